@@ -1,0 +1,107 @@
+"""What every number format has in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+WHOLE = 0
+"""A block size that spans the whole axis."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scheme:
+    """How a matrix is quantized. For activations, a row is a token.
+
+    Attributes:
+        format: A key of `qexport.formats.FORMATS`.
+        block: The rows and columns that share a scale. The last block may be short.
+        dynamic: Ranges are measured on every pass instead of being stored.
+        narrow: Integer codes stop at `-max` instead of `-max - 1`.
+    """
+
+    format: str
+    block: tuple[int, int] = (WHOLE, WHOLE)
+    dynamic: bool = False
+    narrow: bool = False
+
+    @property
+    def granularity(self) -> str:
+        """`"tensor"`, `"row"`, `"group"` or `"block"`."""
+        if self.block[0] == 1:
+            return "row" if self.block[1] == WHOLE else "group"
+        return "tensor" if self.block == (WHOLE, WHOLE) else "block"
+
+    def block_in(self, rows: int, cols: int) -> tuple[int, int]:
+        return self.block[0] or rows, self.block[1] or cols
+
+    def grid(self, rows: int, cols: int) -> tuple[int, int]:
+        """The number of blocks down and across a matrix."""
+        height, width = self.block
+        return -(-rows // height) if height else 1, -(-cols // width) if width else 1
+
+    def __str__(self) -> str:
+        extent = {
+            "tensor": "per tensor",
+            "row": "per row",
+            "group": f"in groups of {self.block[1]}",
+            "block": f"in {self.block[0]}x{self.block[1]} blocks",
+        }[self.granularity]
+        return f"{'dynamic ' if self.dynamic else ''}{self.format} {extent}"
+
+
+class Scales(NamedTuple):
+    """The scales of a matrix, one per block.
+
+    Attributes:
+        factor: fp32, the number that the trainer's arithmetic uses.
+        stored: What an engine is given, before a layout narrows it.
+    """
+
+    factor: Tensor
+    stored: Tensor
+
+
+class Format(ABC):
+    """A number format in plain torch. It defines what the fused kernels must give.
+
+    Values become *levels* (fp32 numbers on the format's grid), and levels become *codes* (bytes).
+    Each formula repeats ModelOpt's order of operations, since another order rounds ties otherwise.
+    """
+
+    bits: int
+    scale_dtype: torch.dtype | None = None
+    """The dtype of the block scales where the format fixes it. Those scales follow the weights."""
+    has_global_scale = False
+
+    @abstractmethod
+    def scales(self, peaks: Tensor, amax: Tensor) -> Scales:
+        """Scales from each block's largest magnitude and, for a global scale, the tensor's."""
+
+    @abstractmethod
+    def levels(self, values: Tensor, factor: Tensor, narrow: bool) -> Tensor: ...
+
+    @abstractmethod
+    def values(self, levels: Tensor, factor: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def to_codes(self, levels: Tensor) -> Tensor:
+        """levels: fp32 [rows, cols]. Returns uint8 [rows, cols * bits / 8]."""
+
+    @abstractmethod
+    def from_codes(self, codes: Tensor) -> Tensor: ...
+
+    def multiplier(self, stored: Tensor, global_scale: Tensor | None) -> Tensor:
+        """What an engine multiplies the levels by."""
+        return stored.float()
+
+    def tensor_scale(self, amax: Tensor) -> Tensor:
+        """The fp32 scale of a whole tensor whose range is `amax`."""
+        return self.scales(amax, amax).stored
+
+    @property
+    @abstractmethod
+    def span(self) -> float:
+        """A range divided by its `tensor_scale`."""

@@ -1,0 +1,141 @@
+"""Fold, encode and decode a matrix in any format, in plain torch.
+
+`amax` is the stored range: one number per block in row-major order, or one for the tensor where
+the format has a global scale. With `None`, ranges are measured on the matrix.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qexport.formats.base import Format, Scales, Scheme
+from qexport.formats.fp8 import Fp8
+from qexport.formats.integer import Integer
+from qexport.formats.mx import Mx
+from qexport.formats.nvfp4 import Nvfp4
+
+FORMATS: dict[str, Format] = {
+    "fp8": Fp8(),
+    "int8": Integer(8),
+    "int4": Integer(4),
+    "nvfp4": Nvfp4(),
+    "mxfp4": Mx(4),
+    "mxfp8": Mx(8),
+}
+
+
+class Encoded(NamedTuple):
+    """A packed matrix.
+
+    Attributes:
+        codes: uint8 [rows, cols * bits / 8].
+        scales: [blocks down, blocks across].
+        global_scale: A 0-d fp32 multiplier, where the format has one.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    global_scale: Tensor | None = None
+
+
+def fold(matrix: Tensor, scheme: Scheme, amax: Tensor | None) -> Tensor:
+    """The fake-quantized matrix, in fp32."""
+    number, blocks = FORMATS[scheme.format], _to_blocks(matrix, scheme)
+    factor = _scales(blocks, scheme, amax)[0].factor
+    levels = number.levels(blocks, factor, scheme.narrow)
+    return _from_blocks(number.values(levels, factor), matrix.shape)
+
+
+def encode(matrix: Tensor, scheme: Scheme, amax: Tensor | None) -> Encoded:
+    number, blocks = FORMATS[scheme.format], _to_blocks(matrix, scheme)
+    scales, global_scale = _scales(blocks, scheme, amax)
+    levels = _from_blocks(number.levels(blocks, scales.factor, scheme.narrow), matrix.shape)
+    return Encoded(number.to_codes(levels), scales.stored[:, 0, :, 0], global_scale)
+
+
+def encode_trained(matrix: Tensor, scheme: Scheme, amax: Tensor | None, trained: Tensor) -> Encoded:
+    """The codes behind `trained`, the fp32 output of another quantizer for `matrix`.
+
+    A GPU's approximate division may put a block scale one step from ours. Where our scale cannot
+    give `trained` and a neighbour can, the neighbour is stored.
+    """
+    number, target = FORMATS[scheme.format], _to_blocks(trained, scheme)
+    (factor, stored), global_scale = _scales(_to_blocks(matrix, scheme), scheme, amax)
+
+    def fits(factor: Tensor) -> Tensor:
+        again = number.values(number.levels(target, factor, scheme.narrow), factor)
+        return (again == target).all(dim=(1, 3), keepdim=True)
+
+    if number.scale_dtype is not None:
+        own = best = stored.view(torch.uint8)
+        for neighbour in (own - 1, own + 1):
+            other = number.multiplier(neighbour.view(stored.dtype), global_scale)
+            better = ~fits(factor) & fits(other)
+            factor, best = torch.where(better, other, factor), torch.where(better, neighbour, best)
+        stored = best.view(stored.dtype)
+    levels = number.levels(target, factor, scheme.narrow)
+    levels = _from_blocks(levels, matrix.shape).copysign(trained)
+    return Encoded(number.to_codes(levels), stored[:, 0, :, 0], global_scale)
+
+
+def decode(encoded: Encoded, scheme: Scheme) -> Tensor:
+    """The fp32 matrix that an engine computes with: each level times its stored scale."""
+    number = FORMATS[scheme.format]
+    levels = number.from_codes(encoded.codes)
+    multiplier = number.multiplier(encoded.scales, encoded.global_scale)
+    return _from_blocks(_to_blocks(levels, scheme) * multiplier[:, None, :, None], levels.shape)
+
+
+def exact_values(codes: Tensor, matrix: Tensor, scheme: Scheme, amax: Tensor | None) -> Tensor:
+    """The fp32 values of `codes` under the trainer's unrounded scales for `matrix`."""
+    number = FORMATS[scheme.format]
+    factor = _scales(_to_blocks(matrix, scheme), scheme, amax)[0].factor
+    levels = _to_blocks(number.from_codes(codes), scheme)
+    return _from_blocks(number.values(levels, factor), matrix.shape)
+
+
+def narrow_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round scales to the dtype that a layout stores, without letting one reach zero."""
+    if dtype == torch.float16:
+        scales = scales.clamp(min=2.0**-24)
+    return scales.to(dtype)
+
+
+def count_clipped(matrix: Tensor, scheme: Scheme, amax: Tensor) -> Tensor:
+    """The number of elements beyond their stored range, as a 0-d tensor."""
+    blocks = _to_blocks(matrix, scheme)
+    return (blocks.abs() > _per_block(amax, blocks)).sum()
+
+
+def _scales(blocks: Tensor, scheme: Scheme, amax: Tensor | None) -> tuple[Scales, Tensor | None]:
+    number = FORMATS[scheme.format]
+    if amax is None or number.scale_dtype is not None:
+        peaks = blocks.abs().amax(dim=(1, 3), keepdim=True)
+    else:
+        peaks = _per_block(amax, blocks)
+    if not number.has_global_scale:
+        return number.scales(peaks, peaks), None
+    whole = peaks.max() if amax is None else amax.float().reshape(())
+    return number.scales(peaks, whole), number.tensor_scale(whole)
+
+
+def _per_block(amax: Tensor, blocks: Tensor) -> Tensor:
+    down, _, across, _ = blocks.shape
+    return amax.float().reshape((1, 1, 1, 1) if amax.numel() == 1 else (down, 1, across, 1))
+
+
+def _to_blocks(matrix: Tensor, scheme: Scheme) -> Tensor:
+    """fp32 [blocks down, block rows, blocks across, block columns], padded with zeros."""
+    rows, cols = matrix.shape
+    (height, width), (down, across) = scheme.block_in(rows, cols), scheme.grid(rows, cols)
+    matrix = matrix.float()
+    if (down * height, across * width) != (rows, cols):
+        matrix = F.pad(matrix, (0, across * width - cols, 0, down * height - rows))
+    return matrix.reshape(down, height, across, width)
+
+
+def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
+    down, height, across, width = blocks.shape
+    return blocks.reshape(down * height, across * width)[: shape[0], : shape[1]]

@@ -1,0 +1,31 @@
+"""FP8 E4M3 with one floating-point scale per block."""
+
+import torch
+from torch import Tensor
+
+from qexport.formats.base import Format, Scales
+from qexport.formats.elements import E4M3_MAX, e4m3_from_codes, e4m3_to_codes, round_e4m3
+
+SMALLEST_RANGE = E4M3_MAX / torch.finfo(torch.float32).max
+"""A range up to this would give an infinite factor, and counts as 1."""
+
+
+class Fp8(Format):
+    bits = 8
+    span = E4M3_MAX
+
+    def scales(self, peaks: Tensor, amax: Tensor) -> Scales:
+        factor = torch.where(peaks <= SMALLEST_RANGE, 1.0, peaks).reciprocal() * E4M3_MAX
+        return Scales(factor, factor.reciprocal())
+
+    def levels(self, values: Tensor, factor: Tensor, narrow: bool) -> Tensor:
+        return round_e4m3(values * factor)
+
+    def values(self, levels: Tensor, factor: Tensor) -> Tensor:
+        return levels * factor.reciprocal()
+
+    def to_codes(self, levels: Tensor) -> Tensor:
+        return e4m3_to_codes(levels)
+
+    def from_codes(self, codes: Tensor) -> Tensor:
+        return e4m3_from_codes(codes)

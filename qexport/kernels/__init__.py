@@ -1,0 +1,26 @@
+"""Folding, packing and copying straight into a caller's memory, on any device."""
+
+import importlib.util
+
+import torch
+
+from qexport.kernels.batch import Batch, Tally
+
+__all__ = ["Batch", "Tally", "new_batch"]
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def new_batch(device: torch.device, slots: int) -> Batch:
+    """The fastest kind of batch that `device` has."""
+    if device.type == "cpu":
+        from qexport.kernels.cpu.batch import CpuBatch
+        from qexport.kernels.cpu.loops import usable
+
+        if usable():
+            return CpuBatch(device, slots)
+    elif device.type == "cuda" and _HAS_TRITON:
+        from qexport.kernels.cuda.batch import TritonBatch
+
+        return TritonBatch(device, slots)
+    return Batch(device, slots)

@@ -1,0 +1,47 @@
+"""Compile each loop on first use, and keep it on disk."""
+
+import functools
+import hashlib
+import logging
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding
+from numba import njit
+
+logger = logging.getLogger(__name__)
+
+Loop = Callable[..., tuple[int, int]]
+"""Takes a range of rows and raw addresses. Returns the largest magnitude's fp32 bits, and the
+number of clipped elements."""
+
+
+@functools.cache
+def usable() -> bool:
+    """False on x86 without F16C, where LLVM would call fp16 routines that Numba does not link."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return True
+    return bool(llvmlite.binding.get_host_cpu_features().get("f16c"))
+
+
+@functools.cache
+def _stamp() -> str:
+    """A digest of everything compiled in. Numba's cache watches only the loop's own file."""
+    here = Path(__file__).parent
+    files = sorted([*here.glob("*.py"), *(here.parents[1] / "formats").glob("*.py")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+@functools.cache
+def compiled(build: Callable[..., Any], *constants: int) -> Loop:
+    loop = build(*constants, _stamp())
+    # Numba names symbols and cache files after the function, and variants must not share them.
+    loop.__qualname__ = loop.__name__ = "_".join(map(str, ("loop", *constants)))
+    jit = functools.partial(njit, nogil=True, error_model="numpy")
+    try:
+        return jit(cache=True)(loop)
+    except RuntimeError:
+        logger.warning("No folder can cache compiled kernels; set NUMBA_CACHE_DIR to one.")
+        return jit()(loop)

@@ -1,0 +1,1 @@
+"""Fused GPU kernels, compiled by Triton."""

@@ -1,0 +1,77 @@
+"""Tests of the Triton programs' logic. `test_cuda.py` runs them under `TRITON_INTERPRET=1`."""
+
+import pytest
+import torch
+
+from qexport.formats import Scheme, codec
+from qexport.kernels.batch import INFINITY_BITS
+from qexport.kernels.cuda.batch import TritonBatch
+from tests.support.numbers import DTYPES, SCHEMES, awkward, check_batch, ranges, same_bits
+
+CPU = torch.device("cpu")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize(("size", "staleness"), [(1, None), (0.02, 0.6), (1e-6, 1), (1, 0), (1e-38, 1)])
+def test_programs_equal_the_definition(scheme, dtype, size, staleness):
+    matrix = awkward(130, 160, dtype, size=size)
+    amax = None if staleness is None else ranges(matrix, scheme, staleness)
+    # In a dead integer block ModelOpt's CUDA and CPU code give zeros of different signs.
+    signs = not scheme.format.startswith("int")
+    check_batch(TritonBatch, matrix, scheme, amax, scale_dtype=dtype, zero_signs=signs)
+
+
+def test_integer_zeros_keep_their_sign_in_a_live_block():
+    matrix, scheme = torch.randn(8, 64).bfloat16(), Scheme("int4", (1, 32))
+    matrix[:, 0] = -1e-4
+    check_batch(TritonBatch, matrix, scheme, ranges(matrix, scheme))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_fp32_masters_are_rounded_before_they_are_quantized(scheme):
+    matrix = awkward(9, 160, torch.float32)
+    for amax in (None, ranges(matrix, scheme, 0.9)):
+        check_batch(TritonBatch, matrix, scheme, amax, dtype=torch.bfloat16, zero_signs=False)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_bad_values_reach_the_tally(scheme, bad):
+    good = awkward(4, 64, torch.bfloat16)
+    amax, spoiled = ranges(good, scheme), good.clone()
+    spoiled[3, 63] = bad
+    batch = TritonBatch(CPU, 4)
+    batch.quantize(0, good, scheme, amax, torch.empty_like(good))
+    batch.quantize(1, spoiled, scheme, amax, torch.empty_like(good))
+    batch.copy(2, spoiled, torch.empty_like(good))
+    if amax is not None:
+        batch.quantize(3, good, scheme, torch.full_like(amax, bad), torch.empty_like(good))
+    assert (batch.finish().peaks >= INFINITY_BITS).tolist() == [False, True, True, amax is not None]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_copy_is_exact(dtype):
+    source = awkward(77, 61, dtype)
+    out = torch.empty_like(source)
+    TritonBatch(CPU, 1).copy(0, source, out)
+    assert same_bits(out, source)
+
+
+def test_the_nvfp4_definition_rounds_as_modelopts_triton_code():
+    import triton
+    import triton.language as tl
+    from modelopt.torch.kernels.quantization.common.nvfp4_quant import fp4_round_magnitude
+
+    globals().update(tl=tl, fp4_round_magnitude=fp4_round_magnitude)
+
+    @triton.jit
+    def rounded(source, out):
+        index = tl.arange(0, 512)
+        tl.store(out + index, fp4_round_magnitude(tl.load(source + index)))
+
+    values, expected = torch.arange(512) / 64, torch.empty(512)
+    rounded[(1,)](values, expected)
+    levels = codec.FORMATS["nvfp4"].levels(values, torch.tensor(1.0), False)
+    assert torch.equal(levels, expected)

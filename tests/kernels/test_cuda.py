@@ -1,0 +1,75 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from qexport.formats import FORMATS
+from tests.support.numbers import SCHEMES, awkward, ranges
+
+triton = pytest.importorskip("triton")
+
+POINTERS = {
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.uint8: "*u8",
+    torch.int64: "*i64",
+}
+
+
+def compile_launch(program, args, named, capability):
+    """Compile a launch for a GPU that need not be there, and return its PTX."""
+    from triton.backends.compiler import GPUTarget
+
+    values = {**dict(zip(program.arg_names, args, strict=False)), **named}
+    constants = {name: value for name, value in values.items() if name.isupper() or value is None}
+    kinds = {int: "i32", float: "fp32"}
+    signature = {
+        name: "constexpr"
+        if name in constants
+        else kinds.get(type(values[name])) or POINTERS[values[name].dtype]
+        for name in program.arg_names
+    }
+    source = triton.compiler.ASTSource(program, signature, constants)
+    target = GPUTarget("cuda", capability, 32)
+    kernel = triton.compile(source, target=target, options={"enable_fp_fusion": False})
+    assert kernel.asm["cubin"]
+    return kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+@pytest.mark.parametrize("number", FORMATS)
+def test_programs_compile_for_hopper_and_blackwell(number, capability):
+    from qexport.kernels.cuda.batch import TritonBatch
+
+    listings = []
+
+    class Compiling(TritonBatch):
+        def _launch(self, program, elements, *args, **named):
+            listings.append(compile_launch(program, args, named, capability))
+
+    scheme = next(scheme for scheme in SCHEMES if scheme.format == number)
+    matrix = awkward(4, 64, torch.bfloat16)
+    amax = ranges(matrix, scheme)
+    codes = torch.empty(4, 8 * FORMATS[number].bits, dtype=torch.uint8)
+    scales = torch.empty(scheme.grid(4, 64), dtype=FORMATS[number].scale_dtype or torch.float16)
+    batch = Compiling(torch.device("cpu"), 1)
+    batch.quantize(0, matrix, scheme, amax, matrix.clone())
+    batch.quantize(0, matrix.float(), scheme, amax, codes, scales, dtype=torch.bfloat16)
+    batch.copy(0, matrix, matrix.clone())
+
+    assert len(listings) == 3
+    for ptx in listings:
+        assert f".target sm_{capability}" in ptx
+        assert "fma.rn.f32" not in ptx
+
+
+def test_program_logic_in_the_interpreter():
+    # Triton reads the switch when it is imported, so this needs a process of its own.
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("interpreted.py")]
+    env = {**os.environ, "TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:]
