@@ -1,0 +1,1 @@
+"""Buckets, and the way they take from an export to an engine."""
