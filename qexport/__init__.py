@@ -1,0 +1,69 @@
+"""Export fake-quantized weights from an RL trainer to an inference engine, exactly and fast."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qexport.engines.local import LocalEngine
+    from qexport.errors import (
+        BadValueError,
+        InputError,
+        QExportError,
+        TransferError,
+        UnsupportedError,
+    )
+    from qexport.export import Export, export_for_rollout
+    from qexport.plan import Plan
+    from qexport.training.backend import register_backend
+    from qexport.training.fold import fold_weights, folded
+    from qexport.training.quantize import quantize, recalibrate
+    from qexport.transfer.bucket import Bucket
+    from qexport.transfer.receiver import Receiver
+    from qexport.transfer.sender import Held, Report, Sender
+
+__all__ = [
+    "BadValueError",
+    "Bucket",
+    "Export",
+    "Held",
+    "InputError",
+    "LocalEngine",
+    "Plan",
+    "QExportError",
+    "Receiver",
+    "Report",
+    "Sender",
+    "TransferError",
+    "UnsupportedError",
+    "export_for_rollout",
+    "fold_weights",
+    "folded",
+    "quantize",
+    "recalibrate",
+    "register_backend",
+]
+
+# Names load on first use: an engine's process has no ModelOpt, and the command line starts fast.
+_NAMES = {
+    "engines.local": ("LocalEngine",),
+    "errors": ("BadValueError", "InputError", "QExportError", "TransferError", "UnsupportedError"),
+    "export": ("Export", "export_for_rollout"),
+    "plan": ("Plan",),
+    "training.backend": ("register_backend",),
+    "training.fold": ("fold_weights", "folded"),
+    "training.quantize": ("quantize", "recalibrate"),
+    "transfer.bucket": ("Bucket",),
+    "transfer.receiver": ("Receiver",),
+    "transfer.sender": ("Held", "Report", "Sender"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _NAMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-@pytest.mark.parametrize(("size", "staleness"), [(1, None), (0.02, 0.6), (1e-6, 1), (1, 0), (1e-38, 1)])
+@pytest.mark.parametrize(
+    ("size", "staleness"), [(1, None), (0.02, 0.6), (1e-6, 1), (1, 0), (1e-38, 1)]
+)
 def test_programs_equal_the_definition(scheme, dtype, size, staleness):
     matrix = awkward(130, 160, dtype, size=size)
     amax = None if staleness is None else ranges(matrix, scheme, staleness)

@@ -34,7 +34,9 @@ def three_threads():
     staleness=st.sampled_from([None, 1.0, 0.6, 0.0]),
     scale_dtype=st.sampled_from(DTYPES),
 )
-def test_loops_equal_the_definition(scheme, dtype, rows, chunks, seed, size, staleness, scale_dtype):
+def test_loops_equal_the_definition(
+    scheme, dtype, rows, chunks, seed, size, staleness, scale_dtype
+):
     matrix = awkward(rows, 32 * chunks, dtype, seed, size)
     amax = None if staleness is None else ranges(matrix, scheme, staleness)
     check_batch(CpuBatch, matrix, scheme, amax, scale_dtype=scale_dtype)

@@ -49,7 +49,9 @@ def ranges(matrix, scheme, staleness=1.0):
     if scheme.format == "nvfp4":
         return matrix.abs().max() * staleness
     height, width = scheme.block_in(*matrix.shape)
-    peaks = [[block.abs().max() for block in strip.split(width, 1)] for strip in matrix.split(height)]
+    peaks = [
+        [block.abs().max() for block in strip.split(width, 1)] for strip in matrix.split(height)
+    ]
     return torch.stack([torch.stack(row) for row in peaks]) * staleness
 
 

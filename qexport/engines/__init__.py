@@ -1,0 +1,1 @@
+"""What takes an export: the embedded engine, and clients of inference servers."""

@@ -1,0 +1,1 @@
+"""A trainer's model, read as logical weights with their quantizer state."""

@@ -1,0 +1,282 @@
+"""ModelOpt's quantizers. Every use of their private attributes is in this file."""
+
+import copy
+import functools
+import operator
+from typing import Any
+
+import torch
+from modelopt.torch.quantization.config import QuantizerAttributeConfig
+from modelopt.torch.quantization.nn import SequentialQuantizer, TensorQuantizer
+from torch import Tensor
+
+from qexport.formats import WHOLE, Scheme, codec
+from qexport.kernels.selfcheck import Probe
+
+Quantizer = Any
+"""A `TensorQuantizer`, or a `SequentialQuantizer` of them."""
+
+BACKEND = "qexport"
+GROUP_SIZE = "group_size"
+"""In `backend_extra_args`: measure a range per this many columns, or per token if it is 0."""
+
+RANGE, PRE_QUANT_SCALE = "_amax", "_pre_quant_scale"
+LOW_RANK_A, LOW_RANK_B = "_svdquant_lora_a", "_svdquant_lora_b"
+
+_PLAIN_FORMATS = {(4, 3): "fp8", 8: "int8", 4: "int4"}
+_MICROSCALED_FORMATS = {
+    ((2, 1), (4, 3)): "nvfp4",
+    ((2, 1), (8, 0)): "mxfp4",
+    ((4, 3), (8, 0)): "mxfp8",
+}
+_SETTINGS = operator.itemgetter(
+    "_disabled", "_if_quant", "_num_bits", "_axis", "_block_sizes", "_dynamic", "_narrow_range",
+    "_unsigned", "_fake_quant", "_enable_pre_quant_scale", "_rotate", "_bias", "backend",
+)  # fmt: skip
+
+
+def is_quantizer(module: object) -> bool:
+    return isinstance(module, TensorQuantizer | SequentialQuantizer)
+
+
+def stages(quantizer: Quantizer) -> list[Quantizer]:
+    return list(quantizer) if isinstance(quantizer, SequentialQuantizer) else [quantizer]
+
+
+def quantizes(quantizer: Quantizer) -> bool:
+    return any(not stage._disabled and stage._if_quant for stage in stages(quantizer))
+
+
+def rotates(quantizer: Quantizer) -> bool:
+    return any(stage.rotate_is_enabled for stage in stages(quantizer))
+
+
+def changes_values(quantizer: Quantizer) -> bool:
+    """A disabled quantizer still applies its pre-quant scale and its rotation."""
+    scaled = any(pre_quant_scale(stage) is not None for stage in stages(quantizer))
+    return quantizes(quantizer) or scaled or rotates(quantizer)
+
+
+def is_real(quantizer: Quantizer) -> bool:
+    """Whether it holds a compressed weight, as after `mtq.compress`."""
+    return any(not stage._disabled and not stage._fake_quant for stage in stages(quantizer))
+
+
+def stored_range(quantizer: Quantizer) -> Tensor | None:
+    """The range that the forward pass uses, or `None` where it measures one."""
+    if quantizer._use_constant_amax:
+        return torch.tensor(torch.finfo(torch.float8_e4m3fn).max)
+    return None if quantizer.is_mx_format else attribute(quantizer, RANGE)
+
+
+def attribute(quantizer: Quantizer, name: str) -> Tensor | None:
+    """A tensor of the quantizer's, detached. `name` is one of `attribute_names`."""
+    if isinstance(quantizer, SequentialQuantizer):
+        index, _, name = name.partition(".")
+        return attribute(quantizer[int(index)], name) if name else None
+    value = quantizer._buffers.get(name)
+    if value is None:
+        value = quantizer._parameters.get(name, quantizer.__dict__.get(name))
+    return value.detach() if value is not None and value.requires_grad else value
+
+
+def attribute_names(quantizer: Quantizer) -> list[str]:
+    """The tensors that take part in its forward pass, named as in a state dict."""
+    if isinstance(quantizer, SequentialQuantizer):
+        return [f"{i}.{name}" for i, one in enumerate(quantizer) for name in attribute_names(one)]
+    names = [
+        name
+        for name, value in (*quantizer._buffers.items(), *quantizer._parameters.items())
+        if value is not None
+    ]
+    if not quantizer._enable_pre_quant_scale:
+        names = [name for name in names if name != PRE_QUANT_SCALE]
+    return names
+
+
+def pre_quant_scale(quantizer: Quantizer) -> Tensor | None:
+    first = stages(quantizer)[0]
+    return attribute(first, PRE_QUANT_SCALE) if first._enable_pre_quant_scale else None
+
+
+def low_rank(quantizer: Quantizer) -> tuple[Tensor, Tensor] | None:
+    """SVDQuant's factors A and B. The layer adds `x @ A.T @ B.T` to its output."""
+    a, b = attribute(quantizer, LOW_RANK_A), attribute(quantizer, LOW_RANK_B)
+    return None if a is None or b is None else (a, b)
+
+
+def weight_scheme(quantizer: Quantizer) -> Scheme | str:
+    """What the quantizer does to a matrix, or why qexport's formats cannot say."""
+    found = _format_and_block(quantizer)
+    if isinstance(found, str):
+        return found
+    if pre_quant_scale(quantizer) is not None:
+        return "it scales the weight before it quantizes it"
+    number, block = found
+    if block is None:
+        axis = quantizer._axis
+        axes = {each % 2 for each in ((axis,) if isinstance(axis, int) else axis or ())}
+        if 1 in axes:
+            return "it has a range per input column"
+        block = (1, WHOLE) if axes else (WHOLE, WHOLE)
+    return _scheme(quantizer, number, block)
+
+
+def activation_scheme(quantizer: Quantizer) -> Scheme | None:
+    """What the quantizer does to rows of tokens, after any pre-quant scale, if a format says."""
+    found = _format_and_block(quantizer)
+    if isinstance(found, str):
+        return None
+    number, block = found
+    if block is None and quantizer._axis is not None:
+        return None
+    scheme = _scheme(quantizer, number, block or (WHOLE, WHOLE))
+    stored = stored_range(quantizer)
+    by_position = stored is not None and stored.numel() > 1
+    return None if by_position or scheme.granularity == "block" else scheme
+
+
+def apply(quantizer: Quantizer, tensor: Tensor) -> Tensor:
+    """What the trainer's forward pass makes of `tensor`. The quantizer is left as it was."""
+    for stage in stages(quantizer):
+        tensor = _forward(_twin(stage, tensor.device), tensor)
+    return tensor
+
+
+def probe(quantizer: Quantizer) -> Probe:
+    """The quantizer, for a matrix of another shape under other ranges."""
+    return functools.partial(_probe, quantizer)
+
+
+def stamp(quantizer: Quantizer) -> object:
+    """A cheap value that changes when the quantizer's settings or set of attributes do."""
+    state = quantizer.__dict__
+    if "_disabled" not in state:
+        return [stamp(stage) for stage in quantizer]
+    return _SETTINGS(state), *state["_buffers"]
+
+
+def settings(quantizer: Quantizer) -> dict[str, Any]:
+    """The settings that differ from ModelOpt's defaults, ready for JSON."""
+    if isinstance(quantizer, SequentialQuantizer):
+        return {"stages": [settings(stage) for stage in quantizer]}
+    state = quantizer.get_modelopt_state(properties_only=True)
+    config = TensorQuantizer.attribute_config_from_modelopt_state(state)
+    if consumed := state.get("_consumed_block_sizes"):
+        config["block_sizes"] = consumed
+    if config.get("block_sizes"):
+        config["axis"] = None  # ModelOpt derives one from the blocks on the first forward pass
+    config["enable"] = quantizes(quantizer)
+    fields = QuantizerAttributeConfig.model_fields
+    return {
+        key: _to_json(value)
+        for key, value in sorted(config.items())
+        if key == "num_bits" or value != fields[key].default
+    }
+
+
+def from_settings(config: dict[str, Any]) -> Quantizer:
+    if "stages" in config:
+        return SequentialQuantizer(*map(from_settings, config["stages"]))
+    return TensorQuantizer(QuantizerAttributeConfig(**_from_json(config)))
+
+
+def set_attribute(quantizer: Quantizer, name: str, value: Tensor) -> None:
+    if isinstance(quantizer, SequentialQuantizer):
+        index, _, name = name.partition(".")
+        quantizer = quantizer[int(index)]
+    quantizer._buffers[name] = value
+
+
+def _format_and_block(quantizer: Quantizer) -> tuple[str, tuple[int, int] | None] | str:
+    """The block is `None` where the quantizer has an axis instead."""
+    if isinstance(quantizer, SequentialQuantizer):
+        return "it chains several quantizers, as W4A8 does"
+    bits = quantizer._num_bits
+    bits = tuple(bits) if isinstance(bits, list) else bits
+    blocks = quantizer._block_sizes or quantizer.__dict__.get("_consumed_block_sizes") or {}
+    causes = {
+        f"it uses the backend {quantizer.backend!r}": quantizer.backend not in (None, BACKEND),
+        "it rotates its input": quantizer.rotate_is_enabled,
+        "it has an offset": quantizer._bias is not None,
+        "it is unsigned": quantizer._unsigned,
+        "it learns its scales": getattr(quantizer, "_lsq", False),
+        "it is disabled": not quantizes(quantizer),
+    }
+    if cause := next((cause for cause, holds in causes.items() if holds), None):
+        return cause
+
+    sizes = {axis: size for axis, size in blocks.items() if isinstance(axis, int)}
+    if blocks.get("type") == "dynamic" and any(sizes.values()):
+        number = _MICROSCALED_FORMATS.get((bits, tuple(blocks.get("scale_bits") or ())))
+    else:
+        number = None if blocks.get("scale_bits") else _PLAIN_FORMATS.get(bits)
+    if number is None:
+        return f"no layout has its format (num_bits={bits}, block_sizes={blocks or None})"
+    extra = quantizer.backend_extra_args if quantizer.backend == BACKEND else None
+    if extra and GROUP_SIZE in extra:
+        return number, (1, extra[GROUP_SIZE])
+    if not sizes:
+        return number, None
+    by_side = {axis % 2: size for axis, size in sizes.items() if -2 <= axis < 2}
+    if len(by_side) != len(sizes) or 1 not in by_side:
+        return f"its blocks ({sizes}) do not run along the rows"
+    return number, (by_side.get(0, 1) or WHOLE, by_side[1] or WHOLE)
+
+
+def _scheme(quantizer: Quantizer, number: str, block: tuple[int, int]) -> Scheme:
+    narrow = number.startswith("int") and bool(quantizer._narrow_range)
+    return Scheme(number, block, dynamic=stored_range(quantizer) is None, narrow=narrow)
+
+
+def _twin(quantizer: Quantizer, device: torch.device) -> Quantizer:
+    """A copy that shares the quantizer's tensors, and takes what a forward pass would change."""
+    twin = object.__new__(type(quantizer))
+    twin.__dict__.update(quantizer.__dict__, _if_calib=False)
+    twin.__dict__["_calibrator"] = copy.copy(quantizer.__dict__.get("_calibrator"))
+    twin.__dict__["_buffers"] = {
+        name: value if value is None else value.to(device)
+        for name, value in quantizer._buffers.items()
+    }
+    return twin
+
+
+def _forward(twin: Quantizer, tensor: Tensor) -> Tensor:
+    if twin.backend is None and not tensor.is_cuda and not twin._disabled:
+        scheme = weight_scheme(twin)
+        if isinstance(scheme, Scheme) and scheme.format in _MICROSCALED_FORMATS.values():
+            # ModelOpt has these formats on CUDA only, and a trainer may offload its weights.
+            folded = codec.fold(tensor.reshape(-1, tensor.shape[-1]), scheme, stored_range(twin))
+            return folded.to(tensor.dtype).reshape(tensor.shape)
+    return twin.forward(tensor)
+
+
+def _probe(quantizer: Quantizer, matrix: Tensor, amax: Tensor | None) -> Tensor:
+    twin, scheme = _twin(quantizer, matrix.device), weight_scheme(quantizer)
+    assert isinstance(scheme, Scheme)
+    for cached in ("_block_reshape_size", "_original_shape", "_padding", "_slices"):
+        twin.__dict__.pop(cached, None)
+    twin._buffers.pop(RANGE, None)
+    if amax is not None:
+        down, across = scheme.grid(*matrix.shape)
+        shape = (down, 1, across, 1) if scheme.granularity == "block" else (-1, 1)
+        twin._buffers[RANGE] = amax.reshape(() if amax.numel() == 1 else shape)
+    return _forward(twin, matrix)
+
+
+def _to_json(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        value = value.model_dump()
+    if isinstance(value, dict):
+        return {str(key): _to_json(each) for key, each in value.items()}
+    return [_to_json(each) for each in value] if isinstance(value, tuple | list) else value
+
+
+def _from_json(value: Any) -> Any:
+    """JSON has neither tuples nor the integer keys of `block_sizes`."""
+    if isinstance(value, dict):
+        return {
+            int(key) if key.removeprefix("-").isdecimal() else key: _from_json(each)
+            for key, each in value.items()
+        }
+    return tuple(value) if isinstance(value, list) else value
