@@ -101,6 +101,7 @@ class Source:
         module_names: The model's own name for a module that its checkpoint calls otherwise.
         home: The folder or hub name that its tokenizer may be found in.
         changed: Whether the model's structure or a quantizer's settings are no longer these.
+        require_storage: Raises if the trainer has freed a weight.
     """
 
     config: dict[str, Any]
@@ -108,6 +109,7 @@ class Source:
     device: Callable[[], torch.device]
     weights: list[Weight]
     changed: Callable[[], bool]
+    require_storage: Callable[[], None] = lambda: None
     activations: dict[str, Activation] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
     skips: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,106 @@
+"""What every packed layout has in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from qexport.formats import FORMATS, WHOLE, Scheme
+from qexport.plan import Role
+
+E4M3 = torch.float8_e4m3fn
+
+FP8_TENSOR = Scheme("fp8")
+FP8_ROW = Scheme("fp8", (1, WHOLE))
+FP8_BLOCK = Scheme("fp8", (128, 128))
+FP8_PER_TOKEN = Scheme("fp8", (1, WHOLE), dynamic=True)
+FP8_PER_GROUP = Scheme("fp8", (1, 128), dynamic=True)
+NVFP4 = Scheme("nvfp4", (1, 16))
+MXFP4 = Scheme("mxfp4", (1, 32))
+MXFP8 = Scheme("mxfp8", (1, 32))
+
+
+class Method(NamedTuple):
+    """How an engine runs a linear layer: the schemes of its weight and of its input."""
+
+    weight: Scheme
+    inputs: Scheme | None
+
+    @classmethod
+    def of(cls, weight: Scheme, inputs: Scheme | None) -> "Method":
+        """An engine gets codes and scales, so how the trainer found them makes no difference."""
+        return cls(Scheme(weight.format, weight.block), inputs)
+
+    def __str__(self) -> str:
+        return f"weights in {self.weight} with activations {_in(self.inputs)}"
+
+
+class Field(NamedTuple):
+    """One tensor of a packed layer.
+
+    Attributes:
+        inverted: It holds the reciprocal of the scale.
+    """
+
+    role: Role
+    suffix: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+    inverted: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """What an engine's `quantization_config` must describe.
+
+    Attributes:
+        methods: By the name of each packed module.
+        plain: The modules with a matrix that is not packed.
+        plain_stacks: The modules with a stack of experts that is not packed.
+        module_names: As in `qexport.sources.base.Source`.
+    """
+
+    methods: dict[str, Method]
+    plain: list[str]
+    plain_stacks: list[str]
+    module_names: dict[str, str]
+    kv_cache: bool
+
+
+class Layout(ABC):
+    """An engine's names, shapes and config for codes and scales."""
+
+    name: str
+    mixes_methods = True
+    kv_scale_suffix = "{0}_scale"
+    """Below the attention module, with `k` or `v` filled in."""
+
+    @abstractmethod
+    def holds(self, method: Method) -> bool: ...
+
+    @abstractmethod
+    def weight_fields(self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype) -> list[Field]:
+        """The codes, the scales, then any others. `dtype` is the one the engine computes in."""
+
+    @abstractmethod
+    def quantization_config(self, contents: Contents) -> dict[str, Any]: ...
+
+    def input_field(self, scheme: Scheme) -> Field:
+        """The scale of activations that have a stored range."""
+        return Field("input_scale", "input_scale", ())
+
+
+def codes_field(scheme: Scheme, suffix: str, rows: int, cols: int) -> Field:
+    dtypes = {"fp8": E4M3, "mxfp8": E4M3, "int8": torch.int8, "int4": torch.int32}
+    dtype = dtypes.get(scheme.format, torch.uint8)
+    width = cols * FORMATS[scheme.format].bits // (8 * dtype.itemsize)
+    return Field("codes", suffix, (rows, width), dtype)
+
+
+def dynamic(scheme: Scheme) -> Scheme:
+    return Scheme(scheme.format, scheme.block, dynamic=True)
+
+
+def _in(scheme: Scheme | None) -> str:
+    return f"in {scheme}" if scheme else "unquantized"

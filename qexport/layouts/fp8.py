@@ -1,0 +1,39 @@
+"""The engines' own FP8 layout, per tensor or in blocks, for vLLM, SGLang and LMDeploy."""
+
+from typing import Any
+
+import torch
+
+from qexport.formats import Scheme
+from qexport.layouts import base
+from qexport.layouts.base import Contents, Field, Layout, Method
+
+_BLOCKS = Method(base.FP8_BLOCK, base.FP8_PER_GROUP)
+
+
+class Fp8(Layout):
+    name = "fp8"
+    mixes_methods = False
+
+    def holds(self, method: Method) -> bool:
+        return method in (Method(base.FP8_TENSOR, base.FP8_TENSOR), _BLOCKS)
+
+    def weight_fields(self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype) -> list[Field]:
+        codes = base.codes_field(scheme, "weight", rows, cols)
+        if scheme.granularity == "tensor":
+            return [codes, Field("scales", "weight_scale", ())]
+        # A multiplier, despite its name.
+        return [codes, Field("scales", "weight_scale_inv", scheme.grid(rows, cols))]
+
+    def quantization_config(self, contents: Contents) -> dict[str, Any]:
+        blocks = _BLOCKS in contents.methods.values()
+        plain = [*contents.plain, *contents.plain_stacks]
+        own = [contents.module_names.get(module, module) for module in plain]
+        return {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic" if blocks else "static",
+            "weight_block_size": list(base.FP8_BLOCK.block) if blocks else None,
+            "ignored_layers": plain,
+            "modules_to_not_convert": list(dict.fromkeys([*plain, *own])),
+        }

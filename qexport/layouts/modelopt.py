@@ -1,0 +1,64 @@
+"""The layout of ModelOpt's Hugging Face export, for vLLM, SGLang and TensorRT-LLM."""
+
+from typing import Any
+
+import torch
+
+from qexport.formats import FORMATS, Scheme
+from qexport.layouts import base
+from qexport.layouts.base import Contents, Field, Layout, Method
+
+_ALGORITHMS = {
+    Method(base.FP8_TENSOR, base.FP8_TENSOR): "FP8",
+    Method(base.FP8_ROW, base.FP8_PER_TOKEN): "FP8_PER_CHANNEL_PER_TOKEN",
+    # "Weight only" by name, but engines quantize its activations in groups of 128.
+    Method(base.FP8_BLOCK, base.FP8_PER_GROUP): "FP8_PB_WO",
+    Method(base.NVFP4, base.NVFP4): "NVFP4",
+    Method(base.NVFP4, None): "W4A16_NVFP4",
+    Method(base.MXFP8, base.dynamic(base.MXFP8)): "MXFP8",
+}
+
+
+class ModelOpt(Layout):
+    name = "modelopt"
+    kv_scale_suffix = "{0}_proj.{0}_scale"
+
+    def holds(self, method: Method) -> bool:
+        return method in _ALGORITHMS
+
+    def weight_fields(self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype) -> list[Field]:
+        number, (down, across) = FORMATS[scheme.format], scheme.grid(rows, cols)
+        shapes: dict[str, tuple[int, ...]] = {
+            "tensor": (),
+            "row": (down,),
+            "group": (down, across),
+            "block": (down, 1, across, 1),
+        }
+        scale_dtype = number.scale_dtype or torch.float32
+        fields = [
+            base.codes_field(scheme, "weight", rows, cols),
+            Field("scales", "weight_scale", shapes[scheme.granularity], scale_dtype),
+        ]
+        if number.has_global_scale:
+            fields.append(Field("global_scale", "weight_scale_2", ()))
+        return fields
+
+    def quantization_config(self, contents: Contents) -> dict[str, Any]:
+        methods = set(contents.methods.values())
+        config: dict[str, Any] = {"quant_method": "modelopt", "producer": {"name": "qexport"}}
+        if len(methods) == 1:
+            config |= _algorithm(methods.pop())
+        else:
+            layers = {module: _algorithm(method) for module, method in contents.methods.items()}
+            config |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        config["ignore"] = [*contents.plain, *contents.plain_stacks]
+        if contents.kv_cache:
+            config["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
+        return config
+
+
+def _algorithm(method: Method) -> dict[str, Any]:
+    grouped = method.weight.granularity == "group"
+    return {"quant_algo": _ALGORITHMS[method]} | (
+        {"group_size": method.weight.block[1]} if grouped else {}
+    )

@@ -1,0 +1,173 @@
+"""Walks a model for the tensors that it stores, and the quantizers that act on each."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qexport.errors import UnsupportedError
+from qexport.sources import quantizers, wrappers
+from qexport.sources.layer import Layer
+from qexport.sources.quantizers import Quantizer
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Site:
+    """Where a quantizer hangs: the child `attr` of `owner`, a module named `module`."""
+
+    module: str
+    owner: Any
+    attr: str
+
+    @property
+    def name(self) -> str:
+        return join(self.module, self.attr)
+
+    @property
+    def quantizer(self) -> Quantizer:
+        return self.owner._modules[self.attr]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Stored:
+    """A parameter or a persistent buffer, named as in the model without its wrappers.
+
+    Attributes:
+        weights: Its weight quantizer, or one for each expert if `stacked`.
+        adapter: The peft layer around it, and `adapters` the names of the live LoRA adapters.
+        adapted_first: The weight quantizer sees `W + BA` rather than `W`.
+    """
+
+    name: str
+    module: Any
+    attr: str
+    is_buffer: bool
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    weights: tuple[Site, ...] = ()
+    inputs: Site | None = None
+    stacked: bool = False
+    adapter: Any = None
+    adapters: tuple[str, ...] = ()
+    adapted_first: bool = False
+
+    @property
+    def slots(self) -> dict[str, Any]:
+        """The dict that holds it under `attr`."""
+        return self.module._buffers if self.is_buffer else self.module._parameters
+
+    def tensor(self) -> Tensor:
+        """Its storage as it is now, detached."""
+        tensor = self.slots[self.attr].detach()
+        if tensor.is_meta or (not tensor.untyped_storage().nbytes() and tensor.numel()):
+            raise UnsupportedError(
+                f"{self.name} has no storage: the trainer freed it, or it is on the meta device."
+                " Load the weights back, to the CPU or a GPU, before exporting."
+            )
+        return tensor
+
+    def layer(self, expert: int = 0) -> Layer:
+        """The tensor as the forward pass uses it; of a stack, one expert."""
+        inputs = self.inputs.quantizer if self.inputs else None
+        quantizer = self.weights[expert].quantizer if self.weights else None
+        if self.stacked:
+            origin, shape = f"{self.name}[{expert}]", self.shape[1:]
+            return Layer(origin, shape, self.dtype, lambda: self.tensor()[expert], quantizer, inputs)
+        master, added, adapters = self.tensor, None, list(self.adapters)
+        if self.adapted_first:
+            master = lambda: wrappers.merged_as_trained(self.adapter, adapters, self.tensor())  # noqa: E731
+        elif adapters:
+            rows_are_inputs = isinstance(self.module, nn.Embedding) or _is_conv1d(self.module)
+            added = functools.partial(wrappers.lora_term, self.adapter, adapters, rows_are_inputs)
+        # ModelOpt's rule for a stack under one quantizer, as GPT-OSS and Llama 4 have.
+        transposed = quantizer is not None and len(self.shape) == 3 and self.attr != "weight"
+        return Layer(self.name, self.shape, self.dtype, master, quantizer, inputs, added, transposed)
+
+    def layers(self) -> list[Layer]:
+        return [self.layer(expert) for expert in range(len(self.weights) if self.stacked else 1)]
+
+
+def walk(model: nn.Module, prefix: str = "") -> Iterator[Stored | Site]:
+    """Every stored tensor, and every quantizer that belongs to none, in the model's order."""
+    module: Any = wrappers.unwrap(model)
+    adapter, adapters = None, []
+    if wrappers.is_adapter(module):
+        adapter, adapters = module, wrappers.live_adapters(module, prefix)
+        module = wrappers.unwrap(module.base_layer)
+    adapted_first = bool(adapters) and "weight_quantizer" in adapter._modules  # type: ignore[union-attr]
+    owner: Any = adapter if adapted_first else module
+
+    claimed = set()
+    for attr, tensor, is_buffer in _tensors(module):
+        weights, stacked = _weight_sites(prefix, owner, attr)
+        lead = "" if attr == "weight" else f"{attr}_"
+        inputs = None
+        if weights and f"{lead}input_quantizer" in owner._modules:
+            inputs = Site(prefix, owner, f"{lead}input_quantizer")
+        if weights:
+            claimed |= {f"{lead}{kind}_quantizer{s}" for kind in ("weight", "input") for s in ("", "s")}
+        adapted = tuple(adapters) if attr == "weight" else ()
+        yield Stored(
+            join(prefix, attr), module, attr, is_buffer, tuple(tensor.shape), tensor.dtype,
+            weights, inputs, stacked, adapter, adapted, adapted_first and bool(adapted),
+        )  # fmt: skip
+    for attr, child in module._modules.items():
+        if child is None or attr in claimed:
+            continue
+        if not quantizers.is_quantizer(child):
+            yield from walk(child, join(prefix, attr))
+        elif attr in owner._modules:
+            yield Site(prefix, owner, attr)
+
+
+def stamp(model: nn.Module) -> list[object]:
+    """A cheap value that changes with the model's structure and its quantizers' settings."""
+    marks: list[object] = []
+    pending: list[Any] = [model]
+    while pending:
+        module = pending.pop()
+        marks.append(id(module))
+        if quantizers.is_quantizer(module):
+            marks.append(quantizers.stamp(module))
+            continue
+        if wrappers.is_adapter(module):
+            marks.append(wrappers.adapter_state(module))
+        marks += [(attr, tensor.shape, tensor.dtype) for attr, tensor, _ in _tensors(module)]
+        pending += [child for child in module._modules.values() if child is not None]
+    return marks
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def was_conv1d(module: nn.Module) -> bool:
+    """ModelOpt turns GPT-2's `Conv1D` into a linear layer, and transposes its weight."""
+    return hasattr(module, "nf") and isinstance(module, nn.Linear)
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    return hasattr(module, "nf") and not isinstance(module, nn.Linear)
+
+
+def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
+    for attr, parameter in module._parameters.items():
+        if parameter is not None:
+            yield attr, parameter, False
+    for attr, buffer in module._buffers.items():
+        if buffer is not None and attr not in module._non_persistent_buffers_set:
+            yield attr, buffer, True
+
+
+def _weight_sites(prefix: str, owner: Any, attr: str) -> tuple[tuple[Site, ...], bool]:
+    """A tensor's weight quantizers, and whether there is one for each expert."""
+    single = "weight_quantizer" if attr == "weight" else f"{attr}_weight_quantizer"
+    if quantizers.is_quantizer(owner._modules.get(single)):
+        return (Site(prefix, owner, single),), False
+    experts = owner._modules.get(f"{single}s")
+    if experts is None:
+        return (), False
+    return tuple(Site(join(prefix, f"{single}s"), experts, e) for e in experts._modules), True

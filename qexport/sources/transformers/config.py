@@ -1,0 +1,70 @@
+"""The `config.json` and the dtypes of a Transformers model's checkpoint."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from qexport.dtypes import COMPUTE_DTYPES, dtype_name
+from qexport.errors import UnsupportedError
+from qexport.sources.stored import Stored
+
+
+def engine_config(model: Any, dtype: torch.dtype, untied: bool) -> dict[str, Any]:
+    config = json.loads(model.config.to_json_string(use_diff=True))
+    config.pop("quantization_config", None)
+    config["architectures"] = [_architecture(model)]
+    for section in (config, *(config.get(name) for name in model.config.sub_configs)):
+        if isinstance(section, dict):
+            section["dtype"] = dtype_name(dtype)
+            if untied:
+                section["tie_word_embeddings"] = False
+    return config
+
+
+def generation_config(model: Any) -> dict[str, Any] | None:
+    config = getattr(model, "generation_config", None)
+    return None if config is None else json.loads(config.to_json_string(use_diff=True))
+
+
+def wire_dtypes(
+    model: Any, stored: list[Stored], asked: torch.dtype | None
+) -> tuple[torch.dtype, Callable[[Stored], torch.dtype]]:
+    """The dtype that the engine computes in, and a function that gives each tensor's.
+
+    Tensors that the model keeps in fp32 on purpose, such as a router's bias, stay in fp32.
+    """
+    sizes: Counter[torch.dtype] = Counter()
+    for each in stored:
+        if each.dtype in COMPUTE_DTYPES and not each.is_buffer:
+            sizes[each.dtype] += math.prod(each.shape)
+    if not sizes:
+        raise UnsupportedError("The model has no bf16, fp16 or fp32 parameters to export.")
+    main = sizes.most_common(1)[0][0]
+    device = stored[0].slots[stored[0].attr].device.type
+    autocast = device != "meta" and torch.is_autocast_enabled(device)
+    dtype = asked or (torch.get_autocast_dtype(device) if autocast else main)
+    kept = [re.compile(name.replace("*", ".*")) for name in model._get_dtype_plan(dtype)]
+
+    def dtype_of(tensor: Stored) -> torch.dtype:
+        on_purpose = tensor.dtype == torch.float32 and (
+            tensor.is_buffer or main != torch.float32 or any(p.search(tensor.name) for p in kept)
+        )
+        return dtype if tensor.dtype in COMPUTE_DTYPES and not on_purpose else tensor.dtype
+
+    return dtype, dtype_of
+
+
+def _architecture(model: Any) -> str:
+    """FSDP2 and ModelOpt give the model a class of their own making."""
+    return next(
+        kind.__name__
+        for kind in type(model).__mro__
+        if issubclass(kind, PreTrainedModel)
+        and not kind.__module__.startswith(("torch.", "modelopt.", "abc"))
+    )

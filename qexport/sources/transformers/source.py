@@ -1,0 +1,202 @@
+"""Reads a Transformers model as a `Source`."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qexport.errors import UnsupportedError
+from qexport.plan import Activation
+from qexport.sources import layer as layers
+from qexport.sources import quantizers
+from qexport.sources.base import Kind, Request, Source, Weight, whole
+from qexport.sources.layer import USE_FOLDED, Layer
+from qexport.sources.stored import Site, Stored, join, stamp, walk
+from qexport.sources.transformers import config
+from qexport.sources.transformers.names import Piece, module_renames, pieces
+from qexport.sources.wrappers import unwrap
+
+
+def read(wrapped: nn.Module, request: Request) -> Source:
+    model: Any = unwrap(wrapped)
+    if getattr(model, "hf_quantizer", None) is not None:
+        raise UnsupportedError(
+            "The model was loaded from a quantized checkpoint, so it has no full-precision"
+            " weights to export. Load it dequantized."
+        )
+    items = list(walk(model))
+    stored = [item for item in items if isinstance(item, Stored)]
+    dtype, dtype_of = config.wire_dtypes(model, stored, request.dtype)
+    found = pieces(model, stored)
+    renames = module_renames(found)
+    ties, untied = _ties(model, stored, request.absorb)
+    by_source: dict[Stored, list[Piece]] = {each: [] for each in stored}
+    for piece in found:
+        by_source[piece.sources[0]].append(piece)
+
+    reader = _Reader(model, request.absorb)
+    for item in items:
+        if isinstance(item, Site):
+            reader.add_activation(item, join(renames.get(item.module, item.module), item.attr))
+        elif item.name not in ties:
+            for piece in by_source[item]:
+                reader.add(piece, dtype_of(item))
+
+    def saved_name(name: str) -> str:
+        module, _, leaf = name.rpartition(".")
+        return join(renames.get(module, module), leaf)
+
+    def require_storage() -> None:
+        for each in stored:
+            each.tensor()
+
+    marks = stamp(wrapped)
+    return Source(
+        config=config.engine_config(model, dtype, untied),
+        dtype=dtype,
+        device=lambda: stored[0].slots[stored[0].attr].device,
+        weights=reader.weights,
+        changed=lambda: stamp(wrapped) != marks or _ties(model, stored, request.absorb)[0] != ties,
+        require_storage=require_storage,
+        activations=reader.activations,
+        aliases={saved_name(name): saved_name(target) for name, target in ties.items()},
+        skips=_extra_states(stored),
+        module_names={saved: own for own, saved in renames.items()},
+        home=model.config.name_or_path or None,
+        generation_config=config.generation_config(model),
+    )
+
+
+class _Reader:
+    """Collects the weights of each piece, with the attributes that follow it."""
+
+    def __init__(self, model: Any, absorb: bool) -> None:
+        self.weights: list[Weight] = []
+        self.activations: dict[str, Activation] = {}
+        self._model, self._absorb = model, absorb
+
+    def add(self, piece: Piece, dtype: torch.dtype) -> None:
+        source, span = piece.sources[0], piece.span
+        one_layer = span is not None and source.stacked == (span.expert is not None)
+        if span is not None and one_layer and source.shape:
+            expert = span.expert or 0
+            layer = source.layer(expert)
+            self.weights.append(self._rows(piece, layer, dtype))
+            if source.weights:
+                rows = None if piece.shape == layer.shape else (span.first, span.last)
+                self._add_attributes(piece, source.weights[expert], layer, rows)
+        else:
+            self.weights.append(self._rearranged(piece, dtype))
+            for each in piece.sources:
+                for site, layer in zip(each.weights, each.layers(), strict=False):
+                    self._add_attributes(piece, site, layer, None)
+        for each in piece.sources:
+            if each.inputs is not None:
+                linear = len(each.shape) == 2 or each.attr != "weight"
+                self.add_activation(each.inputs, piece.quantizer_name(each.inputs), linear)
+
+    def add_activation(self, site: Site, name: str, before_weight: bool = False) -> None:
+        if not quantizers.changes_values(site.quantizer):
+            return
+        if self._absorb:
+            layers.require_absorbable(site.quantizer, site.name, before_weight)
+        activation, attributes = layers.activation_attributes(site.quantizer, name, site.name)
+        self.weights += attributes
+        if activation is not None:
+            self.activations[name] = activation
+
+    def _add_attributes(
+        self, piece: Piece, site: Site, layer: Layer, rows: tuple[int, int] | None
+    ) -> None:
+        if quantizers.is_real(site.quantizer):
+            raise UnsupportedError(
+                f"{layer.origin} was compressed by mtq.compress, so it has no full-precision"
+                " weight to export. Export the model without compressing it."
+            )
+        self.weights += layers.weight_attributes(layer, piece.quantizer_name(site), rows)
+
+    def _rows(self, piece: Piece, layer: Layer, dtype: torch.dtype) -> Weight:
+        assert piece.span is not None
+        part, scheme, obstacle = layers.rows_of(
+            layer, piece.span.first, piece.span.last, self._absorb
+        )
+        source = piece.sources[0]
+        if scheme is not None and (
+            isinstance(source.module, nn.Embedding) or not piece.name.endswith(".weight")
+        ):
+            obstacle = f"engines pack linear layers only. {USE_FOLDED}, or leave it unquantized"
+        return Weight(
+            piece.name, layer.origin, piece.shape, dtype, (part,), _kind(source), scheme, obstacle
+        )
+
+    def _rearranged(self, piece: Piece, dtype: torch.dtype) -> Weight:
+        """A piece that is not rows of one layer."""
+        source = piece.sources[0]
+        quantized = any(layer.quantized for each in piece.sources for layer in each.layers())
+        how = "keeps its experts stacked" if piece.is_whole else "stores it rearranged"
+        weight = Weight(
+            piece.name,
+            " + ".join(each.name for each in piece.sources),
+            piece.shape,
+            dtype,
+            whole(piece.shape, lambda: self._cut(piece)),
+            _kind(source),
+            obstacle=f"the model's checkpoint {how}. {USE_FOLDED}" if quantized else None,
+        )
+        if not (piece.is_whole and source.stacked):
+            return weight
+        # One part for each expert, so that the fused kernels apply and the stack is never copied.
+        experts = [layers.rows_of(it, 0, it.shape[0], self._absorb) for it in source.layers()]
+        scheme = experts[0].scheme if len({each.scheme for each in experts}) == 1 else None
+        parts = tuple(
+            dataclasses.replace(each.part, start=(e, 0, 0), shape=(1, *each.part.shape))
+            for e, each in enumerate(experts)
+        )
+        return dataclasses.replace(weight, parts=parts, scheme=scheme)
+
+    def _cut(self, piece: Piece) -> Tensor:
+        source, span = piece.sources[0], piece.span
+        if span is not None and span.expert is not None and not _differs(source, self._absorb):
+            return source.tensor()[span.expert, span.first : span.last]
+        return piece.cut(self._model, self._values)
+
+    def _values(self, source: Stored) -> Tensor:
+        values = [layer.values(self._absorb) for layer in source.layers()]
+        return torch.stack(values) if source.stacked else values[0]
+
+
+def _kind(stored: Stored) -> Kind:
+    return "buffer" if stored.is_buffer else "parameter"
+
+
+def _differs(stored: Stored, absorb: bool) -> bool:
+    """Whether the engine's tensor is something other than the stored one."""
+    return bool(stored.adapters) or any(
+        layer.quantized or (absorb and layer.absorbs()) for layer in stored.layers()
+    )
+
+
+def _ties(model: Any, stored: list[Stored], absorb: bool) -> tuple[dict[str, str], bool]:
+    """The tensors that the engine can tie to another, and whether the config must be untied."""
+    declared = getattr(model, "all_tied_weights_keys", None) or {}
+    names = {*declared, *declared.values()}
+    by_name = {each.name: each for each in stored if each.name in names}
+    ties = {name: target for name, target in declared.items() if target in by_name}
+    for name, target in ties.items():
+        head, table = by_name.get(name), by_name[target]
+        if head is None:
+            continue
+        shared = head.slots[head.attr] is table.slots[table.attr]
+        scaled = head.inputs is not None and quantizers.changes_values(head.inputs.quantizer)
+        if not shared or scaled or _differs(head, absorb) or _differs(table, absorb):
+            return {}, True
+    return ties, False
+
+
+def _extra_states(stored: list[Stored]) -> dict[str, str]:
+    return {
+        join(each.name.rpartition(".")[0], "_extra_state"): "the trainer's own state, never read"
+        for each in stored
+        if type(each.module).get_extra_state is not nn.Module.get_extra_state
+    }

@@ -1,0 +1,117 @@
+"""Sees through what trainers wrap modules in: DDP, compile, checkpointing and peft."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qexport.errors import UnsupportedError
+
+# A wrapper can only be present once its package is imported, so none is imported here.
+_WRAPPERS: tuple[tuple[str, str, Callable[[Any], nn.Module]], ...] = (
+    ("torch.nn.parallel", "DistributedDataParallel", lambda it: it.module),
+    ("torch.nn.parallel", "DataParallel", lambda it: it.module),
+    ("torch._dynamo.eval_frame", "OptimizedModule", lambda it: it._orig_mod),
+    (
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+        "ActivationWrapper",
+        lambda it: it._checkpoint_wrapped_module,
+    ),
+    ("peft.peft_model", "PeftModel", lambda it: _peft_base(it)),
+    ("peft.tuners.tuners_utils", "BaseTuner", lambda it: it.model),
+    ("peft.utils.other", "ModulesToSaveWrapper", lambda it: _saved_module(it)),
+)
+_inner_by_class: dict[type, Callable[[Any], nn.Module] | None] = {}
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module that does the work of `module`. A LoRA layer stays as it is."""
+    while True:
+        kind = type(module)
+        if kind not in _inner_by_class:
+            matches = (inner for home, name, inner in _WRAPPERS if _is_a(module, home, name))
+            _inner_by_class[kind] = next(matches, None)
+        inner = _inner_by_class[kind]
+        if inner is None:
+            return module
+        module = inner(module)
+
+
+def is_adapter(module: nn.Module) -> bool:
+    return _is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer") or _is_a(
+        module, "peft.utils.other", "AuxiliaryTrainingWrapper"
+    )
+
+
+def live_adapters(layer: Any, name: str) -> list[str]:
+    """The LoRA adapters that add to a peft layer's forward pass. Other kinds are refused."""
+    lora = "peft.tuners.lora.layer"
+    if not (_is_a(layer, lora, "Linear") or _is_a(layer, lora, "Embedding")):
+        raise _merge_first(name, f"is a peft {type(layer).__name__}")
+    if layer.disable_adapters or layer.merged:
+        return []
+    live = [a for a in layer.active_adapters if a in layer.lora_A or a in layer.lora_embedding_A]
+    for adapter in live:
+        if adapter in layer.lora_variant or layer.lora_bias.get(adapter):
+            raise _merge_first(name, "has a LoRA variant, such as DoRA or a LoRA bias")
+    return live
+
+
+def lora_factors(layer: Any, adapter: str) -> tuple[Tensor, Tensor]:
+    """A and B, detached."""
+    if adapter in layer.lora_embedding_A:
+        return layer.lora_embedding_A[adapter].detach(), layer.lora_embedding_B[adapter].detach()
+    return layer.lora_A[adapter].weight.detach(), layer.lora_B[adapter].weight.detach()
+
+
+def merged_as_trained(layer: Any, adapters: list[str], weight: Tensor) -> Tensor:
+    """`W + BA`, rounded as ModelOpt's LoRA layer rounds it before it quantizes."""
+    for adapter in adapters:
+        a, b = lora_factors(layer, adapter)
+        weight = weight + (layer.scaling[adapter] * b @ a).to(weight.device, weight.dtype)
+    return weight
+
+
+def lora_term(layer: Any, adapters: list[str], transposed: bool) -> Tensor:
+    """`BA` in fp32. peft's own `get_delta_weight` may write to the adapter."""
+    terms = []
+    for adapter in adapters:
+        a, b = lora_factors(layer, adapter)
+        with torch.autocast(a.device.type, enabled=False):
+            terms.append((layer.scaling[adapter] * b.float()) @ a.float())
+    total = sum(terms[1:], terms[0])
+    return total.T if transposed else total
+
+
+def adapter_state(module: Any) -> object:
+    """A cheap value that changes when a peft layer is merged, disabled or switched."""
+    return module.disable_adapters, getattr(module, "merged", False), *module.active_adapters
+
+
+def _is_a(module: nn.Module, home: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(home), name, None)
+    return kind is not None and isinstance(module, kind)
+
+
+def _peft_base(model: Any) -> nn.Module:
+    if model.active_peft_config.is_prompt_learning:
+        raise UnsupportedError(
+            "The model learns a prompt with peft, which an engine's weights cannot hold. Use LoRA."
+        )
+    return model.base_model
+
+
+def _saved_module(wrapper: Any) -> nn.Module:
+    live = [name for name in wrapper.active_adapters if name in wrapper.modules_to_save]
+    if wrapper.disable_adapters or not live:
+        return wrapper.original_module
+    return wrapper.modules_to_save[live[0]]
+
+
+def _merge_first(name: str, cause: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} {cause}, and qexport reads plain LoRA on linear layers and embeddings only."
+        " Call merge_and_unload() on a copy of the model, and export that."
+    )
