@@ -1,13 +1,21 @@
 """ModelOpt's quantizers. Every use of their private attributes is in this file."""
 
+import contextlib
 import copy
 import functools
+import math
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from modelopt.torch.quantization.calib import MaxCalibrator
 from modelopt.torch.quantization.config import QuantizerAttributeConfig
-from modelopt.torch.quantization.nn import SequentialQuantizer, TensorQuantizer
+from modelopt.torch.quantization.nn import (
+    SequentialQuantizer,
+    StaticBlockScaleQuantizer,
+    TensorQuantizer,
+)
 from torch import Tensor
 
 from qexport.formats import WHOLE, Scheme, codec
@@ -20,7 +28,7 @@ BACKEND = "qexport"
 GROUP_SIZE = "group_size"
 """In `backend_extra_args`: measure a range per this many columns, or per token if it is 0."""
 
-RANGE, PRE_QUANT_SCALE = "_amax", "_pre_quant_scale"
+RANGE, GLOBAL_RANGE, PRE_QUANT_SCALE = "_amax", "_global_amax", "_pre_quant_scale"
 LOW_RANK_A, LOW_RANK_B = "_svdquant_lora_a", "_svdquant_lora_b"
 
 _PLAIN_FORMATS = {(4, 3): "fp8", 8: "int8", 4: "int4"}
@@ -29,6 +37,7 @@ _MICROSCALED_FORMATS = {
     ((2, 1), (8, 0)): "mxfp4",
     ((4, 3), (8, 0)): "mxfp8",
 }
+_PLACEHOLDERS: dict[object, torch.Size] = {}
 _SETTINGS = operator.itemgetter(
     "_disabled", "_if_quant", "_num_bits", "_axis", "_block_sizes", "_dynamic", "_narrow_range",
     "_unsigned", "_fake_quant", "_enable_pre_quant_scale", "_rotate", "_bias", "backend",
@@ -186,6 +195,145 @@ def set_attribute(quantizer: Quantizer, name: str, value: Tensor) -> None:
         index, _, name = name.partition(".")
         quantizer = quantizer[int(index)]
     quantizer._buffers[name] = value
+
+
+def has_format(quantizer: Quantizer) -> bool:
+    """Whether it rounds to one of qexport's formats."""
+    return quantizer._fake_quant and not isinstance(_format_and_block(quantizer), str)
+
+
+def dynamic_group_size(quantizer: Quantizer) -> int | None:
+    """For an activation quantizer that measures a range per group, its size; per token, 0."""
+    found = _format_and_block(quantizer)
+    if isinstance(found, str) or not quantizer._fake_quant:
+        return None
+    number, block = found
+    dynamic = quantizer._dynamic or (quantizer._block_sizes or {}).get("type") == "dynamic"
+    by_rows = block is not None and block[0] == 1 and number in _PLAIN_FORMATS.values()
+    return block[1] if block and dynamic and by_rows else None
+
+
+def use_backend(quantizer: Quantizer, group_size: int | None = None) -> None:
+    config: dict[str, Any] = {"backend": BACKEND}
+    if group_size is not None:
+        extra = {GROUP_SIZE: group_size}
+        config |= {
+            "backend_extra_args": extra,
+            "type": "dynamic",
+            "block_sizes": None,
+            "axis": None,
+        }
+    quantizer.set_from_attribute_config(config)
+
+
+def needs_backend(quantizer: Quantizer) -> bool:
+    """Whether ModelOpt alone would compute something else."""
+    return GROUP_SIZE in quantizer.backend_extra_args
+
+
+def passes_gradient(quantizer: Quantizer) -> bool:
+    """Whether clipped values get a gradient too."""
+    return quantizer._pass_through_bwd
+
+
+def as_matrix(quantizer: Quantizer, inputs: Tensor) -> tuple[Tensor, Scheme, Tensor | None] | None:
+    """What a backend is given, as a matrix with its scheme and stored range, if it has a scheme.
+
+    ModelOpt has by then cut static blocks into `[blocks, size]` or `[down, rows, across, cols]`.
+    """
+    found = _format_and_block(quantizer)
+    if isinstance(found, str) or inputs.ndim == 0 or not inputs.is_floating_point():
+        return None
+    number, block = found
+    axis, shape = quantizer._axis, inputs.shape
+    axes = sorted(each % inputs.ndim for each in ((axis,) if isinstance(axis, int) else axis or ()))
+    if block is not None and (needs_backend(quantizer) or number not in _PLAIN_FORMATS.values()):
+        cols = shape[-1]
+    elif not axes:
+        cols, block = shape[-1], (WHOLE, WHOLE)
+    elif axes == list(range(len(axes))):
+        cols, block = math.prod(shape[len(axes) :]), (1, WHOLE)
+    elif axes == [0, 2] and inputs.ndim == 4:
+        cols, block = shape[2] * shape[3], (shape[1], shape[3])
+    else:
+        return None
+    amax = stored_range(quantizer)
+    amax = None if amax is None else amax.to(inputs.device)
+    return inputs.reshape(-1, cols), _scheme(quantizer, number, block), amax
+
+
+def without_backend(quantizer: Quantizer, inputs: Tensor) -> Tensor:
+    """ModelOpt's own fake quantization of what a backend is given."""
+    twin = object.__new__(type(quantizer))
+    twin.__dict__.update(quantizer.__dict__, backend=None)
+    return twin._fake_quantize(inputs)
+
+
+def calibrates(quantizer: Quantizer) -> bool:
+    """Whether calibration gives it a range."""
+    fixed = quantizer._use_constant_amax or quantizer._constant_amax is not None
+    learnt = quantizer.__dict__.get("_lsq", False)
+    return not (quantizer._dynamic or quantizer.is_mx_format or fixed or learnt)
+
+
+def config_calibrates(config: QuantizerAttributeConfig) -> bool:
+    quantizer = TensorQuantizer(config)
+    return calibrates(quantizer) and dynamic_group_size(quantizer) is None
+
+
+def measure(quantizer: Quantizer, tensor: Tensor) -> Tensor:
+    """The range that max calibration on `tensor` alone would give, NaN included."""
+    twin = _twin(quantizer, tensor.device)
+    twin.__dict__.update(_if_quant=True, _fake_quant=True)
+    ranges = []
+
+    def note(inputs: Tensor) -> Tensor:
+        ranges.append(twin._get_amax(inputs))
+        return inputs
+
+    twin._buffers.pop(RANGE, None)
+    twin.__dict__["_fake_quantize"] = note
+    twin.forward(tensor)
+    return ranges[0]
+
+
+def set_placeholder_range(quantizer: Quantizer, weight: Tensor) -> None:
+    """Give it a meta tensor shaped like the range of the meta tensor `weight`."""
+    key = (repr(stamp(quantizer)), weight.shape, weight.dtype)
+    if key not in _PLACEHOLDERS:  # operations on meta tensors are slow, and layers repeat
+        _PLACEHOLDERS[key] = measure(quantizer, weight).shape
+    integer = quantizer.is_static_block_quant and isinstance(quantizer._num_bits, int)
+    dtype = torch.float32 if integer or quantizer.is_nvfp4_static else weight.dtype
+    set_attribute(quantizer, RANGE, torch.empty(_PLACEHOLDERS[key], dtype=dtype, device="meta"))
+
+
+def rehearse(quantizer: Quantizer, tensor: Tensor) -> None:
+    """Calibrate and run a copy of an uncalibrated quantizer, to see whether it raises."""
+    twin = copy.deepcopy(quantizer)
+    twin.__dict__.update(_calibrator=MaxCalibrator(axis=twin._axis), _bias=None)
+    if twin.is_nvfp4_static:
+        twin.amax = measure(twin, tensor)
+        StaticBlockScaleQuantizer.from_tensor_quantizer(twin, tensor.abs().max())
+    twin(tensor)
+
+
+@contextlib.contextmanager
+def calibrating_afresh(every: list[Quantizer]) -> Iterator[None]:
+    """Make calibrators forget earlier data, and put back the flags that calibration sets."""
+    flags = [(quantizer._if_quant, quantizer._if_calib) for quantizer in every]
+    for quantizer in every:
+        for calibrator in (quantizer._calibrator, quantizer._bias_calibrator):
+            if calibrator is not None:
+                calibrator.reset()
+    try:
+        yield
+    finally:
+        for quantizer, before in zip(every, flags, strict=True):
+            quantizer._if_quant, quantizer._if_calib = before
+
+
+def remove_pre_quant_scale(quantizer: Quantizer) -> None:
+    del quantizer._buffers[PRE_QUANT_SCALE]
 
 
 def _format_and_block(quantizer: Quantizer) -> tuple[str, tuple[int, int] | None] | str:

@@ -1,0 +1,1 @@
+"""Quantizing a model, keeping its ranges fresh, and folding it."""

@@ -1,0 +1,67 @@
+"""The fake-quant backend: qexport's kernels behind ModelOpt's quantizers."""
+
+from typing import Any
+
+import torch
+from modelopt.torch.quantization.nn import is_registered_quant_backend, register_quant_backend
+from torch import Tensor
+
+from qexport.formats import Scheme
+from qexport.kernels.fake import fake_quantize
+from qexport.sources import quantizers
+from qexport.sources.quantizers import BACKEND, Quantizer
+
+
+def register_backend() -> None:
+    """Let ModelOpt run quantizers that name qexport's backend.
+
+    `quantize` does this. Call it yourself before restoring a checkpoint in a new process.
+    """
+    if not is_registered_quant_backend(BACKEND):
+        register_quant_backend(BACKEND, _fake_quantize)
+
+
+def install(quantizer: Quantizer, device: torch.device, *, is_weight: bool) -> None:
+    """Give the backend a quantizer that lives on `device`, if ModelOpt does not serve it well."""
+    register_backend()
+    for stage in quantizers.stages(quantizer):
+        if not is_weight and (size := quantizers.dynamic_group_size(stage)) is not None:
+            quantizers.use_backend(stage, group_size=size)
+        elif device.type != "cuda" and quantizers.has_format(stage):
+            quantizers.use_backend(stage)
+
+
+def _fake_quantize(inputs: Tensor, quantizer: Quantizer) -> Tensor:
+    found = None
+    if not inputs.is_cuda or quantizers.needs_backend(quantizer):
+        found = quantizers.as_matrix(quantizer, inputs)
+    if found is None:
+        return quantizers.without_backend(quantizer, inputs)
+    matrix, scheme, amax = found
+    if torch.is_grad_enabled() and inputs.requires_grad:
+        clips = amax is not None and not quantizers.passes_gradient(quantizer)
+        inside = inputs.detach().abs() <= amax if clips and amax is not None else None
+        return _StraightThrough.apply(inputs, matrix.detach(), scheme, amax, inside)
+    return fake_quantize(matrix, scheme, amax).view(inputs.shape)
+
+
+class _StraightThrough(torch.autograd.Function):
+    """The gradient passes unchanged, or only where `inside` holds."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        matrix: Tensor,
+        scheme: Scheme,
+        amax: Tensor | None,
+        inside: Tensor | None,
+    ) -> Tensor:
+        ctx.save_for_backward(inside)
+        # Autograd forbids changing a view made here in place, so return a tensor that is none.
+        return fake_quantize(matrix, scheme, amax).view(inputs.shape).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inside,) = ctx.saved_tensors
+        return gradient if inside is None else gradient * inside, None, None, None, None

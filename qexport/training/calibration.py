@@ -1,0 +1,173 @@
+"""Turns calibration data of any kind into a `forward_loop(model)`."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qexport.errors import InputError
+from qexport.training.rows import Chat, Sample, Tokens, read_rows, to_sample
+
+ForwardLoop = Callable[[nn.Module], Any]
+MAX_TOKENS = 2048
+"""A text is cut to this many tokens, or to the model's context. Token ids are never cut."""
+
+_Samples = Callable[[], Iterable[tuple[str, Sample]]]
+
+
+def forward_loop(model: nn.Module, calibration: Any, tokenizer: Any = None) -> ForwardLoop | None:
+    """A loop that can run many times. The data is read through once here, to check it."""
+    if calibration is None or callable(calibration):
+        return calibration
+    samples = _samples(calibration)
+    kinds = {type(sample) for _, sample in samples() if sample != ""}
+    if not kinds:
+        what = calibration if isinstance(calibration, str | os.PathLike) else "The calibration data"
+        raise InputError(f"{what} has no rows to calibrate on.")
+
+    @functools.cache
+    def find_tokenizer() -> Any:
+        return _own_tokenizer(model) if tokenizer is None else tokenizer
+
+    def loop(model: nn.Module) -> None:
+        call, ran = _caller(model), False
+        for place, sample in samples():
+            if not isinstance(sample, Tokens):
+                sample = Tokens(_tokenize(place, sample, find_tokenizer(), _longest(model)))
+            for ids in _batches(place, sample, _setting(model, "vocab_size")):
+                call(ids)
+                ran = True
+        if not ran:
+            raise InputError("The calibration data has no tokens.")
+
+    return loop
+
+
+def _samples(calibration: Any) -> _Samples:
+    if isinstance(calibration, str | os.PathLike):
+        return functools.partial(read_rows, Path(os.path.expanduser(calibration)))
+    if isinstance(calibration, Mapping) or hasattr(calibration, "__array__"):
+        calibration = [calibration]
+    if not isinstance(calibration, Iterable):
+        raise InputError(
+            "calibration must be a .jsonl path, texts, tensors of token ids or a "
+            f"forward_loop(model), not a {type(calibration).__name__}."
+        )
+    rows = list(calibration) if isinstance(calibration, Iterator) else calibration
+
+    def samples() -> Iterator[tuple[str, Sample]]:
+        for index, row in enumerate(rows):
+            place = f"calibration[{index}]"
+            yield place, to_sample(place, row)
+
+    return samples
+
+
+def _own_tokenizer(model: nn.Module) -> Any:
+    missing = InputError(
+        "Calibration texts need a tokenizer, and none was found beside the model; pass tokenizer=."
+    )
+    if not (source := getattr(model, "name_or_path", None)):
+        raise missing
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=True)
+    except Exception as error:
+        raise missing from error
+    # Without its files, Transformers may make a tokenizer that knows only special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise missing
+    return tokenizer
+
+
+def _tokenize(place: str, sample: str | Chat, tokenizer: Any, longest: int) -> list[int]:
+    if isinstance(sample, Chat):
+        asks = sample.messages[-1]["role"] != "assistant"
+        try:
+            text = tokenizer.apply_chat_template(
+                sample.messages, tokenize=False, add_generation_prompt=asks
+            )
+        except Exception as error:
+            raise InputError(
+                f"{place}: the tokenizer's chat template cannot render these messages: {error}"
+            ) from error
+    else:
+        text = sample
+    if not text:
+        return []
+    # No token is this long in practice, and tokenizing megabytes to drop them takes seconds.
+    text = text[: 64 * longest]
+    special = not isinstance(sample, Chat)  # a template writes its own
+    return list(tokenizer(text=text, add_special_tokens=special)["input_ids"])[:longest]
+
+
+def _batches(place: str, sample: Tokens, vocabulary: int | None) -> Iterator[Tensor]:
+    """int64 [rows, tokens] without padding, which would count towards the ranges."""
+    wrong = InputError(f"{place}: expected a text, or integer token ids of one or two dimensions.")
+    try:
+        ids = torch.as_tensor(sample.ids)
+        mask = None if sample.mask is None else torch.as_tensor(sample.mask).bool()
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise wrong from error
+    if ids.numel() == 0:
+        return
+    if ids.is_floating_point() or ids.dtype == torch.bool or ids.ndim not in (1, 2):
+        raise wrong
+    if mask is not None and mask.shape != ids.shape:
+        raise InputError(f"{place}: attention_mask has another shape than input_ids.")
+    ids = torch.atleast_2d(ids.long())
+    if mask is None or mask.all():
+        batches = [ids]
+    else:
+        rows = zip(ids, torch.atleast_2d(mask).to(ids.device), strict=True)
+        batches = [row[keep][None] for row, keep in rows if keep.any()]
+    for batch in batches:
+        low, high = map(int, batch.aminmax())
+        if low < 0 or (vocabulary is not None and high >= vocabulary):
+            raise InputError(
+                f"{place}: the token id {low if low < 0 else high} is outside the model's "
+                "vocabulary; use the model's own tokenizer."
+            )
+        yield batch
+
+
+def _caller(model: nn.Module) -> Callable[[Tensor], Any]:
+    embeddings = (each.weight for each in model.modules() if isinstance(each, nn.Embedding))
+    device = next(embeddings, next(model.parameters())).device
+    if device.type == "meta":  # offloaded: the model's hooks move its inputs
+        device = torch.device("cpu")
+    # A peft model takes any keyword and hands it on.
+    inner = model.get_base_model() if hasattr(model, "peft_config") else model  # type: ignore[operator]
+    parameters = inspect.signature(inner.forward).parameters
+    required = {name for name, each in parameters.items() if each.default is each.empty}
+    uncached = "use_cache" in parameters or _setting(model, "use_cache") is not None
+
+    def call(ids: Tensor) -> Any:
+        ids = ids.to(device)
+        options: dict[str, Any] = {"use_cache": False} if uncached else {}
+        if "position_ids" in required:
+            options["position_ids"] = torch.arange(ids.shape[1], device=device).expand_as(ids)
+        if "attention_mask" in required:
+            options["attention_mask"] = None
+        return (
+            model(input_ids=ids, **options) if "input_ids" in parameters else model(ids, **options)
+        )
+
+    return call
+
+
+def _longest(model: nn.Module) -> int:
+    return min(MAX_TOKENS, _setting(model, "max_position_embeddings") or MAX_TOKENS)
+
+
+def _setting(model: nn.Module, name: str) -> Any:
+    config: Any = getattr(model, "config", None)
+    if hasattr(config, "get_text_config"):
+        config = config.get_text_config()
+    return getattr(config, name, None)

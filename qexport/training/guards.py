@@ -1,0 +1,67 @@
+"""Context managers that keep a model as it was around a calibration."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+
+import torch
+from modelopt.torch.quantization.nn import TensorQuantizer
+from torch import nn
+
+
+@contextlib.contextmanager
+def undone_on_error(model: nn.Module) -> Iterator[None]:
+    """Put back every module's class and attributes, and every range. Weights are not copied."""
+    modules = [
+        (
+            module,
+            type(module),
+            {
+                key: copy.copy(value) if isinstance(value, dict | set | list) else value
+                for key, value in vars(module).items()
+            },
+        )
+        for module in model.modules()
+    ]
+    ranges = [
+        (buffer, buffer.clone())
+        for module, _, _ in modules
+        if isinstance(module, TensorQuantizer)
+        for buffer in module.buffers()
+    ]
+    try:
+        yield
+    except BaseException:
+        for module, kind, state in modules:
+            object.__setattr__(module, "__class__", kind)
+            for key, value in state.items():
+                # Hook handles refer to the module's own dicts, so those are refilled.
+                if isinstance(value, dict) and type(now := vars(module).get(key)) is type(value):
+                    assert now is not None
+                    now.clear()
+                    now.update(value)
+                    state[key] = now
+            vars(module).clear()
+            vars(module).update(state)
+        for buffer, before in ranges:
+            buffer.copy_(before)
+        raise
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Each module's mode and the RNGs are put back after."""
+    modes = {module: module.training for module in model.modules()}
+    gpus = {each.device.index for each in model.parameters() if each.is_cuda}
+    try:
+        with torch.random.fork_rng(sorted(gpus), device_type="cuda"), torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        _restore_modes(model, modes, model.training)
+
+
+def _restore_modes(module: nn.Module, modes: dict[nn.Module, bool], inherited: bool) -> None:
+    module.training = modes.get(module, inherited)
+    for child in module.children():
+        _restore_modes(child, modes, module.training)

@@ -1,0 +1,190 @@
+"""Quantizing a model for training, and refreshing its ranges."""
+
+import contextlib
+import logging
+import sys
+from typing import Any, TypeVar
+
+import modelopt.torch.quantization as mtq
+import torch
+from modelopt.torch.opt import apply_mode
+from modelopt.torch.quantization.mode import QuantizeModeRegistry
+from modelopt.torch.quantization.model_calib import max_calibrate
+from torch import nn
+
+from qexport.errors import BadValueError, InputError, UnsupportedError
+from qexport.sources import quantizers
+from qexport.training import backend, ranges, rules
+from qexport.training.calibration import ForwardLoop, forward_loop
+from qexport.training.guards import evaluating, undone_on_error
+from qexport.training.quiet import quiet
+from qexport.training.ranges import Site
+from qexport.training.recipes import Recipe, load_recipe
+
+logger = logging.getLogger(__name__)
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: Any = None) -> Model:
+    """Insert and calibrate ModelOpt's quantizers in place, and return the model.
+
+    Layers that engines fuse get one per-tensor range. If the call fails, the quantizers are taken
+    out again.
+
+    Args:
+        recipe: The name of one of qexport's or ModelOpt's recipes, a YAML path, or an `mtq` config.
+        calibration: A `.jsonl` or `.jsonl.gz` path, texts, tensors of token ids, or a
+            `forward_loop(model)`. Only recipes with static activation ranges or a search read it.
+        tokenizer: For texts. By default, the one saved beside the model.
+    """
+    bare, loaded = _unquantized(model), load_recipe(recipe)
+    if all(parameter.is_meta for parameter in bare.parameters()):
+        raise InputError("The model has no weights to measure; load them before quantize().")
+    loop = forward_loop(bare, calibration, tokenizer)
+    if loop is None and rules.needs_data(loaded):
+        raise _no_data(loaded)
+
+    with undone_on_error(bare), evaluating(bare):
+        every = _insert(bare, loaded)
+        rules.check_runs(loaded, every, _device(bare))
+        if not loaded.searches_with_data and not (loaded.methods and _static_activations(every)):
+            loop = None
+        elif loop is None:
+            raise _no_data(loaded)
+        _calibrate(bare, loaded, loop)
+    return model
+
+
+def quantize_on_meta(model: Model, recipe: Any) -> Model:
+    """Quantize a model that has no weights, to plan its export. Ranges are meta tensors."""
+    bare, loaded = _unquantized(model), load_recipe(recipe)
+    with undone_on_error(bare), evaluating(bare):
+        every = _insert(bare, loaded)
+        if loaded.methods:
+            for _, weight, quantizer in ranges.weights(bare):
+                if quantizers.calibrates(quantizer):
+                    quantizers.set_placeholder_range(quantizer, weight)
+            dtype = next(bare.parameters()).dtype
+            for site in _static_activations(every):
+                site.quantizer.amax = torch.empty((), dtype=dtype, device="meta")
+    return model
+
+
+def recalibrate(model: Model, *, calibration: Any = None, tokenizer: Any = None) -> Model:
+    """Set the static weight ranges to those of the current weights, and return the model.
+
+    With `calibration`, static activation and K/V ranges are measured afresh too. If the call
+    fails, no range changes.
+    """
+    bare = _unwrap(model)
+    every = ranges.sites(bare)
+    if not every:
+        raise InputError("The model has no enabled quantizer; call qexport.quantize() first.")
+    loop = forward_loop(bare, calibration, tokenizer)
+    measured = ranges.measure_weights(bare, every)
+    if loop is not None and _static_activations(every):
+        loop = _audible(loop)
+        # Weight quantizers keep their flags and stored ranges out of ModelOpt's pass.
+        with undone_on_error(bare), evaluating(bare), quiet(), _finite_activations():
+            with quantizers.calibrating_afresh([site.quantizer for site in every]):
+                max_calibrate(bare, loop)
+            ranges.fill_unreached(every)
+    ranges.store(measured)
+    ranges.share_fused(every)
+    return model
+
+
+def _insert(model: nn.Module, recipe: Recipe) -> list[Site]:
+    """Convert the model's layers and set up their quantizers, which have no ranges yet."""
+    config = {"quant_cfg": recipe.rules, "algorithm": recipe.algorithm}
+    backend.register_backend()
+    try:
+        with quiet():
+            apply_mode(model, [("quantize", config)], registry=QuantizeModeRegistry)
+    except (ValueError, NotImplementedError) as error:
+        raise UnsupportedError(f"{recipe.name}: ModelOpt cannot apply it: {error}") from error
+    for site in ranges.sites(model):
+        # A LoRA layer quantizes `W + BA`, and never the factors on their own.
+        if {"lora_A", "lora_B"} & set(site.layer.split(".")):
+            site.quantizer.disable()
+    every = ranges.sites(model)
+    rules.check_matches(recipe, model, every)
+    device = _device(model)
+    for site in every:
+        if not site.slot.startswith("gdn_"):  # ModelOpt fuses these into kernels of its own
+            backend.install(site.quantizer, device, is_weight=site.is_weight)
+    return every
+
+
+def _calibrate(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> None:
+    loop = loop and _audible(loop)
+    with quiet(), _finite_activations():
+        mtq.calibrate(model, recipe.algorithm, loop)
+    every = ranges.sites(model)
+    if recipe.methods == ["max"]:
+        # Without a forward pass, ModelOpt measures a LoRA layer's base weight.
+        ranges.store(ranges.measure_weights(model, every))
+    if loop is not None:
+        ranges.fill_unreached(every)
+    ranges.share_fused(every)
+
+
+def _static_activations(every: list[Site]) -> list[Site]:
+    return [site for site in every if not site.is_weight and quantizers.calibrates(site.quantizer)]
+
+
+def _no_data(recipe: Recipe) -> InputError:
+    return InputError(
+        f"{recipe.name} needs calibration data. Pass calibration= (a .jsonl path, texts, token ids "
+        "or a forward_loop), or choose a recipe that needs none, such as fp8_channel."
+    )
+
+
+def _audible(loop: ForwardLoop) -> ForwardLoop:
+    """The caller's loop keeps the caller's standard output while ModelOpt's is hidden."""
+    stdout = sys.stdout
+
+    def run(model: nn.Module) -> None:
+        with contextlib.redirect_stdout(stdout):
+            loop(model)
+
+    return run
+
+
+@contextlib.contextmanager
+def _finite_activations() -> Any:
+    try:
+        yield
+    except AssertionError as error:
+        if "values in amax" not in str(error):
+            raise
+        raise BadValueError(
+            "Calibration met NaN or infinity in a weight or an activation. Check the weights, "
+            "and use bf16 if the model overflows in fp16."
+        ) from error
+
+
+def _device(model: nn.Module) -> torch.device:
+    """Where the forward pass runs. A model that is partly on a GPU has the rest offloaded."""
+    devices = [parameter.device for parameter in model.parameters()]
+    return next((each for each in devices if each.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def _unquantized(model: nn.Module) -> nn.Module:
+    bare = _unwrap(model)
+    if any(quantizers.is_quantizer(module) for module in bare.modules()):
+        raise InputError(
+            "The model is quantized already. Use recalibrate() to refresh its ranges, or load it "
+            "afresh for another recipe."
+        )
+    return bare
+
+
+def _unwrap(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return _unwrap(model.module)
+    compiled = dict(model.named_children()).get("_orig_mod")
+    return model if compiled is None else _unwrap(compiled)

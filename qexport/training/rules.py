@@ -1,0 +1,91 @@
+"""Checks of a recipe's rules against a model and a device."""
+
+import fnmatch
+import functools
+import logging
+import re
+
+import torch
+import yaml
+from torch import nn
+
+from qexport.errors import UnsupportedError
+from qexport.sources import quantizers
+from qexport.training.ranges import Site, listed
+from qexport.training.recipes import FOLDER, Recipe, modelopt_folder
+from qexport.training.textfiles import suggestion
+
+logger = logging.getLogger(__name__)
+
+_EXPERT_INDEX = re.compile(r"(_quantizer)s?\.\d+(?![^.])")
+"""ModelOpt also matches one expert's quantizer by the name that a plain layer's would have."""
+
+
+def needs_data(recipe: Recipe) -> bool:
+    """Whether the rules alone show that calibration must run the model."""
+    static: dict[str, bool] = {}
+    for rule in recipe.rules:
+        pattern = rule.quantizer_name
+        if not rule.enable or rule.cfg is not None:
+            static = {old: v for old, v in static.items() if not fnmatch.fnmatchcase(old, pattern)}
+        if rule.enable and pattern.endswith("input_quantizer") and rule.cfg is not None:
+            stages = rule.cfg if isinstance(rule.cfg, list) else [rule.cfg]
+            static[pattern] = any(map(quantizers.config_calibrates, stages))
+    return recipe.searches_with_data or (bool(recipe.methods) and any(static.values()))
+
+
+def check_matches(recipe: Recipe, model: nn.Module, enabled: list[Site]) -> None:
+    """Warn of rules that match no layer, and refuse a recipe that quantizes nothing."""
+    names = {name for name, module in model.named_modules() if quantizers.is_quantizer(module)}
+    names |= {_EXPERT_INDEX.sub(r"\1", name) for name in names}
+    patterns = dict.fromkeys(
+        rule.quantizer_name
+        for rule in recipe.rules
+        if rule.enable or rule.quantizer_name not in _usual_exclusions()
+    )
+    idle = [pattern for pattern in patterns if not fnmatch.filter(names, pattern)]
+    found = ""
+    if idle:
+        found = f" No layer matches {listed([repr(each) for each in idle])}.{_hint(idle, names)}"
+    if not enabled:
+        raise UnsupportedError(
+            f"{recipe.name} quantizes nothing in this {type(model).__name__}.{found} "
+            "Choose a recipe that fits the model's layers."
+        )
+    if idle:
+        logger.warning("%s:%s", recipe.name, found)
+
+
+def check_runs(recipe: Recipe, enabled: list[Site], device: torch.device) -> None:
+    """Refuse a format that has no kernel on this device now, and not at the first step."""
+    foreign = {
+        repr(quantizers.stamp(site.quantizer)): site
+        for site in reversed(enabled)
+        if not quantizers.has_format(site.quantizer) and not site.slot.startswith("gdn_")
+    }
+    for site in foreign.values() if device.type != "cuda" else ():
+        try:
+            quantizers.rehearse(site.quantizer, torch.ones((256, 256), device=device))
+        except Exception as error:
+            raise UnsupportedError(
+                f"{recipe.name}: {site.name} has a format that ModelOpt cannot run on "
+                f"{device.type} ({quantizers.settings(site.quantizer)}: {error}). Move the model "
+                "to a GPU first, or choose one of qexport's recipes, which run anywhere."
+            ) from error
+
+
+def _hint(patterns: list[str], names: set[str]) -> str:
+    known = {part for name in names for part in name.split(".")}
+    words = (word for pattern in patterns for word in re.findall(r"[A-Za-z]\w+", pattern))
+    unknown = (word for word in words if not any(word in part for part in known))
+    return next(filter(None, (suggestion(word, known) for word in unknown)), "")
+
+
+@functools.cache
+def _usual_exclusions() -> frozenset[str]:
+    """Patterns that recipes list for every family, most of which any one model lacks."""
+    unit = modelopt_folder() / "configs/ptq/units/default_disabled_quantizers.yaml"
+    ours = yaml.safe_load((FOLDER / "fp8.yaml").read_bytes())["quantize"]["quant_cfg"]
+    return frozenset(
+        rule.get("quantizer_name") for rule in yaml.safe_load(unit.read_bytes()) + ours
+    )
