@@ -111,6 +111,13 @@ class Plan:
             f" and {sent.get(name, 'absent')} in the update"
         )
 
+    def require_unique_names(self) -> None:
+        for spec in self.tensors:
+            if (other := self.by_name[spec.name]) is not spec:
+                raise InputError(
+                    f"The plan has {spec.name} twice: from {spec.source} and {other.source}."
+                )
+
     def to_json(self) -> str:
         fields = _adapter().dump_python(self, mode="json")
         return json.dumps(
@@ -189,8 +196,7 @@ def _check(plan: Plan) -> None:
         dtype_named(spec.dtype)
         if any(size < 0 for size in spec.shape):
             raise InputError(f"The plan gives {spec.name} the shape {list(spec.shape)}.")
-        if plan.by_name[spec.name] is not spec:
-            raise InputError(f"The plan lists {spec.name} twice.")
+    plan.require_unique_names()
     for scheme in (*plan.schemes.values(), *(it.scheme for it in plan.activations.values())):
         if scheme and (scheme.format not in FORMATS or min(scheme.block) < 0):
             raise InputError(f"The plan names a format that this qexport lacks: {scheme!r}.")

@@ -80,7 +80,9 @@ class Layout(ABC):
     def holds(self, method: Method) -> bool: ...
 
     @abstractmethod
-    def weight_fields(self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype) -> list[Field]:
+    def weight_fields(
+        self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype
+    ) -> list[Field]:
         """The codes, the scales, then any others. `dtype` is the one the engine computes in."""
 
     @abstractmethod

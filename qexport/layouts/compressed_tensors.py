@@ -40,7 +40,9 @@ class CompressedTensors(Layout):
             return method.weight.block[0] == 1 and method.inputs is None
         return method.inputs in _INPUTS.get(method.weight, ())
 
-    def weight_fields(self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype) -> list[Field]:
+    def weight_fields(
+        self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype
+    ) -> list[Field]:
         number = FORMATS[scheme.format]
         grid = (1,) if scheme.granularity == "tensor" else scheme.grid(rows, cols)
         # Engines keep INT4 scales in the dtype that they compute in.

@@ -18,7 +18,9 @@ class Fp8(Layout):
     def holds(self, method: Method) -> bool:
         return method in (Method(base.FP8_TENSOR, base.FP8_TENSOR), _BLOCKS)
 
-    def weight_fields(self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype) -> list[Field]:
+    def weight_fields(
+        self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype
+    ) -> list[Field]:
         codes = base.codes_field(scheme, "weight", rows, cols)
         if scheme.granularity == "tensor":
             return [codes, Field("scales", "weight_scale", ())]

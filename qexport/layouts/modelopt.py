@@ -26,7 +26,9 @@ class ModelOpt(Layout):
     def holds(self, method: Method) -> bool:
         return method in _ALGORITHMS
 
-    def weight_fields(self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype) -> list[Field]:
+    def weight_fields(
+        self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype
+    ) -> list[Field]:
         number, (down, across) = FORMATS[scheme.format], scheme.grid(rows, cols)
         shapes: dict[str, tuple[int, ...]] = {
             "tensor": (),

@@ -1,1 +1,22 @@
 """A trainer's model, read as logical weights with their quantizer state."""
+
+from typing import Any
+
+from torch import nn
+
+from qexport.errors import InputError
+from qexport.sources.base import Request, Source
+
+
+def read_source(model: Any, request: Request) -> Source:
+    from transformers import PreTrainedModel
+
+    from qexport.sources.transformers import source
+    from qexport.sources.wrappers import unwrap
+
+    if isinstance(model, nn.Module) and isinstance(unwrap(model), PreTrainedModel):
+        return source.read(model, request)
+    raise InputError(
+        f"qexport exports Transformers and Megatron-Core models, not a {type(model).__name__}."
+        " If it wraps one, pass the model inside."
+    )

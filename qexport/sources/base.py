@@ -5,6 +5,7 @@ Nothing here holds a tensor. Every reader finds its storage afresh, since traine
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -99,7 +100,7 @@ class Source:
         weights: Layer by layer. A quantizer's attributes follow their module's weight.
         activations: Enabled quantizers of activations, by `<module>.<quantizer>`.
         module_names: The model's own name for a module that its checkpoint calls otherwise.
-        home: The folder or hub name that its tokenizer may be found in.
+        companions: Finds the files that go beside a saved export's weights.
         changed: Whether the model's structure or a quantizer's settings are no longer these.
         require_storage: Raises if the trainer has freed a weight.
     """
@@ -114,8 +115,7 @@ class Source:
     aliases: dict[str, str] = field(default_factory=dict)
     skips: dict[str, str] = field(default_factory=dict)
     module_names: dict[str, str] = field(default_factory=dict)
-    home: str | None = None
-    generation_config: dict[str, Any] | None = None
+    companions: Callable[[], dict[str, Path | bytes]] = dict
 
 
 def whole(shape: tuple[int, ...], read: Callable[[], Tensor]) -> tuple[Part, ...]:

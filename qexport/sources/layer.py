@@ -162,7 +162,10 @@ def _scheme_of_rows(layer: Layer, first: int, last: int, absorb: bool) -> Scheme
     scheme = quantizers.weight_scheme(layer.weight_quantizer)
     if isinstance(scheme, str):
         return f"{scheme}. {USE_FOLDED}"
-    amax, (down, across) = quantizers.stored_range(layer.weight_quantizer), scheme.grid(*layer.shape)
+    amax, (down, across) = (
+        quantizers.stored_range(layer.weight_quantizer),
+        scheme.grid(*layer.shape),
+    )
     if amax is not None and amax.numel() not in (1, down * across):
         return f"it has {amax.numel()} ranges for {down * across} blocks. Recalibrate it"
     height = scheme.block_in(*layer.shape)[0]

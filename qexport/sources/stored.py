@@ -75,7 +75,9 @@ class Stored:
         quantizer = self.weights[expert].quantizer if self.weights else None
         if self.stacked:
             origin, shape = f"{self.name}[{expert}]", self.shape[1:]
-            return Layer(origin, shape, self.dtype, lambda: self.tensor()[expert], quantizer, inputs)
+            return Layer(
+                origin, shape, self.dtype, lambda: self.tensor()[expert], quantizer, inputs
+            )
         master, added, adapters = self.tensor, None, list(self.adapters)
         if self.adapted_first:
             master = lambda: wrappers.merged_as_trained(self.adapter, adapters, self.tensor())  # noqa: E731
@@ -84,7 +86,9 @@ class Stored:
             added = functools.partial(wrappers.lora_term, self.adapter, adapters, rows_are_inputs)
         # ModelOpt's rule for a stack under one quantizer, as GPT-OSS and Llama 4 have.
         transposed = quantizer is not None and len(self.shape) == 3 and self.attr != "weight"
-        return Layer(self.name, self.shape, self.dtype, master, quantizer, inputs, added, transposed)
+        return Layer(
+            self.name, self.shape, self.dtype, master, quantizer, inputs, added, transposed
+        )
 
     def layers(self) -> list[Layer]:
         return [self.layer(expert) for expert in range(len(self.weights) if self.stacked else 1)]
@@ -108,7 +112,9 @@ def walk(model: nn.Module, prefix: str = "") -> Iterator[Stored | Site]:
         if weights and f"{lead}input_quantizer" in owner._modules:
             inputs = Site(prefix, owner, f"{lead}input_quantizer")
         if weights:
-            claimed |= {f"{lead}{kind}_quantizer{s}" for kind in ("weight", "input") for s in ("", "s")}
+            claimed |= {
+                f"{lead}{kind}_quantizer{s}" for kind in ("weight", "input") for s in ("", "s")
+            }
         adapted = tuple(adapters) if attr == "weight" else ()
         yield Stored(
             join(prefix, attr), module, attr, is_buffer, tuple(tensor.shape), tensor.dtype,

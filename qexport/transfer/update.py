@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -45,6 +45,15 @@ class Update:
         self._buckets += 1
         self.bytes_sent += bucket.data.numel()
         self._start("send", f"bucket {self._buckets}", self._sender.send, bucket)
+
+    def send_all(self, buckets: Iterable[Bucket]) -> float:
+        """Returns the seconds that it took to make the buckets."""
+        making, start = 0.0, time.perf_counter()
+        for bucket in buckets:
+            making += time.perf_counter() - start
+            self.send(bucket)
+            start = time.perf_counter()
+        return making
 
     def commit(self) -> Receipt:
         self.wait()

@@ -27,11 +27,6 @@ def engine_config(model: Any, dtype: torch.dtype, untied: bool) -> dict[str, Any
     return config
 
 
-def generation_config(model: Any) -> dict[str, Any] | None:
-    config = getattr(model, "generation_config", None)
-    return None if config is None else json.loads(config.to_json_string(use_diff=True))
-
-
 def wire_dtypes(
     model: Any, stored: list[Stored], asked: torch.dtype | None
 ) -> tuple[torch.dtype, Callable[[Stored], torch.dtype]]:

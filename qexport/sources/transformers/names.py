@@ -93,7 +93,9 @@ def pieces(model: Any, stored: list[Stored]) -> list[Piece]:
         if (tensor if tensor._base is None else tensor._base) is blanks[indices[0]]:
             view = View(shape, tensor.stride(), int(tensor.storage_offset()))
             span = _span(view, sources[0].shape) if tensor.is_contiguous() else None
-        found.append(((indices[0], view.offset if view else 0), Piece(name, shape, sources, view, span)))
+        found.append(
+            ((indices[0], view.offset if view else 0), Piece(name, shape, sources, view, span))
+        )
     return [piece for _, piece in sorted(found, key=lambda pair: pair[0])]
 
 

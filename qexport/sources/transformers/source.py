@@ -11,6 +11,7 @@ from qexport.plan import Activation
 from qexport.sources import layer as layers
 from qexport.sources import quantizers
 from qexport.sources.base import Kind, Request, Source, Weight, whole
+from qexport.sources.companions import companions
 from qexport.sources.layer import USE_FOLDED, Layer
 from qexport.sources.stored import Site, Stored, join, stamp, walk
 from qexport.sources.transformers import config
@@ -63,8 +64,7 @@ def read(wrapped: nn.Module, request: Request) -> Source:
         aliases={saved_name(name): saved_name(target) for name, target in ties.items()},
         skips=_extra_states(stored),
         module_names={saved: own for own, saved in renames.items()},
-        home=model.config.name_or_path or None,
-        generation_config=config.generation_config(model),
+        companions=lambda: companions(model.config, getattr(model, "generation_config", None)),
     )
 
 

@@ -1,0 +1,149 @@
+"""Compares an export with what the trainer's own quantizers give."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qexport.encoder import regions
+from qexport.formats import FORMATS, Encoded, codec
+from qexport.planner import Job
+from qexport.sources.base import Part
+from qexport.transfer.bucket import Bucket, Frame
+
+_ROWS_SHOWN = 20
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCheck:
+    """One tensor of the checkpoint.
+
+    Attributes:
+        wrong_values: Elements whose bits, or codes if packed, are not the trainer's.
+        wrong_scales: Scales that are not the trainer's, once rounded to the stored dtype.
+        rounding: The largest error that the stored scales leave, over the largest weight.
+    """
+
+    name: str
+    elements: int
+    wrong_values: int = 0
+    wrong_scales: int = 0
+    rounding: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        return not self.wrong_values and not self.wrong_scales
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The result of `Export.verify`. It is true if `ok` is."""
+
+    layers: tuple[LayerCheck, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(layer.ok for layer in self.layers)
+
+    @property
+    def rounding(self) -> float:
+        return max((layer.rounding for layer in self.layers), default=0.0)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        wrong = [layer for layer in self.layers if not layer.ok]
+        verdict = f"{len(wrong):,} differ from" if wrong else "all equal"
+        lines = [f"{len(self.layers):,} tensors checked: {verdict} the trainer's."]
+        lines += [
+            f"  {layer.name}: {layer.wrong_values:,} of {layer.elements:,} values"
+            f" and {layer.wrong_scales:,} scales differ"
+            for layer in wrong[:_ROWS_SHOWN]
+        ]
+        if len(wrong) > _ROWS_SHOWN:
+            lines.append(f"  and {len(wrong) - _ROWS_SHOWN:,} more")
+        if self.rounding:
+            worst = max(self.layers, key=lambda layer: layer.rounding)
+            lines.append(
+                f"Stored scales leave an error of at most {worst.rounding:.2g} of the largest"
+                f" weight, in {worst.name}."
+            )
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<Verification: {str(self).splitlines()[0]}>"
+
+
+def verify(runs: Iterable[tuple[Frame, list[Job]]], buckets: Iterable[Bucket]) -> Verification:
+    checks = []
+    for (_, jobs), bucket in zip(runs, buckets, strict=True):
+        tensors = dict(bucket.tensors())
+        checks += [check_job(job, [tensors[spec.name] for spec in job.specs]) for job in jobs]
+    return Verification(tuple(checks))
+
+
+@torch.no_grad()
+def check_job(job: Job, tensors: Sequence[Tensor]) -> LayerCheck:
+    """Check a job's whole tensors, in the parts that this process holds."""
+    check = {"values": _check_values, "pack": _check_packed, "scale": _check_scale}[job.action]
+    elements = values = scales = 0
+    rounding = 0.0
+    for part in job.weight.parts:
+        found = regions(job, part.start, part.shape)
+        boxes = [region.of(tensor) for region, tensor in zip(found, tensors, strict=True)]
+        trained = part.read().to(boxes[0].device)
+        wrong_values, wrong_scales, error = check(job, part, trained, boxes)
+        elements, values = elements + trained.numel(), values + wrong_values
+        scales, rounding = scales + wrong_scales, max(rounding, error)
+    return LayerCheck(job.weight.name, elements, values, scales, rounding)
+
+
+_Result = tuple[int, int, float]
+
+
+def _check_values(job: Job, part: Part, trained: Tensor, boxes: list[Tensor]) -> _Result:
+    return _differing(boxes[0], trained.to(boxes[0].dtype)), 0, 0.0
+
+
+def _check_scale(job: Job, part: Part, trained: Tensor, boxes: list[Tensor]) -> _Result:
+    scale = FORMATS[job.number].tensor_scale(trained.float())
+    return 0, _differing(boxes[0], scale.reciprocal() if job.fields[0].inverted else scale), 0.0
+
+
+def _check_packed(job: Job, part: Part, trained: Tensor, boxes: list[Tensor]) -> _Result:
+    scheme, source = job.weight.scheme, part.unquantized
+    assert scheme is not None
+    assert source is not None
+    matrix, amax = source.matrix().to(trained.device, source.dtype), source.amax()
+    amax = None if amax is None else amax.to(trained.device)
+    codes, scales = boxes[0].contiguous().view(torch.uint8), boxes[1].contiguous()
+    expected = codec.encode(matrix, scheme, amax)
+    wrong_scales, stored_global = 0, None
+    if expected.global_scale is not None:
+        inverted, exact = job.fields[2].inverted, expected.global_scale
+        wrong_scales = _differing(boxes[2], exact.reciprocal() if inverted else exact)
+        stored_global = (boxes[2].reciprocal() if inverted else boxes[2]).reshape(())
+    if FORMATS[scheme.format].scale_dtype is None:
+        exact = codec.exact_values(codes, matrix, scheme, amax)
+        wrong_scales += _differing(scales, codec.narrow_scales(expected.scales, scales.dtype))
+    else:
+        # These block scales are stored unrounded, so a wrong one shows in the values.
+        exact = codec.decode(Encoded(codes, scales, expected.global_scale), scheme)
+    if job.fields[-1].role == "shape":
+        wrong_scales += tuple(boxes[-1].tolist()) != job.weight.shape
+    served = codec.decode(Encoded(codes, scales, stored_global), scheme)
+    peak = float(exact.abs().max()) if exact.numel() else 0.0
+    rounding = float((served - exact).abs().max()) / peak if peak else 0.0
+    return int((exact.to(trained.dtype) != trained).sum()), wrong_scales, rounding
+
+
+def _differing(found: Tensor, expected: Tensor) -> int:
+    """How many elements have other bits."""
+
+    def raw(tensor: Tensor) -> Tensor:
+        flat = tensor.reshape(-1).contiguous()
+        return flat.view(torch.uint8).view(flat.numel(), flat.element_size())
+
+    return int((raw(found) != raw(expected)).any(dim=1).sum()) if found.numel() else 0
