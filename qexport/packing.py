@@ -28,9 +28,11 @@ class Scale(NamedTuple):
 
 @dataclass
 class Packing:
-    """Attributes:
-    weights: The tensors of each packed weight, by its name.
-    scales: The tensor that each stored range of activations becomes, by the range's name.
+    """What a layout makes of a model.
+
+    Attributes:
+        weights: The tensors of each packed weight, by its name.
+        scales: The tensor that each stored range of activations becomes, by the range's name.
     """
 
     weights: dict[str, tuple[Field, ...]] = field(default_factory=dict)

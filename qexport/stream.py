@@ -16,9 +16,7 @@ _ITERATION_RUN = 16 << 20  # bytes encoded at once when iterating
 
 
 class Stream:
-    """Attributes:
-    clipped: The number of clipped weights in the last pass.
-    """
+    """Passes over a program's tensors. `clipped` counts the clipped weights of the last."""
 
     def __init__(self, program: Program) -> None:
         self.program = program

@@ -197,6 +197,19 @@ def set_attribute(quantizer: Quantizer, name: str, value: Tensor) -> None:
     quantizer._buffers[name] = value
 
 
+def switched_off(quantizer: Quantizer, keep_attrs: bool) -> Quantizer:
+    """A copy that passes values through. SVDQuant's factors, if kept, still apply."""
+    if isinstance(quantizer, SequentialQuantizer):
+        return SequentialQuantizer(*(switched_off(stage, keep_attrs) for stage in quantizer))
+    twin = object.__new__(type(quantizer))
+    twin.__dict__.update(quantizer.__dict__, _disabled=True, _rotate=False)
+    for store in ("_buffers", "_parameters"):
+        twin.__dict__[store] = dict(quantizer.__dict__[store]) if keep_attrs else {}
+    if pre_quant_scale(twin) is not None:
+        twin._enable_pre_quant_scale = False
+    return twin
+
+
 def has_format(quantizer: Quantizer) -> bool:
     """Whether it rounds to one of qexport's formats."""
     return quantizer._fake_quant and not isinstance(_format_and_block(quantizer), str)

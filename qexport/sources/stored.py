@@ -59,6 +59,16 @@ class Stored:
         """The dict that holds it under `attr`."""
         return self.module._buffers if self.is_buffer else self.module._parameters
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is a matrix or a stack of them, rather than a convolution's kernel."""
+        return len(self.shape) == 2 or self.attr != "weight"
+
+    def changes(self, absorb: bool) -> bool:
+        """Whether folding changes it."""
+        layers = self.layers() if self.weights else ()
+        return any(layer.quantized or (absorb and layer.absorbs()) for layer in layers)
+
     def tensor(self) -> Tensor:
         """Its storage as it is now, detached."""
         tensor = self.slots[self.attr].detach()

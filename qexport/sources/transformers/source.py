@@ -93,8 +93,7 @@ class _Reader:
                     self._add_attributes(piece, site, layer, None)
         for each in piece.sources:
             if each.inputs is not None:
-                linear = len(each.shape) == 2 or each.attr != "weight"
-                self.add_activation(each.inputs, piece.quantizer_name(each.inputs), linear)
+                self.add_activation(each.inputs, piece.quantizer_name(each.inputs), each.is_linear)
 
     def add_activation(self, site: Site, name: str, before_weight: bool = False) -> None:
         if not quantizers.changes_values(site.quantizer):
@@ -172,9 +171,7 @@ def _kind(stored: Stored) -> Kind:
 
 def _differs(stored: Stored, absorb: bool) -> bool:
     """Whether the engine's tensor is something other than the stored one."""
-    return bool(stored.adapters) or any(
-        layer.quantized or (absorb and layer.absorbs()) for layer in stored.layers()
-    )
+    return bool(stored.adapters) or stored.changes(absorb)
 
 
 def _ties(model: Any, stored: list[Stored], absorb: bool) -> tuple[dict[str, str], bool]:
