@@ -129,6 +129,11 @@ def _write_json(path: Path, value: Any) -> None:
 
 
 def _require_replaceable(target: Path) -> None:
+    if Path.cwd().is_relative_to(target):
+        raise InputError(
+            f"{target} would be replaced as a whole, and the working directory is in it."
+            " Save to a folder below it."
+        )
     if target.exists() and not (target / PLAN_FILE).is_file() and any(target.iterdir()):
         raise InputError(
             f"{target} holds files and is not an earlier export, so it was left as it is."

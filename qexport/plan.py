@@ -6,25 +6,18 @@ import json
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import pydantic
 
 from qexport.dtypes import dtype_named
 from qexport.errors import InputError
 from qexport.formats import FORMATS, Scheme
+from qexport.layouts import FOLDED, LAYOUTS
+from qexport.layouts.base import Role
 
 FORMAT_VERSION = 1
 
-Role = Literal[
-    "values", "codes", "scales", "global_scale", "shape", "input_scale", "kv_scale", "attr", "baked"
-]
-"""What a tensor holds.
-
-`values` is a plain or folded tensor. `attr` is a quantizer's attribute that the engine must apply
-to match the trainer, and `baked` one that the folded weight already reflects. The rest belong to
-packed layouts.
-"""
 ATTRIBUTE_ROLES = ("attr", "baked")
 
 
@@ -174,7 +167,7 @@ class Plan:
 
     def _contract(self) -> dict[str, str]:
         terms = {"the layout": self.layout, "the model type": str(self.config.get("model_type"))}
-        if self.layout != "folded":
+        if self.layout != FOLDED:
             terms |= {f"the format of {name}": str(it) for name, it in self.schemes.items()}
         terms |= {name: _describe(it) for name, it in self.activations.items()}
         # A baked attribute changes nothing in the engine, but it does take room in a bucket.
@@ -192,6 +185,8 @@ def _adapter() -> pydantic.TypeAdapter[Plan]:
 
 def _check(plan: Plan) -> None:
     dtype_named(plan.dtype)
+    if plan.layout not in LAYOUTS:
+        raise InputError(f"The plan has the layout {plan.layout!r}, which this qexport lacks.")
     for spec in plan.tensors:
         dtype_named(spec.dtype)
         if any(size < 0 for size in spec.shape):

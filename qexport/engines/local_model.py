@@ -11,9 +11,9 @@ from modelopt.torch.quantization.conversion import replace_quant_module
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
+from qexport.decoder import decode_weight
 from qexport.dtypes import dtype_named
 from qexport.errors import UnsupportedError
-from qexport.layouts.decode import decode_weight
 from qexport.plan import Plan, Role
 from qexport.sources import quantizers
 from qexport.sources.quantizers import LOW_RANK_A, LOW_RANK_B

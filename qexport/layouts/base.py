@@ -2,12 +2,21 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from qexport.formats import FORMATS, WHOLE, Scheme
-from qexport.plan import Role
+
+Role = Literal[
+    "values", "codes", "scales", "global_scale", "shape", "input_scale", "kv_scale", "attr", "baked"
+]
+"""What a tensor holds.
+
+`values` is a plain or folded tensor. `attr` is a quantizer's attribute that the engine must apply
+to match the trainer, and `baked` one that the folded weight already reflects. The rest belong to
+packed layouts.
+"""
 
 E4M3 = torch.float8_e4m3fn
 

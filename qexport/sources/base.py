@@ -59,7 +59,7 @@ class Weight:
         origin: The trainer's name for it.
         dtype: Its dtype in a folded export.
         parts: Those that this process holds.
-        kind: `attr` and `baked` are as in `qexport.plan.Role`.
+        kind: `attr` and `baked` are as in `qexport.layouts.base.Role`.
         scheme: Set where qexport's formats give exactly what the trainer's quantizer gives.
         obstacle: Set where the weight is quantized and cannot be packed: the cause and the remedy.
     """

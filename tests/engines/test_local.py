@@ -111,9 +111,12 @@ def test_a_commit_waits_for_the_forward_pass_and_never_lands_after_its_deadline(
     engine = served(export, tmp_path)
     before, results = logits(engine.model), []
     inside, go_on = threading.Event(), threading.Event()
-    hook = engine.model.model.layers[0].register_forward_hook(
-        lambda *_: (inside.set(), go_on.wait(30)) and None
-    )
+
+    def hold(*_):
+        inside.set()
+        go_on.wait(30)
+
+    hook = engine.model.model.layers[0].register_forward_hook(hold)
     reader = threading.Thread(target=lambda: results.append(logits(engine.model)))
     reader.start()
     inside.wait(30)
