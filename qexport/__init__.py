@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from qexport.engines.connect import connect
     from qexport.engines.local import LocalEngine
     from qexport.errors import (
         BadValueError,
@@ -35,6 +36,7 @@ __all__ = [
     "Sender",
     "TransferError",
     "UnsupportedError",
+    "connect",
     "export_for_rollout",
     "fold_weights",
     "folded",
@@ -45,6 +47,7 @@ __all__ = [
 
 # Names load on first use: an engine's process has no ModelOpt, and the command line starts fast.
 _NAMES = {
+    "engines.connect": ("connect",),
     "engines.local": ("LocalEngine",),
     "errors": ("BadValueError", "InputError", "QExportError", "TransferError", "UnsupportedError"),
     "export": ("Export", "export_for_rollout"),

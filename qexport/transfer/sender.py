@@ -37,6 +37,8 @@ class Sender(Protocol):
     - `allocate(nbytes)`: returns a flat `uint8` tensor to encode a bucket into, such as shared
       memory. It is called after `begin`, at most three times an update, and the tensors of one
       update must not overlap.
+    - `limit_waits(seconds)`: called before `begin` with the deadline of each call, so that the
+      sender can give up first, in good order.
     """
 
     def begin(self, plan: Plan, version: int) -> Held | None:

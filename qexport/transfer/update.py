@@ -36,6 +36,8 @@ class Update:
         self._buckets = 0
 
     def begin(self, plan: Plan, version: int) -> None:
+        if limit_waits := getattr(self._sender, "limit_waits", None):
+            limit_waits(self._timeout)
         self._start("begin", "the start of the update", self._sender.begin, plan, version)
         self.wait()
 

@@ -1,0 +1,122 @@
+"""`connect`: a sender for running inference engines."""
+
+import difflib
+import math
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+
+from qexport.engines import lmdeploy, sglang, swift
+from qexport.engines.vllm import client as vllm
+from qexport.errors import InputError, QExportError
+from qexport.transfer.clock import Clock
+from qexport.transfer.connection import Connection
+from qexport.transfer.outbox import Outbox
+from qexport.transfer.replica import Engine, InFlight, Settings
+
+ENGINES: dict[str, Callable[[Any, Settings, Outbox, Clock], Engine]] = {
+    "vllm": vllm.open_engine,
+    "sglang": sglang.SGLang,
+    "lmdeploy": lmdeploy.LMDeploy,
+    "ms-swift": swift.Swift,
+}
+TRANSPORTS = ("auto", "direct", "cuda-ipc", "shared-memory", "broadcast", "directory", "http")
+
+
+def connect(
+    engine: str,
+    url: Any,
+    *,
+    in_flight: InFlight = "wait",
+    pause: bool = True,
+    flush_cache: bool = True,
+    transport: str = "auto",
+    directory: str | os.PathLike[str] | None = None,
+    api_key: str | None = None,
+    address: str | None = None,
+    port: int = 0,
+    device: torch.device | str | None = None,
+    timeout: float = 60.0,
+) -> Connection:
+    """Connect to running engines. The result is a `Sender` and a context manager.
+
+    Args:
+        engine: `"vllm"`, `"sglang"`, `"lmdeploy"` or `"ms-swift"`.
+        url: The server, or a list of replicas. For vLLM, also a `vllm.LLM` or a Ray actor of one.
+        in_flight: What becomes of running requests. `"wait"` lets them finish, `"abort"` ends
+            them, and `"keep"` lets them go on under the new weights.
+        pause: With `False`, the caller pauses the engine before each update and resumes it after.
+        flush_cache: With `False`, prefixes computed with the old weights stay cached.
+        transport: `"auto"`, or one of `"direct"`, `"cuda-ipc"`, `"shared-memory"`, `"broadcast"`,
+            `"directory"` and `"http"`.
+        directory: A directory that the engines see under the same path. Naming one selects it.
+        api_key: By default, the environment's `QEXPORT_API_KEY`.
+        address: This host's address for a broadcast. By default, the one that leads to the engine.
+        port: The port where a broadcast's ranks meet; further replicas take the next ones. By
+            default, any that is free.
+        device: The trainer's device. By default, the current GPU if this process uses one.
+        timeout: Seconds for the first contact. An update has the timeout of its `send`.
+
+    Raises:
+        TransferError: An engine does not answer.
+        UnsupportedError: An engine was not started for live updates.
+    """
+    _choose("engine", engine, ENGINES)
+    _choose("in_flight", in_flight, get_args(InFlight))
+    _choose("transport", transport, TRANSPORTS)
+    if not isinstance(pause, bool) or not isinstance(flush_cache, bool):
+        raise InputError("`pause` and `flush_cache` must be True or False.")
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise InputError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
+    targets = list(url) if isinstance(url, list | tuple) else [url]
+    if not targets:
+        raise InputError("`url` is an empty list: there is no engine to update.")
+    if type(port) is not int or not 0 <= port <= (1 << 16) - len(targets):
+        raise InputError(f"port must be a TCP port, or 0 for any, not {port!r}.")
+    if directory is not None and transport == "auto":
+        transport = "directory"
+    if (transport == "directory") != (directory is not None):
+        raise InputError('`directory` and transport="directory" go together.')
+
+    key = _api_key(api_key)
+    outbox = Outbox(_device(device), None if directory is None else Path(directory).expanduser())
+    engines: list[Engine] = []
+    try:
+        for index, target in enumerate(targets):
+            own_port = port and port + index
+            settings = Settings(in_flight, pause, flush_cache, transport, key, address, own_port)
+            engines.append(ENGINES[engine](target, settings, outbox, Clock(timeout)))
+            if engines[-1].name in (other.name for other in engines[:-1]):
+                raise InputError(f"{engines[-1].name} is listed twice.")
+    except QExportError:
+        for opened in engines:
+            opened.close()
+        raise
+    return Connection(engines, outbox, timeout)
+
+
+def _choose(what: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        close = difflib.get_close_matches(str(value).lower(), choices, n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise InputError(f"`{what}` must be one of {', '.join(choices)}.{hint}")
+
+
+def _api_key(given: object) -> str | None:
+    key = os.environ.get("QEXPORT_API_KEY", "") if given is None else given
+    # Checked here because an HTTP library would quote a bad header in its error.
+    if not isinstance(key, str) or not (key.isascii() and key.strip().isprintable()):
+        raise InputError("The API key must be a string of printable ASCII characters.")
+    return key.strip() or None
+
+
+def _device(given: torch.device | str | None) -> torch.device:
+    if given is None:
+        given = "cuda" if torch.cuda.is_initialized() else "cpu"
+    try:
+        return torch.empty(0, device=given).device  # with its index filled in
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f"The device {given!r} cannot be used: {error}") from None

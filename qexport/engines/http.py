@@ -1,0 +1,131 @@
+"""Requests to an engine's server, within a deadline and without leaking its key."""
+
+import ipaddress
+import re
+from typing import Any
+
+import httpx
+
+from qexport.errors import InputError, TransferError
+from qexport.transfer.clock import Clock
+from qexport.transfer.transports.broadcast import local_address
+
+_LONGEST_MESSAGE = 2000
+# Below uvicorn's 5 s, or a request could meet a connection that the server is closing.
+_KEEP_ALIVE = 2.0
+
+
+class RefusedError(TransferError):
+    """The server answered, with an error."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Server:
+    """Attributes:
+    name: The URL, without any password in it.
+    """
+
+    def __init__(self, url: object, api_key: str | None, clock: Clock) -> None:
+        parsed = _parse(url)
+        bare = parsed.copy_with(userinfo=b"", query=None, fragment=None)
+        self.name = str(bare).rstrip("/").removesuffix("/v1")
+        self.host = parsed.host
+        self._clock = clock
+        self._secrets = [each for each in (api_key, parsed.password) if each]
+        self._client = httpx.Client(
+            base_url=self.name,
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            auth=(parsed.username, parsed.password) if parsed.userinfo else None,
+            limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE),
+            trust_env=not _is_loopback(self.host),  # a proxy's loopback is not ours
+        )
+
+    def get(self, route: str, **query: Any) -> Any:
+        return self._request("GET", route, query, None)
+
+    def post(self, route: str, body: Any = None, **query: Any) -> Any:
+        return self._request("POST", route, query, {} if body is None else body)
+
+    def gauge(self, name: str, label: str = "") -> float | None:
+        """The sum of a Prometheus gauge's series that have `label`, or `None` if there are none."""
+        try:
+            text = str(self.get("/metrics"))
+        except RefusedError:
+            return None
+        series = re.findall(rf"^{re.escape(name)}(\{{.*\}})? (\S+)$", text, re.MULTILINE)
+        values = [float(value) for labels, value in series if label in labels]
+        return sum(values) if values else None
+
+    def own_address(self) -> str:
+        """This host's address, as the server's host sees it."""
+        return local_address(self.host)
+
+    def is_on_this_host(self) -> bool:
+        own = self.own_address()
+        return _is_loopback(own) or own == self.host
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _request(self, method: str, route: str, query: dict[str, Any], body: Any) -> Any:
+        seconds = self._clock.left(route)
+        try:
+            reply = self._client.request(
+                method, route, params=query, json=body, timeout=seconds, follow_redirects=False
+            )
+        except httpx.TimeoutException:
+            raise self._clock.expired(route) from None
+        except httpx.HTTPError as error:
+            cause = self._redact(str(error) or type(error).__name__)
+            raise TransferError(f"{route} did not get through ({cause}). Is it up?") from None
+        try:
+            content = reply.json()
+        except ValueError:
+            content = reply.text
+        if not reply.is_success or (isinstance(content, dict) and content.get("success") is False):
+            hint = " Pass `api_key`, or set QEXPORT_API_KEY." * (reply.status_code in (401, 403))
+            message = self._redact(_message(content))[:_LONGEST_MESSAGE].rstrip(".\n")
+            raise RefusedError(
+                f"{route} was refused with status {reply.status_code}: {message}.{hint}",
+                reply.status_code,
+            )
+        return content
+
+    def _redact(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text
+
+
+def _parse(url: object) -> httpx.URL:
+    # The URL is not quoted in the error: it may hold a password.
+    problem = InputError("`url` must look like http://127.0.0.1:8000, with its scheme and host.")
+    try:
+        parsed = httpx.URL(url) if isinstance(url, str | httpx.URL) else None
+    except httpx.InvalidURL:
+        raise problem from None
+    if parsed is None or parsed.scheme not in ("http", "https") or not parsed.host:
+        raise problem
+    if not 0 < (parsed.port or 80) < 1 << 16:
+        raise problem
+    return parsed
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def _message(content: Any) -> str:
+    while isinstance(content, dict):
+        key = next((key for key in ("error", "message", "detail") if content.get(key)), None)
+        if key is None:
+            break
+        content = content[key]
+    return str(content)

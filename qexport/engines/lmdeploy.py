@@ -1,0 +1,199 @@
+"""Updates for an unmodified LMDeploy server with the PyTorch backend.
+
+LMDeploy has no pause. It is put to sleep, which also drops its cache, and woken in two steps.
+"""
+
+import contextlib
+import itertools
+import math
+import time
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing import reductions
+
+from qexport.dtypes import dtype_named
+from qexport.engines import checks, plain
+from qexport.engines.http import RefusedError, Server
+from qexport.errors import UnsupportedError
+from qexport.plan import Plan
+from qexport.transfer.bucket import Bucket
+from qexport.transfer.clock import Clock
+from qexport.transfer.outbox import Outbox, Parcel
+from qexport.transfer.replica import Engine, Settings, Status
+from qexport.transfer.transports.broadcast import Host
+
+TRANSPORTS = ("cuda-ipc", "broadcast")
+_RUNNING = "lmdeploy:num_requests_running"
+
+
+class LMDeploy(Engine):
+    def __init__(self, url: object, settings: Settings, outbox: Outbox, clock: Clock) -> None:
+        super().__init__(settings, outbox, clock)
+        plain.check_transport(settings, "LMDeploy", TRANSPORTS)
+        if settings.pause and (settings.in_flight == "keep" or not settings.flush_cache):
+            raise UnsupportedError(
+                "LMDeploy is paused by sleeping, which ends its requests and drops its cache."
+                ' It has neither in_flight="keep" nor flush_cache=False.'
+            )
+        self._server = Server(url, settings.api_key, clock)
+        self.name, self.device = self._server.name, outbox.device
+        self._group: Host | None = None
+        self._state: dict[str, Any] = {}
+        self._version: int | None = None
+        self._weights_ready = False
+
+    def status(self) -> Status:
+        self._state = self._server.get("/update_weights_from_ipc")
+        if self._state.get("backend") != "pytorch":
+            raise UnsupportedError(
+                f"Its {self._state.get('backend')} backend takes weights only once. Start it with"
+                " --backend pytorch."
+            )
+        # LMDeploy keeps no version, so this connection does.
+        return Status(self._version, bool(self._state.get("is_sleeping")))
+
+    def prepare(self, plan: Plan) -> list[str]:
+        checks.check_layout(plan, "LMDeploy")
+        checks.check_no_activations(plan, "LMDeploy")
+        self._plan, notes = plan, []
+        models = self._server.get("/v1/models")["data"]
+        if config := next(filter(None, (checks.read_config(it["id"]) for it in models)), None):
+            checks.check_config(plan, config)
+        else:
+            notes.append("LMDeploy's model folder is not on this host, so it was not checked.")
+        self._weights_ready = "weights" not in self._state["sleeping_tags"]
+        if not self.settings.pause and not self._weights_ready:
+            raise UnsupportedError("Its weights are asleep. POST /wakeup?tags=weights first.")
+        waits = self.settings.pause and self.settings.in_flight == "wait"
+        if waits and not self._state["is_sleeping"] and self._server.gauge(_RUNNING) is None:
+            notes.append("LMDeploy has no /metrics to wait on, so running requests were ended.")
+        self._ranks = len(self._state["worker_ranks"])
+        self.transport = self._choose_transport()
+        if self.transport == "broadcast":
+            self._join()
+        return notes
+
+    def pause(self) -> None:
+        if not self._state["is_sleeping"]:
+            while self.settings.in_flight == "wait" and self._server.gauge(_RUNNING):
+                time.sleep(min(0.1, self.clock.left("the running requests")))
+            self._server.post("/sleep", level=1)
+        elif self._weights_ready:
+            return
+        else:
+            # An engine started empty says that it sleeps, but cannot be woken until it has slept.
+            self._server.post("/sleep", level=2)
+        self._weights_ready = False
+        self._server.post("/wakeup", tags="weights")
+        self._weights_ready = True
+
+    def start(self, version: int) -> None:
+        """LMDeploy has no such step."""
+
+    def load(self, parcel: Parcel) -> None:
+        bucket = plain.checkpoint_part(parcel.bucket, self._plan)
+        for part in parcel.once("by dtype", lambda: _by_dtype(bucket, self.device)):
+            data = part.data.view(dtype_named(part.entries[0]["dtype"]))
+            if self._group is None:
+                payloads = [_payload(part, data) for _ in range(self._ranks)]
+                self._post_tensors(payloads, finished=False)
+            else:
+                self._broadcast(self._group, part)
+
+    def finish(self) -> None:
+        if self._group is None:
+            self._post_tensors(plain.pickled({"metadata": []}), finished=True)
+        else:
+            self._post_manifest(self._group, Bucket(torch.empty(0), []), finished=True)
+
+    def flush(self) -> None:
+        """Sleeping dropped the cache."""
+
+    def set_version(self, version: int) -> None:
+        self._version = version
+
+    def resume(self) -> None:
+        self._server.post("/wakeup", **({"tags": "kv_cache"} if self._weights_ready else {}))
+
+    def cancel(self, maybe_written: bool) -> bool:
+        return not maybe_written
+
+    def close(self) -> None:
+        with contextlib.closing(self._server):
+            self._leave()
+
+    def _choose_transport(self) -> str:
+        if self.device.type != self._state["device_type"]:
+            raise UnsupportedError(
+                f"LMDeploy takes weights from a {self._state['device_type']} device only, and the"
+                f" trainer's is {self.device}. Pass `device`."
+            )
+        if self.settings.transport != "auto":
+            return self.settings.transport
+        # NCCL refuses two ranks on one GPU, and a shared GPU proves a shared host.
+        own = self.device.type == "cuda" and torch.cuda.get_device_properties(self.device).uuid
+        return "cuda-ipc" if f"GPU-{own}" in self._state["device_uuids"] else "broadcast"
+
+    def _broadcast(self, group: Host, part: Bucket) -> None:
+        group.send(self.clock, lambda: self._post_manifest(group, part, finished=False), part.data)
+
+    def _post_tensors(self, payloads: str | list[str], finished: bool) -> None:
+        body = {"load_format": "flattened_bucket", "finished": finished}
+        self._server.post("/update_weights", {"serialized_named_tensors": payloads, **body})
+
+    def _post_manifest(self, group: Host, part: Bucket, finished: bool) -> None:
+        body = {"load_format": "flattened_bucket", "finished": finished, "group_name": group.name}
+        self._server.post("/update_weights_from_distributed", {**plain.manifest(part), **body})
+
+    def _join(self) -> None:
+        if self._group is not None and self._group.is_open:
+            try:
+                # An empty bucket loads nothing, and is refused by a server that has restarted.
+                self._post_manifest(self._group, Bucket(torch.empty(0), []), finished=False)
+                return
+            except RefusedError:
+                pass
+        self._leave()
+        address = self.settings.address or self._server.own_address()
+        seconds = self.clock.left("the invitation")
+        self._group = Host(address, self.settings.port, self._ranks, self.device, seconds)
+        self._group.gather(
+            self.clock, lambda body: self._server.post("/init_weights_update_group", body)
+        )
+
+    def _leave(self) -> None:
+        group, self._group = self._group, None
+        if group is not None:
+            group.close()
+            with contextlib.suppress(RefusedError):
+                self._server.post("/destroy_weights_update_group", {"group_name": group.name})
+
+
+def _by_dtype(bucket: Bucket, device: torch.device) -> list[Bucket]:
+    """LMDeploy's buckets hold one dtype each, with no gaps."""
+    data = bucket.data.to(device)
+    order = sorted(bucket.entries, key=lambda entry: entry["dtype"])
+    runs = itertools.groupby(order, lambda entry: entry["dtype"])
+    parts = [plain.without_gaps(Bucket(data, list(entries))) for _, entries in runs]
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    return parts
+
+
+def _payload(part: Bucket, data: Tensor) -> str:
+    """One rank's pickle. Its offsets count elements."""
+    metadata = [
+        SimpleNamespace(
+            name=entry["name"],
+            shape=torch.Size(entry["shape"]),
+            dtype=data.dtype,
+            start_idx=entry["offset"] // data.itemsize,
+            end_idx=(entry["offset"] + entry["nbytes"]) // data.itemsize,
+            numel=math.prod(entry["shape"]),
+        )
+        for entry in part.entries
+    ]
+    return plain.pickled({"flattened_tensor": reductions.reduce_tensor(data), "metadata": metadata})

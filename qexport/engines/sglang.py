@@ -1,0 +1,352 @@
+"""Updates for an unmodified SGLang server."""
+
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.multiprocessing import reductions
+
+from qexport.dtypes import dtype_named
+from qexport.engines import checks, plain
+from qexport.engines.http import RefusedError, Server
+from qexport.errors import TransferError, UnsupportedError
+from qexport.plan import Plan
+from qexport.transfer.bucket import DEFAULT_BUCKET_SIZE, Bucket
+from qexport.transfer.clock import Clock
+from qexport.transfer.outbox import Outbox, Parcel
+from qexport.transfer.replica import Engine, Settings, Status
+from qexport.transfer.staging import StagingFolder
+from qexport.transfer.transports.base import Pool, Slot
+from qexport.transfer.transports.broadcast import Host
+from qexport.transfer.transports.cuda_ipc import CudaIpc
+from qexport.transfer.transports.files import shared_memory_free
+
+TRANSPORTS = ("cuda-ipc", "shared-memory", "broadcast", "directory", "http")
+
+
+class TorchSharedMemory(Pool):
+    """torch's own segments, the one kind that SGLang's unpickler maps by name.
+
+    They are private to the user, and torch's manager process removes them after a crash.
+    """
+
+    name = "shared-memory"
+
+    def _new(self, nbytes: int) -> Slot:
+        if nbytes > shared_memory_free():
+            raise TransferError(
+                f"/dev/shm has no room for a bucket of {nbytes:,} bytes."
+                ' Enlarge it, lower `bucket_size`, or connect with transport="broadcast".'
+            )
+        storage = torch.UntypedStorage._new_using_filename_cpu(nbytes)
+        return Slot(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage), None)
+
+
+class SGLang(Engine):
+    def __init__(self, url: object, settings: Settings, outbox: Outbox, clock: Clock) -> None:
+        super().__init__(settings, outbox, clock)
+        plain.check_transport(settings, "SGLang", TRANSPORTS)
+        self._server = Server(url, settings.api_key, clock)
+        self.name = self._server.name
+        self.staged = settings.transport == "directory"
+        self._group: Host | None = None
+        self._checkpoints: _Checkpoints | None = None
+        self._model: dict[str, Any] = {}
+        self._label = ""
+        self._marked = False
+
+    def status(self) -> Status:
+        self._model = self._server.get("/model_info")
+        if not isinstance(self._model, dict) or "model_path" not in self._model:
+            raise UnsupportedError("It does not answer as SGLang does.")
+        self._label = str(self._model.get("weight_version"))
+        return plain.status_from(self._label)
+
+    def prepare(self, plan: Plan) -> list[str]:
+        checks.check_layout(plan, "SGLang")
+        checks.check_no_activations(plan, "SGLang")
+        info = self._server.get("/server_info")
+        notes = self._check_model(plan, info)
+        self._plan, self._ranks = plan, info["tp_size"] * info.get("pp_size", 1)
+        self.transport = self._choose_transport(plan, info)
+        on_gpu = info.get("device") == self.outbox.device.type == "cuda"
+        self.device = self.outbox.device if on_gpu else torch.device("cpu")
+        if self.transport == "cuda-ipc":
+            self.medium = self.outbox.medium(CudaIpc, self.outbox.device)
+        elif self.transport == "shared-memory":
+            self.medium = self.outbox.medium(TorchSharedMemory)
+        elif self.transport == "broadcast":
+            self._join(str(info.get("startup_time")))
+        elif self.transport == "directory" and self._checkpoints is None:
+            assert self.outbox.directory is not None
+            self._checkpoints = _Checkpoints(self.outbox.directory)
+        if info.get("speculative_algorithm"):
+            notes.append("SGLang's draft model takes only the tensors that the export has for it.")
+        return notes
+
+    def pause(self) -> None:
+        if self.settings.in_flight == "wait":
+            # SGLang has no pause that waits, but this route waits for running requests to end.
+            self._end_session()
+        # Retracted requests give their cache up, which a flush needs, and go on after the update.
+        held = "retract" if self.settings.flush_cache else "in_place"
+        mode = "abort" if self.settings.in_flight == "abort" else held
+        self._server.post("/pause_generation", {"mode": mode})
+
+    def start(self, version: int) -> None:
+        self._marked = False
+        if self._checkpoints is not None:
+            self._checkpoints.start(self._plan)
+            return
+        try:
+            self._server.post("/begin_weight_update")
+        except RefusedError as error:
+            if "already open" not in str(error):
+                raise
+            self._end_session()
+            self._server.post("/begin_weight_update")
+        self._mark()
+
+    def load(self, parcel: Parcel) -> None:
+        bucket = plain.checkpoint_part(parcel.bucket, self._plan)
+        common = {"load_format": "flattened_bucket", "flush_cache": False}
+        if not bucket.entries:
+            return
+        if self._checkpoints is not None:
+            self._checkpoints.add(bucket)
+        elif self._group is not None:
+            packed = parcel.once("without gaps", lambda: plain.without_gaps(bucket))
+            body = {**plain.manifest(packed), "group_name": self._group.name, **common}
+            route = "/update_weights_from_distributed"
+            self._group.send(self.clock, lambda: self._server.post(route, body), packed.data)
+        else:
+            payloads = [self._payload(parcel, bucket) for _ in range(self._ranks)]
+            body = {"serialized_named_tensors": payloads, **common}
+            self._server.post("/update_weights_from_tensor", body)
+
+    def finish(self) -> None:
+        if self._checkpoints is None:
+            self._server.post("/end_weight_update")
+            return
+        self._end_session()
+        self._mark()
+        body = {"model_path": str(self._checkpoints.complete()), "flush_cache": False}
+        self._server.post("/update_weights_from_disk", body)
+        self._checkpoints.keep()
+
+    def flush(self) -> None:
+        self._server.post("/flush_cache", timeout=0.9 * self.clock.left("/flush_cache"))
+
+    def set_version(self, version: int) -> None:
+        self._set_label(str(version))
+
+    def resume(self) -> None:
+        self._server.post("/continue_generation", {"torch_empty_cache": False})
+
+    def cancel(self, maybe_written: bool) -> bool:
+        if self._checkpoints is not None:
+            self._checkpoints.discard()
+        if maybe_written:
+            return False
+        if not self.staged:
+            self._end_session()
+        if self._marked:
+            self._set_label(self._label)
+        return True
+
+    def close(self) -> None:
+        with contextlib.closing(self._server):
+            if self._checkpoints is not None:
+                self._checkpoints.close()
+            self._leave()
+
+    def _check_model(self, plan: Plan, info: dict[str, Any]) -> list[str]:
+        checks.check_config(plan, {**plan.config, "model_type": self._model.get("model_type")})
+        if info.get("quantization"):
+            checks.check_quantization(plan, info["quantization"])
+        if info.get("dtype", "auto") != "auto":
+            checks.check_dtype(plan, info["dtype"])
+        # After a load from disk, `model_path` names a staging folder that may be gone.
+        folders = (self._model["model_path"], info.get("model_path"))
+        config = next(filter(None, map(checks.read_config, folders)), None)
+        if config is None:
+            return ["SGLang's model folder is not on this host, so its shapes were not checked."]
+        checks.check_config(plan, config)
+        if info.get("dtype") == "auto" and (dtype := config.get("dtype")):
+            checks.check_dtype(plan, "float16" if dtype == "float32" else dtype)
+        return []
+
+    def _choose_transport(self, plan: Plan, info: dict[str, Any]) -> str:
+        asked = self.settings.transport
+        if asked == "directory":
+            return asked
+        if info.get("dp_size", 1) > 1 and not info.get("enable_dp_attention"):
+            raise UnsupportedError(
+                "With data parallelism SGLang takes updates from disk only. Pass `directory`, or"
+                " start each replica as a server of its own."
+            )
+        # A handle that SGLang cannot open ends its scheduler, so none is sent on a guess.
+        near = info.get("nnodes", 1) == 1 and self._server.is_on_this_host() and _runs_beside_us()
+        room = shared_memory_free() >= min(plan.total_bytes, 2 * DEFAULT_BUCKET_SIZE)
+        on_gpu = info.get("device") == "cuda"
+        works = {
+            "cuda-ipc": near and on_gpu and self.outbox.device.type == "cuda",
+            "shared-memory": near,
+            "broadcast": info.get("pp_size", 1) == 1,
+            "http": True,
+        }
+        if asked != "auto":
+            if not works[asked]:
+                able = ", ".join(name for name, holds in works.items() if holds)
+                raise UnsupportedError(f"{asked} does not reach this SGLang. Use one of: {able}.")
+            return asked
+        # A handle is opened on the GPU that it names, which every rank must be able to see.
+        works["cuda-ipc"] &= _runs_beside_us("CUDA_VISIBLE_DEVICES")
+        works["shared-memory"] &= room or self.transport == "shared-memory"
+        return next(name for name, holds in works.items() if holds)
+
+    def _payload(self, parcel: Parcel, bucket: Bucket) -> str:
+        """One rank's pickle. Each counts as one reader of the memory that it names."""
+        offset = 0
+        if self.medium is None:
+            data: object = parcel.once("inline", lambda: bucket.data.to("cpu", copy=True))
+        else:
+            medium = self.medium
+            slot, offset = parcel.once(medium, lambda: medium.place(bucket.data))
+            data = _handle(slot.memory)
+        metadata = [
+            SimpleNamespace(
+                name=entry["name"],
+                shape=torch.Size(entry["shape"]),
+                dtype=dtype_named(entry["dtype"]),
+                start_idx=offset + entry["offset"],
+                end_idx=offset + entry["offset"] + entry["nbytes"],
+                numel=entry["nbytes"],
+            )
+            for entry in bucket.entries
+        ]
+        return plain.pickled({"flattened_tensor": data, "metadata": metadata})
+
+    def _join(self, started: str) -> None:
+        """`started` tells a restarted server, which has forgotten the group, from the old one."""
+        if self._group is not None and self._group.is_open and started == self._started:
+            return
+        self._leave()
+        address = self.settings.address or self._server.own_address()
+        seconds = self.clock.left("the invitation")
+        self._group = Host(address, self.settings.port, self._ranks, self.device, seconds)
+        self._started: str = started
+        self._group.gather(
+            self.clock, lambda body: self._server.post("/init_weights_update_group", body)
+        )
+
+    def _leave(self) -> None:
+        group, self._group = self._group, None
+        if group is not None:
+            group.close()
+            with contextlib.suppress(RefusedError):
+                self._server.post("/destroy_weights_update_group", {"group_name": group.name})
+
+    def _end_session(self) -> None:
+        try:
+            self._server.post("/end_weight_update")
+        except RefusedError as error:
+            if error.status != 400:  # no session was open, or it was of half a model
+                raise
+
+    def _mark(self) -> None:
+        self._marked = True
+        self._set_label(plain.incomplete(plain.status_from(self._label)))
+
+    def _set_label(self, label: str) -> None:
+        body = {"new_version": label, "abort_all_requests": False}
+        self._server.post("/update_weight_version", body)
+
+
+class _Checkpoints:
+    """Checkpoints for SGLang to load. The last stays, since SGLang rolls back to it."""
+
+    def __init__(self, root: Path) -> None:
+        self._staging = StagingFolder(root)
+        self._count = 0
+        self._kept: Path | None = None
+        self._open: Path | None = None
+        self._files: dict[str, str] = {}
+
+    def start(self, plan: Plan) -> None:
+        self.discard()
+        self._count += 1
+        self._open, self._files = self._staging.path / str(self._count), {}
+        self._open.mkdir()
+        (self._open / "config.json").write_text(json.dumps(plan.config), encoding="utf-8")
+
+    def add(self, bucket: Bucket) -> None:
+        assert self._open is not None
+        tensors = dict(Bucket(bucket.data.cpu(), bucket.entries).tensors())
+        path = self._open / f"model-{len(self._files):06}.safetensors"
+        try:
+            save_file(tensors, path, metadata={"format": "pt"})
+        except (OSError, SafetensorError) as error:
+            raise TransferError(f"Cannot write {path}: {error}") from error
+        self._files |= dict.fromkeys(tensors, path.name)
+
+    def complete(self) -> Path:
+        assert self._open is not None
+        index = json.dumps({"metadata": {}, "weight_map": self._files})
+        (self._open / "model.safetensors.index.json").write_text(index, encoding="utf-8")
+        return self._open
+
+    def keep(self) -> None:
+        self._kept, self._open = self._open, self._kept
+        self.discard()
+
+    def discard(self) -> None:
+        if self._open is not None:
+            shutil.rmtree(self._open, ignore_errors=True)
+            self._open = None
+
+    def close(self) -> None:
+        self._staging.close()
+
+
+def _handle(memory: Tensor) -> plain.Call:
+    """What unpickles, in SGLang, as a view of `memory`."""
+    if memory.is_cuda:
+        # SGLang numbers GPUs in its own way, and its `rebuild_cuda_tensor` takes a UUID.
+        reduce = getattr(reductions, "_reduce_tensor_original", reductions.reduce_tensor)
+        rebuild, arguments = reduce(memory)
+        uuid = str(torch.cuda.get_device_properties(memory.device).uuid)
+        return plain.Call(rebuild, *arguments[:6], uuid, *arguments[7:])
+    storage = memory.untyped_storage()
+    name = storage._share_filename_cpu_()
+    storage._shared_incref()  # the reader takes this count over
+    mapped = plain.Call(reductions.rebuild_storage_filename, torch.UntypedStorage, *name)
+    typed = plain.Call(reductions.rebuild_typed_storage, mapped, torch.uint8)
+    return plain.Call(reductions.rebuild_tensor, Tensor, typed, (0, memory.shape, (1,), False))
+
+
+def _runs_beside_us(variable: str | None = None) -> bool:
+    """Whether an SGLang scheduler shares this process's user, mounts and, if given, `variable`."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if not (process / "comm").read_text().startswith("sglang::"):
+                continue
+            mounts = os.readlink(process / "ns/mnt") == os.readlink("/proc/self/ns/mnt")
+            if mounts and process.stat().st_uid == os.getuid():
+                return variable is None or _setting(process, variable) == os.environ.get(variable)
+    return False
+
+
+def _setting(process: Path, variable: str) -> str | None:
+    pairs = (
+        each.partition("=") for each in os.fsdecode((process / "environ").read_bytes()).split("\0")
+    )
+    return next((value for name, _, value in pairs if name == variable), None)

@@ -1,0 +1,167 @@
+"""Updates for ms-swift's rollout server, `swift rollout`.
+
+Its workers meet the trainer in a vLLM `StatelessProcessGroup` that their first rank serves. The
+trainer is the last rank.
+"""
+
+import contextlib
+import pickletools
+import socket
+from datetime import timedelta
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from qexport.engines import checks, plain
+from qexport.engines.http import Server
+from qexport.errors import TransferError, UnsupportedError
+from qexport.plan import Plan
+from qexport.transfer.bucket import Bucket
+from qexport.transfer.clock import Clock, in_background
+from qexport.transfer.outbox import Outbox, Parcel
+from qexport.transfer.replica import Engine, Settings, Status
+from qexport.transfer.transports import nccl
+
+T = TypeVar("T")
+DEFAULT_PORT = 51216
+
+
+class Swift(Engine):
+    pausable = False
+    transport = "broadcast"
+
+    def __init__(self, url: object, settings: Settings, outbox: Outbox, clock: Clock) -> None:
+        super().__init__(settings, outbox, clock)
+        plain.check_transport(settings, "ms-swift", ("broadcast",))
+        self._server = Server(url, settings.api_key, clock)
+        self.name, self.device = self._server.name, outbox.device
+        self._communicator: nccl.Communicator | None = None
+        self._version: int | None = None
+
+    def status(self) -> Status:
+        self._rank = int(self._server.get("/get_world_size/")["world_size"])
+        return Status(self._version)
+
+    def prepare(self, plan: Plan) -> list[str]:
+        checks.check_layout(plan, "ms-swift")
+        checks.check_no_activations(plan, "ms-swift")
+        _check_parameters(plan, self._server.get("/get_model_state_keys/")["keys"])
+        self._plan = plan
+        if self._communicator is None:
+            try:
+                self._join()
+            except BaseException:
+                self._leave()
+                raise
+        return ["ms-swift has no pause: send it no request during an update."] * self.settings.pause
+
+    def pause(self) -> None:
+        raise UnsupportedError("ms-swift has no pause.")
+
+    def start(self, version: int) -> None:
+        """ms-swift has no such step."""
+
+    def load(self, parcel: Parcel) -> None:
+        bucket = plain.checkpoint_part(parcel.bucket, self._plan)
+        if not bucket.entries:
+            return
+        assert self._communicator is not None
+        self._server.post("/update_flattened_params/", {"metadatas": _metadata(bucket)})
+        end = bucket.entries[-1]["offset"] + bucket.entries[-1]["nbytes"]
+        data, seconds = bucket.data[:end].to(self.device), self.clock.left("the broadcast")
+        sent = in_background(self._communicator.broadcast, [data], seconds)
+        self.clock.wait(sent, "the broadcast")
+        self.clock.wait(in_background(self._barrier), "the barrier")
+
+    def finish(self) -> None:
+        self._server.post("/process_weights_after_loading/")
+
+    def flush(self) -> None:
+        if str(self._server.post("/reset_prefix_cache/")["message"]).endswith("False"):
+            raise TransferError("Its prefix cache was not flushed: a request is still running.")
+
+    def set_version(self, version: int) -> None:
+        self._version = version
+
+    def resume(self) -> None:
+        raise UnsupportedError("ms-swift has no pause.")
+
+    def cancel(self, maybe_written: bool) -> bool:
+        if maybe_written:
+            self._leave()
+        return not maybe_written
+
+    def close(self) -> None:
+        with contextlib.closing(self._server):
+            if self._communicator is not None:
+                self._leave()
+                self._server.post("/close_communicator/")
+
+    def _join(self) -> None:
+        self._communicator = communicator = nccl.Communicator(self.device)
+        # A worker that still has an earlier trainer's communicator ignores the invitation.
+        self._server.post("/close_communicator/")
+        host = socket.getaddrinfo(self._server.host, None, type=socket.SOCK_STREAM)[0][4][0]
+        port = self.settings.port or DEFAULT_PORT
+        body = {"host": host, "port": port, "world_size": self._rank + 1}
+        self._server.get("/get_model_state_keys/")  # answered once the old store is closed
+        self._server.post("/init_communicator/", body)
+        seconds = self.clock.left("the invitation")
+
+        def join() -> None:
+            timeout = timedelta(seconds=seconds)
+            self._store = dist.TCPStore(str(host), port, self._rank + 1, timeout=timeout)
+            self._received = 0
+            unique_id = self._next_from_first_rank(bytes, nccl.UNIQUE_ID_BYTES)
+            communicator.join(unique_id, self._rank, self._rank + 1, seconds)
+
+        self.clock.wait(in_background(join), "the invitation")
+
+    def _leave(self) -> None:
+        communicator, self._communicator = self._communicator, None
+        if communicator is not None:
+            communicator.close()
+
+    def _barrier(self) -> None:
+        self._store.set_timeout(timedelta(seconds=self.clock.left("the barrier")))
+        name = self._next_from_first_rank(str, len("barrier_") + 36)
+        self._store.set(f"arrival_{name}_{self._rank}", "1")
+        self._store.wait([f"arrival_{name}_{rank}" for rank in range(self._rank)])
+        self._store.set(f"departure_{name}_{self._rank}", "1")
+
+    def _next_from_first_rank(self, kind: type[T], length: int) -> T:
+        """The one value of that kind in its next pickle. The pickle is read, never run."""
+        data = self._store.get(f"broadcast_from/0/{self._received}")
+        self._received += 1
+        for _, value, _ in pickletools.genops(data):
+            if isinstance(value, kind) and len(value) == length:  # type: ignore[arg-type]
+                return value
+        raise TransferError("Its workers sent a handshake that qexport does not know.")
+
+
+def _metadata(bucket: Bucket) -> list[dict[str, object]]:
+    return [
+        {
+            "name": entry["name"],
+            "shape": entry["shape"],
+            "dtype": f"torch.{entry['dtype']}",
+            "start_idx": entry["offset"],
+            "end_idx": entry["offset"] + entry["nbytes"],
+            "numel": entry["nbytes"],
+        }
+        for entry in bucket.entries
+    ]
+
+
+def _check_parameters(plan: Plan, names: list[str]) -> None:
+    """The server tells only its parameters' names, and keeps a failed load to itself."""
+    if scale := next((name for name in names if name.endswith("weight_scale")), None):
+        raise checks.mismatch(scale, "present", "absent")
+
+    def depth(names: list[str]) -> int:
+        numbers = (name.partition("layers.")[2].partition(".")[0] for name in names)
+        return max((int(each) + 1 for each in numbers if each.isdecimal()), default=0)
+
+    layers = (plan.config.get("text_config") or plan.config).get("num_hidden_layers")
+    if layers and depth(names) and depth(names) != layers and "vision_config" not in plan.config:
+        raise checks.mismatch("num_hidden_layers", depth(names), layers)

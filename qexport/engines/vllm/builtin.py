@@ -1,0 +1,138 @@
+"""Updates through vLLM's own `nccl` backend, for a server without qexport's plugin."""
+
+import base64
+import contextlib
+import json
+from typing import Any
+
+from qexport.engines import checks, plain
+from qexport.engines.http import RefusedError
+from qexport.engines.vllm.control import ServerControl
+from qexport.plan import Plan
+from qexport.transfer.bucket import Bucket
+from qexport.transfer.clock import Clock
+from qexport.transfer.outbox import Outbox, Parcel
+from qexport.transfer.replica import Engine, Settings, Status
+from qexport.transfer.transports import nccl
+from qexport.transfer.transports.broadcast import together
+
+_NAME = "vLLM without qexport's plugin"
+
+
+class BuiltinNccl(Engine):
+    transport = "broadcast"
+
+    def __init__(
+        self, control: ServerControl, settings: Settings, outbox: Outbox, clock: Clock
+    ) -> None:
+        super().__init__(settings, outbox, clock)
+        plain.check_transport(settings, _NAME, ("broadcast",))
+        self.name, self.device = control.name, outbox.device
+        self._control, self._server = control, control.server
+        self._communicator: nccl.Communicator | None = None
+        self._instance: object = None
+        self._started = False
+
+    def status(self) -> Status:
+        return self._control.status()
+
+    def prepare(self, plan: Plan) -> list[str]:
+        checks.check_no_activations(plan, _NAME)
+        config = self._control.read_config()
+        model = config["model_config"]
+        checks.check_quantization(plan, model.get("quantization"))
+        checks.check_dtype(plan, model["dtype"])
+        checks.check_config(plan, _hf_config(model["hf_config"]))
+        self._plan = plan
+        if self._communicator is None or config["instance_id"] != self._instance:
+            self._join()
+            self._instance = config["instance_id"]
+        draft = ["vLLM's draft model was not updated."] * bool(config.get("speculative_config"))
+        return [*draft, *self._control.wake_weights()]
+
+    def pause(self) -> None:
+        self._control.pause()
+
+    def start(self, version: int) -> None:
+        self._started = False
+
+    def load(self, parcel: Parcel) -> None:
+        bucket, communicator = plain.checkpoint_part(parcel.bucket, self._plan), self._communicator
+        assert communicator is not None
+        if not self._started:
+            self._start_writing()
+        if not bucket.entries:  # vLLM would take an empty list to mean the last one again
+            return
+        body = {"update_info": plain.manifest(bucket, "dtype_names")}
+        pieces = plain.pieces(Bucket(bucket.data.to(self.device), bucket.entries))
+        seconds = self.clock.left("the broadcast")
+        together(
+            self.clock,
+            lambda: self._server.post("/update_weights", body),
+            lambda: communicator.broadcast(pieces, seconds),
+        )
+
+    def finish(self) -> None:
+        self._server.post("/finish_weight_update")
+
+    def flush(self) -> None:
+        self._control.flush(multimodal=True)
+
+    def set_version(self, version: int) -> None:
+        self._control.set_label(str(version))
+
+    def resume(self) -> None:
+        self._control.resume()
+
+    def cancel(self, maybe_written: bool) -> bool:
+        if maybe_written:
+            self._leave()
+        return not maybe_written
+
+    def close(self) -> None:
+        with contextlib.closing(self._control):
+            if self._communicator is not None:
+                self._leave()
+                self._server.post("/shutdown_weight_transfer_engine")
+
+    def _start_writing(self) -> None:
+        """vLLM's start already undoes the weights' repacking, so it counts as a write."""
+        self._started = True
+        self._control.set_label(plain.incomplete(plain.status_from(self._control.label)))
+        try:
+            self._server.post("/start_weight_update")
+        except RefusedError as error:
+            # An update that a failure left open takes every tensor again.
+            if "already active" not in str(error):
+                raise
+
+    def _join(self) -> None:
+        self._leave()
+        communicator = nccl.Communicator(self.device)
+        unique_id, size = communicator.unique_id(), self._control.world_size() + 1
+        info = {
+            "nccl_unique_id_b64": base64.b64encode(unique_id).decode(),
+            "rank_offset": 1,
+            "world_size": size,
+        }
+        seconds = self.clock.left("the invitation")
+        try:
+            together(
+                self.clock,
+                lambda: self._server.post("/init_weight_transfer_engine", {"init_info": info}),
+                lambda: communicator.join(unique_id, 0, size, seconds),
+            )
+        except BaseException:
+            communicator.close()
+            raise
+        self._communicator = communicator
+
+    def _leave(self) -> None:
+        communicator, self._communicator = self._communicator, None
+        if communicator is not None:
+            communicator.close()
+
+
+def _hf_config(dumped: Any) -> dict[str, Any]:
+    """vLLM reports a Transformers config as a dict, or as its class name and then its JSON."""
+    return dumped if isinstance(dumped, dict) else json.loads(dumped[dumped.index("{") :])

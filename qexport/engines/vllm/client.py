@@ -1,0 +1,212 @@
+"""Updates for a vLLM that has qexport's plugin."""
+
+import contextlib
+import json
+import logging
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import httpx
+import torch
+
+from qexport.engines import plain
+from qexport.engines.vllm import BACKEND, WORKER_METHOD
+from qexport.engines.vllm.builtin import BuiltinNccl
+from qexport.engines.vllm.control import Control, HeldControl, ServerControl
+from qexport.errors import TransferError, UnsupportedError
+from qexport.plan import Plan
+from qexport.transfer.bucket import DEFAULT_BUCKET_SIZE
+from qexport.transfer.clock import Clock
+from qexport.transfer.endpoint import PROTOCOL_VERSION, READERS, Reply
+from qexport.transfer.outbox import Outbox, Parcel
+from qexport.transfer.replica import Engine, Settings, Status
+from qexport.transfer.transports.base import Medium, Ticket
+from qexport.transfer.transports.broadcast import Host
+from qexport.transfer.transports.cuda_ipc import CudaIpc
+from qexport.transfer.transports.direct import Direct
+from qexport.transfer.transports.files import Directory, SharedMemory, shared_memory_free
+
+log = logging.getLogger(__name__)
+
+_START = """Start it with weight_transfer_config {"backend": "qexport"}"""
+
+
+def open_engine(target: Any, settings: Settings, outbox: Outbox, clock: Clock) -> Engine:
+    if not isinstance(target, str | httpx.URL):
+        return Plugin(HeldControl(target, clock), settings, outbox, clock)
+    control = ServerControl(target, settings, clock)
+    backend = (control.config.get("weight_transfer_config") or {}).get("backend")
+    kinds: dict[str | None, Any] = {BACKEND: Plugin, "nccl": BuiltinNccl}
+    if backend not in kinds:
+        control.close()
+        raise UnsupportedError(
+            f'{control.name} has the weight-transfer backend {backend!r}. {_START}, or "nccl".'
+        )
+    return kinds[backend](control, settings, outbox, clock)
+
+
+class Plugin(Engine):
+    """Speaks the protocol of `qexport.transfer.endpoint` to every worker."""
+
+    def __init__(self, control: Control, settings: Settings, outbox: Outbox, clock: Clock) -> None:
+        super().__init__(settings, outbox, clock)
+        plain.check_transport(settings, "vLLM", tuple(READERS))
+        self.name, self.pausable = control.name, control.pausable
+        self._control = control
+        self._sender, self._update = secrets.token_hex(8), 0
+        self._workers: list[Reply] = []
+        self._checked: tuple[Plan, list[str]] | None = None
+        self._group: Host | None = None
+        self._readers = 0
+
+    def status(self) -> Status:
+        status = self._control.status()
+        try:
+            self._workers = self._ask("status")
+        except TransferError as error:
+            if WORKER_METHOD not in str(error):
+                raise
+            raise UnsupportedError(f"It does not run qexport's plugin. {_START}.") from error
+        return Status(status.version, status.halted or self._any("mixed"))
+
+    def prepare(self, plan: Plan) -> list[str]:
+        if self._checked is None or self._checked[0] is not plan or not self._every("known"):
+            replies = self._ask("check", plan=plan.to_json())
+            self._checked = plan, [note for reply in replies for note in reply["notes"]]
+        broken = self._group is not None and not self._group.is_open
+        if broken or self.transport is None or not self._every("attached"):
+            self._attach(plan)
+        return [*self._checked[1], *self._control.wake_weights()]
+
+    def pause(self) -> None:
+        self._control.pause()
+
+    def start(self, version: int) -> None:
+        self._update += 1
+        self._ask("start")
+
+    def load(self, parcel: Parcel) -> None:
+        if self._group is None:
+            self._ask("load", shipment=self._shipment(parcel, self.medium))
+            return
+        shipment = self._shipment(parcel, None)
+        self._group.send(
+            self.clock, lambda: self._ask("load", shipment=shipment), parcel.bucket.data
+        )
+
+    def finish(self) -> None:
+        self._ask("finish")
+
+    def flush(self) -> None:
+        assert self._checked is not None
+        config = self._checked[0].config
+        self._control.flush(multimodal="vision_config" in config or "audio_config" in config)
+
+    def set_version(self, version: int) -> None:
+        self._control.set_label(str(version))
+
+    def resume(self) -> None:
+        self._control.resume()
+
+    def cancel(self, maybe_written: bool) -> bool:
+        replies = self._ask("cancel")
+        # An engine that an earlier update left mixed was found halted, and is not resumed.
+        return not any(reply["written"] for reply in replies)
+
+    def close(self) -> None:
+        with contextlib.closing(self._control):
+            self._leave()
+            if self._checked is not None:
+                self._ask("detach")
+
+    def _attach(self, plan: Plan) -> None:
+        """Take the first transport through which every worker can read."""
+        self._leave()
+        self._readers = self._control.world_size(len(self._workers))
+        on_gpu = self.outbox.device.type == "cuda" == self._workers[0]["device"]
+        self.device = self.outbox.device if on_gpu else torch.device("cpu")
+        names = list(self._candidates(plan, on_gpu))
+        for name in names:
+            try:
+                self._attach_by(name)
+            except (TransferError, RuntimeError) as error:
+                if name == names[-1]:
+                    raise TransferError(
+                        f"The {name} transport does not reach it: {error}"
+                    ) from error
+                log.info("%s cannot use %s: %s", self.name, name, error)
+            else:
+                self.transport = name
+                return
+
+    def _candidates(self, plan: Plan, on_gpu: bool) -> Iterator[str]:
+        if self.settings.transport != "auto":
+            yield self.settings.transport
+            return
+        if isinstance(self._control, HeldControl):
+            yield "direct"
+        if on_gpu:
+            yield "cuda-ipc"
+        if shared_memory_free() >= min(2 * plan.total_bytes, 3 * DEFAULT_BUCKET_SIZE):
+            yield "shared-memory"
+        yield "broadcast"
+
+    def _attach_by(self, name: str) -> None:
+        if name == "broadcast":
+            address = self.settings.address or self._control.own_address()
+            seconds = self.clock.left("the invitation")
+            self._group = Host(address, self.settings.port, self._readers, self.device, seconds)
+            self._group.gather(
+                self.clock, lambda ticket: self._ask("attach", transport=name, address=ticket)
+            )
+            return
+        if name == "cuda-ipc" and self.outbox.device.type != "cuda":
+            raise UnsupportedError("cuda-ipc needs the trainer on a GPU. Pass `device`.")
+        media: dict[str, Any] = {
+            "direct": (Direct,),
+            "cuda-ipc": (CudaIpc, self.outbox.device),
+            "shared-memory": (SharedMemory,),
+            "directory": (Directory, self.outbox.directory),
+        }
+        medium = self.outbox.medium(*media[name])
+        probe = self._shipment(self.outbox.probe(), medium)
+        self._ask("attach", transport=name, address=medium.address(), shipment=probe)
+        self.medium = medium
+
+    def _leave(self) -> None:
+        if self._group is not None:
+            self._group.close()
+        self._group = self.medium = self.transport = None
+
+    def _shipment(self, parcel: Parcel, medium: Medium | None) -> Ticket:
+        return {
+            "ticket": {} if medium is None else parcel.ticket(medium, self._readers),
+            "nbytes": parcel.bucket.data.numel(),
+            "hash": parcel.digest(),
+            "entries": parcel.bucket.entries,
+        }
+
+    def _ask(self, op: str, **fields: Any) -> list[Reply]:
+        message = {
+            "protocol": PROTOCOL_VERSION,
+            "op": op,
+            "sender": self._sender,
+            "update": self._update,
+            "seconds": self.clock.left(op),
+            **fields,
+        }
+        replies = self._control.call_workers(WORKER_METHOD, json.dumps(message))
+        for rank, reply in enumerate(replies):
+            if "error" in reply:
+                worker = f"Worker {rank}: " if len(replies) > 1 else ""
+                raise (UnsupportedError if reply["refused"] else TransferError)(
+                    worker + reply["error"]
+                )
+        return replies
+
+    def _every(self, key: str) -> bool:
+        return all(reply[key] for reply in self._workers)
+
+    def _any(self, key: str) -> bool:
+        return any(reply[key] for reply in self._workers)

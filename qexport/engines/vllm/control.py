@@ -1,0 +1,197 @@
+"""Pausing, flushing and calling the workers of a vLLM: a server, or an engine held in Python."""
+
+import inspect
+from typing import Any, Protocol
+
+from qexport.engines import plain
+from qexport.engines.http import RefusedError, Server
+from qexport.errors import InputError, QExportError, TransferError, UnsupportedError
+from qexport.transfer.clock import Clock, in_background
+from qexport.transfer.replica import Settings, Status
+from qexport.transfer.transports.broadcast import local_address
+
+ASLEEP = "vLLM was asleep. Its weights were woken; wake the rest when you want it to generate."
+
+
+class Control(Protocol):
+    name: str
+    pausable: bool
+
+    def status(self) -> Status: ...
+    def wake_weights(self) -> list[str]: ...
+    def call_workers(self, method: str, argument: str) -> list[Any]: ...
+    def world_size(self, answered: int) -> int: ...
+    def own_address(self) -> str: ...
+    def pause(self) -> None: ...
+    def flush(self, multimodal: bool) -> None: ...
+    def set_label(self, label: str) -> None: ...
+    def resume(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class ServerControl:
+    """Attributes:
+    config: The server's `VllmConfig`, as JSON.
+    label: Its `weight_version` at the last `status`.
+    """
+
+    pausable = True
+
+    def __init__(self, url: object, settings: Settings, clock: Clock) -> None:
+        self.server = Server(url, settings.api_key, clock)
+        self.name, self.label = self.server.name, ""
+        self._settings = settings
+        self._paused = self._asleep = False
+        try:
+            self.config = self.read_config()
+        except QExportError as error:
+            self.server.close()
+            kind = UnsupportedError if isinstance(error, UnsupportedError) else TransferError
+            raise kind(f"Cannot connect to {self.name}: {error}") from None
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            info = self.server.get("/server_info", config_format="json")
+        except RefusedError as error:
+            if error.status != 404:
+                raise
+            info = None
+        if not isinstance(info, dict) or "vllm_config" not in info:
+            raise UnsupportedError(
+                "It has no update routes. Start vLLM with VLLM_SERVER_DEV_MODE=1 and"
+                """ --weight-transfer-config '{"backend": "qexport"}'."""
+            )
+        return dict(info["vllm_config"])
+
+    def status(self) -> Status:
+        self.label = self.server.get("/weight_info")["weight_version"]
+        self._paused = self.server.get("/is_sleeping")["is_sleeping"]  # paused counts too
+        return plain.status_from(self.label, self._paused)
+
+    def wake_weights(self) -> list[str]:
+        """Writing to weights that sleep would crash the engine. Waking a paused one resumes it."""
+        self._asleep = False
+        if not self._paused:
+            return []
+        levels = [
+            self.server.gauge("vllm:engine_sleep_state", f'"{state}"')
+            for state in ("weights_offloaded", "discard_all")
+        ]
+        if None in levels and self.config["model_config"].get("enable_sleep_mode"):
+            raise UnsupportedError(
+                "It is paused or asleep, and only its metrics tell which. Wake it, or start it"
+                " without --disable-log-stats."
+            )
+        self._asleep = any(levels)
+        if self._asleep and self.server.post("/wake_up", tags="weights")["status"] == "awake":
+            self.server.post("/pause", mode="keep", clear_cache=False)
+            self._asleep = False
+        return [ASLEEP] * self._asleep
+
+    def call_workers(self, method: str, argument: str) -> list[Any]:
+        body = {"method": method, "args": [argument]}
+        return list(self.server.post("/collective_rpc", body)["results"])
+
+    def world_size(self, answered: int = 0) -> int:
+        return int(self.server.get("/get_world_size")["world_size"])
+
+    def own_address(self) -> str:
+        return self.server.own_address()
+
+    def pause(self) -> None:
+        # Pausing anew with "wait" would let requests that an earlier "keep" froze run on.
+        if not self._paused:
+            self.server.post("/pause", mode=self._settings.in_flight, clear_cache=False)
+
+    def flush(self, multimodal: bool) -> None:
+        self.server.post("/reset_prefix_cache", reset_running_requests=True, reset_external=True)
+        if multimodal:
+            self.server.post("/reset_encoder_cache")
+
+    def set_label(self, label: str) -> None:
+        self.server.post("/update_weight_version", {"new_version": label})
+
+    def resume(self) -> None:
+        if not self._asleep:
+            self.server.post("/resume")
+
+    def close(self) -> None:
+        self.server.close()
+
+
+class HeldControl:
+    """A `vllm.LLM`, or a Ray actor that has its methods. It runs only inside its own calls."""
+
+    pausable = False
+    _NEEDED = (
+        "collective_rpc",
+        "reset_prefix_cache",
+        "wake_up",
+        "get_weight_version",
+        "update_weight_version",
+    )
+
+    def __init__(self, engine: Any, clock: Clock) -> None:
+        self._engine, self._clock = engine, clock
+        missing = [name for name in self._NEEDED if not hasattr(engine, name)]
+        if missing or inspect.iscoroutinefunction(engine.collective_rpc):
+            raise InputError(
+                f"`url` must be a URL, a vllm.LLM or a Ray actor of one. This {type(engine).__name__}"
+                f" {f'lacks {missing[0]}' if missing else 'is asynchronous'}."
+            )
+        self._is_actor = hasattr(engine.collective_rpc, "remote")
+        self.name = (
+            repr(engine) if self._is_actor else f"{type(engine).__name__} at {id(engine):#x}"
+        )
+
+    def status(self) -> Status:
+        return plain.status_from(self._call("get_weight_version"))
+
+    def wake_weights(self) -> list[str]:
+        core = None if self._is_actor else getattr(self._engine, "llm_engine", None)
+        if core is not None and not core.is_sleeping():
+            return []
+        return [] if self._call("wake_up", ["weights"]) else [ASLEEP]
+
+    def call_workers(self, method: str, argument: str) -> list[Any]:
+        return list(self._call("collective_rpc", method, args=(argument,)))
+
+    def world_size(self, answered: int) -> int:
+        return answered
+
+    def own_address(self) -> str:
+        if not self._is_actor:
+            return local_address("127.0.0.1")
+        import ray
+
+        return str(ray.util.get_node_ip_address())
+
+    def pause(self) -> None:
+        """There is nothing to hold back."""
+
+    def flush(self, multimodal: bool) -> None:
+        if self._call("reset_prefix_cache", True, True) is False:
+            raise TransferError("Its prefix cache could not be flushed.")
+
+    def set_label(self, label: str) -> None:
+        self._call("update_weight_version", label)
+
+    def resume(self) -> None:
+        """There is nothing to set going."""
+
+    def close(self) -> None:
+        """The engine is its owner's."""
+
+    def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        def call() -> Any:
+            method = getattr(self._engine, name)
+            if not self._is_actor:
+                return method(*args, **kwargs)
+            return method.remote(*args, **kwargs).future().result()
+
+        try:
+            return self._clock.wait(in_background(call), name)
+        except QExportError:
+            raise
+        except Exception as error:
+            raise TransferError(f"{name} failed: {type(error).__name__}: {error}") from error

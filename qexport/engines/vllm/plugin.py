@@ -1,0 +1,191 @@
+"""The `qexport` weight-transfer backend. It runs in each of vLLM's workers.
+
+vLLM's update routes return nothing from the workers, and an exception in one worker leaves the
+others' answers unread. So the trainer calls one added worker method through `collective_rpc`,
+which drives the worker's own start, update and finish and reports what happened.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.model_executor.model_loader.reload.direct import reloads_directly
+from vllm.v1.worker.worker_base import WorkerBase
+
+from qexport import checkpoint
+from qexport.engines import checks
+from qexport.engines.vllm import BACKEND, WORKER_METHOD
+from qexport.engines.vllm.activations import Activations
+from qexport.errors import TransferError, UnsupportedError
+from qexport.plan import ATTRIBUTE_ROLES, Plan
+from qexport.transfer.endpoint import Endpoint, Reply
+from qexport.transfer.transports.base import Seat
+
+
+@dataclass
+class InitInfo(WeightTransferInitInfo):
+    pass
+
+
+@dataclass
+class UpdateInfo(WeightTransferUpdateInfo):
+    """Only the endpoint can fill this in: no request carries tensors."""
+
+    tensors: "_Checked"
+
+
+class _Checked(list[tuple[str, Tensor]]):
+    """Tensors that passed the receiver."""
+
+
+class Backend(WeightTransferEngine):
+    """Attributes:
+    started_from: The plan of the saved export that vLLM loaded, if it loaded one.
+    """
+
+    init_info_cls, update_info_cls = InitInfo, UpdateInfo
+    supports_draft_weight_update = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.endpoint: Endpoint | None = None
+        self.started_from: Plan | None = None
+        self.activations: Activations | None = None
+        self._guards: list[Any] = []
+        folder = Path(self.model_config.model)
+        if (folder / checkpoint.PLAN_FILE).is_file():
+            self.started_from = plan = checkpoint.read_plan(folder)
+            needed = [spec for spec in plan.tensors if spec.role == "attr"]
+            if plan.layout == "folded" and (needed or plan.activations):
+                # Now, before vLLM compiles the model and captures its graphs.
+                self.activations = Activations(self.model, plan, self.device)
+                only = dataclasses.replace(plan, tensors=tuple(needed))
+                self.activations.load(list(checkpoint.read_tensors(folder, only)))
+                if isinstance(self.vllm_config.additional_config, dict):  # keys vLLM's graph cache
+                    self.vllm_config.additional_config[BACKEND] = plan.fingerprint
+
+    def init_transfer_engine(self, init_info: InitInfo) -> None:
+        """The trainer attaches through the worker method."""
+
+    def start_weight_update(self) -> None:
+        if not self._guards:
+            # A CUDA graph replays the model without its hooks, but logits are computed outside it.
+            heads = [each for each in self.model.modules() if isinstance(each, LogitsProcessor)]
+            self._guards = [
+                each.register_forward_pre_hook(_refuse) for each in (self.model, *heads)
+            ]
+        start_reload(self.model)
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self.receive_weights(self.parse_update_info(update_info))
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def receive_weights(self, update_info: UpdateInfo) -> None:
+        if not isinstance(update_info.tensors, _Checked):
+            raise TransferError("The qexport backend takes weights from qexport.connect only.")
+        if reloads_directly(self.model):
+            self.model.load_weights(update_info.tensors)
+        else:
+            # A layerwise reload keeps tensors until their layer is whole, past the bucket's life.
+            self.model.load_weights([(name, it.clone()) for name, it in update_info.tensors])
+
+    def finish_weight_update(self) -> None:
+        finish_reload(self.model, self.model_config, self.device)
+        while self._guards:
+            self._guards.pop().remove()
+
+    def shutdown(self) -> None:
+        if self.endpoint is not None:
+            self.endpoint.close()
+
+
+class _Worker:
+    """A vLLM worker, as the `Model` of an endpoint."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._backend: Backend = worker.weight_transfer_engine
+
+    def check(self, plan: Plan) -> list[str]:
+        backend = self._backend
+        config = backend.model_config
+        checks.check_quantization(plan, config.quantization)
+        checks.check_dtype(plan, config.dtype)
+        if backend.started_from is not None:
+            if problem := _served(backend.started_from).difference(_served(plan)):
+                raise UnsupportedError(
+                    f"The engine was started from another model or format: {problem}."
+                    f" {checks.RESTART}"
+                )
+        else:
+            checks.check_config(plan, config.hf_config.to_dict())
+            checks.check_no_activations(plan, "A vLLM that was not started from `Export.save`")
+        self._roles = {spec.name: spec.role for spec in plan.tensors}
+        return ["vLLM's draft model was not updated."] * bool(
+            backend.vllm_config.speculative_config
+        )
+
+    def open(self) -> None:
+        try:
+            self._worker.start_weight_update()
+        except RuntimeError as error:
+            if "already active" not in str(error):
+                raise
+            try:  # an update that fails is the one way to make a worker drop an open one
+                self._worker.update_weights({"tensors": None})
+            except TransferError:
+                self._worker.start_weight_update()
+
+    @torch.no_grad()
+    def load(self, tensors: list[tuple[str, Tensor]]) -> None:
+        roles = self._roles
+        if self._backend.activations is not None:
+            self._backend.activations.load([it for it in tensors if roles[it[0]] == "attr"])
+        weights = _Checked(it for it in tensors if roles[it[0]] not in ATTRIBUTE_ROLES)
+        self._worker.update_weights({"tensors": weights})
+
+    def seal(self) -> None:
+        self._worker.finish_weight_update()
+
+
+def _served(plan: Plan) -> Plan:
+    """The plan without the attributes that the engine does not need."""
+    return dataclasses.replace(plan, tensors=tuple(s for s in plan.tensors if s.role != "baked"))
+
+
+def _refuse(module: object, arguments: object) -> None:
+    raise TransferError(
+        "The model holds part of an update, so it must not run. Send a whole update first."
+    )
+
+
+def _update(worker: Any, message: str) -> Reply:
+    backend, parallel = worker.weight_transfer_engine, worker.vllm_config.parallel_config
+    if not isinstance(backend, Backend):
+        raise UnsupportedError(f"{WORKER_METHOD} needs the weight-transfer backend {BACKEND!r}.")
+    if backend.endpoint is None:
+        rank = parallel.data_parallel_index * parallel.world_size + parallel.rank
+        if parallel.distributed_executor_backend == "external_launcher":
+            rank = 0  # each trainer rank drives the one worker in its own process
+        backend.endpoint = Endpoint(_Worker(worker), Seat(rank, torch.device(backend.device)))
+    reply = backend.endpoint.handle(message)
+    # vLLM returns the first data-parallel engine's answers only. The others must raise to be heard.
+    unheard = parallel.data_parallel_index > 0
+    unheard &= parallel.distributed_executor_backend != "external_launcher"
+    if unheard and ("error" in reply or reply.get("written")):
+        raise TransferError(reply.get("error", "A data-parallel engine was written to."))
+    return reply
+
+
+setattr(WorkerBase, WORKER_METHOD, _update)

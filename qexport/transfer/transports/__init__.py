@@ -1,0 +1,1 @@
+"""Ways to get a bucket's bytes from the trainer to an engine's workers."""
