@@ -93,6 +93,10 @@ class Encoder:
             batch.inspect(slot, self._here(source.matrix()))
             self._copy(slot, part.read(), outs[0])
 
+    def flush(self) -> None:
+        """Let go of the tensors read so far."""
+        self._batch.flush()
+
     def finish(self) -> int:
         """Wait for the device, refuse NaN and infinity, and count the clipped weights."""
         tally = self._batch.finish()

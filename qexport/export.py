@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import functools
 import math
 import os
 import time
@@ -19,6 +20,8 @@ from qexport.errors import InputError
 from qexport.layouts import FOLDED, LAYOUTS
 from qexport.plan import Plan
 from qexport.planner import MTP, Program, make_program
+from qexport.sharded.assemble import alone
+from qexport.sharded.team import team_of
 from qexport.sources import read_source
 from qexport.sources.base import Request
 from qexport.stream import Stream
@@ -37,6 +40,7 @@ def export_for_rollout(
     hf_config: Any = None,
     dtype: torch.dtype | None = None,
     group: Any = None,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> "Export":
     """Plan the export of a model's weights to an inference engine.
 
@@ -48,7 +52,9 @@ def export_for_rollout(
         layout: `"folded"`, `"compressed-tensors"`, `"modelopt"` or `"fp8"`.
         hf_config: The Transformers config of a Megatron model.
         dtype: What the engine computes in. By default, what the forward pass computes in.
-        group: The process group of the ranks that hold this model. By default, all.
+        group: The process group of the ranks that hold this model. By default, all. Each
+            of them makes this call, and every later one.
+        timeout: The longest that a rank waits for the others, in seconds. `send` has its own.
 
     Raises:
         UnsupportedError: The layout cannot hold this model exactly.
@@ -62,7 +68,14 @@ def export_for_rollout(
     if dtype is not None and dtype not in COMPUTE_DTYPES:
         raise InputError(f"dtype must be one of {COMPUTE_DTYPES}, not {dtype!r}.")
     request = Request(absorb=layout == FOLDED and not keep_attrs, dtype=dtype, hf_config=hf_config)
-    return Export(lambda: make_program(read_source(model, request), layout, keep_attrs))
+    _check_timeout(timeout)
+    read = functools.partial(read_source, model, request)
+    plan = functools.partial(make_program, layout=layout, keep_attrs=keep_attrs)
+    if (team := team_of(group)) is None:
+        return Export(lambda: plan(alone(read())))
+    from qexport.sharded.export import ShardedExport
+
+    return ShardedExport(team, read, plan, f"{layout=}, {keep_attrs=}, {dtype=}", timeout)
 
 
 class Export:
@@ -113,7 +126,7 @@ class Export:
         """
         stream = self._checked()
         stream.runs(bucket_size)
-        return self._buckets(stream, bucket_size, _device(stream, device))
+        return self._buckets(stream, bucket_size, bucket_device(stream, device))
 
     def save(
         self, directory: str | os.PathLike[str], *, shard_size: int = checkpoint.DEFAULT_SHARD_SIZE
@@ -145,12 +158,13 @@ class Export:
         """Update an engine. The next bucket is encoded while the last one travels.
 
         Args:
+            sender: With several ranks, `None` on those that feed no engine.
             timeout: The longest that any one wait may take, in seconds.
             version: By default, the last one plus one.
             delta: Send only what changed since the version that the engine holds.
         """
         started = time.perf_counter()
-        _check_send_arguments(sender, timeout, version)
+        check_send_arguments(sender, timeout, version)
         assert sender is not None
         stream = self._checked()
         stream.runs(bucket_size)
@@ -159,8 +173,8 @@ class Export:
             version = max(self._version, getattr(sender, "version", None) or 0) + 1
         stages = {"check": time.perf_counter() - started}
 
-        update = Update(sender, timeout)
-        lease = self._pool.lease(_device(stream, getattr(sender, "device", None)))
+        update = self._update(sender, timeout)
+        lease = self._pool.lease(bucket_device(stream, getattr(sender, "device", None)))
         try:
             update.begin(plan, version)
             buffers = Buffers(getattr(sender, "allocate", None) or lease.allocate, 2, update.wait)
@@ -185,13 +199,16 @@ class Export:
     def verify(self) -> Verification:
         """Decode the export, and compare it with the output of the trainer's own quantizers."""
         stream = self._checked()
-        buckets = self._buckets(stream, DEFAULT_BUCKET_SIZE, _device(stream, None))
+        buckets = self._buckets(stream, DEFAULT_BUCKET_SIZE, bucket_device(stream, None))
         return verify(stream.runs(DEFAULT_BUCKET_SIZE), buckets)
 
     def _buckets(self, stream: Stream, bucket_size: int, device: torch.device) -> Iterator[Bucket]:
         lease = self._pool.lease(device)
         yield from stream.buckets(bucket_size, Buffers(lease.allocate))
         lease.release()
+
+    def _update(self, sender: Sender, timeout: float) -> Update:
+        return Update(sender, timeout)
 
     def _current(self) -> Stream:
         if self._stream.program.source.changed():
@@ -204,7 +221,7 @@ class Export:
         return stream
 
 
-def _device(stream: Stream, asked: torch.device | str | None) -> torch.device:
+def bucket_device(stream: Stream, asked: torch.device | str | None) -> torch.device:
     if asked is None:
         return stream.program.source.device()
     try:
@@ -213,13 +230,17 @@ def _device(stream: Stream, asked: torch.device | str | None) -> torch.device:
         raise InputError(f"Buckets cannot be put on the device {asked!r}: {error}") from None
 
 
-def _check_send_arguments(sender: object, timeout: object, version: object) -> None:
+def _check_timeout(timeout: object) -> None:
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise InputError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
+
+
+def check_send_arguments(sender: object, timeout: object, version: object) -> None:
     if not isinstance(sender, Sender):
         raise InputError(
             f"send needs a Sender, with begin, send, commit and abort, not {sender!r:.100}."
             " Make one with qexport.connect, qexport.LocalEngine or qexport.Receiver."
         )
-    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise InputError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
+    _check_timeout(timeout)
     if version is not None and (type(version) is not int or version < 0):
         raise InputError(f"version must be a whole number from 0 up, not {version!r}.")

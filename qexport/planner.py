@@ -106,7 +106,8 @@ def _job(weight: Weight, group: int, packing: Packing) -> Job:
         return Job(weight, (spec(field),), "scale", (field,), number)
     role: Any = weight.kind if weight.kind in ATTRIBUTE_ROLES else "values"
     name, dtype = weight.name, dtype_name(weight.dtype)
-    return Job(weight, (TensorSpec(name, weight.shape, dtype, weight.origin, name, group, role),))
+    shape = weight.shape if weight.wire_shape is None else weight.wire_shape
+    return Job(weight, (TensorSpec(name, shape, dtype, weight.origin, name, group, role),))
 
 
 def _reason(weight: Weight, layout: str) -> str:

@@ -10,10 +10,10 @@ from qexport.sources.base import Weight
 
 def check(program: Program) -> None:
     program.source.require_storage()
-    _check_shared_scales(program)
+    check_shared_scales(program)
 
 
-def _check_shared_scales(program: Program) -> None:
+def check_shared_scales(program: Program) -> None:
     """One wait for the device, however many layers there are."""
     groups = [[weight for weight in group if weight.parts] for group in program.shared_scales]
     weights = [weight for group in groups for weight in group]

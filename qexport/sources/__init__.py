@@ -11,11 +11,16 @@ from qexport.sources.base import Request, Source
 def read_source(model: Any, request: Request) -> Source:
     from transformers import PreTrainedModel
 
+    from qexport.sources.megatron.chunks import is_megatron
     from qexport.sources.transformers import source
     from qexport.sources.wrappers import unwrap
 
     if isinstance(model, nn.Module) and isinstance(unwrap(model), PreTrainedModel):
         return source.read(model, request)
+    if is_megatron(model):
+        from qexport.sources.megatron.source import read
+
+        return read(model, request)
     raise InputError(
         f"qexport exports Transformers and Megatron-Core models, not a {type(model).__name__}."
         " If it wraps one, pass the model inside."

@@ -40,12 +40,14 @@ class Part:
     Attributes:
         read: The values that the forward pass uses, by the trainer's own quantizer. Detached.
         unquantized: Present when the weight has a scheme.
+        needs: The keys in `Sharding.gathers` of what must be gathered before it is read.
     """
 
     start: tuple[int, ...]
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
     unquantized: Unquantized | None = None
+    needs: tuple[str, ...] = ()
 
 
 Kind = Literal["parameter", "buffer", "attr", "baked"]
@@ -62,6 +64,7 @@ class Weight:
         kind: `attr` and `baked` are as in `qexport.layouts.base.Role`.
         scheme: Set where qexport's formats give exactly what the trainer's quantizer gives.
         obstacle: Set where the weight is quantized and cannot be packed: the cause and the remedy.
+        wire_shape: The shape that it is sent in, if its parts are boxes of another view of it.
     """
 
     name: str
@@ -72,6 +75,7 @@ class Weight:
     kind: Kind = "parameter"
     scheme: Scheme | None = None
     obstacle: str | None = None
+    wire_shape: tuple[int, ...] | None = None
 
     @property
     def quantized(self) -> bool:
@@ -91,6 +95,48 @@ class Request:
     hf_config: Any = None
 
 
+@dataclass(slots=True)
+class Gather:
+    """A tensor that some part needs whole, and the box of it that this rank has in `local`.
+
+    Attributes:
+        value: The whole tensor, only while those parts are read.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    start: tuple[int, ...]
+    held: tuple[int, ...]
+    local: Callable[[], Tensor]
+    value: Tensor | None = None
+
+
+@dataclass(slots=True)
+class Peaks:
+    """Dynamic ranges that span ranks. Before each pass, `value` becomes the largest `measure`."""
+
+    size: int
+    measure: Callable[[], Tensor]
+    value: Tensor | None = None
+
+
+@dataclass
+class Sharding:
+    """What it takes to join a source with those of other ranks.
+
+    Attributes:
+        order: Each weight's place in the whole model. Ties keep their order.
+        claims: Statements that every rank which makes one must agree on.
+        complete: Checks and finishes the source once it lists every rank's weights.
+    """
+
+    order: dict[str, int] = field(default_factory=dict)
+    claims: dict[str, str] = field(default_factory=dict)
+    complete: Callable[["Source"], "Source"] = lambda source: source
+    gathers: dict[str, Gather] = field(default_factory=dict)
+    peaks: dict[str, Peaks] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Source:
     """A whole model.
@@ -103,6 +149,7 @@ class Source:
         companions: Finds the files that go beside a saved export's weights.
         changed: Whether the model's structure or a quantizer's settings are no longer these.
         require_storage: Raises if the trainer has freed a weight.
+        sharding: Set where other ranks may hold more of the model.
     """
 
     config: dict[str, Any]
@@ -116,6 +163,7 @@ class Source:
     skips: dict[str, str] = field(default_factory=dict)
     module_names: dict[str, str] = field(default_factory=dict)
     companions: Callable[[], dict[str, Path | bytes]] = dict
+    sharding: Sharding | None = None
 
 
 def whole(shape: tuple[int, ...], read: Callable[[], Tensor]) -> tuple[Part, ...]:

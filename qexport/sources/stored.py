@@ -79,6 +79,9 @@ class Stored:
             )
         return tensor
 
+    def require_storage(self) -> None:
+        self.tensor()
+
     def layer(self, expert: int = 0) -> Layer:
         """The tensor as the forward pass uses it; of a stack, one expert."""
         inputs = self.inputs.quantizer if self.inputs else None

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -59,8 +59,17 @@ def live_adapters(layer: Any, name: str) -> list[str]:
     return live
 
 
+class Factors(NamedTuple):
+    """Takes the place of a LoRA layer whose A and B are sharded, and reads them whole."""
+
+    scaling: dict[str, float]
+    read: Callable[[str], tuple[Tensor, Tensor]]
+
+
 def lora_factors(layer: Any, adapter: str) -> tuple[Tensor, Tensor]:
     """A and B, detached."""
+    if isinstance(layer, Factors):
+        return layer.read(adapter)
     if adapter in layer.lora_embedding_A:
         return layer.lora_embedding_A[adapter].detach(), layer.lora_embedding_B[adapter].detach()
     return layer.lora_A[adapter].weight.detach(), layer.lora_B[adapter].weight.detach()

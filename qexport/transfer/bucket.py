@@ -63,11 +63,16 @@ class Frame:
                 tails.append((offset + nbytes) // ALIGNMENT)
         self._tails = torch.tensor(tails, dtype=torch.int64, device="cpu")
 
+    def zero_gaps(self, buffer: Tensor) -> None:
+        """Before the tensors are written: this clears the end of each too."""
+        if len(self._tails):
+            data = buffer[: self.nbytes]
+            data.view(-1, ALIGNMENT).index_fill_(0, self._tails.to(data.device), 0)
+
     def open(self, buffer: Tensor) -> list[Tensor]:
         """Zero the gaps in `buffer`, and give the view to write each tensor to."""
+        self.zero_gaps(buffer)
         data = buffer[: self.nbytes]
-        if len(self._tails):
-            data.view(-1, ALIGNMENT).index_fill_(0, self._tails.to(data.device), 0)
         typed = {dtype: data.view(dtype) for dtype in {place[0] for place in self._places}}
         base = {dtype: view.storage_offset() for dtype, view in typed.items()}
         return [

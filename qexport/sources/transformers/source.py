@@ -1,6 +1,7 @@
 """Reads a Transformers model as a `Source`."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -8,15 +9,18 @@ from torch import Tensor, nn
 
 from qexport.errors import UnsupportedError
 from qexport.plan import Activation
+from qexport.sources import cuts, quantizers
 from qexport.sources import layer as layers
-from qexport.sources import quantizers
 from qexport.sources.base import Kind, Request, Source, Weight, whole
 from qexport.sources.companions import companions
 from qexport.sources.layer import USE_FOLDED, Layer
 from qexport.sources.stored import Site, Stored, join, stamp, walk
-from qexport.sources.transformers import config
+from qexport.sources.transformers import config, sharded
 from qexport.sources.transformers.names import Piece, module_renames, pieces
+from qexport.sources.transformers.sharded import Sharded
 from qexport.sources.wrappers import unwrap
+
+_NOT_LINEAR = f"engines pack linear layers only. {USE_FOLDED}, or leave it unquantized"
 
 
 def read(wrapped: nn.Module, request: Request) -> Source:
@@ -26,23 +30,28 @@ def read(wrapped: nn.Module, request: Request) -> Source:
             "The model was loaded from a quantized checkpoint, so it has no full-precision"
             " weights to export. Load it dequantized."
         )
-    items = list(walk(model))
+    items, sharding = sharded.attach(wrapped, list(walk(model)))
     stored = [item for item in items if isinstance(item, Stored)]
     dtype, dtype_of = config.wire_dtypes(model, stored, request.dtype)
     found = pieces(model, stored)
     renames = module_renames(found)
     ties, untied = _ties(model, stored, request.absorb)
-    by_source: dict[Stored, list[Piece]] = {each: [] for each in stored}
+    by_source: dict[Stored | Site, list[Any]] = {each: [] for each in stored}
     for piece in found:
         by_source[piece.sources[0]].append(piece)
 
     reader = _Reader(model, request.absorb)
-    for item in items:
-        if isinstance(item, Site):
-            reader.add_activation(item, join(renames.get(item.module, item.module), item.attr))
-        elif item.name not in ties:
-            for piece in by_source[item]:
-                reader.add(piece, dtype_of(item))
+    # Ranks that hold other experts list other weights, so each step gets a number.
+    steps = [it for item in items for it in by_source.get(item, [item]) if item.name not in ties]
+    for number, step in enumerate(steps):
+        before = len(reader.weights)
+        if isinstance(step, Site):
+            reader.add_activation(step, join(renames.get(step.module, step.module), step.attr))
+        else:
+            reader.add(step, dtype_of(step.sources[0]))
+        sharding.order |= {weight.name: number for weight in reader.weights[before:]}
+    names = [step.name for step in steps if isinstance(step, Piece)]
+    sharding.complete = functools.partial(sharded.require_all, names)
 
     def saved_name(name: str) -> str:
         module, _, leaf = name.rpartition(".")
@@ -50,7 +59,7 @@ def read(wrapped: nn.Module, request: Request) -> Source:
 
     def require_storage() -> None:
         for each in stored:
-            each.tensor()
+            each.require_storage()
 
     marks = stamp(wrapped)
     return Source(
@@ -62,9 +71,10 @@ def read(wrapped: nn.Module, request: Request) -> Source:
         require_storage=require_storage,
         activations=reader.activations,
         aliases={saved_name(name): saved_name(target) for name, target in ties.items()},
-        skips=_extra_states(stored),
+        skips=_extra_states(stored) | reader.skips,
         module_names={saved: own for own, saved in renames.items()},
         companions=lambda: companions(model.config, getattr(model, "generation_config", None)),
+        sharding=sharding if any(isinstance(each, Sharded) for each in stored) else None,
     )
 
 
@@ -74,11 +84,16 @@ class _Reader:
     def __init__(self, model: Any, absorb: bool) -> None:
         self.weights: list[Weight] = []
         self.activations: dict[str, Activation] = {}
+        self.skips: dict[str, str] = {}
         self._model, self._absorb = model, absorb
 
     def add(self, piece: Piece, dtype: torch.dtype) -> None:
         source, span = piece.sources[0], piece.span
         one_layer = span is not None and source.stacked == (span.expert is not None)
+        if isinstance(source, Sharded) and span is not None and source.shape:
+            if one_layer or not _differs(source, self._absorb):
+                self._add_shard(piece, source, dtype)
+                return
         if span is not None and one_layer and source.shape:
             expert = span.expert or 0
             layer = source.layer(expert)
@@ -87,7 +102,8 @@ class _Reader:
                 rows = None if piece.shape == layer.shape else (span.first, span.last)
                 self._add_attributes(piece, source.weights[expert], layer, rows)
         else:
-            self.weights.append(self._rearranged(piece, dtype))
+            needs = sharded.needs_of_whole(piece)
+            self.weights.append(sharded.gathered(self._rearranged(piece, dtype), needs))
             for each in piece.sources:
                 for site, layer in zip(each.weights, each.layers(), strict=False):
                     self._add_attributes(piece, site, layer, None)
@@ -95,15 +111,44 @@ class _Reader:
             if each.inputs is not None:
                 self.add_activation(each.inputs, piece.quantizer_name(each.inputs), each.is_linear)
 
-    def add_activation(self, site: Site, name: str, before_weight: bool = False) -> None:
+    def add_activation(
+        self,
+        site: Site,
+        name: str,
+        before_weight: bool = False,
+        width: int = 0,
+        columns: tuple[int, int] = (0, 0),
+    ) -> None:
+        """`width` and `columns` are as in `qexport.sources.cuts.cut_activation`."""
         if not quantizers.changes_values(site.quantizer):
             return
         if self._absorb:
             layers.require_absorbable(site.quantizer, site.name, before_weight)
-        activation, attributes = layers.activation_attributes(site.quantizer, name, site.name)
+        activation, attributes = cuts.cut_activation(
+            site.quantizer, name, site.name, width, columns
+        )
         self.weights += attributes
         if activation is not None:
             self.activations[name] = activation
+
+    def _add_shard(self, piece: Piece, source: Sharded, dtype: torch.dtype) -> None:
+        """Rows of a layer that other ranks hold some of."""
+        if (rows := sharded.rows_in_unit(piece, source)) is None:
+            return
+        expert, layer, cut = rows
+        weight = cuts.cut_weight(layer, cut, piece.name, dtype, self._absorb, _kind(source))
+        if weight.scheme is not None and not _packable(piece):
+            weight = dataclasses.replace(weight, obstacle=_NOT_LINEAR)
+        self.weights.append(sharded.own_parts(weight, source, rows, self._absorb))
+        if layer.weight_quantizer is not None:
+            name = piece.quantizer_name(source.weights[expert or 0])
+            attributes, skips = cuts.cut_attributes(layer, cut, name)
+            self.weights += attributes
+            self.skips |= skips
+        if source.inputs is not None:
+            seen = (layer.shape[-1], (cut.offset[-1], cut.shape[-1])) if source.is_linear else ()
+            name = piece.quantizer_name(source.inputs)
+            self.add_activation(source.inputs, name, source.is_linear, *seen)
 
     def _add_attributes(
         self, piece: Piece, site: Site, layer: Layer, rows: tuple[int, int] | None
@@ -121,10 +166,8 @@ class _Reader:
             layer, piece.span.first, piece.span.last, self._absorb
         )
         source = piece.sources[0]
-        if scheme is not None and (
-            isinstance(source.module, nn.Embedding) or not piece.name.endswith(".weight")
-        ):
-            obstacle = f"engines pack linear layers only. {USE_FOLDED}, or leave it unquantized"
+        if scheme is not None and not _packable(piece):
+            obstacle = _NOT_LINEAR
         return Weight(
             piece.name, layer.origin, piece.shape, dtype, (part,), _kind(source), scheme, obstacle
         )
@@ -163,6 +206,10 @@ class _Reader:
     def _values(self, source: Stored) -> Tensor:
         values = [layer.values(self._absorb) for layer in source.layers()]
         return torch.stack(values) if source.stacked else values[0]
+
+
+def _packable(piece: Piece) -> bool:
+    return piece.name.endswith(".weight") and not isinstance(piece.sources[0].module, nn.Embedding)
 
 
 def _kind(stored: Stored) -> Kind:

@@ -1,0 +1,92 @@
+"""Ranges that span ranks: dynamic ones are measured together, and stored ones must be equal."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qexport.errors import UnsupportedError
+from qexport.layouts import FOLDED
+from qexport.planner import Program
+from qexport.sharded.assemble import Atlas
+from qexport.sharded.team import Call
+from qexport.sources.base import Part, Weight
+
+_NOT_HELD = torch.iinfo(torch.int64).min
+
+
+@torch.no_grad()
+def measure_together(call: Call, program: Program, atlas: Atlas) -> None:
+    """One reduction for the whole model."""
+    if not atlas.peaks:
+        return
+    assert program.source.sharding is not None
+    mine, sizes = program.source.sharding.peaks, list(atlas.peaks.values())
+    found = torch.zeros(sum(sizes), dtype=torch.float32, device=call.team.device)
+    for key, place in zip(atlas.peaks, found.split(sizes), strict=True):
+        if key in mine:
+            place.copy_(mine[key].measure())
+    found = call.maximum("the dynamic ranges", found)
+    for key, place in zip(atlas.peaks, found.split(sizes), strict=True):
+        if key in mine:
+            mine[key].value = place
+
+
+class SharedRanges:
+    """The attributes that several ranks hold, and of which the engine gets one."""
+
+    def __init__(self, program: Program, atlas: Atlas) -> None:
+        sent = {job.weight.name for job in program.jobs}
+        packed = program.plan.layout != FOLDED
+        self._boxes: list[tuple[Weight, list[int]]] = []
+        self._mine: list[tuple[int, Part]] = []
+        for weight in program.source.weights:
+            applied = weight.kind == "attr" and weight.name in sent
+            if not applied and not (weight.kind == "baked" and packed and _spans(weight)):
+                continue
+            parts = {(part.start, part.shape): part for part in weight.parts}
+            for box, holding in atlas.weights[weight.name].items():
+                if len(holding.ranks) > 1:
+                    self._mine += [(len(self._boxes), parts[box])] if box in parts else []
+                    self._boxes.append((weight, holding.ranks))
+
+    @torch.no_grad()
+    def require_equal(self, call: Call) -> None:
+        """One reduction and one wait for the device, however many there are."""
+        if not self._boxes:
+            return
+        device = call.team.device
+        marks = torch.full((2, len(self._boxes)), _NOT_HELD, dtype=torch.int64, device=device)
+        if self._mine:
+            sums = checksums([part.read().to(device, torch.float32) for _, part in self._mine])
+            marks[:, [index for index, _ in self._mine]] = torch.stack([sums, ~sums])
+        largest, inverted = call.maximum("the check of shared ranges", marks)
+        differing = (largest != ~inverted).nonzero().flatten().tolist()
+        if not differing:
+            return
+        weight, ranks = self._boxes[differing[0]]
+        way_out = f'layout="{FOLDED}"' + (" and keep_attrs=False" if weight.kind == "attr" else "")
+        raise UnsupportedError(
+            f"{weight.name} differs between {call.team.name(ranks)}, and the engine has one for"
+            " them all. Call qexport.recalibrate(model)"
+            f"{' with calibration data' if weight.kind == 'attr' else ''}, which makes them equal,"
+            f" or export with {way_out}."
+        )
+
+
+def checksums(tensors: Sequence[Tensor]) -> Tensor:
+    """int64 [len(tensors)]: each tensor's bits, weighted by position. All are fp32 or all uint8."""
+    sums = []
+    for _, alike in itertools.groupby(tensors, lambda tensor: tensor.numel()):
+        rows = torch.stack([tensor.reshape(-1) for tensor in alike])
+        words = rows.view(torch.int32) if rows.is_floating_point() else rows
+        weights = torch.arange(1, 2 * words.shape[1], 2, device=rows.device)
+        sums.append((words * weights).sum(dim=1))
+    return torch.cat(sums)
+
+
+def _spans(attribute: Weight) -> bool:
+    """A range for each group of a row belongs to one shard, and there are too many to compare."""
+    shape = attribute.wire_shape or attribute.shape
+    return not (len(shape) == 2 and shape != attribute.shape)

@@ -1,0 +1,133 @@
+"""Which box of a DTensor this rank holds, and which box the forward pass's quantizer sees.
+
+FSDP2 gathers its shards before the forward pass, so a quantizer sees across them. It never sees
+across tensor or expert parallelism. What it sees is called the *unit*.
+"""
+
+import functools
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from qexport.errors import UnsupportedError
+from qexport.sources.cuts import Run
+
+Box = tuple[tuple[int, ...], tuple[int, ...]]
+"""A start and a shape."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """Attributes:
+    runs: For each axis, where the unit's indices lie in the whole tensor.
+    held: The box of the unit that is on this rank. It may be empty.
+    dtype: The dtype that the forward pass gets.
+    """
+
+    name: str
+    slots: dict[str, Any]
+    attr: str
+    fsdp: Any
+    runs: tuple[tuple[Run, ...], ...]
+    held: Box
+    dtype: torch.dtype
+
+    @property
+    def unit(self) -> tuple[int, ...]:
+        return tuple(sum(run.length for run in runs) for runs in self.runs)
+
+    def local(self) -> Tensor:
+        """The storage as it is now. FSDP2 may have left a gathered copy in the module instead."""
+        tensor = self.slots[self.attr] if self.fsdp is None else self.fsdp.sharded_param
+        tensor = getattr(tensor, "_local_tensor", tensor).detach()
+        if tensor.is_meta or (not tensor.untyped_storage().nbytes() and tensor.numel()):
+            raise UnsupportedError(
+                f"{self.name} has no storage: the trainer freed it, or it is on the meta device."
+                " Load the weights back, to the CPU or a GPU, before exporting."
+            )
+        return tensor
+
+
+class Shards:
+    """Finds the shards of one model's tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._managed: dict[tuple[int, str], tuple[Any, torch.dtype | None]] = {}
+        self._dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+        fsdp: Any = sys.modules.get("torch.distributed.fsdp")
+        for module in model.modules() if fsdp is not None else ():
+            if isinstance(module, fsdp.FullyShardedDataParallel):
+                raise UnsupportedError(
+                    "The model is wrapped in FullyShardedDataParallel, which flattens its weights."
+                    " Shard it with FSDP2's fully_shard."
+                )
+            if isinstance(module, fsdp.FSDPModule):
+                for group in module._get_fsdp_state()._fsdp_param_groups:
+                    for parameter in group.fsdp_params:
+                        self._add(parameter, group.mp_policy.param_dtype)
+
+    def _add(self, parameter: Any, dtype: torch.dtype | None) -> None:
+        info = parameter._module_info
+        owners = [(info.module, info.param_name)]
+        owners += zip(info.shared_modules, info.shared_param_names, strict=True)
+        self._managed |= {(id(module), attr): (parameter, dtype) for module, attr in owners}
+
+    def is_sharded(self, module: Any, slots: dict[str, Any], attr: str) -> bool:
+        return (id(module), attr) in self._managed or isinstance(slots[attr], self._dtensor)
+
+    def of(self, name: str, module: Any, slots: dict[str, Any], attr: str) -> Shard:
+        """A plain tensor is a shard that holds everything."""
+        fsdp, dtype = self._managed.get((id(module), attr), (None, None))
+        tensor = slots[attr] if fsdp is None else fsdp.sharded_param
+        spec = getattr(tensor, "_spec", None) if fsdp is None else fsdp._unsharded_dtensor_spec
+        runs = _unit_runs(name, tuple(tensor.shape), spec)
+        start, shape = [0] * len(runs), [sum(run.length for run in each) for each in runs]
+        if fsdp is not None and hasattr(fsdp.mesh_info, "shard_mesh_size"):
+            axis, mesh = fsdp.fsdp_placement.dim, fsdp.mesh_info
+            start[axis], stop = _chunk(shape[axis], mesh.shard_mesh_size, mesh.shard_mesh_rank)
+            shape[axis] = stop - start[axis]
+        local = getattr(tensor, "_local_tensor", tensor)
+        if list(local.shape) != shape and (local.numel() or 0 not in shape):
+            raise UnsupportedError(
+                f"{name} holds {list(local.shape)} on this rank, where its placements give {shape}."
+                " Shard it with fully_shard, parallelize_module or distribute_tensor."
+            )
+        dtype = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
+        return Shard(name, slots, attr, fsdp, runs, (tuple(start), tuple(shape)), dtype)
+
+
+def _unit_runs(name: str, shape: tuple[int, ...], spec: Any) -> tuple[tuple[Run, ...], ...]:
+    steps: list[list[tuple[int, int, int]]] = [[] for _ in shape]
+    for dim, placement in enumerate(spec.placements if spec is not None else ()):
+        if placement.is_partial():
+            raise UnsupportedError(f"{name} is a partial sum across ranks. Redistribute it first.")
+        if not placement.is_replicate():
+            packed = int(getattr(placement, "split_factor", 1))
+            steps[placement.dim].append(
+                (packed, spec.mesh.size(dim), spec.mesh.get_local_rank(dim))
+            )
+    return tuple(_runs(size, tuple(each)) for size, each in zip(shape, steps, strict=True))
+
+
+@functools.lru_cache(maxsize=256)
+def _runs(size: int, steps: tuple[tuple[int, int, int], ...]) -> tuple[Run, ...]:
+    """Each step divides the axis into `packed` pieces, and keeps this rank's share of each."""
+    indices = np.arange(size)
+    for packed, ranks, rank in steps:
+        pieces = [indices[slice(*_chunk(len(indices), packed, i))] for i in range(packed)]
+        indices = np.concatenate([it[slice(*_chunk(len(it), ranks, rank))] for it in pieces])
+    edges = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1).tolist(), len(indices)]
+    pairs = zip(edges, edges[1:], strict=False)
+    return tuple(
+        Run(first, int(indices[first]), end - first) for first, end in pairs if end > first
+    )
+
+
+def _chunk(size: int, count: int, index: int) -> tuple[int, int]:
+    """As `torch.chunk` divides: the last chunks may be short or empty."""
+    step = -(-size // count)
+    return min(size, index * step), min(size, (index + 1) * step)

@@ -1,0 +1,223 @@
+"""The parts that this rank holds of a Transformers model's DTensors.
+
+A rank encodes its own shard wherever qexport's formats can. What only the trainer's quantizer can
+compute, on the unit as a whole, is marked to be gathered first.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from qexport.errors import InputError, UnsupportedError
+from qexport.sources import cuts, wrappers
+from qexport.sources.base import Gather, Sharding, Source, Weight
+from qexport.sources.cuts import Cut, Run
+from qexport.sources.dtensors import Shard, Shards
+from qexport.sources.fragments import Held, local_parts
+from qexport.sources.layer import Layer
+from qexport.sources.stored import Site, Stored
+from qexport.sources.transformers.names import Piece
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Sharded(Stored):
+    """A stored tensor whose layers are those of its unit. Experts count from the unit's first.
+
+    Attributes:
+        factors: LoRA's A and B, for each adapter.
+    """
+
+    shard: Shard
+    factors: dict[str, tuple[Shard, Shard]]
+    sharding: Sharding
+
+    def require_storage(self) -> None:
+        self.shard.local()
+
+    def tensor(self) -> Tensor:
+        tensor = _whole(self.sharding, self.shard, None)
+        return tensor.to(self.dtype) if self.factors else tensor
+
+    def layer(self, expert: int = 0) -> Layer:
+        layer = Stored.layer(self, expert)
+        if not self.stacked:
+            return dataclasses.replace(layer, shape=self.shard.unit)
+        master = functools.partial(_whole, self.sharding, self.shard, expert)
+        return dataclasses.replace(layer, shape=self.shard.unit[1:], master=master)
+
+    def needs(self, expert: int | None) -> tuple[str, ...]:
+        """Ask for the unit, or one expert of it, to be gathered whenever its layer is read."""
+        if not self.factors and held(self.shard, expert).box[1] == _unit(self.shard, expert):
+            return ()
+        wanted = [
+            (self.shard, expert),
+            *((it, None) for two in self.factors.values() for it in two),
+        ]
+        for shard, index in wanted:
+            box, local = held(shard, index)
+            gather = Gather(_unit(shard, index), shard.dtype, *box, local)
+            self.sharding.gathers.setdefault(_key(shard, index), gather)
+        return tuple(_key(*each) for each in wanted)
+
+
+def attach(model: nn.Module, items: list[Stored | Site]) -> tuple[list[Stored | Site], Sharding]:
+    """`items`, with each tensor that is sharded, or whose adapters are, made `Sharded`."""
+    shards, sharding = Shards(model), Sharding()
+    found: list[Stored | Site] = []
+    for item in items:
+        if isinstance(item, Stored):
+            factors = {name: list(_factor_slots(item.adapter, name)) for name in item.adapters}
+            own = (item.module, item.slots, item.attr)
+            if any(shards.is_sharded(*it) for it in (own, *sum(factors.values(), []))):
+                item = _sharded(item, shards, sharding, factors)
+        found.append(item)
+    return found, sharding
+
+
+def held(shard: Shard, expert: int | None) -> Held:
+    """What this rank has of the unit, or of one expert of it."""
+    start, shape = shard.held
+    if expert is None:
+        return Held(shard.held, shard.local)
+    if not start[0] <= expert < start[0] + shape[0]:
+        return Held((start[1:], (0, *shape[2:])), shard.local)
+    return Held((start[1:], shape[1:]), lambda: shard.local()[expert - start[0]])
+
+
+class Rows(NamedTuple):
+    """A piece that is rows of one layer, as far as this rank's unit has it."""
+
+    expert: int | None
+    layer: Layer
+    cut: Cut
+
+
+def rows_in_unit(piece: Piece, source: Sharded) -> Rows | None:
+    assert piece.span is not None
+    (expert, first, last), runs = piece.span, source.shard.runs
+    if expert is not None:
+        within = (a + expert - b for a, b, n in runs[0] if b <= expert < b + n)
+        if (expert := next(within, None)) is None:
+            return None
+        runs = runs[1:]
+    if any(len(each) > 1 for each in runs[1:]):
+        raise UnsupportedError(
+            f"{source.name} is sharded in interleaved columns, which qexport cannot place. Shard"
+            " it by rows, or in one run of columns for each rank."
+        )
+    spans = [(a - b, max(b, first), min(b + n, last)) for a, b, n in runs[0]]
+    rows = tuple(
+        Run(low + shift, low - first, high - low) for shift, low, high in spans if low < high
+    )
+    if not rows or not all(runs):
+        return None
+    unit = _unit(source.shard, expert)
+    if source.stacked == (expert is not None):
+        layer = source.layer(expert or 0)
+    else:
+        master = functools.partial(_whole, source.sharding, source.shard, expert)
+        layer = Layer(source.name, unit, source.dtype, master)
+    offset, columns = tuple(each[0].whole for each in runs[1:]), 0
+    if len(unit) == 2:
+        columns = cuts.row_grain(runs[1], unit[1], piece.shape[1])
+    shared = (sum(run.length for run in rows) < last - first, unit[1:] != piece.shape[1:])
+    grain = (cuts.row_grain(rows, unit[0], last - first), columns)
+    return Rows(expert, layer, Cut(piece.shape, rows, offset, shared, grain))
+
+
+def own_parts(weight: Weight, source: Sharded, rows: Rows, absorb: bool) -> Weight:
+    """From a weight whose parts are the unit's, the one whose parts this rank can read."""
+    expert, layer, cut = rows
+    mine = held(source.shard, expert)
+    parts = None
+    if not source.factors:
+        key = _key(source.shard, expert)
+        parts = local_parts(weight, layer, cut, mine, absorb, source.sharding.peaks, key)
+    if parts is None:
+        return gathered(weight, source.needs(expert))
+    return dataclasses.replace(weight, parts=parts)
+
+
+def gathered(weight: Weight, needs: tuple[str, ...]) -> Weight:
+    parts = tuple(dataclasses.replace(part, needs=needs) for part in weight.parts)
+    return dataclasses.replace(weight, parts=parts)
+
+
+def needs_of_whole(piece: Piece) -> tuple[str, ...]:
+    """What to gather for a piece that is not rows of one layer."""
+    needs: list[str] = []
+    for source in piece.sources:
+        if not isinstance(source, Sharded):
+            continue
+        if source.shard.unit != source.shape:
+            raise UnsupportedError(
+                f"{source.name} is under tensor or expert parallelism, and the model's checkpoint"
+                " stores it stacked or rearranged. Shard it with FSDP2 alone."
+            )
+        for expert in range(source.shape[0]) if source.stacked else (None,):
+            needs += source.needs(expert)
+    return tuple(dict.fromkeys(needs))
+
+
+def require_all(names: list[str], source: Source) -> Source:
+    found = {weight.name for weight in source.weights}
+    if missing := next((name for name in names if name not in found), None):
+        raise InputError(f"No rank holds {missing}. Pass a `group` with all of the model's ranks.")
+    return source
+
+
+def _sharded(
+    stored: Stored, shards: Shards, sharding: Sharding, slots: dict[str, list[Any]]
+) -> Sharded:
+    shard = shards.of(stored.name, stored.module, stored.slots, stored.attr)
+    factors = {
+        name: (shards.of(f"{stored.name}.{name}.A", *a), shards.of(f"{stored.name}.{name}.B", *b))
+        for name, (a, b) in slots.items()
+    }
+    fields = {field.name: getattr(stored, field.name) for field in dataclasses.fields(stored)}
+    fields["dtype"] = shard.dtype
+    if factors:
+        if shard.unit != stored.shape:
+            raise UnsupportedError(
+                f"{stored.name} has LoRA under tensor parallelism. Shard it with FSDP2 alone."
+            )
+
+        def read(name: str) -> tuple[Tensor, Tensor]:
+            a, b = (_whole(sharding, each, None).to(each.dtype) for each in factors[name])
+            return a, b
+
+        fields["adapter"] = wrappers.Factors(stored.adapter.scaling, read)
+    return Sharded(**fields, shard=shard, factors=factors, sharding=sharding)
+
+
+def _factor_slots(adapter: Any, name: str) -> Iterator[tuple[Any, dict[str, Any], str]]:
+    if name in adapter.lora_embedding_A:
+        for table in (adapter.lora_embedding_A, adapter.lora_embedding_B):
+            yield table, table._parameters, name
+    else:
+        for linear in (adapter.lora_A[name], adapter.lora_B[name]):
+            yield linear, linear._parameters, "weight"
+
+
+def _unit(shard: Shard, expert: int | None) -> tuple[int, ...]:
+    return shard.unit if expert is None else shard.unit[1:]
+
+
+def _key(shard: Shard, expert: int | None) -> str:
+    """The same on the ranks that hold shards of one unit, and on no others."""
+    corner = [runs[0].whole if runs else 0 for runs in shard.runs]
+    return f"{shard.name}{'' if expert is None else [expert]} at {corner}"
+
+
+def _whole(sharding: Sharding, shard: Shard, expert: int | None) -> Tensor:
+    gather = sharding.gathers.get(_key(shard, expert))
+    if gather is not None and gather.value is not None:
+        return gather.value
+    (_, shape), local = held(shard, expert)
+    assert math.prod(shape) == math.prod(_unit(shard, expert)), f"{shard.name} was not gathered"
+    return local()

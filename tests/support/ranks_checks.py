@@ -1,0 +1,103 @@
+"""Comparisons that the tests of sharded exports share."""
+
+import copy
+
+import modelopt.torch.quantization as mtq
+import torch
+
+import qexport
+from tests.support.models import tokens
+
+LAYOUTS = {
+    "fp8": ("modelopt", "fp8", "compressed-tensors"),
+    "fp8_channel": ("compressed-tensors", "modelopt"),
+    "fp8_block": ("fp8", "modelopt"),
+    "int4_w4a16": ("compressed-tensors",),
+    "nvfp4": ("modelopt", "compressed-tensors"),
+    "mxfp4": ("compressed-tensors",),
+}
+"""The packed layouts to try for each recipe."""
+
+
+def weight_only(**settings):
+    """An `mtq` config for the weights of the attention and the MLPs."""
+    rules = [{"quantizer_name": "*", "enable": False}]
+    rules.append({"quantizer_name": "*weight_quantizer*", "cfg": settings.pop("stages", settings)})
+    rules += [
+        {"quantizer_name": f"*{name}*", "enable": False}
+        for name in ("lm_head", "output_layer", "embed")
+    ]
+    return {"quant_cfg": rules, "algorithm": "max"}
+
+
+def with_recipe(model, recipe, loop=None):
+    """Quantize, and pin the ranges of activations: two trainers' forward passes round differently."""
+    if isinstance(recipe, str):
+        qexport.quantize(model, recipe, calibration=loop or [tokens()])
+    else:
+        for chunk in model if isinstance(model, list) else [model]:
+            mtq.quantize(chunk, copy.deepcopy(recipe))
+    for chunk in model if isinstance(model, list) else [model]:
+        for name, buffer in chunk.named_buffers():
+            if name.endswith("input_quantizer._amax"):
+                buffer.fill_(3 + ("down_proj" in name or "linear_fc2" in name))
+    return model
+
+
+def exports(model, layouts=(), **options):
+    """The tensors and the config, folded and in each packed layout."""
+    found = {}
+    for layout in ("folded", *layouts):
+        export = qexport.export_for_rollout(model, layout=layout, **options)
+        found[layout] = dict(export), export.config
+    return found
+
+
+def raw(tensor):
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8)
+
+
+def assert_same_tensors(found, expected):
+    assert list(found) == list(expected), set(found) ^ set(expected) or "another order"
+    for name, tensor in expected.items():
+        assert found[name].dtype == tensor.dtype, name
+        # ModelOpt stores the range of a lone block without axes.
+        assert found[name].shape == tensor.shape or tensor.numel() == 1, name
+        assert torch.equal(raw(found[name]), raw(tensor)), name
+
+
+def assert_same_exports(model, expected, **options):
+    """`expected` is what `exports` gave in one process."""
+    for layout, (tensors, config) in expected.items():
+        export = qexport.export_for_rollout(model, layout=layout, **options)
+        assert_same_tensors(dict(export), tensors)
+        assert export.config == config
+        report = export.verify()
+        assert report.ok, str(report)
+
+
+class Recorder:
+    """A sender that keeps what it gets. `hooks` run before a call: `begin`, `send 2`, `commit`."""
+
+    def __init__(self, **hooks):
+        self.hooks, self.calls, self.tensors, self.version = hooks, [], {}, None
+
+    def begin(self, plan, version):
+        self._called("begin")
+        self.tensors, self._coming, self._buckets = {}, version, 0
+
+    def send(self, bucket):
+        self._buckets += 1
+        self._called(f"send{self._buckets}")
+        self.tensors |= {name: view.clone() for name, view in bucket.tensors()}
+
+    def commit(self):
+        self._called("commit")
+        self.version = self._coming
+
+    def abort(self, error):
+        self._called("abort")
+
+    def _called(self, name):
+        self.calls.append(name)
+        self.hooks.pop(name, lambda: None)()
