@@ -56,7 +56,7 @@ def _samples(calibration: Any) -> _Samples:
     if not isinstance(calibration, Iterable):
         raise InputError(
             "calibration must be a .jsonl path, texts, tensors of token ids or a "
-            f"forward_loop(model), not a {type(calibration).__name__}."
+            f"forward_loop(model), not {type(calibration).__name__}."
         )
     rows = list(calibration) if isinstance(calibration, Iterator) else calibration
 

@@ -36,8 +36,8 @@ def undone_on_error(model: nn.Module) -> Iterator[None]:
             object.__setattr__(module, "__class__", kind)
             for key, value in state.items():
                 # Hook handles refer to the module's own dicts, so those are refilled.
-                if isinstance(value, dict) and type(now := vars(module).get(key)) is type(value):
-                    assert now is not None
+                now = vars(module).get(key)
+                if isinstance(value, dict) and isinstance(now, dict):
                     now.clear()
                     now.update(value)
                     state[key] = now

@@ -1,8 +1,9 @@
 """Quantizing a model for training, and refreshing its ranges."""
 
 import contextlib
-import logging
 import sys
+import traceback
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import modelopt.torch.quantization as mtq
@@ -10,18 +11,17 @@ import torch
 from modelopt.torch.opt import apply_mode
 from modelopt.torch.quantization.mode import QuantizeModeRegistry
 from modelopt.torch.quantization.model_calib import max_calibrate
+from modelopt.torch.quantization.utils import is_quantized_linear
 from torch import nn
 
 from qexport.errors import BadValueError, InputError, UnsupportedError
 from qexport.sources import quantizers
-from qexport.training import backend, ranges, rules
+from qexport.training import awq, backend, dataflow, ranges, rules
 from qexport.training.calibration import ForwardLoop, forward_loop
 from qexport.training.guards import evaluating, undone_on_error
 from qexport.training.quiet import quiet
-from qexport.training.ranges import Site
 from qexport.training.recipes import Recipe, load_recipe
-
-logger = logging.getLogger(__name__)
+from qexport.training.sites import Site, find_sites, is_adapter, weights
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,29 +45,53 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
     if loop is None and rules.needs_data(loaded):
         raise _no_data(loaded)
 
-    with undone_on_error(bare), evaluating(bare):
-        every = _insert(bare, loaded)
-        rules.check_runs(loaded, every, _device(bare))
-        if not loaded.searches_with_data and not (loaded.methods and _static_activations(every)):
-            loop = None
-        elif loop is None:
-            raise _no_data(loaded)
-        _calibrate(bare, loaded, loop)
+    with evaluating(bare), contextlib.ExitStack() as stack:
+        with undone_on_error(bare):
+            every = _insert(bare, loaded)
+            rules.check_runs(loaded, every, _device(bare))
+            if not loaded.searches_with_data and not (
+                loaded.methods and _static_activations(every)
+            ):
+                loop = None
+            elif loop is None:
+                raise _no_data(loaded)
+            folds = awq.folds(loaded, every)
+            calls = stack.enter_context(dataflow.first_call(bare)) if folds else []
+            _calibrate(bare, loaded, loop)
+        # From here on the weights may depend on the quantizers' scales, so those must stay.
+        if folds:
+            awq.fold_scales(bare, calls)
+        if folds or loaded.methods == ["max"]:
+            # Without a forward pass, ModelOpt measures the base weight of a LoRA layer.
+            ranges.store(ranges.measure_weights(bare, every))
+        if loop is not None:
+            ranges.fill_unreached(every)
+        ranges.share_fused(every)
     return model
 
 
 def quantize_on_meta(model: Model, recipe: Any) -> Model:
-    """Quantize a model that has no weights, to plan its export. Ranges are meta tensors."""
+    """Quantize a model that has no weights, to plan its export. Ranges are meta tensors.
+
+    AWQ scales that `quantize` tries to fold are taken to fold, since only data can tell.
+    """
     bare, loaded = _unquantized(model), load_recipe(recipe)
+    if "svdquant" in loaded.methods:
+        raise UnsupportedError(f"{loaded.name}: SVDQuant cannot be planned without the weights.")
     with undone_on_error(bare), evaluating(bare):
         every = _insert(bare, loaded)
-        if loaded.methods:
-            for _, weight, quantizer in ranges.weights(bare):
-                if quantizers.calibrates(quantizer):
-                    quantizers.set_placeholder_range(quantizer, weight)
-            dtype = next(bare.parameters()).dtype
-            for site in _static_activations(every):
-                site.quantizer.amax = torch.empty((), dtype=dtype, device="meta")
+        if not loaded.methods:
+            return model
+        scaled = loaded.scales_inputs and not awq.folds(loaded, every)
+        for layer, weight, quantizer in weights(bare):
+            if quantizers.calibrates(quantizer):
+                quantizers.set_placeholder_range(quantizer, weight)
+            if scaled and is_quantized_linear(layer):
+                scale = weight.new_empty(weight.shape[-1])
+                quantizers.set_attribute(layer.input_quantizer, quantizers.PRE_QUANT_SCALE, scale)
+        dtype = next(bare.parameters()).dtype
+        for site in _static_activations(every):
+            site.quantizer.amax = torch.empty((), dtype=dtype, device="meta")
     return model
 
 
@@ -78,15 +102,14 @@ def recalibrate(model: Model, *, calibration: Any = None, tokenizer: Any = None)
     fails, no range changes.
     """
     bare = _unwrap(model)
-    every = ranges.sites(bare)
+    every = find_sites(bare)
     if not every:
         raise InputError("The model has no enabled quantizer; call qexport.quantize() first.")
     loop = forward_loop(bare, calibration, tokenizer)
     measured = ranges.measure_weights(bare, every)
     if loop is not None and _static_activations(every):
         loop = _audible(loop)
-        # Weight quantizers keep their flags and stored ranges out of ModelOpt's pass.
-        with undone_on_error(bare), evaluating(bare), quiet(), _finite_activations():
+        with undone_on_error(bare), evaluating(bare), quiet(), _explained("recalibrate"):
             with quantizers.calibrating_afresh([site.quantizer for site in every]):
                 max_calibrate(bare, loop)
             ranges.fill_unreached(every)
@@ -98,36 +121,39 @@ def recalibrate(model: Model, *, calibration: Any = None, tokenizer: Any = None)
 def _insert(model: nn.Module, recipe: Recipe) -> list[Site]:
     """Convert the model's layers and set up their quantizers, which have no ranges yet."""
     config = {"quant_cfg": recipe.rules, "algorithm": recipe.algorithm}
+    if recipe.scales_inputs and any(map(is_adapter, model.modules())):
+        raise UnsupportedError(
+            f"{recipe.name}: ModelOpt would scale a LoRA layer's input and base weight but not its "
+            "adapter, which changes the model. Choose a recipe without scales, such as int4_w4a16."
+        )
     backend.register_backend()
     try:
         with quiet():
             apply_mode(model, [("quantize", config)], registry=QuantizeModeRegistry)
     except (ValueError, NotImplementedError) as error:
         raise UnsupportedError(f"{recipe.name}: ModelOpt cannot apply it: {error}") from error
-    for site in ranges.sites(model):
+    for site in find_sites(model):
         # A LoRA layer quantizes `W + BA`, and never the factors on their own.
         if {"lora_A", "lora_B"} & set(site.layer.split(".")):
             site.quantizer.disable()
-    every = ranges.sites(model)
+    every = find_sites(model)
     rules.check_matches(recipe, model, every)
     device = _device(model)
     for site in every:
-        if not site.slot.startswith("gdn_"):  # ModelOpt fuses these into kernels of its own
+        if not site.is_fused_away:
             backend.install(site.quantizer, device, is_weight=site.is_weight)
     return every
 
 
 def _calibrate(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> None:
-    loop = loop and _audible(loop)
-    with quiet(), _finite_activations():
-        mtq.calibrate(model, recipe.algorithm, loop)
-    every = ranges.sites(model)
-    if recipe.methods == ["max"]:
-        # Without a forward pass, ModelOpt measures a LoRA layer's base weight.
-        ranges.store(ranges.measure_weights(model, every))
-    if loop is not None:
-        ranges.fill_unreached(every)
-    ranges.share_fused(every)
+    loop = None if loop is None else _audible(loop)
+    try:
+        with quiet(), _explained(recipe.name):
+            mtq.calibrate(model, recipe.algorithm, loop)
+    except BaseException as error:
+        if recipe.searches_with_data and not isinstance(error, InputError):
+            error.add_note(f"{recipe.name} may have changed some weights; load the model afresh.")
+        raise
 
 
 def _static_activations(every: list[Site]) -> list[Site]:
@@ -153,16 +179,21 @@ def _audible(loop: ForwardLoop) -> ForwardLoop:
 
 
 @contextlib.contextmanager
-def _finite_activations() -> Any:
+def _explained(what: str) -> Iterator[None]:
+    """Turn ModelOpt's own refusals into qexport's errors. Others, the caller's too, pass."""
     try:
         yield
-    except AssertionError as error:
-        if "values in amax" not in str(error):
+    except (AssertionError, ValueError, RuntimeError, ImportError) as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        own = frame.f_globals.get("__name__", "").startswith("modelopt.")
+        if not own or isinstance(error, torch.OutOfMemoryError):
             raise
-        raise BadValueError(
-            "Calibration met NaN or infinity in a weight or an activation. Check the weights, "
-            "and use bf16 if the model overflows in fp16."
-        ) from error
+        if "values in amax" in str(error):
+            raise BadValueError(
+                "Calibration met NaN or infinity in a weight or an activation. Check the weights, "
+                "and use bf16 if the model overflows in fp16."
+            ) from error
+        raise UnsupportedError(f"{what}: ModelOpt cannot calibrate this model: {error}") from error
 
 
 def _device(model: nn.Module) -> torch.device:

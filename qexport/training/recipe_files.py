@@ -38,20 +38,20 @@ class Copy:
 
     Attributes:
         schema: What its `modelopt-schema` comment names.
-        keys: Its top-level keys.
+        content: Its top-level mapping, with imports unexpanded.
         values: The number of values in it once it is expanded.
         originals: The path behind each copy made for the recipe.
     """
 
     path: Path
     schema: str | None
-    keys: frozenset[Any]
+    content: dict[Any, Any]
     values: int
     originals: dict[Path, Path]
 
     def other_kind(self) -> str | None:
         """What the file is, if it is clearly not a quantization recipe."""
-        signs = " ".join([self.schema or "", *map(str, self.keys)])
+        signs = " ".join([self.schema or "", *map(str, self.content)])
         found = (kind for sign, kind in _OTHER_KINDS.items() if re.search(sign, signs, re.I))
         return next(found, None)
 
@@ -124,8 +124,8 @@ class _Copier:
         comment = f"# modelopt-schema: {schema}\n" if schema else ""
         target.write_text(comment + yaml.safe_dump_all(documents, sort_keys=False), "utf-8")
         self.originals[target] = path
-        keys = frozenset(key for each in documents if isinstance(each, dict) for key in each)
-        return Copy(target, schema, keys, values, self.originals)
+        content = {k: v for each in documents if isinstance(each, dict) for k, v in each.items()}
+        return Copy(target, schema, content, values, self.originals)
 
     def _import(self, path: Path, target: str, chain: tuple[Path, ...]) -> Copy:
         found = find(target, (path.parent, Path(), self.library))
@@ -141,7 +141,8 @@ class _Copier:
             self.read += len(line)
             if self.read > MAX_CHARACTERS:
                 raise InputError(
-                    f"{path}: a recipe and its imports are limited to {MAX_CHARACTERS:,} characters."
+                    f"{path}: with its imports, it is past the limit of {MAX_CHARACTERS:,} "
+                    "characters."
                 )
             lines.append(line)
         return "".join(lines)

@@ -4,7 +4,7 @@ import copy
 import importlib.util
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import yaml
 from qexport.errors import InputError, UnsupportedError
 from qexport.training import recipe_files
 from qexport.training.quiet import quiet
+from qexport.training.recipe_errors import explain
 from qexport.training.textfiles import suggestion
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -46,6 +47,11 @@ class Recipe:
     @property
     def methods(self) -> list[str]:
         return [step["method"] for step in self.steps if step["method"] is not None]
+
+    @property
+    def scales_inputs(self) -> bool:
+        """Whether the algorithm moves a scale from each weight to its input quantizer."""
+        return not {"smoothquant", "awq_lite", "awq_full", "svdquant"}.isdisjoint(self.methods)
 
     @property
     def searches_with_data(self) -> bool:
@@ -121,16 +127,15 @@ def _load_file(name: str, path: Path) -> dict[str, Any]:
                 f"{name}: this is {kind}, and qexport takes quantization (PTQ) recipes. Apply it "
                 "with ModelOpt and export the model, or choose another recipe."
             )
-        bare = not clean.keys.isdisjoint(QuantizeConfig.model_fields) or (
-            clean.schema or ""
-        ).endswith(".QuantizeConfig")
+        bare = "quant_cfg" in clean.content or "algorithm" in clean.content
+        bare = bare or (clean.schema or "").endswith(".QuantizeConfig")
+        schema = QuantizeConfig if bare else ModelOptPTQRecipe
         try:
             with quiet():
-                loaded = load_config(
-                    clean.path, schema_type=QuantizeConfig if bare else ModelOptPTQRecipe
-                )
+                loaded = load_config(clean.path, schema_type=schema)
         except Exception as error:
-            raise InputError(f"{name}: {clean.rename(_explain(error))}") from error
+            problem = explain(error, clean.content, schema)
+            raise InputError(f"{name}: {clean.rename(problem)}") from error
     config = loaded if bare else loaded.quantize
     return {key: config[key] for key in config.model_fields_set}
 
@@ -142,7 +147,7 @@ def _checked(name: str, config: dict[str, Any]) -> Recipe:
     try:
         parsed = QuantizeConfig(**config)
     except Exception as error:
-        raise InputError(f"{name}: {_explain(error)}") from error
+        raise InputError(f"{name}: {explain(error, config, QuantizeConfig)}") from error
     if "quant_cfg" not in config:
         raise InputError(f"{name}: it has no quant_cfg, the list of rules that choose formats.")
     recipe = Recipe(name, list(parsed.quant_cfg), _plain(parsed.algorithm))
@@ -158,11 +163,17 @@ def _checked(name: str, config: dict[str, Any]) -> Recipe:
                 f"{name}: there is no algorithm {step.get('method')!r}."
                 f"{suggestion(step.get('method'), known)} ModelOpt has {', '.join(known)}."
             )
+        ((mode, options),) = get_modelike_from_algo_cfg(step)
+        schema = CalibrateModeRegistry[mode].config_class
         try:
-            ((mode, options),) = get_modelike_from_algo_cfg(step)
-            CalibrateModeRegistry[mode].config_class(**options)
+            schema(**options)
         except Exception as error:
-            raise InputError(f"{name}: algorithm: {_explain(error)}") from error
+            raise InputError(f"{name}: algorithm: {explain(error, options, schema)}") from error
+        if (step.get("layerwise") or {}).get("export_dir"):
+            raise UnsupportedError(
+                f"{name}: layerwise.export_dir writes a checkpoint while it calibrates, and leaves "
+                "a model that cannot be trained. Use the recipe without it."
+            )
     return recipe
 
 
@@ -170,39 +181,3 @@ def _plain(algorithm: Any) -> Any:
     if isinstance(algorithm, list):
         return [_plain(step) for step in algorithm]
     return algorithm.model_dump() if hasattr(algorithm, "model_dump") else algorithm
-
-
-def _explain(error: BaseException) -> str:
-    """One line for what pydantic or ModelOpt's loader found."""
-    from pydantic import ValidationError
-
-    cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, ValidationError):
-        cause = cause.__cause__
-    if cause is None:
-        return " ".join(str(error).split())
-    problems = cause.errors()
-    problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
-    # Pydantic puts the names of a union's types among the keys.
-    keys = [str(key) for key in problem["loc"] if str(key).replace("_", "").isalnum()]
-    keys = [key for key in keys if key.islower() or key.isdecimal() or key == problem["loc"][-1]]
-    if problem["type"] == "extra_forbidden":
-        *parents, key = keys or [str(problem["loc"][-1])]
-        where = f" in {'.'.join(parents)}" if parents else ""
-        return f"unknown key {key!r}{where}.{suggestion(key, _known_keys())}"
-    message = " ".join(problem["msg"].removeprefix("Value error, ").split())
-    return f"{'.'.join(keys)}: {message}" if keys else message
-
-
-def _known_keys() -> Iterator[str]:
-    from modelopt.recipe import config as recipes
-    from modelopt.torch.quantization import config as quantizers
-
-    for each in (
-        *vars(quantizers).values(),
-        recipes.ModelOptPTQRecipe,
-        recipes.RecipeMetadataConfig,
-    ):
-        if isinstance(each, type):
-            yield from getattr(each, "model_fields", ())
-    yield "imports"

@@ -90,9 +90,7 @@ def _from_fields(place: str, row: Mapping[Any, Any]) -> Sample:
             f"{place}: the row has no text, prompt, messages or input_ids, only {keys}.{hint}"
         )
     if len(given) > 1:
-        raise InputError(
-            f"{place}: the row has both {given[0]!r} and {given[1]!r}; keep the one to calibrate on."
-        )
+        raise InputError(f"{place}: the row has both {given[0]!r} and {given[1]!r}; keep only one.")
     name, value = given[0], row[given[0]]
     if name != "messages" and isinstance(value, str):
         return _text(place, value)
@@ -127,7 +125,7 @@ def _message(place: str, message: Any) -> dict[str, Any]:
         content = ""
     if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
         texts = [part.get("text") for part in content]
-        content = "".join(texts) if all(isinstance(text, str) for text in texts) else None  # type: ignore[arg-type]
+        content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
     if not isinstance(content, str):
         raise InputError(
             f"{place}: a message's content must be text. For images or sound, give a "

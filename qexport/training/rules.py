@@ -11,8 +11,9 @@ from torch import nn
 
 from qexport.errors import UnsupportedError
 from qexport.sources import quantizers
-from qexport.training.ranges import Site, listed
+from qexport.training.quiet import quiet
 from qexport.training.recipes import FOLDER, Recipe, modelopt_folder
+from qexport.training.sites import Site, listed
 from qexport.training.textfiles import suggestion
 
 logger = logging.getLogger(__name__)
@@ -58,19 +59,24 @@ def check_matches(recipe: Recipe, model: nn.Module, enabled: list[Site]) -> None
 
 def check_runs(recipe: Recipe, enabled: list[Site], device: torch.device) -> None:
     """Refuse a format that has no kernel on this device now, and not at the first step."""
+    if device.type == "cuda":
+        return
     foreign = {
         repr(quantizers.stamp(site.quantizer)): site
         for site in reversed(enabled)
-        if not quantizers.has_format(site.quantizer) and not site.slot.startswith("gdn_")
+        if site.is_fused_away or not quantizers.has_format(site.quantizer)
     }
-    for site in foreign.values() if device.type != "cuda" else ():
+    for site in foreign.values():
         try:
-            quantizers.rehearse(site.quantizer, torch.ones((256, 256), device=device))
+            if site.is_fused_away:
+                raise NotImplementedError("it is part of a GPU attention kernel")
+            with quiet():
+                quantizers.rehearse(site.quantizer, torch.ones((256, 256), device=device))
         except Exception as error:
             raise UnsupportedError(
-                f"{recipe.name}: {site.name} has a format that ModelOpt cannot run on "
-                f"{device.type} ({quantizers.settings(site.quantizer)}: {error}). Move the model "
-                "to a GPU first, or choose one of qexport's recipes, which run anywhere."
+                f"{recipe.name}: ModelOpt cannot run {site.name} on {device.type}: "
+                f"{' '.join(str(error).split()).rstrip('.')}. Move the model to a GPU first, or "
+                "choose one of qexport's recipes, which run anywhere."
             ) from error
 
 

@@ -22,7 +22,7 @@ _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes firs
 _UNDECODABLE = "\udcff"
 """Stands for bytes that are not text. No valid file decodes to a lone surrogate."""
 
-codecs.register_error("qexport.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("qexport.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 def read_lines(path: Path, longest: int) -> Iterator[tuple[int, str]]:

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from qexport.formats import FORMATS
-from tests.support.numbers import SCHEMES, awkward, ranges
+from qexport.formats import FORMATS, codec
+from qexport.kernels import new_batch
+from tests.support.numbers import DTYPES, SCHEMES, awkward, ranges, same_bits
 
 triton = pytest.importorskip("triton")
 
@@ -73,3 +74,33 @@ def test_program_logic_in_the_interpreter():
     env = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize(("size", "staleness"), [(1, 1), (0.02, 0.6), (1e-6, 1)])
+def test_programs_equal_modelopts_gpu_kernels(scheme, dtype, size, staleness):
+    from qexport.kernels.cuda.batch import TritonBatch
+    from tests.support.quantizers import modelopt_quantizer
+
+    matrix, number = awkward(256, 384, dtype, size=size).cuda(), FORMATS[scheme.format]
+    amax = ranges(matrix, scheme, staleness)
+    folded = torch.empty_like(matrix)
+    codes = matrix.new_empty((256, 48 * number.bits), dtype=torch.uint8)
+    scales = matrix.new_empty(scheme.grid(256, 384), dtype=number.scale_dtype or torch.float32)
+    batch = new_batch(matrix.device, 1)
+    assert isinstance(batch, TritonBatch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        batch.quantize(0, matrix, scheme, amax, folded)
+        batch.quantize(0, matrix, scheme, amax, codes, scales)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    batch.finish()
+
+    theirs = modelopt_quantizer(scheme, amax)
+    assert same_bits(folded, theirs(matrix))
+    whole = number.tensor_scale(amax.float()) if number.has_global_scale else None
+    decoded = codec.decode(codec.Encoded(codes, scales, whole), scheme)
+    torch.testing.assert_close(decoded, theirs(matrix.float()), rtol=3e-7, atol=0)

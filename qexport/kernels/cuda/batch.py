@@ -4,7 +4,6 @@ import contextlib
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from qexport.dtypes import COMPUTE_DTYPES
@@ -12,6 +11,7 @@ from qexport.formats import FORMATS, Scheme
 from qexport.formats.nvfp4 import Nvfp4
 from qexport.kernels import batch
 from qexport.kernels.cuda import programs
+from qexport.kernels.peaks import block_peaks
 
 TILE = 4096
 _FAMILIES = {"int8": "integer", "int4": "integer", "mxfp4": "mx", "mxfp8": "mx"}
@@ -52,7 +52,7 @@ class TritonBatch(batch.Batch):
         elif number.has_global_scale:
             amax = batch.whole_range(source, dtype)
         elif number.scale_dtype is None:
-            amax = _block_ranges(source, scheme).to(dtype)
+            amax = block_peaks(source, scheme).to(dtype)
         global_scale = None
         if isinstance(number, Nvfp4) and amax is not None:
             global_scale = number.raw_global_scale(amax.float())
@@ -94,12 +94,3 @@ class TritonBatch(batch.Batch):
 
 def _is_plain(values: Tensor) -> bool:
     return values.dtype in COMPUTE_DTYPES and values.is_contiguous() and values.numel() > 0
-
-
-def _block_ranges(source: Tensor, scheme: Scheme) -> Tensor:
-    rows, cols = source.shape
-    (height, width), (down, across) = scheme.block_in(rows, cols), scheme.grid(rows, cols)
-    if (down * height, across * width) != (rows, cols):
-        source = F.pad(source, (0, across * width - cols, 0, down * height - rows))
-    blocks = source.view(down, height, across, width)
-    return torch.linalg.vector_norm(blocks, torch.inf, dim=(1, 3)).contiguous()

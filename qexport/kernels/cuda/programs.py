@@ -1,7 +1,7 @@
 """The Triton programs: one for every format, and one that copies.
 
 Rounding to E4M3, E2M1 and bf16 uses integer and fp32 arithmetic only. So the programs need no FP8
-hardware, and Triton's interpreter, whose own casts round differently, runs the logic that a GPU runs.
+hardware, and Triton's interpreter, whose own casts round differently, runs a GPU's very logic.
 """
 
 import triton

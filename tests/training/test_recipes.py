@@ -1,0 +1,174 @@
+import copy
+import logging
+import subprocess
+import sys
+
+import modelopt.recipe
+import modelopt.torch.quantization as mtq
+import pytest
+
+import qexport
+from qexport.training.recipes import FOLDER, load_recipe, modelopt_folder, shipped_recipes
+from tests.support.models import tiny, tokens, train
+
+TEXT = (FOLDER / "fp8_block.yaml").read_text()
+RULES = "quant_cfg:\n  - {quantizer_name: '*weight_quantizer', cfg: {num_bits: e4m3}}\n"
+SNIPPET = "# modelopt-schema: modelopt.torch.quantization.config.QuantizerCfgListConfig\n"
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(25))
+THEIRS = sorted(
+    str(path.relative_to(modelopt_folder()).with_suffix(""))
+    for pattern in ("**/ptq/*.yaml", "**/qad/*.yaml", "configs/ptq/presets/*/*.yaml")
+    for path in modelopt_folder().glob(pattern)
+)
+
+
+def content(recipe):
+    loaded = load_recipe(recipe)
+    return [rule.model_dump() for rule in loaded.rules], loaded.algorithm
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_modelopt_reads_our_recipes_as_we_do(name):
+    theirs = modelopt.recipe.load_recipe(FOLDER / f"{name}.yaml")
+    assert theirs.metadata.description == shipped_recipes()[name]
+    assert content(name) == content(theirs)
+    assert "backend" not in (FOLDER / f"{name}.yaml").read_text()
+
+
+def test_listing_recipes_loads_no_large_library():
+    code = (
+        "import sys; from qexport.training.recipes import shipped_recipes as names;"
+        "print(len(names()), sorted({'torch', 'modelopt'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "12 []\n"
+
+
+def test_modelopts_recipes_go_by_their_names():
+    expected = content(modelopt.recipe.load_recipe("general/ptq/fp8_default-kv_fp8"))
+    assert content("general/ptq/fp8_default-kv_fp8") == content("fp8_default-kv_fp8") == expected
+
+
+def test_a_config_is_not_changed():
+    config = copy.deepcopy(mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG)
+    model = qexport.quantize(tiny(), config)
+    model.model.layers[0].mlp.up_proj.input_quantizer.disable()
+    assert config == mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("r.yaml", TEXT.encode("utf-8-sig")),
+        ("r.yml", TEXT.encode("utf-16")),
+        ("r.yaml", TEXT.encode("utf-16-be")),
+        ("R.YAML", TEXT.replace("\n", "\r\n").encode()),
+        ("r.yaml", ("\n\n" + TEXT.replace("\n", "  \n\n") + "\n").encode()),
+        ("r.yaml", TEXT.partition("\n")[2].encode()),
+        ("my recipe.txt", ("---\n" + TEXT + "...\n").encode()),
+    ],
+    ids=["bom", "utf-16", "utf-16-be", "crlf", "blank-lines", "no-schema", "markers"],
+)
+def test_files_as_people_save_them(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    assert content(tmp_path / name) == content(str(tmp_path / name)) == content("fp8_block")
+
+
+def test_imports_are_found_beside_the_recipe_in_any_encoding(tmp_path):
+    rule = "- {quantizer_name: '*weight_quantizer', cfg: {num_bits: e4m3}}\n"
+    (tmp_path / "part.yaml").write_text(SNIPPET + rule, "utf-16")
+    (tmp_path / "quantize.yaml").write_text("imports: {p: part}\nquant_cfg: [{$import: p}]\n")
+    (tmp_path / "plain.yaml").write_text(RULES)
+    assert content(tmp_path / "quantize") == content(tmp_path) == content(tmp_path / "plain.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TEXT.replace("quantize:", "quantise:"), "'quantise'. Did you mean 'quantize'"),
+        (TEXT.replace("quant_cfg", "quant_cgf"), "Did you mean 'quant_cfg'"),
+        (TEXT.replace("block_sizes", "block_size"), "'block_size' in .* mean 'block_sizes'"),
+        (TEXT.replace("enable: false", "enabled: false"), "Did you mean 'enable'"),
+        (TEXT.replace("quantizer_name", "quantiser_name"), "Did you mean 'quantizer_name'"),
+        (TEXT.replace("algorithm: max", "algorithm: awq_light"), "Did you mean 'awq_lite'"),
+        (RULES + "algorithm: {method: awq_lite, alpha_stp: 1}", "Did you mean 'alpha_step'"),
+        (RULES + "algorithm: {alpha_step: 1}", "no algorithm"),
+        (TEXT.replace("$import: fp8", "$import: fp_8"), "Did you mean 'fp8'"),
+        (TEXT.replace("numerics/fp8", "numeric/fp8"), "Did you mean 'configs/numerics/fp8'"),
+        (TEXT.replace("'*weight_quantizer'", "*weight_quantizer"), r"line \d+: .*Put quotes"),
+        (RULES.replace("e4m3", "e9m9"), "num_bits|FPx"),
+        (RULES + RULES, "line 3: the key 'quant_cfg' appears twice"),
+        (RULES[:-4], "line [23]: not valid YAML"),
+        (RULES + "x: !!python/name:len", "not valid YAML"),
+        (RULES + "x: !!int y", "not valid YAML"),
+        ("imports: [a]\n" + RULES, "imports must map names to paths"),
+        ("imports: {me: r.yaml}\n" + RULES, "imports itself"),
+        ("algorithm: max", "no quant_cfg"),
+        ("metadata: {description: x}", "quantize"),
+        ("", "holds no recipe"),
+        ("fp8", "holds no recipe"),
+        (BOMB, "limit of 200,000 values"),
+        ("a: &a [*a]", "limit of 200,000 values"),
+        ("[" * 33 + "]" * 33, "limit of 32 levels"),
+        ("[" * 100_000, "nest"),
+        (RULES + "#\n" * 600_000, "limit of 1,048,576 characters"),
+    ],
+    ids=lambda value: value[-24:],
+)
+def test_mistakes_get_one_line_that_names_the_file(tmp_path, text, message):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(qexport.InputError, match=message) as caught:
+        load_recipe(tmp_path / "r.yaml")
+    assert str(caught.value).startswith(str(tmp_path / "r.yaml"))
+    assert "\n" not in str(caught.value)
+
+
+def test_imports_that_multiply_are_refused(tmp_path):
+    (tmp_path / "0.yaml").write_text(SNIPPET + "- {quantizer_name: x, enable: false}\n")
+    for level in range(30):
+        text = f"imports: {{p: '{level}'}}\n---\n- $import: p\n- $import: p\n"
+        (tmp_path / f"{level + 1}.yaml").write_text(SNIPPET + text)
+    with pytest.raises(qexport.InputError, match="limit of 200,000 values"):
+        load_recipe(tmp_path / "30.yaml")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ("nvfp4-w4a16", "Did you mean 'nvfp4_w4a16'"),
+        ("FP8", "Did you mean 'fp8'"),
+        ("general/ptq/fp8_default_kv_fp8", "Did you mean 'general/ptq/fp8_default-kv_fp8'"),
+        (str(FOLDER / "mxfp.yaml"), r"Did you mean '.*mxfp[48]\.yaml'"),
+        ("", "qexport's recipes are fp8, "),
+        ("x" * 5000, "no recipe or file"),
+        (None, "not a NoneType"),
+        ({"quant_cgf": []}, "Did you mean 'quant_cfg'"),
+        ("general/speculative_decoding/eagle3", "speculative decoding"),
+        ("general/auto_quantize/nvfp4_fp8_at_5p4bits", "a search for formats"),
+        ("general/ptq/nvfp4_experts_only-kv_fp8_layerwise_export", "export_dir"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_what_is_no_recipe_is_refused(recipe, message):
+    with pytest.raises(qexport.QExportError, match=message):
+        load_recipe(recipe)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_every_ptq_recipe_of_modelopts_trains_or_is_refused_with_the_reason(caplog):
+    caplog.set_level(logging.ERROR)
+    reasons = "cannot run .* on cpu|quantizes nothing|of the quantization group|divisible by 256"
+    reasons += "|a part for recipes|export_dir"
+    trained = set()
+    for name in THEIRS:
+        model = tiny("qwen3_moe" if "expert" in name else "llama", num_hidden_layers=1)
+        try:
+            qexport.quantize(model, name, calibration=tokens(1, 8))
+        except qexport.UnsupportedError as error:
+            with pytest.raises(qexport.UnsupportedError, match=reasons):
+                raise error
+        else:
+            qexport.recalibrate(train(model))
+            assert model(tokens()).logits.isfinite().all(), name
+            trained.add(name)
+    assert len(trained) > len(THEIRS) / 2
+    assert "general/ptq/nvfp4_default-kv_fp8" in trained
