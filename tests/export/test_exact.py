@@ -2,6 +2,7 @@
 
 import copy
 
+import modelopt.torch.quantization as mtq
 import pytest
 import torch
 
@@ -144,12 +145,13 @@ def test_it_finds_moved_storage_and_refuses_freed_storage():
 
 
 def svdquant(dtype):
-    import modelopt.torch.quantization as mtq
-
     config = copy.deepcopy(mtq.INT8_DEFAULT_CFG) | {
         "algorithm": {"method": "svdquant", "lowrank": 4}
     }
-    return mtq.quantize(tiny(dtype=dtype, num_hidden_layers=1), config, calibrate)
+    model = mtq.quantize(tiny(dtype=dtype, num_hidden_layers=1), config, calibrate)
+    for buffer in model.buffers():  # a matrix product sums in an order that depends on strides
+        buffer.data = buffer.data.contiguous()
+    return model
 
 
 ALGORITHMS = {
