@@ -148,7 +148,8 @@ class Activations:
 
     def _quantizer(self, name: str) -> Quantizer:
         activation = self._plan.activations.get(name)
-        return Quantizer(activation and activation.scheme, self._tensors.get(f"{name}._amax"))
+        scheme = activation.scheme if activation else None
+        return Quantizer(scheme, self._tensors.get(f"{name}._amax"))
 
     def _install_attention(self, module: str, name: str) -> None:
         owner = self._modules.get(name)

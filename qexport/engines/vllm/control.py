@@ -136,8 +136,8 @@ class HeldControl:
         missing = [name for name in self._NEEDED if not hasattr(engine, name)]
         if missing or inspect.iscoroutinefunction(engine.collective_rpc):
             raise InputError(
-                f"`url` must be a URL, a vllm.LLM or a Ray actor of one. This {type(engine).__name__}"
-                f" {f'lacks {missing[0]}' if missing else 'is asynchronous'}."
+                "`url` must be a URL, a vllm.LLM or a Ray actor of one."
+                f" This {type(engine).__name__} {f'lacks {missing[0]}' if missing else 'is asynchronous'}."
             )
         self._is_actor = hasattr(engine.collective_rpc, "remote")
         self.name = (

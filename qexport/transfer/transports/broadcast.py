@@ -44,12 +44,13 @@ def together(clock: Clock, request: Callable[[], T], collective: Callable[[], ob
     An engine that refuses the request never joins, so its answer ends the wait.
     """
     answer, ours = in_background(request), in_background(collective)
-    wait([answer, ours], clock.left("the broadcast"), FIRST_EXCEPTION)
+    both: list[Future[Any]] = [answer, ours]
+    wait(both, clock.left("the broadcast"), FIRST_EXCEPTION)
     if ours.done() and ours.exception():
         wait([answer], 0.5)  # the engine's own message says more than a broken connection
-    failed = [each.exception() for each in (answer, ours) if each.done() and each.exception()]
-    if failed and failed[0]:
-        raise failed[0]
+    for each in both:
+        if each.done():
+            each.result()
     clock.wait(ours, "the broadcast")
     return clock.wait(answer, "the broadcast")
 

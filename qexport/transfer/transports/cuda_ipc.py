@@ -53,7 +53,7 @@ class CudaIpcReader(Reader):
         if type(offset) is not int or not 0 <= offset <= storage.nbytes() - nbytes:
             raise TransferError(f"The GPU buffer has no {nbytes:,} bytes at offset {offset!r:.50}.")
         empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
-        return empty.set_(storage, offset, (nbytes,))
+        return empty.set_(storage, offset, (nbytes,), (1,))
 
 
 def _to_json(part: object) -> object:

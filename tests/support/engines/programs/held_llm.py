@@ -1,0 +1,37 @@
+"""Usage: held_llm FOLDER ARGUMENTS
+
+Holds a `vllm.LLM`, and takes calls to its methods from a socket in FOLDER.
+"""
+
+import json
+import sys
+import traceback
+from multiprocessing.connection import Listener
+from pathlib import Path
+
+import vllm
+
+
+class LLM(vllm.LLM):
+    def logprobs(self, prompt):
+        sampling = vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        output = self.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)[0]
+        rows = zip(output.prompt_logprobs[1:], prompt[1:], strict=True)
+        return [row[token].logprob for row, token in rows]
+
+
+def main(folder, arguments):
+    llm = LLM(**json.loads(arguments))
+    with Listener(str(folder / "socket")) as listener:
+        (folder / "ready").touch()
+        connection = listener.accept()
+    while True:
+        name, args, kwargs = connection.recv()
+        try:
+            connection.send((False, getattr(llm, name)(*args, **kwargs)))
+        except Exception:
+            connection.send((True, traceback.format_exc()))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,19 @@
+"""What every vLLM process would import on its own."""
+
+import importlib
+
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+
+load_general_plugins()
+for module in (
+    "entrypoints.cli.serve",
+    "entrypoints.cli.benchmark.main",
+    "entrypoints.llm",
+    "v1.engine.async_llm",
+    "v1.engine.core",
+    "v1.executor.multiproc_executor",
+    "model_executor.models.llama",
+    *(["v1.worker.cpu_worker"] if current_platform.is_cpu() else []),
+):
+    importlib.import_module(f"vllm.{module}")
