@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo rl test lint bench
 
 setup: $(VENV)/.installed
 
@@ -13,6 +13,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 demo: setup
 	$(BIN)/python examples/quickstart.py
+
+rl: setup
+	$(BIN)/python examples/grpo.py
 
 test: setup
 	$(BIN)/pytest -m 'not engine'
