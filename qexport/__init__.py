@@ -14,6 +14,8 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from qexport.export import Export, export_for_rollout
+    from qexport.mismatch.rollouts import Rollouts
+    from qexport.mismatch.sampling import sample
     from qexport.plan import Plan
     from qexport.training.backend import register_backend
     from qexport.training.fold import fold_weights, folded
@@ -33,6 +35,7 @@ __all__ = [
     "QExportError",
     "Receiver",
     "Report",
+    "Rollouts",
     "Sender",
     "TransferError",
     "UnsupportedError",
@@ -43,6 +46,7 @@ __all__ = [
     "quantize",
     "recalibrate",
     "register_backend",
+    "sample",
 ]
 
 # Names load on first use: an engine's process has no ModelOpt, and the command line starts fast.
@@ -51,6 +55,8 @@ _NAMES = {
     "engines.local": ("LocalEngine",),
     "errors": ("BadValueError", "InputError", "QExportError", "TransferError", "UnsupportedError"),
     "export": ("Export", "export_for_rollout"),
+    "mismatch.rollouts": ("Rollouts",),
+    "mismatch.sampling": ("sample",),
     "plan": ("Plan",),
     "training.backend": ("register_backend",),
     "training.fold": ("fold_weights", "folded"),

@@ -1,0 +1,78 @@
+"""The command line of every example."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+import qexport
+
+
+def parser(description: str) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = made.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    add("--recipe", default="nvfp4_w4a16", help="a recipe's name or path, or 'none'")
+    add(
+        "--layout",
+        default="folded",
+        choices=["folded", "compressed-tensors", "modelopt", "fp8"],
+        help="how weights travel to the engine",
+    )
+    add("--engine", default="local", choices=["local", "vllm", "sglang"], help="what samples")
+    add("--url", nargs="+", help="the server, or several replicas")
+    add("--delta", action="store_true", help="send only what changed")
+    add("--steps", type=_at_least(1), default=20, help="optimizer steps, each with one update")
+    add("--prompts", type=_at_least(1), default=6, help="prompts in a step")
+    add("--samples", type=_at_least(2), default=8, help="completions for each prompt")
+    add("--lr", type=float, default=2e-5, help="AdamW's learning rate")
+    add("--seed", type=_at_least(0), default=0, help="picks the prompts and the samples")
+    add("--out", type=Path, default=Path("runs/grpo"), help="for metrics, plot and checkpoints")
+    return made
+
+
+def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:
+    """Call `main` with the options, and end with one line where qexport refuses something."""
+    try:
+        main(_parse(parser))
+    except qexport.QExportError as error:
+        sys.exit(f"error: {error}")
+
+
+def _parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """The options, and three that follow from them.
+
+    Those are this process's `device`, the `dtype` that trainer and engine compute in, and the
+    `packed_layout` of the final checkpoint.
+    """
+    options = parser.parse_args()
+    if (options.engine == "local") != (options.url is None):
+        parser.error("--url goes with --engine vllm or --engine sglang, and they need it")
+    if not 0 < options.lr < 1:
+        parser.error("--lr must lie between 0 and 1")
+    if options.out.exists() and not options.out.is_dir():
+        parser.error(f"--out must be a folder, and {options.out} is a file")
+    options.recipe = None if options.recipe == "none" else options.recipe
+    packs = options.recipe and options.layout == "folded"
+    options.packed_layout = "compressed-tensors" if packs else options.layout
+    options.device = torch.device("cpu")
+    if torch.cuda.is_available():
+        options.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(options.device)
+    on_laptop = options.device.type == "cpu" and options.engine == "local"
+    options.dtype = torch.float32 if on_laptop else torch.bfloat16
+    return options
+
+
+def _at_least(smallest: int):
+    def count(text: str) -> int:
+        if int(text) < smallest:
+            raise argparse.ArgumentTypeError(f"must be at least {smallest}")
+        return int(text)
+
+    return count

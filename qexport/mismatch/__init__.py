@@ -1,0 +1,1 @@
+"""Finds out how far, where and why an engine disagrees with its trainer."""

@@ -1,0 +1,94 @@
+"""Sampled sequences, with the log-probs that their engine gave them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qexport.errors import InputError
+
+
+class Completion(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True, slots=True)
+class Rollouts:
+    """One row per completion. Rows are padded on the right, so they need no attention mask.
+
+    Attributes:
+        tokens: int64 [rows, length]. The prompt, then the completion.
+        mask: bool [rows, width]. Which of the last `width` tokens the engine sampled.
+        logprobs: fp32 [rows, width]. The engine's, and 0 outside the mask.
+    """
+
+    tokens: Tensor
+    mask: Tensor
+    logprobs: Tensor
+
+    @classmethod
+    def of(cls, prompts: Sequence[list[int]], completions: Sequence[Completion]) -> Self:
+        pairs = list(zip(prompts, completions, strict=True))
+        first = min(map(len, prompts))
+        length = max(len(prompt) + len(completion.tokens) for prompt, completion in pairs)
+        tokens = torch.zeros(len(pairs), length, dtype=torch.int64, device="cpu")
+        logprobs = tokens.new_zeros(len(pairs), length - first, dtype=torch.float32)
+        mask = torch.zeros_like(logprobs, dtype=torch.bool)
+        for row, (prompt, completion) in enumerate(pairs):
+            start, end = len(prompt), len(prompt) + len(completion.tokens)
+            tokens[row, :end] = tokens.new_tensor(prompt + completion.tokens)
+            logprobs[row, start - first : end - first] = logprobs.new_tensor(completion.logprobs)
+            mask[row, start - first : end - first] = True
+        return cls(tokens, mask, logprobs)
+
+    @property
+    def inputs(self) -> Tensor:
+        """What the trainer runs on: every token but the last."""
+        return self.tokens[:, :-1]
+
+    @property
+    def width(self) -> int:
+        """For how many final positions of `inputs` the logits are needed."""
+        return self.mask.shape[1]
+
+    @property
+    def completions(self) -> list[list[int]]:
+        tails, masks = self.tokens[:, -self.width :].cpu(), self.mask.cpu()
+        return [tail[mask].tolist() for tail, mask in zip(tails, masks, strict=True)]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return type(self)(self.tokens[rows], self.mask[rows], self.logprobs[rows])
+
+    def to(self, device: torch.device | str) -> Self:
+        return type(self)(self.tokens.to(device), self.mask.to(device), self.logprobs.to(device))
+
+    def score(self, logits: Tensor) -> Tensor:
+        """The trainer's log-probs, shaped like `logprobs`, from its logits for `inputs`.
+
+        Args:
+            logits: [rows, positions, vocabulary], for at least the last `width` positions.
+        """
+        rows, length = self.tokens.shape
+        if logits.ndim != 3 or len(logits) != rows or not self.width <= logits.shape[1] < length:
+            raise InputError(
+                f"The logits are {list(logits.shape)}, and must be [{rows}, {self.width} to"
+                f" {length - 1}, vocabulary]. Run the model on `inputs`, not on `tokens`."
+            )
+        flat = logits[:, -self.width :].flatten(0, 1).float()
+        losses = F.cross_entropy(flat, self.tokens[:, -self.width :].flatten(), reduction="none")
+        return torch.where(self.mask, -losses.view_as(self.mask), 0.0)
+
+    def kl(self, logprobs: Tensor) -> Tensor:
+        """KL(engine || trainer) per sampled token, estimated as the mean of `r - 1 - log r`.
+
+        `r` is the trainer's probability over the engine's. No term is negative.
+        """
+        gap = torch.where(self.mask, logprobs.detach() - self.logprobs, 0.0).double()
+        return (gap.expm1() - gap).sum() / self.mask.sum()

@@ -1,0 +1,116 @@
+"""`sample`: completions and their log-probs, from whatever takes an export."""
+
+import math
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qexport.errors import InputError
+from qexport.mismatch import servers
+from qexport.mismatch.rollouts import Completion, Rollouts
+from qexport.transfer.connection import Connection
+
+
+def sample(
+    engine: Any,
+    prompts: Sequence[Sequence[int]] | Tensor,
+    *,
+    max_tokens: int = 16,
+    samples: int = 1,
+    seed: int | None = None,
+    timeout: float = 600.0,
+) -> Rollouts:
+    """Sample from the engine's own distribution: temperature 1, nothing cut off.
+
+    Args:
+        engine: A `LocalEngine`, or a connection to vLLM or SGLang servers. Replicas take turns.
+        prompts: Token ids, without padding.
+        samples: Completions for each prompt. They are adjacent rows of the result.
+        timeout: The longest that a server may take, in seconds.
+    """
+    rows = token_lists(prompts)
+    for name, value in (("max_tokens", max_tokens), ("samples", samples)):
+        if type(value) is not int or value < 1:
+            raise InputError(f"{name} must be a whole number from 1 up, not {value!r}.")
+    if seed is None:
+        seed = secrets.randbits(31)
+    if type(seed) is not int or not 0 <= seed < 1 << 62:
+        raise InputError(f"seed must be a whole number from 0 up, or None, not {seed!r}.")
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise InputError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
+    if isinstance(engine, Connection):
+        request = servers.Request(max_tokens, samples, seed, timeout)
+        completions = servers.complete(engine, rows, request)
+    elif is_local(engine):
+        completions = _complete_locally(engine.model, rows, max_tokens, samples, seed)
+    else:
+        raise InputError(
+            f"Only a LocalEngine or what qexport.connect returns can sample, not {engine!r:.100}."
+        )
+    return Rollouts.of([row for row in rows for _ in range(samples)], completions)
+
+
+def is_local(engine: object) -> bool:
+    from qexport.engines.local import LocalEngine  # it imports Transformers and ModelOpt
+
+    return isinstance(engine, LocalEngine)
+
+
+def token_lists(prompts: Any) -> list[list[int]]:
+    if not isinstance(prompts, list | tuple | Tensor) or getattr(prompts, "ndim", 2) != 2:
+        raise InputError(f"prompts must be a list of lists of token ids, not {prompts!r:.100}.")
+    if not len(prompts):
+        raise InputError("There are no prompts.")
+    rows = [row.tolist() if hasattr(row, "tolist") else row for row in prompts]
+    for index, row in enumerate(rows):
+        filled = isinstance(row, list | tuple) and row
+        if not filled or not all(type(token) is int and token >= 0 for token in row):
+            raise InputError(
+                f"Prompt {index} must be one or more token ids, not {row!r:.100}."
+                " For texts, pass tokenizer(texts).input_ids."
+            )
+    return [list(row) for row in rows]
+
+
+@torch.no_grad()
+def _complete_locally(
+    model: Any, prompts: list[list[int]], max_tokens: int, samples: int, seed: int
+) -> list[Completion]:
+    """Each prompt is read once, however many samples it has."""
+    known = model.get_input_embeddings().num_embeddings
+    if (largest := max(map(max, prompts))) >= known:
+        raise InputError(
+            f"A prompt has the token {largest}, and the model knows {known}. Use its tokenizer."
+        )
+    device, longest = model.device, max(map(len, prompts))
+    ids = torch.tensor([[-1] * (longest - len(row)) + row for row in prompts], device=device)
+    seen = (ids >= 0).long()
+    positions = (seen.cumsum(1) - 1).clamp(min=0)
+    out = model(ids.clamp(min=0), seen, position_ids=positions, use_cache=True, logits_to_keep=1)
+
+    copies = torch.arange(len(prompts), device=device).repeat_interleave(samples)
+    cache, logits, seen = out.past_key_values, out.logits[copies], seen[copies]
+    cache.reorder_cache(copies)
+    stops = model.generation_config.eos_token_id
+    stops = ids.new_tensor([] if stops is None else stops).flatten()
+    generator = torch.Generator(device).manual_seed(seed)
+    running = torch.ones_like(copies, dtype=torch.bool)
+    steps = []
+    while True:
+        logprobs = logits[:, -1].float().log_softmax(-1)
+        token = logprobs.exp().multinomial(1, generator=generator)
+        steps.append((token[:, 0], logprobs.gather(1, token)[:, 0], running))
+        running = running & ~torch.isin(token[:, 0], stops)
+        if len(steps) == max_tokens or not running.any():
+            break
+        positions = seen.sum(1, keepdim=True)
+        seen = torch.cat([seen, torch.ones_like(token)], dim=1)
+        logits = model(token, seen, position_ids=positions, past_key_values=cache).logits
+    columns = (torch.stack(column, dim=1).cpu() for column in zip(*steps, strict=True))
+    return [
+        Completion(tokens[live].tolist(), logprobs[live].tolist())
+        for tokens, logprobs, live in zip(*columns, strict=True)
+    ]
