@@ -1,0 +1,52 @@
+"""The overhead per tensor, and the time to plan, on a model with Qwen3-30B-A3B's tensors.
+
+    python -m benchmarks.many_tensors [--device cuda]
+
+The tensors are tiny, and all of the export's time counts as overhead.
+"""
+
+import argparse
+import time
+
+import torch
+
+import qexport
+from benchmarks import shapes
+from benchmarks.export_speed import best_times, into_buckets
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--recipes", nargs="+", default=["fp8", "int4_w4a16", "nvfp4_w4a16"])
+    parser.add_argument("--layers", type=int, nargs="+", default=[12, 48])
+    args = parser.parse_args()
+
+    print(
+        "| Recipe | Layout | Weights | Tensors sent | Planning, µs a weight | Export, µs a weight | Copy, µs a weight |"
+    )
+    print("|---" * 7 + "|")
+    for recipe in args.recipes:
+        for layers in args.layers:
+            model = shapes.many_experts(layers, 32, args.device)
+            weights = [tensor for _, tensor in qexport.export_for_rollout(model)]
+            outs = [weight.clone() for weight in weights]
+            shapes.quantized(model, recipe)
+            for layout in ("compressed-tensors", "folded"):
+                start = time.perf_counter()
+                export = qexport.export_for_rollout(model, layout=layout)
+                planning = time.perf_counter() - start
+                runs = [
+                    into_buckets(export),
+                    lambda o=outs, w=weights: list(map(torch.Tensor.copy_, o, w)),
+                ]
+                times = (planning, *best_times(runs, args.device, 4))
+                cells = " | ".join(f"{seconds / len(weights) * 1e6:.1f}" for seconds in times)
+                sent = len(export.plan.tensors)
+                print(
+                    f"| {recipe} | {layout} | {len(weights):,} | {sent:,} | {cells} |", flush=True
+                )
+
+
+if __name__ == "__main__":
+    main()
