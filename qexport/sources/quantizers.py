@@ -5,7 +5,7 @@ import copy
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -197,17 +197,23 @@ def set_attribute(quantizer: Quantizer, name: str, value: Tensor) -> None:
     quantizer._buffers[name] = value
 
 
-def switched_off(quantizer: Quantizer, keep_attrs: bool) -> Quantizer:
-    """A copy that passes values through. SVDQuant's factors, if kept, still apply."""
-    if isinstance(quantizer, SequentialQuantizer):
-        return SequentialQuantizer(*(switched_off(stage, keep_attrs) for stage in quantizer))
-    twin = object.__new__(type(quantizer))
-    twin.__dict__.update(quantizer.__dict__, _disabled=True, _rotate=False)
-    for store in ("_buffers", "_parameters"):
-        twin.__dict__[store] = dict(quantizer.__dict__[store]) if keep_attrs else {}
-    if pre_quant_scale(twin) is not None:
-        twin._enable_pre_quant_scale = False
-    return twin
+def switch_off(quantizer: Quantizer, keep_attrs: bool) -> Callable[[], None]:
+    """Make one stage pass values through, and return the undo. Kept low-rank factors still apply.
+
+    In place, since some of ModelOpt's modules hold on to their quantizer objects.
+    """
+    state, before = quantizer.__dict__, dict(quantizer.__dict__)
+    state.update(_disabled=True, _rotate=False)
+    if not keep_attrs:
+        state.update(_buffers={}, _parameters={})
+    if pre_quant_scale(quantizer) is not None:
+        state["_enable_pre_quant_scale"] = False
+
+    def undo() -> None:
+        state.clear()
+        state.update(before)
+
+    return undo
 
 
 def has_format(quantizer: Quantizer) -> bool:

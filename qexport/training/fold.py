@@ -9,12 +9,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from qexport.errors import BadValueError
+from qexport.errors import BadValueError, UnsupportedError
 from qexport.sources import quantizers, wrappers
 from qexport.sources.layer import require_absorbable
+from qexport.sources.megatron.chunks import borrows_embedding, is_megatron, wrapped_chunks
 from qexport.sources.stored import Site, Stored, walk
+from qexport.sources.transformers.sharded import Sharded, attach
+from qexport.training import units
+from qexport.training.megatron import as_module
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
 
 @torch.no_grad()
@@ -26,7 +30,12 @@ def fold_weights(model: Model, keep_attrs: bool = False) -> Model:
             that the model computes what it did. Otherwise pre-quant scales and low-rank terms are
             folded in too, and every quantizer is switched off and emptied.
     """
-    items = list(walk(model))
+    root, items = _items(model)
+    if tied := _tied_for_good(root, items, absorb=not keep_attrs):
+        raise UnsupportedError(
+            f"{next(iter(tied.values()))} is quantized and shares the embedding's weight, and this"
+            " trainer cannot untie the two. Leave it unquantized, or use qexport.folded."
+        )
     stored = [item for item in items if isinstance(item, Stored)]
     if not keep_attrs:
         _require_absorbable(items)
@@ -35,17 +44,20 @@ def fold_weights(model: Model, keep_attrs: bool = False) -> Model:
     uses = Counter(id(each.slots[each.attr]) for each in stored)
     for each in changing:
         parameter = each.slots[each.attr]
+        if isinstance(each, Sharded):
+            _fold_shard(each, not keep_attrs)
+            continue
         if uses[id(parameter)] > 1:
             # A tied head: the embedding must keep its own values.
             uses[id(parameter)] -= 1
             values = _folded_values(each, not keep_attrs, torch.empty_like(parameter))
             each.slots[each.attr] = nn.Parameter(values, parameter.requires_grad)
-            _untie(model)
+            _untie(root)
         else:
             _folded_values(each, not keep_attrs, parameter.data)
         for adapter in each.adapters if each.adapted_first else ():
             wrappers.lora_factors(each.adapter, adapter)[1].zero_()
-    for children, name, quantizer in _quantizers(model, weights_only=keep_attrs):
+    for children, name, quantizer in _quantizers(root, weights_only=keep_attrs):
         children[name] = quantizers.switched_off(quantizer, keep_attrs)
     return model
 
@@ -63,18 +75,60 @@ def folded(model: Model) -> Iterator[Model]:
             undo.callback(store.__setitem__, key, store[key])
             store[key] = value
 
+        root, items = _items(model)
+        undo.callback(units.reshard, root)
+        tied = _tied_for_good(root, items, absorb=False)  # these go on quantizing
         with torch.no_grad():
-            for each in list(walk(model)):
-                if isinstance(each, Stored) and each.changes(absorb=False):
+            for each in items:
+                if isinstance(each, Site) or not each.changes(absorb=False):
+                    continue
+                if each.weights[0].quantizer in tied:
+                    continue
+                if isinstance(each, Sharded):
+                    for shard in units.written_by_fold(each):
+                        undo.callback(shard.copy_, shard.clone())
+                    _fold_shard(each, False)
+                else:
                     values = _folded_values(each, False, torch.empty_like(each.tensor()))
                     swap(each.slots, each.attr, nn.Parameter(values, requires_grad=False))
                     for adapter in each.adapters if each.adapted_first else ():
                         b = each.adapter.lora_B[adapter]
                         zeros = nn.Parameter(torch.zeros_like(b.weight), requires_grad=False)
                         swap(b._parameters, "weight", zeros)
-        for children, name, quantizer in _quantizers(model, weights_only=True):
-            swap(children, name, quantizers.switched_off(quantizer, keep_attrs=True))
+        for children, name, quantizer in _quantizers(root, weights_only=True):
+            if quantizer not in tied:
+                swap(children, name, quantizers.switched_off(quantizer, keep_attrs=True))
         yield model
+
+
+def _items(model: Any) -> tuple[nn.Module, list[Stored | Site]]:
+    root = as_module(model)
+    units.reshard(root)
+    return root, attach(root, list(walk(root)))[0]
+
+
+def _tied_for_good(root: nn.Module, items: list[Stored | Site], absorb: bool) -> dict[Any, str]:
+    """The quantizers and names of heads whose weight FSDP2 or Megatron shares with an embedding."""
+    sharded = [each for each in items if isinstance(each, Sharded)]
+    uses = Counter(id(each.slots[each.attr]) for each in sharded)
+    tied = {
+        each.weights[0].quantizer: each.name
+        for each in sharded
+        if uses[id(each.slots[each.attr])] > 1 and each.changes(absorb)
+    }
+    for chunk in wrapped_chunks(root) if is_megatron(root) else ():
+        if borrows_embedding(chunk):
+            quantizer = chunk.get_submodule("output_layer")._modules.get("weight_quantizer")
+            if quantizer is not None and quantizers.changes_values(quantizer):
+                tied[quantizer] = "output_layer"
+    return tied
+
+
+def _fold_shard(stored: Sharded, absorb: bool) -> None:
+    unit = units.unit_of(stored)
+    # As wide as the master, since absorbed scales give values that a narrower dtype would round.
+    out = torch.empty_like(unit.tensor(), dtype=stored.shard.local().dtype)
+    units.store(stored, _folded_values(unit, absorb, out))
 
 
 def _folded_values(stored: Stored, absorb: bool, out: Tensor) -> Tensor:
@@ -107,7 +161,7 @@ def _require_absorbable(items: list[Stored | Site]) -> None:
 
 def _require_finite(stored: list[Stored]) -> None:
     """Folding cannot be undone, so look before the first weight is overwritten."""
-    for each in stored:
+    for each in map(units.unit_of, stored):
         ranges = [
             quantizers.stored_range(stage)
             for site in each.weights
