@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from qexport import checkpoint, preflight
+from qexport.delta.sender import with_deltas
 from qexport.dtypes import COMPUTE_DTYPES
 from qexport.encoder import quantized_elements
 from qexport.errors import InputError
@@ -161,7 +162,8 @@ class Export:
             sender: With several ranks, `None` on those that feed no engine.
             timeout: The longest that any one wait may take, in seconds.
             version: By default, the last one plus one.
-            delta: Send only what changed since the version that the engine holds.
+            delta: Send only what changed since the version that the engine holds. An engine that
+                cannot take that gets everything, and the report's notes say why.
         """
         started = time.perf_counter()
         check_send_arguments(sender, timeout, version)
@@ -173,6 +175,8 @@ class Export:
             version = max(self._version, getattr(sender, "version", None) or 0) + 1
         stages = {"check": time.perf_counter() - started}
 
+        if delta:
+            sender = with_deltas(sender, bucket_size)
         update = self._update(sender, timeout)
         lease = self._pool.lease(bucket_device(stream, getattr(sender, "device", None)))
         try:
@@ -194,6 +198,8 @@ class Export:
             clipped=stream.clipped / max(1, quantized_elements(stream.program.jobs)),
             paused_seconds=receipt.paused_seconds,
             notes=(*receipt.notes, *stale),
+            bytes_saved=receipt.bytes_saved,
+            changed=receipt.changed,
         )
 
     def verify(self) -> Verification:

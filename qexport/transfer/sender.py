@@ -21,6 +21,8 @@ class Receipt:
     bytes_sent: int | None = None
     paused_seconds: float | None = None
     notes: tuple[str, ...] = ()
+    bytes_saved: int = 0
+    changed: float | None = None
 
 
 @runtime_checkable
@@ -62,6 +64,8 @@ class Report:
         clipped: The share of quantized weights that lie beyond their stored range.
         paused_seconds: How long the engine served nothing, where the sender knows.
         notes: What the update left as it was, and other things worth a log line.
+        bytes_saved: How many fewer bytes a delta sent than a full update would have.
+        changed: The share of codes that differ from the last version's, where a delta compared.
     """
 
     version: int
@@ -71,10 +75,14 @@ class Report:
     clipped: float = 0.0
     paused_seconds: float | None = None
     notes: tuple[str, ...] = ()
+    bytes_saved: int = 0
+    changed: float | None = None
 
     def __str__(self) -> str:
         line = (
             f"version {self.version}: {self.bytes_sent:,} bytes in {self.seconds:.3f} s,"
             f" {self.clipped:.4%} of weights clipped"
         )
+        if self.changed is not None:
+            line += f", {self.changed:.4%} of codes changed, {self.bytes_saved:,} bytes saved"
         return "\n".join([line, *self.notes])

@@ -1,0 +1,121 @@
+"""Turns an export's buckets into a delta, on their way to a sender."""
+
+import dataclasses
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qexport.delta import patch
+from qexport.delta.baseline import Baseline
+from qexport.delta.target import DeltaTarget
+from qexport.plan import Plan
+from qexport.transfer.bucket import Bucket
+from qexport.transfer.sender import Held, Receipt, Sender
+
+# A patch is copied once more than a bucket on each side, so it must save something to be worth it.
+_LARGEST_SHARE = 7 / 8
+
+# One for each sender, since each may be at another version. An update takes its baseline out while
+# it writes to it, so neither a failure nor a call that outlives its deadline leaves a mixed one.
+_BASELINES: "weakref.WeakKeyDictionary[DeltaTarget, Baseline]" = weakref.WeakKeyDictionary()
+
+
+def with_deltas(sender: Sender, bucket_size: int) -> Sender:
+    """A sender for one update, which gives `sender` a delta or says in its receipt why not."""
+    if not isinstance(sender, DeltaTarget):
+        return _Full(sender, f"a {type(sender).__name__} takes no deltas")
+    reason = sender.why_no_deltas()
+    return DeltaSender(sender, bucket_size) if reason is None else _Full(sender, reason)
+
+
+def forget(target: DeltaTarget) -> None:
+    """Free the trainer's copy of what `target` holds."""
+    _BASELINES.pop(target, None)
+
+
+class DeltaSender:
+    """Compares each bucket with the last version that `target` was sent."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, target: DeltaTarget, bucket_size: int) -> None:
+        self._target, self._bucket_size = target, bucket_size
+        self._bytes_sent = 0
+        if torch.cuda.is_initialized():
+            self.allocate = _pinned
+        self.limit_waits = getattr(target, "limit_waits", None)
+
+    def begin(self, plan: Plan, version: int) -> None:
+        kept = _BASELINES.get(self._target)
+        self._baseline = kept if kept is not None and kept.atlas.fits(plan) else Baseline(plan)
+        self._version = version
+        self._why_full = self._target.begin_delta(plan, version, self._baseline.held)
+
+    def send(self, bucket: Bucket) -> None:
+        forget(self._target)
+        base, listing = self._baseline.held, self._why_full is None
+        groups, sections = self._baseline.advance(bucket, listing=listing)
+        if listing and patch.size(sections) < _LARGEST_SHARE * len(bucket.data):
+            data = patch.write(patch.Header(base, self._version, groups), sections)
+            self._target.send_patch(data)
+            self._bytes_sent += len(data)
+        else:
+            self._target.send(bucket)
+            self._bytes_sent += len(bucket.data)
+
+    def commit(self) -> Receipt:
+        baseline = self._baseline
+        changed = baseline.finish(self._version)
+        assert baseline.held.hash is not None
+        try:
+            receipt = self._target.commit_delta(
+                baseline.held.hash, lambda: baseline.buckets(self._bucket_size)
+            )
+        finally:  # after a failure too: some replicas may have committed
+            _BASELINES.setdefault(self._target, baseline)
+        return dataclasses.replace(
+            _noted(receipt, self._why_full),
+            bytes_sent=self._bytes_sent,
+            bytes_saved=baseline.atlas.nbytes - self._bytes_sent,
+            changed=changed,
+        )
+
+    def abort(self, error: BaseException) -> None:
+        self._target.abort(error)
+
+
+class _Full:
+    """Passes an update on as it is, and notes why."""
+
+    def __init__(self, sender: Sender, reason: str) -> None:
+        self._sender, self._reason = sender, reason
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sender, name)
+
+    def begin(self, plan: Plan, version: int) -> Held | None:
+        return self._sender.begin(plan, version)
+
+    def send(self, bucket: Bucket) -> None:
+        self._sender.send(bucket)
+
+    def commit(self) -> Receipt:
+        receipt = self._sender.commit()
+        return _noted(receipt if isinstance(receipt, Receipt) else Receipt(), self._reason)
+
+    def abort(self, error: BaseException) -> None:
+        self._sender.abort(error)
+
+
+def _noted(receipt: Receipt, why_full: str | None) -> Receipt:
+    if why_full is None:
+        return receipt
+    return dataclasses.replace(receipt, notes=(f"Sent in full: {why_full}.", *receipt.notes))
+
+
+def _pinned(nbytes: int) -> Tensor:
+    """Memory that a GPU copies into at full speed. torch keeps it for the next update."""
+    with torch.inference_mode(False):
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
