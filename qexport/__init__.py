@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from qexport.delta.directory import VersionDirectory
+    from qexport.delta.history import list_versions, prune_versions, rebuild_version
     from qexport.engines.connect import connect
     from qexport.engines.local import LocalEngine
     from qexport.errors import (
@@ -39,11 +41,15 @@ __all__ = [
     "Sender",
     "TransferError",
     "UnsupportedError",
+    "VersionDirectory",
     "connect",
     "export_for_rollout",
     "fold_weights",
     "folded",
+    "list_versions",
+    "prune_versions",
     "quantize",
+    "rebuild_version",
     "recalibrate",
     "register_backend",
     "sample",
@@ -51,6 +57,8 @@ __all__ = [
 
 # Names load on first use: an engine's process has no ModelOpt, and the command line starts fast.
 _NAMES = {
+    "delta.directory": ("VersionDirectory",),
+    "delta.history": ("list_versions", "prune_versions", "rebuild_version"),
     "engines.connect": ("connect",),
     "engines.local": ("LocalEngine",),
     "errors": ("BadValueError", "InputError", "QExportError", "TransferError", "UnsupportedError"),

@@ -175,6 +175,8 @@ class Export:
             version = max(self._version, getattr(sender, "version", None) or 0) + 1
         stages = {"check": time.perf_counter() - started}
 
+        if take_companions := getattr(sender, "take_companions", None):
+            take_companions(stream.program.source.companions())
         if delta:
             sender = with_deltas(sender, bucket_size)
         update = self._update(sender, timeout)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from qexport.errors import TransferError
 from qexport.plan import Plan
-from qexport.transfer.bucket import Bucket, aligned
+from qexport.transfer.bucket import Bucket, Frame, aligned
 
 BLOCK_SIZE = 1 << 20
 
@@ -48,7 +48,8 @@ class Atlas:
         self.index = {spec.name: number for number, spec in enumerate(plan.tensors)}
         runs = [len(list(run)) for _, run in itertools.groupby(plan.tensors, lambda s: s.group)]
         self.group_of = [group for group, count in enumerate(runs) for _ in range(count)]
-        self.bounds = [self.offsets[first] for first in itertools.accumulate(runs, initial=0)]
+        self._first_tensors = list(itertools.accumulate(runs, initial=0))
+        self.bounds = [self.offsets[first] for first in self._first_tensors]
         self.groups = len(runs)
         self.blocks: list[Block] = []
         self._first_blocks = [0]
@@ -74,6 +75,10 @@ class Atlas:
             if offsets == [self.offsets[n] for n in numbers] and len(bucket.data) == stop - start:
                 return groups
         raise TransferError("The bucket is not laid out as `Export.buckets` lays out this plan.")
+
+    def bucket(self, groups: range, data: torch.Tensor) -> Bucket:
+        first, last = self._first_tensors[groups.start], self._first_tensors[groups.stop]
+        return Frame(self.plan.tensors[first:last]).bucket(data)
 
     def new_hashes(self) -> NDArray[np.uint64]:
         return np.zeros(len(self.blocks), dtype="<u8")

@@ -81,7 +81,7 @@ def build(stamp: str) -> Callable[..., tuple[int, int]]:
         tensor = np.searchsorted(ends, start, side="right")
         codes, column, following = 0, used, 0
         for line in range(changed_lines):
-            offset = np.int64(lines[line])
+            offset = lines[line]
             while ends[tensor] <= start + offset:
                 tensor += 1
             mask, width = _differing(new, old, offset, 0xFF), widths[tensor]
@@ -97,7 +97,7 @@ def build(stamp: str) -> Callable[..., tuple[int, int]]:
                 else:
                     codes += _ones((pairs | pairs >> np.uint64(2)) & np.uint64(0x1111111111111111))
             while listed and mask:
-                position = offset + np.int64(trailing_zeros(mask))
+                position: Any = offset + np.int64(trailing_zeros(mask))
                 mask &= mask - np.uint64(1)
                 gap = position - following
                 while gap > 0xFFFF:  # a change of no bits bridges a long gap

@@ -41,6 +41,8 @@ class Sender(Protocol):
       update must not overlap.
     - `limit_waits(seconds)`: called before `begin` with the deadline of each call, so that the
       sender can give up first, in good order.
+    - `take_companions(files)`: called before `begin` with what a checkpoint holds besides weights
+      and config, such as the tokenizer: a path or the content, by file name.
     """
 
     def begin(self, plan: Plan, version: int) -> Held | None:
