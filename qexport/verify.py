@@ -23,6 +23,7 @@ class LayerCheck:
         wrong_values: Elements whose bits, or codes if packed, are not the trainer's.
         wrong_scales: Scales that are not the trainer's, once rounded to the stored dtype.
         rounding: The largest error that the stored scales leave, over the largest weight.
+        clipped: Weights beyond their stored range. The trainer clips them too.
     """
 
     name: str
@@ -30,6 +31,7 @@ class LayerCheck:
     wrong_values: int = 0
     wrong_scales: int = 0
     rounding: float = 0.0
+    clipped: int = 0
 
     @property
     def ok(self) -> bool:
@@ -88,7 +90,7 @@ def verify(runs: Iterable[tuple[Frame, list[Job]]], buckets: Iterable[Bucket]) -
 def check_job(job: Job, tensors: Sequence[Tensor]) -> LayerCheck:
     """Check a job's whole tensors, in the parts that this process holds."""
     check = {"values": _check_values, "pack": _check_packed, "scale": _check_scale}[job.action]
-    elements = values = scales = 0
+    elements = values = scales = clipped = 0
     rounding = 0.0
     for part in job.weight.parts:
         found = regions(job, part.start, part.shape)
@@ -97,7 +99,16 @@ def check_job(job: Job, tensors: Sequence[Tensor]) -> LayerCheck:
         wrong_values, wrong_scales, error = check(job, part, trained, boxes)
         elements, values = elements + trained.numel(), values + wrong_values
         scales, rounding = scales + wrong_scales, max(rounding, error)
-    return LayerCheck(job.weight.name, elements, values, scales, rounding)
+        clipped += _clipped(job, part)
+    return LayerCheck(job.weight.name, elements, values, scales, rounding, clipped)
+
+
+def _clipped(job: Job, part: Part) -> int:
+    scheme, source = job.weight.scheme, part.unquantized
+    if scheme is None or source is None or (amax := source.amax()) is None:
+        return 0
+    matrix = source.matrix().to(source.dtype)
+    return int(codec.count_clipped(matrix, scheme, amax.to(matrix.device)))
 
 
 _Result = tuple[int, int, float]

@@ -1,5 +1,6 @@
 """Requests to an engine's server, within a deadline and without leaking its key."""
 
+import copy
 import ipaddress
 import re
 from typing import Any
@@ -42,6 +43,12 @@ class Server:
             limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE),
             trust_env=not _is_loopback(self.host),  # a proxy's loopback is not ours
         )
+
+    def within(self, seconds: float) -> "Server":
+        """The same server under a deadline of its own, for requests outside an update."""
+        other = copy.copy(self)
+        other._clock = Clock(seconds)
+        return other
 
     def get(self, route: str, **query: Any) -> Any:
         return self._request("GET", route, query, None)

@@ -18,7 +18,7 @@ def verify(stream: ShardedStream, bucket_size: int, buckets: Iterable[Bucket]) -
     """Every rank must be a receiver. All return the same report."""
     jobs = stream.program.jobs
     numbers = {id(job): number for number, job in enumerate(jobs)}
-    wrong = torch.zeros((len(jobs), 3), dtype=torch.float64, device="cpu")
+    wrong = torch.zeros((len(jobs), 4), dtype=torch.float64, device="cpu")
     hashes = torch.zeros(len(jobs), dtype=torch.int64, device="cpu")
     passes = zip(stream.runs(bucket_size), stream.steps(bucket_size), buckets, strict=True)
     for (_, inside), steps, bucket in passes:
@@ -29,8 +29,8 @@ def verify(stream: ShardedStream, bucket_size: int, buckets: Iterable[Bucket]) -
             some = dataclasses.replace(job, weight=dataclasses.replace(job.weight, parts=parts))
             found = check_job(some, [tensors[spec.name] for spec in job.specs])
             row = wrong[numbers[id(job)]]
-            row[:2] += torch.tensor([found.wrong_values, found.wrong_scales], device="cpu")
-            row[2].clamp_(min=found.rounding)
+            row[:3] += row.new_tensor([found.wrong_values, found.wrong_scales, found.clipped])
+            row[3].clamp_(min=found.rounding)
 
         for job in inside:
             check(job, ())
@@ -45,12 +45,13 @@ def verify(stream: ShardedStream, bucket_size: int, buckets: Iterable[Bucket]) -
     worst = stream.call.maximum("the counts", wrong).tolist()
     largest, inverted = stream.call.maximum("the hashes", torch.stack([hashes, ~hashes]))
     checks = []
-    for job, (values, scales, rounding), same in zip(
+    for job, (values, scales, clipped, rounding), same in zip(
         jobs, worst, (largest == ~inverted).tolist(), strict=True
     ):
         elements = math.prod(job.weight.shape)
         values = values if same else elements
-        checks.append(LayerCheck(job.weight.name, elements, int(values), int(scales), rounding))
+        name = job.weight.name
+        checks.append(LayerCheck(name, elements, int(values), int(scales), rounding, int(clipped)))
     return Verification(tuple(checks))
 
 

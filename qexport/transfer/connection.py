@@ -71,6 +71,18 @@ class Connection:
         """Each replica's transport, once an update has chosen it."""
         return {replica.engine.name: replica.engine.transport for replica in self._replicas}
 
+    @property
+    def engines(self) -> list[Engine]:
+        return [replica.engine for replica in self._replicas]
+
+    def versions(self) -> dict[str, int | None]:
+        """Ask each replica which version it holds. During an update, the one that it began with."""
+        with self._lock:
+            for replica in () if self._active or self._closed else self._replicas:
+                replica.engine.clock.restart(self._timeout)
+                replica.found = replica.engine.status()
+            return {replica.engine.name: replica.found.version for replica in self._replicas}
+
     def limit_waits(self, seconds: float) -> None:
         self._timeout = seconds
 
