@@ -16,6 +16,8 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from qexport.export import Export, export_for_rollout
+    from qexport.mismatch.find import find_mismatch
+    from qexport.mismatch.report import Mismatch
     from qexport.mismatch.rollouts import Rollouts
     from qexport.mismatch.sampling import sample
     from qexport.plan import Plan
@@ -33,6 +35,7 @@ __all__ = [
     "Held",
     "InputError",
     "LocalEngine",
+    "Mismatch",
     "Plan",
     "QExportError",
     "Receiver",
@@ -44,6 +47,7 @@ __all__ = [
     "VersionDirectory",
     "connect",
     "export_for_rollout",
+    "find_mismatch",
     "fold_weights",
     "folded",
     "list_versions",
@@ -63,6 +67,8 @@ _NAMES = {
     "engines.local": ("LocalEngine",),
     "errors": ("BadValueError", "InputError", "QExportError", "TransferError", "UnsupportedError"),
     "export": ("Export", "export_for_rollout"),
+    "mismatch.find": ("find_mismatch",),
+    "mismatch.report": ("Mismatch",),
     "mismatch.rollouts": ("Rollouts",),
     "mismatch.sampling": ("sample",),
     "plan": ("Plan",),

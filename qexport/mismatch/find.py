@@ -1,0 +1,195 @@
+"""`find_mismatch`."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qexport.dtypes import dtype_name
+from qexport.errors import InputError
+from qexport.export import Export
+from qexport.mismatch import tensors
+from qexport.mismatch.report import REMEDIES, Finding, Layer, Mismatch
+from qexport.mismatch.rollouts import Completion, Rollouts
+from qexport.mismatch.sampling import is_local, sample, token_lists
+from qexport.plan import Activation, Plan
+from qexport.sharded.export import ShardedExport
+from qexport.sources import read_source
+from qexport.sources.base import Request, Source
+from qexport.training.guards import evaluating
+from qexport.transfer.connection import Connection
+from qexport.verify import LayerCheck
+
+_ROWS_AT_ONCE = 8
+_FP32_NOISE = 1e-5  # scale rounding below this is no more than arithmetic leaves
+_UNSEEN = (
+    "A server's tensors cannot be read, so none was compared. A LocalEngine that gets the same"
+    " updates shows them."
+)
+
+
+def find_mismatch(
+    model: nn.Module | Callable[[Tensor], Tensor | None],
+    export: Export,
+    engine: Any,
+    prompts: Sequence[Sequence[int]] | Tensor,
+    *,
+    max_tokens: int = 32,
+    samples: int = 1,
+    seed: int = 0,
+    timeout: float = 600.0,
+) -> Mismatch:
+    """Sample from the engine, score that with the trainer, and look for causes layer by layer.
+
+    Call it after a `send` and before the next optimizer step. It changes neither side. With several
+    ranks all call it, those without an engine pass `None`, and all get the same report.
+
+    Args:
+        model: A Transformers model, or a function from token ids [rows, length] to logits
+            [rows, length, vocabulary]. A rank that has no logits returns `None`.
+        engine: A `LocalEngine`, or a connection to vLLM or SGLang servers.
+        prompts: Token ids, without padding.
+    """
+    if not isinstance(export, Export):
+        raise InputError(f"export must come from export_for_rollout, not be {export!r:.100}.")
+
+    def ask_engine() -> Any:
+        if not callable(model):
+            raise InputError(f"model must be a module or a function, not {model!r:.100}.")
+        if engine is None and isinstance(export, ShardedExport):
+            return None
+        rows = token_lists(prompts)
+        found = sample(
+            engine, rows, max_tokens=max_tokens, samples=samples, seed=seed, timeout=timeout
+        )
+        logprobs = [row[mask].tolist() for row, mask in zip(found.logprobs, found.mask, strict=True)]
+        held = engine.versions() if isinstance(engine, Connection) else {"engine": engine.version}
+        return rows, found.completions, logprobs, held, is_local(engine)
+
+    first, said = _first_answer(export, "the rollouts", timeout, ask_engine)
+    if said is None:
+        raise InputError("No rank passed an engine to find_mismatch, and at least one must.")
+    rows, completions, logprobs, versions, local = said
+    repeated = [row for row in rows for _ in range(len(completions) // len(rows))]
+    rollouts = Rollouts.of(repeated, list(map(Completion, completions, logprobs)))
+
+    checks = export.verify().layers
+    plan, source = export.plan, export._current().program.source
+    _, scored = _first_answer(export, "the scores", timeout, lambda: _score(model, rollouts, source))
+    if scored is None:
+        raise InputError("The model returned no logits, on any rank.")
+    kl, max_gap, dtype = scored
+
+    differences: dict[str, tensors.Difference] = {}
+    if local:
+        compared = _compare(export, engine if first else None, source)
+        _, (raw, sided) = _first_answer(export, "the tensors", timeout, lambda: compared)
+        differences = {
+            name: tensors.Difference(count, error, finding and Finding(*finding))
+            for name, (count, error, finding) in raw.items()
+        }
+    else:
+        sided = _one_sided(source.activations, plan.activations)
+    layers = [_layer(check, differences.get(check.name)) for check in checks]
+    layers += [
+        Layer(name, findings=(Finding("one-sided activations", detail),))
+        for name, detail in sided.items()
+    ]
+    notes = _notes(plan, export._version, versions, dtype, layers) + ([] if local else [_UNSEEN])
+    count = int(rollouts.mask.sum())
+    return Mismatch(kl, max_gap, count, export._version, versions, tuple(layers), tuple(notes))
+
+
+def _first_answer(
+    export: Export, what: str, timeout: float, ask: Callable[[], Any]
+) -> tuple[bool, Any]:
+    """The JSON of the first rank that has any, and whether that is this rank."""
+    if not isinstance(export, ShardedExport):
+        return True, ask()
+    with export._team.together("find_mismatch", timeout) as call:
+        answers = call.share(what, ask())
+    ranks, answer = min(answers, key=lambda each: (each[1] is None, each[0]))
+    return ranks[0] == export._team.rank, answer
+
+
+def _score(model: Any, rollouts: Rollouts, source: Source) -> tuple[float, float, str] | None:
+    """The KL, the largest gap, and the dtype of the trainer's logits."""
+    rollouts, options = rollouts.to(source.device()), {}
+    is_module = isinstance(model, nn.Module)
+    if is_module and "logits_to_keep" in inspect.signature(model.forward).parameters:
+        options = {"logits_to_keep": rollouts.width, "use_cache": False}
+    scores = []
+    with evaluating(model) if is_module else contextlib.nullcontext(), torch.no_grad():
+        for start in range(0, len(rollouts), _ROWS_AT_ONCE):
+            some = rollouts[start : start + _ROWS_AT_ONCE]
+            output = model(some.inputs, **options)
+            if output is not None:
+                logits = getattr(output, "logits", output)
+                scores.append(some.to(logits.device).score(logits).to(source.device()))
+    if not scores:
+        return None
+    ours = torch.cat(scores)
+    gap = (ours - rollouts.logprobs).abs().max()
+    return float(rollouts.kl(ours)), float(gap), dtype_name(logits.dtype)
+
+
+def _compare(export: Export, engine: Any, trainer: Source) -> Any:
+    """Every rank helps to stream the export, and the one with the engine compares."""
+    if engine is None:
+        for _ in export:
+            pass
+        return None
+    held = read_source(engine.model, Request())
+    with contextlib.closing(iter(export)) as exported:  # type: ignore[type-var]
+        differences = tensors.compare(export.plan, exported, held)
+    return differences, _one_sided(trainer.activations, held.activations)
+
+
+def _one_sided(ours: Mapping[str, Activation], theirs: Mapping[str, Activation]) -> dict[str, str]:
+    def kind(activation: Activation | None) -> str:
+        if activation is None:
+            return "unquantized"
+        return str(activation.scheme or f"ModelOpt's {activation.config.get('num_bits')}")
+
+    sides = {name: (kind(ours.get(name)), kind(theirs.get(name))) for name in (*ours, *theirs)}
+    return {
+        name: f"{a} in the trainer, {b} in the engine" for name, (a, b) in sides.items() if a != b
+    }
+
+
+def _layer(check: LayerCheck, difference: tensors.Difference | None) -> Layer:
+    findings = [difference.finding] if difference and difference.finding else []
+    if not check.ok:
+        wrong = f"{check.wrong_values:,} values and {check.wrong_scales:,} scales"
+        findings.append(Finding("export", wrong))
+    if check.clipped:
+        findings.append(Finding("stale range", f"{check.clipped:,} clipped"))
+    if check.rounding > _FP32_NOISE:
+        findings.append(Finding("scale rounding", ""))
+    findings.sort(key=lambda finding: list(REMEDIES).index(finding.cause))
+    differing, error = (None, None) if difference is None else difference[:2]
+    return Layer(
+        check.name, check.elements, differing, error, check.clipped, check.rounding, tuple(findings)
+    )
+
+
+def _notes(
+    plan: Plan, version: int, held: Mapping[str, int | None], dtype: str, layers: list[Layer]
+) -> list[str]:
+    notes = [
+        f"{name} holds {'no numbered version' if its is None else f'version {its}'}, and the"
+        f" export's last is {version}."
+        for name, its in held.items()
+        if its != version and (version or its is not None)
+    ]
+    compared = [layer for layer in layers if layer.differing is not None]
+    if not notes and sum(layer.cause == "other version" for layer in compared) > len(compared) / 2:
+        notes.append("Most tensors differ: the trainer has probably stepped since the last send.")
+    if dtype != plan.dtype:
+        notes.append(f"The trainer's logits are {dtype}, and the engine computes in {plan.dtype}.")
+    if plan.dtype != "float32":
+        notes.append(f"In {plan.dtype}, the order of operations alone leaves some KL.")
+    return notes
