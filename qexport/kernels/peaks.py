@@ -23,6 +23,7 @@ def block_peaks(matrix: Tensor, scheme: Scheme) -> Tensor:
         return torch.stack(matrix.aminmax()).abs().max().view(1, 1)
     # Magnitudes order as their bits do, and torch compares integers several times faster.
     bits = _BITS[matrix.element_size()]
-    tiles = blocks.view(bits).split(max(1, _TILE // (height * cols)))
+    blocks, step = blocks.view(bits), max(1, _TILE // (height * cols))
+    tiles = blocks.split(step) if down > step else [blocks]
     peaks = [(tile & torch.iinfo(bits).max).amax(dim=(1, 3)) for tile in tiles]
-    return torch.cat(peaks).view(matrix.dtype)
+    return (torch.cat(peaks) if down > step else peaks[0]).view(matrix.dtype)

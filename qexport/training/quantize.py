@@ -49,9 +49,8 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
         with undone_on_error(bare):
             every = _insert(bare, loaded)
             rules.check_runs(loaded, every, _device(bare))
-            if not loaded.searches_with_data and not (
-                loaded.methods and _static_activations(every)
-            ):
+            static = bool(loaded.methods and _static_activations(every))
+            if not static and not loaded.searches_with_data:
                 loop = None
             elif loop is None:
                 raise _no_data(loaded)

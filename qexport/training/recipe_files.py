@@ -25,6 +25,12 @@ MAX_VALUES = 200_000
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SCHEMA = re.compile(r"^\s*#\s*modelopt-schema:\s*(\S+)\s*$", re.MULTILINE)
+_SLIPS = {
+    r":\s+\*": " Put quotes around a pattern that starts with *.",
+    r"(?m)^ *\t": " Indent with spaces, not tabs.",
+    "\xa0": " There is a no-break space here or on the line before; use a plain one.",
+    "```": " Remove the Markdown fence.",
+}
 _OTHER_KINDS = {
     "auto_?quantize": "a search for formats (auto_quantize)",
     "speculative|eagle|dflash|medusa": "a recipe for speculative decoding",
@@ -156,10 +162,13 @@ def _parse(path: Path, text: str) -> tuple[list[Any], int]:
             _check_keys(path, root)
         return [each for each in yaml.load_all(text, _Loader) if each is not None], values
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        alias = "alias" in f"{error.context} {error.problem}"
-        hint = " Put quotes around a pattern that starts with *." if alias else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}.{hint}") from error
+        index = (error.problem_mark or error.context_mark).line  # type: ignore[union-attr]
+        # A stray character may only upset the parser on the next line.
+        near = "\n".join(text.split("\n")[max(0, index - 1) : index + 1])
+        hint = next((hint for sign, hint in _SLIPS.items() if re.search(sign, near)), "")
+        raise InputError(
+            f"{path}, line {index + 1}: not valid YAML: {error.problem}.{hint}"
+        ) from error
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         # PyYAML lets the last three out for a scalar that does not fit its tag.
         raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error

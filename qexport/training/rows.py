@@ -40,10 +40,11 @@ def read_rows(path: Path) -> Iterator[tuple[str, Sample]]:
     for number, line in read_lines(path, MAX_LINE):
         if line.strip(" \t\n\x1a"):  # some Windows tools end a file with Ctrl-Z
             place = f"{path}, line {number}"
-            row = _decode(place, line)
+            row = None if line.lstrip().startswith("[") else _decode(place, line)
             if not isinstance(row, str | dict):
                 raise InputError(
-                    f'{place}: expected an object such as {{"text": "..."}}, one to a line.'
+                    f'{place}: expected an object such as {{"text": "..."}}, one to a line and '
+                    "not in an array."
                 )
             yield place, to_sample(place, row)
 
@@ -86,8 +87,9 @@ def _from_fields(place: str, row: Mapping[Any, Any]) -> Sample:
     if not given:
         keys = [str(key) for key in row if key not in FIELDS][:20]
         hint = next(filter(None, (suggestion(key, FIELDS) for key in keys)), "")
+        others = f" Its other keys are {keys}." if keys else ""
         raise InputError(
-            f"{place}: the row has no text, prompt, messages or input_ids, only {keys}.{hint}"
+            f"{place}: the row has no value for text, prompt, messages or input_ids.{others}{hint}"
         )
     if len(given) > 1:
         raise InputError(f"{place}: the row has both {given[0]!r} and {given[1]!r}; keep only one.")

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
+from qexport.sources.wrappers import merged_as_trained
 
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _NAME = re.compile(r"(?:(.*)\.)?(\w*quantizers?(?:\.\d+)*)")
@@ -87,11 +88,7 @@ def _pairs(module: Any) -> Iterable[tuple[Tensor, Quantizer]]:
     base = module.get_base_layer()
     active = [] if module.merged else [n for n in module.active_adapters if n in module.lora_A]
     if hasattr(module, "weight_quantizer"):
-        weight = base.weight
-        for name in active:  # rounded as in ModelOpt's forward pass
-            update = module.scaling[name] * module.lora_B[name].weight @ module.lora_A[name].weight
-            weight = weight + update.to(weight.device, weight.dtype)
-        return [(weight, module.weight_quantizer)]
+        return [(merged_as_trained(module, active, base.weight), module.weight_quantizer)]
     # An adapter on a stack of experts, whose quantizers stay on the base layer.
     name = module.parameter_name
     if hasattr(base, f"{name}_weight_quantizer"):

@@ -125,7 +125,7 @@ def test_the_models_own_tokenizer_is_the_default(tmp_path):
         (b'{"text": "\\ud83d"}', "half of a surrogate pair"),
         (b'{"input_ids": [1.5]}', "integer token ids"),
         (b'{"input_ids": [-100]}', "token id -100"),
-        (b"[" * 100_000, "nests too deeply"),
+        (b'{"a": ' + b"[" * 100_000, "nests too deeply"),
     ],
     ids=lambda value: str(value)[:30],
 )

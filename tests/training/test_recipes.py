@@ -95,6 +95,8 @@ def test_imports_are_found_beside_the_recipe_in_any_encoding(tmp_path):
         (TEXT.replace("$import: fp8", "$import: fp_8"), "Did you mean 'fp8'"),
         (TEXT.replace("numerics/fp8", "numeric/fp8"), "Did you mean 'configs/numerics/fp8'"),
         (TEXT.replace("'*weight_quantizer'", "*weight_quantizer"), r"line \d+: .*Put quotes"),
+        (RULES.replace("  -", "\t-"), "line 2: .*not tabs"),
+        (TEXT.replace("disable_all: ", "disable_all:\xa0"), "no-break space"),
         (RULES.replace("e4m3", "e9m9"), "num_bits|FPx"),
         (RULES + RULES, "line 3: the key 'quant_cfg' appears twice"),
         (RULES[:-4], "line [23]: not valid YAML"),

@@ -1,0 +1,96 @@
+"""Time fake quantization and `recalibrate` beside ModelOpt's own code and a plain copy.
+
+python -m benchmarks.training [--device cuda] [--threads 2]
+"""
+
+import argparse
+import contextlib
+import io
+import time
+from collections.abc import Callable
+
+import modelopt.torch.quantization as mtq
+import torch
+from modelopt.torch.quantization.model_calib import max_calibrate
+from torch import nn
+
+import qexport
+from qexport.training.recipes import load_recipe
+
+RECIPES = ("fp8", "fp8_channel", "fp8_block", "int8_w8a8", "int4_w4a16", "nvfp4_w4a16", "mxfp4")
+SHAPE = (12288, 4096)  # up_proj of an 8B model
+MANY = 4000
+
+
+def best(work: Callable[[], object], device: torch.device) -> float:
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def both(recipe: str, layers: int, shape: tuple[int, int], device: torch.device) -> list[nn.Module]:
+    """The same layers, quantized by qexport and by ModelOpt alone."""
+
+    def build() -> nn.Module:
+        torch.manual_seed(0)
+        options = {"bias": False, "dtype": torch.bfloat16, "device": device}
+        return nn.Sequential(*(nn.Linear(shape[1], shape[0], **options) for _ in range(layers)))
+
+    weights_only = {"quantizer_name": "*input_quantizer", "enable": False}
+    loaded = load_recipe(recipe)
+    config = {"quant_cfg": [*loaded.rules, weights_only], "algorithm": loaded.algorithm}
+    with contextlib.redirect_stdout(io.StringIO()):
+        return [qexport.quantize(build(), config), mtq.quantize(build(), config)]
+
+
+def modelopt_recalibrate(model: nn.Module) -> None:
+    for layer in model.children():
+        layer.weight_quantizer.reset_amax()
+    max_calibrate(model)
+
+
+def row(recipe: str, device: torch.device) -> str:
+    ours, theirs = both(recipe, 1, SHAPE, device)
+    weight = ours[0].weight
+    copy = best(weight.detach().clone, device)
+
+    def copies(work: Callable[[], object]) -> str:
+        return f"{best(work, device) / copy:.2f}"
+
+    missing = "fp4" in recipe and device.type != "cuda"
+    static = not recipe.startswith("mx")
+    cells = [
+        copies(lambda: ours[0].weight_quantizer(weight)),
+        "none" if missing else copies(lambda: theirs[0].weight_quantizer(weight)),
+        copies(lambda: qexport.recalibrate(ours)) if static else "no ranges",
+        copies(lambda: modelopt_recalibrate(theirs)) if static else "no ranges",
+    ]
+    return f"| `{recipe}` | {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--threads", type=int, default=1)
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+
+    print(f"One {SHAPE[0]}x{SHAPE[1]} bf16 weight, in copies of it into new memory:\n")
+    print("| Recipe | Fake quantization | ModelOpt's | `recalibrate` | ModelOpt's |")
+    print("|---|---|---|---|---|")
+    for recipe in RECIPES:
+        print(row(recipe, args.device), flush=True)
+
+    ours, theirs = both("fp8_channel", MANY, (32, 32), args.device)
+    fast = best(lambda: qexport.recalibrate(ours), args.device) / MANY * 1e6
+    slow = best(lambda: modelopt_recalibrate(theirs), args.device) / MANY * 1e6
+    print(f"\nrecalibrate on {MANY} tiny layers: {fast:.0f} µs each, ModelOpt {slow:.0f} µs")
+
+
+if __name__ == "__main__":
+    main()
