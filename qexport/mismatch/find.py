@@ -65,20 +65,21 @@ def find_mismatch(
         found = sample(
             engine, rows, max_tokens=max_tokens, samples=samples, seed=seed, timeout=timeout
         )
-        logprobs = [row[mask].tolist() for row, mask in zip(found.logprobs, found.mask, strict=True)]
         held = engine.versions() if isinstance(engine, Connection) else {"engine": engine.version}
-        return rows, found.completions, logprobs, held, is_local(engine)
+        return rows, found.rows(), held, is_local(engine)
 
     first, said = _first_answer(export, "the rollouts", timeout, ask_engine)
     if said is None:
         raise InputError("No rank passed an engine to find_mismatch, and at least one must.")
-    rows, completions, logprobs, versions, local = said
+    rows, completions, versions, local = said
     repeated = [row for row in rows for _ in range(len(completions) // len(rows))]
-    rollouts = Rollouts.of(repeated, list(map(Completion, completions, logprobs)))
+    rollouts = Rollouts.of(repeated, [Completion(*each) for each in completions])
 
     checks = export.verify().layers
     plan, source = export.plan, export._current().program.source
-    _, scored = _first_answer(export, "the scores", timeout, lambda: _score(model, rollouts, source))
+    _, scored = _first_answer(
+        export, "the scores", timeout, lambda: _score(model, rollouts, source)
+    )
     if scored is None:
         raise InputError("The model returned no logits, on any rank.")
     kl, max_gap, dtype = scored

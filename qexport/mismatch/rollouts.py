@@ -57,8 +57,15 @@ class Rollouts:
 
     @property
     def completions(self) -> list[list[int]]:
-        tails, masks = self.tokens[:, -self.width :].cpu(), self.mask.cpu()
-        return [tail[mask].tolist() for tail, mask in zip(tails, masks, strict=True)]
+        return [row.tokens for row in self.rows()]
+
+    def rows(self) -> list[Completion]:
+        """Each row's sampled tokens and their log-probs, as lists."""
+        tails, logprobs = self.tokens[:, -self.width :].cpu(), self.logprobs.cpu()
+        return [
+            Completion(tails[row, mask].tolist(), logprobs[row, mask].tolist())
+            for row, mask in enumerate(self.mask.cpu())
+        ]
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -101,7 +101,8 @@ def _complete_locally(
     steps = []
     while True:
         logprobs = logits[:, -1].float().log_softmax(-1)
-        token = logprobs.exp().multinomial(1, generator=generator)
+        # A broken engine still samples, so that its NaN reaches the caller's log-probs.
+        token = logprobs.exp().nan_to_num(1.0).multinomial(1, generator=generator)
         steps.append((token[:, 0], logprobs.gather(1, token)[:, 0], running))
         running = running & ~torch.isin(token[:, 0], stops)
         if len(steps) == max_tokens or not running.any():

@@ -84,13 +84,13 @@ def _cause(
         return Finding("stale range", f"{theirs:.4g} in the engine, {ours:.4g} in the trainer")
     distances = (torch.stack(list(candidates.values())) - sketch).norm(dim=1)
     nearest = list(candidates)[int(distances.argmin())]
-    if distances.min() < _MUCH_NEARER * (candidates[name] - sketch).norm():
-        # A stale norm may well equal another layer's that is still as it was initialized.
-        if found[nearest].differing or error > _UNRELATED:
-            return Finding("swapped", f"holds {nearest}")
+    nearer = distances.min() < _MUCH_NEARER * (candidates[name] - sketch).norm()
+    # A stale norm may well equal another layer's that is still as it was initialized.
+    if nearer and (found[nearest].differing or error > _UNRELATED):
+        return Finding("swapped", f"holds {nearest}")
     if error <= _UNRELATED:
         return Finding("other version", f"{error:.2g} of its norm away")
-    if not sketch.isfinite().all() or not error < torch.inf:
+    if error == torch.inf:
         return Finding("other values", "NaN or infinity")
     return Finding("other values", f"{error:.2g} of its norm away")
 

@@ -1,0 +1,77 @@
+import math
+
+import pytest
+import torch
+
+import qexport
+from qexport.mismatch.rollouts import Completion
+from tests.support.exports import served
+from tests.support.models import VOCABULARY, tiny
+
+PROMPTS = [[5, 77, 130, 41, 8], [9], [18, 64, 150]]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny(dtype=torch.float32)
+
+
+@pytest.fixture
+def engine(model, tmp_path):
+    return served(qexport.export_for_rollout(model), tmp_path / "start")
+
+
+@torch.no_grad()
+def test_logprobs_are_those_of_each_sequence_run_alone(model, engine):
+    stops = list(range(0, VOCABULARY, 4))
+    engine.model.generation_config.eos_token_id = stops
+    rollouts = qexport.sample(engine, PROMPTS, max_tokens=5, samples=4, seed=1)
+    assert len({len(each) for each in rollouts.completions}) > 2
+    for row, completion in enumerate(rollouts.completions):
+        assert not set(completion[:-1]) & set(stops)
+        assert len(completion) == 5 or completion[-1] in stops
+        prompt = PROMPTS[row // 4]
+        alone = model(torch.tensor([prompt + completion])).logits[0].log_softmax(-1)
+        expected = alone[len(prompt) - 1 : -1].gather(1, torch.tensor(completion)[:, None])[:, 0]
+        torch.testing.assert_close(rollouts.logprobs[row][rollouts.mask[row]], expected)
+    torch.testing.assert_close(rollouts.score(model(rollouts.inputs).logits), rollouts.logprobs)
+
+
+def test_the_seed_alone_decides(engine):
+    state = torch.get_rng_state()
+    draws = [qexport.sample(engine, PROMPTS, seed=it).completions for it in (1, 1, 2, None, None)]
+    assert draws[0] == draws[1]
+    assert len({str(each) for each in draws}) == 4
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_kl_by_arithmetic():
+    half, quarter = math.log(0.5), math.log(0.25)
+    completions = [Completion([3], [half]), Completion([4, 5], [half, half])]
+    rollouts = qexport.Rollouts.of([[1], [1, 2]], completions)
+    assert rollouts.tokens.tolist() == [[1, 3, 0, 0], [1, 2, 4, 5]]
+    trainer = torch.tensor([[quarter, 9.0, 9.0], [9.0, half, half]])
+    assert rollouts.kl(trainer) == pytest.approx((0.5 - 1 + math.log(2)) / 3)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ("hello", {}, "list of lists"),
+        (["hello"], {}, "tokenizer"),
+        ([1, 2], {}, "Prompt 0"),
+        (torch.tensor([1, 2]), {}, "list of lists"),
+        (torch.ones(2, 2), {}, "Prompt 0"),
+        ([], {}, "no prompts"),
+        ([[1], []], {}, "Prompt 1"),
+        ([[-1]], {}, "Prompt 0"),
+        ([[VOCABULARY]], {}, "the model knows 256"),
+        (PROMPTS, {"samples": 0}, "samples"),
+        (PROMPTS, {"max_tokens": 1.5}, "max_tokens"),
+        (PROMPTS, {"seed": -1}, "seed"),
+        (PROMPTS, {"timeout": math.nan}, "timeout"),
+    ],
+)
+def test_bad_input(engine, prompts, options, message):
+    with pytest.raises(qexport.InputError, match=message):
+        qexport.sample(engine, prompts, **options)
