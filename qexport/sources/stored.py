@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from string import digits
 from typing import Any
 
 import torch
@@ -120,7 +121,7 @@ def walk(model: nn.Module, prefix: str = "") -> Iterator[Stored | Site]:
     claimed = set()
     for attr, tensor, is_buffer in _tensors(module):
         weights, stacked = _weight_sites(prefix, owner, attr)
-        lead = "" if attr == "weight" else f"{attr}_"
+        lead = "" if attr.rstrip(digits) == "weight" else f"{attr}_"
         inputs = None
         if weights and f"{lead}input_quantizer" in owner._modules:
             inputs = Site(prefix, owner, f"{lead}input_quantizer")
@@ -183,6 +184,10 @@ def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
 
 def _weight_sites(prefix: str, owner: Any, attr: str) -> tuple[tuple[Site, ...], bool]:
     """A tensor's weight quantizers, and whether there is one for each expert."""
+    grouped = owner._modules.get("weight_quantizer")
+    if isinstance(grouped, nn.ModuleList) and (index := attr.removeprefix("weight")).isdigit():
+        # Transformer Engine's grouped linear: `weight0`, `weight1` and so on.
+        return (Site(join(prefix, "weight_quantizer"), grouped, index),), False
     single = "weight_quantizer" if attr == "weight" else f"{attr}_weight_quantizer"
     if quantizers.is_quantizer(owner._modules.get(single)):
         return (Site(prefix, owner, single),), False

@@ -51,6 +51,12 @@ def bare(chunk: Any) -> Any:
     )
 
 
+def borrows_embedding(chunk: Any) -> bool:
+    """Whether the chunk has a head that is handed the embedding's weight on each pass."""
+    shared = chunk.post_process and chunk.share_embeddings_and_output_weights
+    return shared and (chunk.pre_process or chunk.mtp_process)
+
+
 @dataclass(frozen=True, slots=True)
 class Place:
     """One of a chunk's modules.

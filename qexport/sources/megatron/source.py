@@ -23,7 +23,7 @@ from qexport.sources import layer as layers
 from qexport.sources.base import Request, Sharding, Source, Weight
 from qexport.sources.layer import USE_FOLDED, Layer
 from qexport.sources.megatron import geometry, health, names, reference
-from qexport.sources.megatron.chunks import Place, bare, places, wrapped_chunks
+from qexport.sources.megatron.chunks import Place, bare, borrows_embedding, places, wrapped_chunks
 from qexport.sources.megatron.geometry import Sizes, Split
 from qexport.sources.megatron.names import Target
 from qexport.sources.stored import Stored, join, stamp
@@ -241,8 +241,8 @@ class _Reader:
 
 def _stored(place: Place, chunk: Any) -> Iterator[Stored]:
     module = place.module
-    if place.path == "output_layer" and module._parameters.get("weight") is None:
-        module = chunk.embedding.word_embeddings  # a tied head is handed this weight on each pass
+    if place.path == "output_layer" and borrows_embedding(chunk):
+        module = chunk.embedding.word_embeddings
     for is_buffer, slots in ((False, module._parameters), (True, module._buffers)):
         for attr, tensor in slots.items():
             if tensor is None or not tensor.numel() or attr in module._non_persistent_buffers_set:

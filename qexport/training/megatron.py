@@ -1,0 +1,88 @@
+"""Quantizing Megatron-Core models: lists of chunks, and calibration through the pipeline."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from qexport.errors import InputError, UnsupportedError
+from qexport.sources.megatron import health
+from qexport.sources.megatron.chunks import bare, is_megatron, wrapped_chunks
+
+
+def as_module(model: Any) -> Any:
+    """A Megatron model without its wrappers, and several chunks as one module. Others pass."""
+    if not is_megatron(model):
+        return model
+    chunks = [bare(chunk) for chunk in wrapped_chunks(model)]
+    return chunks[0] if len(chunks) == 1 else nn.ModuleList(chunks)
+
+
+def require_plugin(model: nn.Module) -> None:
+    if is_megatron(model) and (failure := health.plugin_failure()):
+        raise UnsupportedError(failure)
+
+
+def on_any_stage(model: nn.Module, holds: bool) -> bool:
+    """Pipeline stages have different layers, and must all take the same path through calibration."""
+    if not is_megatron(model):
+        return holds
+    group = bare(wrapped_chunks(model)[0]).pg_collection.pp
+    if group.size() == 1:
+        return holds
+    flag = torch.tensor(int(holds), device=_device(group))
+    dist.all_reduce(flag, dist.ReduceOp.MAX, group)
+    return bool(flag)
+
+
+def caller(model: nn.Module) -> Callable[[Tensor], None]:
+    """Runs token ids through every stage. All ranks of one replica must be given the same ids."""
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+    from megatron.core.utils import get_batch_on_this_cp_rank
+
+    chunks = [bare(chunk) for chunk in wrapped_chunks(model)]
+    config, groups = chunks[0].config, chunks[0].pg_collection
+    context = config.context_parallel_size
+    multiple = (groups.tp.size() if config.sequence_parallel else 1) * (
+        2 * context if context > 1 else 1
+    )
+
+    def call(ids: Tensor) -> None:
+        if int(ids.max()) >= chunks[0].vocab_size:
+            raise InputError(
+                f"The token id {int(ids.max())} is outside the model's vocabulary; use the model's"
+                " own tokenizer."
+            )
+        # Sequences are divided among ranks. Repeated tokens do less to the ranges than padding.
+        rows, length = len(ids), -(-ids.shape[1] // multiple) * multiple
+        positions = torch.arange(length, device=_device(groups.tp)).expand(rows, -1)
+        batch = {"ids": ids.to(positions.device)[:, positions[0] % ids.shape[1]], "at": positions}
+        mask = None
+        if context > 1:
+            batch = get_batch_on_this_cp_rank(batch)
+        else:
+            mask = (positions[0][None] > positions[0][:, None])[None, None]
+
+        def step(_: Any, chunk: Any) -> tuple[Tensor, Callable[..., None]]:
+            return chunk(batch["ids"], batch["at"], mask), lambda *_, **__: None
+
+        get_forward_backward_func()(
+            forward_step_func=step,
+            data_iterator=[None] * len(chunks) if chunks[1:] else None,
+            model=chunks,
+            # The interleaved schedule takes its micro-batches in groups.
+            num_microbatches=config.microbatch_group_size_per_vp_stage if chunks[1:] else 1,
+            seq_length=length,
+            micro_batch_size=rows,
+            forward_only=True,
+            collect_non_loss_data=True,
+        )
+
+    return call
+
+
+def _device(group: dist.ProcessGroup) -> torch.device:
+    on_gpu = "nccl" in dist.get_backend_config(group)
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")

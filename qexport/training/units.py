@@ -1,0 +1,63 @@
+"""Lets folding work on DTensors: one weight at a time is gathered as the forward pass gathers it."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from qexport.sources import wrappers
+from qexport.sources.dtensors import Shard
+from qexport.sources.transformers.sharded import Sharded
+from qexport.sources.stored import Stored
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop the gathered copies that FSDP2 may have kept, so that the next pass reads the shards."""
+    for module in model.modules():
+        if hasattr(module, "_get_fsdp_state"):
+            module.reshard()  # type: ignore[operator]
+
+
+def unit_of(stored: Stored) -> Stored:
+    """The tensor as its quantizers see it. Every rank that shares it must ask at the same time."""
+    if not isinstance(stored, Sharded):
+        return stored
+    fields = {field.name: getattr(stored, field.name) for field in dataclasses.fields(Stored)}
+    slots = {stored.attr: _gathered(stored.shard)}
+    fields["module"] = SimpleNamespace(_parameters=slots, _buffers=slots)
+    fields["shape"] = stored.shard.unit
+    if stored.factors:
+        whole = {name: (_gathered(a), _gathered(b)) for name, (a, b) in stored.factors.items()}
+        fields["adapter"] = wrappers.Factors(stored.adapter.scaling, whole.__getitem__)
+    return Stored(**fields)
+
+
+def written_by_fold(stored: Sharded) -> list[Tensor]:
+    """This rank's shard of the weight, and then of each LoRA B that is folded into it."""
+    absorbed = stored.factors.values() if stored.adapted_first else ()
+    return [stored.shard.local(), *(b.local() for _, b in absorbed)]
+
+
+def store(stored: Sharded, unit: Tensor) -> None:
+    """Keep this rank's share of the folded unit."""
+    weight, *factors = written_by_fold(stored)
+    start, shape = stored.shard.held
+    if weight.numel():
+        weight.copy_(unit[tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))])
+    for factor in factors:
+        factor.zero_()
+
+
+def _gathered(shard: Shard) -> Tensor:
+    fsdp, local = shard.fsdp, shard.local().to(shard.dtype)
+    if fsdp is None or getattr(fsdp.mesh_info, "shard_mesh_size", 1) == 1:
+        return local
+    axis, ranks = fsdp.fsdp_placement.dim, fsdp.mesh_info.shard_mesh_size
+    padded = torch.zeros(fsdp.padded_sharded_param_size, dtype=shard.dtype, device=fsdp.device)
+    if local.numel():
+        padded.narrow(axis, 0, local.shape[axis]).copy_(local)
+    pieces = [torch.empty_like(padded) for _ in range(ranks)]
+    dist.all_gather(pieces, padded, group=fsdp.mesh_info.shard_process_group)
+    return torch.cat(pieces, axis).narrow(axis, 0, shard.unit[axis]).contiguous()
