@@ -5,6 +5,7 @@ FUSED = (
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("linear_q_down_proj", "linear_kv_down_proj"),  # the same two, as a Megatron trainer has them
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from qexport.errors import InputError
+from qexport.sources.megatron.chunks import is_megatron
+from qexport.training import megatron
 from qexport.training.rows import Chat, Sample, Tokens, read_rows, to_sample
 
 ForwardLoop = Callable[[nn.Module], Any]
@@ -138,6 +140,8 @@ def _batches(place: str, sample: Tokens, vocabulary: int | None) -> Iterator[Ten
 
 
 def _caller(model: nn.Module) -> Callable[[Tensor], Any]:
+    if is_megatron(model):
+        return megatron.caller(model)
     embeddings = (each.weight for each in model.modules() if isinstance(each, nn.Embedding))
     device = next(embeddings, next(model.parameters())).device
     if device.type == "meta":  # offloaded: the model's hooks move its inputs

@@ -10,6 +10,11 @@ from torch import Tensor, nn
 from qexport.errors import InputError, UnsupportedError
 from qexport.sources.megatron import health
 from qexport.sources.megatron.chunks import bare, is_megatron, wrapped_chunks
+from qexport.training.recipes import Recipe
+
+
+class Chunks(nn.ModuleList):
+    """One rank's virtual-pipeline chunks. ModelOpt keeps its state on each, not on this."""
 
 
 def as_module(model: Any) -> Any:
@@ -17,22 +22,46 @@ def as_module(model: Any) -> Any:
     if not is_megatron(model):
         return model
     chunks = [bare(chunk) for chunk in wrapped_chunks(model)]
-    return chunks[0] if len(chunks) == 1 else nn.ModuleList(chunks)
+    return chunks[0] if len(chunks) == 1 else Chunks(chunks)
 
 
-def require_plugin(model: nn.Module) -> None:
+def chunks_of(model: nn.Module) -> list[nn.Module]:
+    return list(model) if isinstance(model, Chunks) else [model]
+
+
+def bound(model: Any, calibration: Any) -> Any:
+    """A caller's own loop gets a Megatron model as the caller passed it: wrapped, or as a list."""
+    return (
+        (lambda _: calibration(model))
+        if callable(calibration) and is_megatron(model)
+        else calibration
+    )
+
+
+def require_support(model: nn.Module, recipe: Recipe) -> None:
     if is_megatron(model) and (failure := health.plugin_failure()):
         raise UnsupportedError(failure)
+    if isinstance(model, Chunks) and recipe.methods not in ([], ["max"]):
+        raise UnsupportedError(
+            f"{recipe.name}: ModelOpt runs {recipe.methods[0]} on one chunk at a time, and a virtual"
+            " pipeline has several. Calibrate without virtual stages and restore the checkpoint, or"
+            " choose a recipe whose algorithm is max."
+        )
 
 
-def on_any_stage(model: nn.Module, holds: bool) -> bool:
-    """Pipeline stages have different layers, and must all take the same path through calibration."""
+def warn_if_unconverted(model: nn.Module) -> None:
+    if is_megatron(model):
+        health.warn_if_unconverted(chunks_of(model))
+
+
+def on_any_stage(model: nn.Module, holds: object) -> bool:
+    """Pipeline stages have different layers, and must all take one path through calibration."""
     if not is_megatron(model):
-        return holds
+        return bool(holds)
     group = bare(wrapped_chunks(model)[0]).pg_collection.pp
     if group.size() == 1:
-        return holds
-    flag = torch.tensor(int(holds), device=_device(group))
+        return bool(holds)
+    flag = torch.tensor(int(bool(holds)), device=_device(group))
     dist.all_reduce(flag, dist.ReduceOp.MAX, group)
     return bool(flag)
 

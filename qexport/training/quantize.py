@@ -13,17 +13,19 @@ from modelopt.torch.quantization.mode import QuantizeModeRegistry
 from modelopt.torch.quantization.model_calib import max_calibrate
 from modelopt.torch.quantization.utils import is_quantized_linear
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from qexport.errors import BadValueError, InputError, UnsupportedError
 from qexport.sources import quantizers
-from qexport.training import awq, backend, dataflow, ranges, rules
+from qexport.sources.megatron.chunks import is_megatron
+from qexport.training import awq, backend, dataflow, megatron, ranges, rules
 from qexport.training.calibration import ForwardLoop, forward_loop
 from qexport.training.guards import evaluating, undone_on_error
 from qexport.training.quiet import quiet
 from qexport.training.recipes import Recipe, load_recipe
 from qexport.training.sites import Site, find_sites, is_adapter, weights
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
 
 def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: Any = None) -> Model:
@@ -41,7 +43,8 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
     bare, loaded = _unquantized(model), load_recipe(recipe)
     if all(parameter.is_meta for parameter in bare.parameters()):
         raise InputError("The model has no weights to measure; load them before quantize().")
-    loop = forward_loop(bare, calibration, tokenizer)
+    megatron.require_support(bare, loaded)
+    loop = forward_loop(bare, megatron.bound(model, calibration), tokenizer)
     if loop is None and rules.needs_data(loaded):
         raise _no_data(loaded)
 
@@ -49,12 +52,12 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
         with undone_on_error(bare):
             every = _insert(bare, loaded)
             rules.check_runs(loaded, every, _device(bare))
-            static = bool(loaded.methods and _static_activations(every))
+            static = megatron.on_any_stage(bare, loaded.methods and _static_activations(every))
             if not static and not loaded.searches_with_data:
                 loop = None
             elif loop is None:
                 raise _no_data(loaded)
-            folds = awq.folds(loaded, every)
+            folds = awq.folds(loaded, every) and not _is_sharded(bare)
             calls = stack.enter_context(dataflow.first_call(bare)) if folds else []
             _calibrate(bare, loaded, loop)
         # From here on the weights may depend on the quantizers' scales, so those must stay.
@@ -102,11 +105,11 @@ def recalibrate(model: Model, *, calibration: Any = None, tokenizer: Any = None)
     """
     bare = _unwrap(model)
     every = find_sites(bare)
-    if not every:
+    if not megatron.on_any_stage(bare, every):
         raise InputError("The model has no enabled quantizer; call qexport.quantize() first.")
-    loop = forward_loop(bare, calibration, tokenizer)
+    loop = forward_loop(bare, megatron.bound(model, calibration), tokenizer)
     measured = ranges.measure_weights(bare, every)
-    if loop is not None and _static_activations(every):
+    if loop is not None and megatron.on_any_stage(bare, _static_activations(every)):
         loop = _audible(loop)
         with undone_on_error(bare), evaluating(bare), quiet(), _explained("recalibrate"):
             with quantizers.calibrating_afresh([site.quantizer for site in every]):
@@ -128,7 +131,8 @@ def _insert(model: nn.Module, recipe: Recipe) -> list[Site]:
     backend.register_backend()
     try:
         with quiet():
-            apply_mode(model, [("quantize", config)], registry=QuantizeModeRegistry)
+            for chunk in megatron.chunks_of(model):
+                apply_mode(chunk, [("quantize", config)], registry=QuantizeModeRegistry)
     except (ValueError, NotImplementedError) as error:
         raise UnsupportedError(f"{recipe.name}: ModelOpt cannot apply it: {error}") from error
     for site in find_sites(model):
@@ -136,7 +140,10 @@ def _insert(model: nn.Module, recipe: Recipe) -> list[Site]:
         if {"lora_A", "lora_B"} & set(site.layer.split(".")):
             site.quantizer.disable()
     every = find_sites(model)
-    rules.check_matches(recipe, model, every)
+    megatron.warn_if_unconverted(model)
+    # A pipeline stage may lack the layers that a recipe is for.
+    if not megatron.on_any_stage(model, every) or every:
+        rules.check_matches(recipe, model, every)
     device = _device(model)
     for site in every:
         if not site.is_fused_away:
@@ -148,7 +155,10 @@ def _calibrate(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> No
     loop = None if loop is None else _audible(loop)
     try:
         with quiet(), _explained(recipe.name):
-            mtq.calibrate(model, recipe.algorithm, loop)
+            if not isinstance(model, megatron.Chunks):
+                mtq.calibrate(model, recipe.algorithm, loop)
+            elif recipe.methods:
+                max_calibrate(model, loop)
     except BaseException as error:
         if recipe.searches_with_data and not isinstance(error, InputError):
             error.add_note(f"{recipe.name} may have changed some weights; load the model afresh.")
@@ -201,7 +211,7 @@ def _device(model: nn.Module) -> torch.device:
     return next((each for each in devices if each.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
-def _unquantized(model: nn.Module) -> nn.Module:
+def _unquantized(model: Any) -> nn.Module:
     bare = _unwrap(model)
     if any(quantizers.is_quantizer(module) for module in bare.modules()):
         raise InputError(
@@ -211,7 +221,12 @@ def _unquantized(model: nn.Module) -> nn.Module:
     return bare
 
 
+def _is_sharded(model: nn.Module) -> bool:
+    return is_megatron(model) or any(isinstance(each, DTensor) for each in model.parameters())
+
+
 def _unwrap(model: Any) -> nn.Module:
+    model = megatron.as_module(model)
     if not isinstance(model, nn.Module):
         raise InputError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
