@@ -1,14 +1,18 @@
 """The command line of every example."""
 
 import argparse
+import atexit
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from transformers import AutoConfig
 
 import qexport
+from rl import task
 
 
 def parser(description: str) -> argparse.ArgumentParser:
@@ -36,10 +40,16 @@ def parser(description: str) -> argparse.ArgumentParser:
     return made
 
 
-def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:
+def run(main: Callable, parser: argparse.ArgumentParser, *, distributed: bool = False) -> None:
     """Call `main` with the options, and end with one line where qexport refuses something."""
+    options = _parse(parser)
+    if distributed and not dist.is_initialized():
+        if "RANK" not in os.environ:
+            parser.error(f"start it with torchrun --nproc-per-node 2 {sys.argv[0]}")
+        dist.init_process_group("nccl" if options.device.type == "cuda" else "gloo")
+        atexit.register(dist.destroy_process_group)
     try:
-        main(_parse(parser))
+        main(options)
     except qexport.QExportError as error:
         sys.exit(f"error: {error}")
 
@@ -57,6 +67,12 @@ def _parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
         parser.error("--lr must lie between 0 and 1")
     if options.out.exists() and not options.out.is_dir():
         parser.error(f"--out must be a folder, and {options.out} is a file")
+    if options.prompts > len(task.TRAIN):
+        parser.error(f"--prompts must be at most the task's {len(task.TRAIN)}")
+    try:
+        AutoConfig.from_pretrained(options.model)
+    except (OSError, ValueError) as error:
+        parser.error(f"--model cannot be loaded: {str(error).splitlines()[0]}")
     options.recipe = None if options.recipe == "none" else options.recipe
     packs = options.recipe and options.layout == "folded"
     options.packed_layout = "compressed-tensors" if packs else options.layout

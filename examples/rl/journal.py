@@ -40,13 +40,13 @@ class Journal:
             self._progress.stop()
             plot({"": [self._rows]}, self._options.out / "metrics.png")
 
-    def record(self, step: int, rewards: Tensor, kl: Tensor, report: qexport.Report) -> None:
+    def record(self, step: int, rewards: Tensor, kl: float, report: qexport.Report) -> None:
         if not is_first_rank():
             return
         row = {
             "step": step,
             "reward": rewards.mean().item(),
-            "mismatch_kl": kl.item(),
+            "mismatch_kl": float(kl),
             "sync_seconds": report.seconds,
             "bytes_sent": report.bytes_sent,
         }
