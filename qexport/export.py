@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qexport import checkpoint, preflight
-from qexport.delta.sender import with_deltas
+from qexport.delta.sender import Deltas
 from qexport.dtypes import COMPUTE_DTYPES
 from qexport.encoder import quantized_elements
 from qexport.errors import InputError
@@ -90,6 +90,7 @@ class Export:
         self._make_program = make_program
         self._stream = Stream(make_program())
         self._pool = HostPool()
+        self._deltas = Deltas()
         self._version = 0
         if self._stream.program.source.device().type != "meta":
             preflight.check(self._stream.program)
@@ -178,7 +179,7 @@ class Export:
         if take_companions := getattr(sender, "take_companions", None):
             take_companions(stream.program.source.companions())
         if delta:
-            sender = with_deltas(sender, bucket_size)
+            sender = self._deltas.wrap(sender, bucket_size)
         update = self._update(sender, timeout)
         lease = self._pool.lease(bucket_device(stream, getattr(sender, "device", None)))
         try:

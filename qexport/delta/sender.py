@@ -17,22 +17,41 @@ from qexport.transfer.sender import Held, Receipt, Sender
 # A patch is copied once more than a bucket on each side, so it must save something to be worth it.
 _LARGEST_SHARE = 7 / 8
 
-# One for each sender, since each may be at another version. An update takes its baseline out while
-# it writes to it, so neither a failure nor a call that outlives its deadline leaves a mixed one.
-_BASELINES: "weakref.WeakKeyDictionary[DeltaTarget, Baseline]" = weakref.WeakKeyDictionary()
 
+class Deltas:
+    """An export's baselines: one for each sender in use, since each may be at another version.
 
-def with_deltas(sender: Sender, bucket_size: int) -> Sender:
-    """A sender for one update, which gives `sender` a delta or says in its receipt why not."""
-    if not isinstance(sender, DeltaTarget):
-        return _Full(sender, f"a {type(sender).__name__} takes no deltas")
-    reason = sender.why_no_deltas()
-    return DeltaSender(sender, bucket_size) if reason is None else _Full(sender, reason)
+    A new sender inherits the baseline of one that is closed or gone, as it often leads to the same
+    engines. An update withdraws its baseline while it writes to it, so that neither a failure nor
+    a call that outlives its deadline can leave a mixed one here.
+    """
 
+    def __init__(self) -> None:
+        self._owners: dict[Baseline, weakref.ref[DeltaTarget]] = {}
 
-def forget(target: DeltaTarget) -> None:
-    """Free the trainer's copy of what `target` holds."""
-    _BASELINES.pop(target, None)
+    def wrap(self, sender: Sender, bucket_size: int) -> Sender:
+        """A sender for one update, which gives `sender` a delta or says in its receipt why not."""
+        if not isinstance(sender, DeltaTarget):
+            return _Full(sender, f"a {type(sender).__name__} takes no deltas")
+        reason = sender.why_no_deltas()
+        return DeltaSender(sender, self, bucket_size) if reason is None else _Full(sender, reason)
+
+    def find(self, target: DeltaTarget, plan: Plan) -> Baseline:
+        """Frees those that nobody will use again."""
+        owners = {baseline: owner() for baseline, owner in list(self._owners.items())}
+        unused = [b for b, it in owners.items() if it is None or getattr(it, "closed", False)]
+        choices = [*unused, *(baseline for baseline, it in owners.items() if it is target)]
+        chosen = choices[-1] if choices and choices[-1].atlas.fits(plan) else None
+        for baseline in choices:
+            if baseline is not chosen:
+                self.withdraw(baseline)
+        return chosen or Baseline(plan)
+
+    def withdraw(self, baseline: Baseline) -> None:
+        self._owners.pop(baseline, None)
+
+    def deposit(self, baseline: Baseline, target: DeltaTarget) -> None:
+        self._owners[baseline] = weakref.ref(target)
 
 
 class DeltaSender:
@@ -40,21 +59,19 @@ class DeltaSender:
 
     device = torch.device("cpu")
 
-    def __init__(self, target: DeltaTarget, bucket_size: int) -> None:
-        self._target, self._bucket_size = target, bucket_size
+    def __init__(self, target: DeltaTarget, deltas: Deltas, bucket_size: int) -> None:
+        self._target, self._deltas, self._bucket_size = target, deltas, bucket_size
         self._bytes_sent = 0
         if torch.cuda.is_initialized():
             self.allocate = _pinned
         self.limit_waits = getattr(target, "limit_waits", None)
 
     def begin(self, plan: Plan, version: int) -> None:
-        kept = _BASELINES.get(self._target)
-        self._baseline = kept if kept is not None and kept.atlas.fits(plan) else Baseline(plan)
-        self._version = version
+        self._baseline, self._version = self._deltas.find(self._target, plan), version
         self._why_full = self._target.begin_delta(plan, version, self._baseline.held)
 
     def send(self, bucket: Bucket) -> None:
-        forget(self._target)
+        self._deltas.withdraw(self._baseline)
         base, listing = self._baseline.held, self._why_full is None
         groups, sections = self._baseline.advance(bucket, listing=listing)
         if listing and patch.size(sections) < _LARGEST_SHARE * len(bucket.data):
@@ -74,7 +91,7 @@ class DeltaSender:
                 baseline.held.hash, lambda: baseline.buckets(self._bucket_size)
             )
         finally:  # after a failure too: some replicas may have committed
-            _BASELINES.setdefault(self._target, baseline)
+            self._deltas.deposit(baseline, self._target)
         return dataclasses.replace(
             _noted(receipt, self._why_full),
             bytes_sent=self._bytes_sent,

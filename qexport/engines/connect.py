@@ -9,8 +9,9 @@ from typing import Any, get_args
 
 import torch
 
+from qexport.delta.connection import StagingConnection
 from qexport.engines import lmdeploy, sglang, swift
-from qexport.engines.vllm import client as vllm
+from qexport.engines.vllm import staging as vllm
 from qexport.errors import InputError, QExportError
 from qexport.transfer.clock import Clock
 from qexport.transfer.connection import Connection
@@ -33,6 +34,7 @@ def connect(
     in_flight: InFlight = "wait",
     pause: bool = True,
     flush_cache: bool = True,
+    staged: bool = False,
     transport: str = "auto",
     directory: str | os.PathLike[str] | None = None,
     api_key: str | None = None,
@@ -50,6 +52,8 @@ def connect(
             them, and `"keep"` lets them go on under the new weights.
         pause: With `False`, the caller pauses the engine before each update and resumes it after.
         flush_cache: With `False`, prefixes computed with the old weights stay cached.
+        staged: Put full updates together in the engine's host memory while it serves, as deltas
+            are, and pause it only to load them.
         transport: `"auto"`, or one of `"direct"`, `"cuda-ipc"`, `"shared-memory"`, `"broadcast"`,
             `"directory"` and `"http"`.
         directory: A directory that the engines see under the same path. Naming one selects it.
@@ -67,8 +71,8 @@ def connect(
     _choose("engine", engine, ENGINES)
     _choose("in_flight", in_flight, get_args(InFlight))
     _choose("transport", transport, TRANSPORTS)
-    if not isinstance(pause, bool) or not isinstance(flush_cache, bool):
-        raise InputError("`pause` and `flush_cache` must be True or False.")
+    if not all(isinstance(flag, bool) for flag in (pause, flush_cache, staged)):
+        raise InputError("`pause`, `flush_cache` and `staged` must be True or False.")
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise InputError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
     targets = list(url) if isinstance(url, list | tuple) else [url]
@@ -95,7 +99,7 @@ def connect(
         for opened in engines:
             opened.close()
         raise
-    return Connection(engines, outbox, timeout)
+    return StagingConnection(engines, outbox, timeout, staged=staged)
 
 
 def _choose(what: str, value: object, choices: Collection[str]) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qexport import checkpoint, preflight
+from qexport.delta.sender import Deltas
 from qexport.errors import InputError, QExportError, TransferError
 from qexport.export import Export, bucket_device, check_send_arguments
 from qexport.planner import Program
@@ -31,7 +32,7 @@ _ITERATION_RUN = 64 << 20
 
 
 class ShardedExport(Export):
-    """`plan` and `config` are as of the last call that all ranks made, so one rank may read them."""
+    """`plan` and `config` are as of the last call that all ranks made: one alone may read them."""
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class ShardedExport(Export):
     ) -> None:
         self._team, self._read, self._plan, self._timeout = team, read, plan, timeout
         self._options = options
-        self._pool, self._version = HostPool(), 0
+        self._pool, self._deltas, self._version = HostPool(), Deltas(), 0
         self._sending: ShardedStream | None = None
         with team.together("export_for_rollout", timeout) as call:
             self._agree_on_plan(call)
@@ -108,7 +109,7 @@ class ShardedExport(Export):
             if not receivers:
                 raise InputError("No rank passed a sender to send, and at least one must.")
             version = max(last for _, last in said) + 1 if version is None else version
-            # Two buckets and the staging buffer together are then no more than two of the size asked.
+            # Two buckets and the staging buffer then fit in two buckets of the size asked for.
             bucket_size = max(1, bucket_size * 2 // 3)
             stream = self._sending = self._sharded.during(call, receivers, bucket_size)
             checked = time.perf_counter() - started
@@ -162,7 +163,7 @@ class ShardedExport(Export):
         self._stale = False
 
     def _begin(self, call: Call, options: str = "", say: Any = None) -> list[Any]:
-        """Plan again if any rank's model has changed, and run the checks. Returns what each said."""
+        """Plan again if any rank's model has changed, and check. Returns what each rank said."""
         program = self._sharded.program
         label = f"plan {program.plan.fingerprint[:8]} ({options})"
         said = call.meet(label, [self._stale or program.source.changed(), say])

@@ -118,12 +118,7 @@ class Connection:
             self._check_open()
             self._step(Replica.commit)
             done, self._active = self._active, []
-            self.committed = [replica.engine.name for replica in done]
-            self._outbox.release()
-            self._raise_if(bool(self.failed))
-            pauses = [each.paused_seconds for each in done if each.paused_seconds is not None]
-            notes = dict.fromkeys(note for replica in done for note in replica.notes)
-            return Receipt(paused_seconds=max(pauses, default=None), notes=tuple(notes))
+            return self._conclude(done)
 
     def abort(self, error: BaseException) -> None:
         with self._lock:
@@ -150,6 +145,14 @@ class Connection:
 
     def __repr__(self) -> str:
         return f"<Connection to {', '.join(self.transports)}>"
+
+    def _conclude(self, done: list[Replica]) -> Receipt:
+        self.committed = [replica.engine.name for replica in done]
+        self._outbox.release()
+        self._raise_if(bool(self.failed))
+        pauses = [each.paused_seconds for each in done if each.paused_seconds is not None]
+        notes = dict.fromkeys(note for replica in done for note in replica.notes)
+        return Receipt(paused_seconds=max(pauses, default=None), notes=tuple(notes))
 
     def _step(self, step: Callable[[Replica], None]) -> None:
         def attempt(replica: Replica) -> None:

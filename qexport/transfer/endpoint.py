@@ -63,7 +63,10 @@ class Shipment(pydantic.BaseModel, strict=True):
 class Message(pydantic.BaseModel, strict=True):
     """`sender` names a connection, and `update` one attempt of its."""
 
-    op: Literal["status", "check", "attach", "start", "load", "finish", "cancel", "detach"]
+    op: Literal[
+        "status", "check", "attach", "start", "load", "finish", "cancel", "detach",
+        "stage", "verify", "keep", "undo", "restore",  # for a `StagingEndpoint`
+    ]  # fmt: skip
     sender: str
     seconds: Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
     update: int = 0
@@ -71,6 +74,9 @@ class Message(pydantic.BaseModel, strict=True):
     transport: str = ""
     address: dict[str, Any] = {}
     shipment: Shipment | None = None
+    version: int | None = None
+    hashed: bool = False
+    hash: str | None = None
 
 
 class Endpoint:

@@ -32,12 +32,14 @@ log = logging.getLogger(__name__)
 _START = """Start it with weight_transfer_config {"backend": "qexport"}"""
 
 
-def open_engine(target: Any, settings: Settings, outbox: Outbox, clock: Clock) -> Engine:
+def open_engine(
+    target: Any, settings: Settings, outbox: Outbox, clock: Clock, plugin: "type[Plugin]"
+) -> Engine:
     if not isinstance(target, str | httpx.URL):
-        return Plugin(HeldControl(target, clock), settings, outbox, clock)
+        return plugin(HeldControl(target, clock), settings, outbox, clock)
     control = ServerControl(target, settings, clock)
     backend = (control.config.get("weight_transfer_config") or {}).get("backend")
-    kinds: dict[str | None, Any] = {BACKEND: Plugin, "nccl": BuiltinNccl}
+    kinds: dict[str | None, Any] = {BACKEND: plugin, "nccl": BuiltinNccl}
     if backend not in kinds:
         control.close()
         raise UnsupportedError(

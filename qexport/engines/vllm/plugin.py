@@ -23,6 +23,7 @@ from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from vllm.v1.worker.worker_base import WorkerBase
 
 from qexport import checkpoint
+from qexport.delta.endpoint import StagingEndpoint
 from qexport.engines import checks
 from qexport.engines.vllm import BACKEND, WORKER_METHOD
 from qexport.engines.vllm.activations import Activations
@@ -178,7 +179,9 @@ def _update(worker: Any, message: str) -> Reply:
         rank = parallel.data_parallel_index * parallel.world_size + parallel.rank
         if parallel.distributed_executor_backend == "external_launcher":
             rank = 0  # each trainer rank drives the one worker in its own process
-        backend.endpoint = Endpoint(_Worker(worker), Seat(rank, torch.device(backend.device)))
+        alone = parallel.world_size == parallel.data_parallel_size == 1
+        seat = Seat(rank, torch.device(backend.device))
+        backend.endpoint = StagingEndpoint(_Worker(worker), seat, alone=alone)
     reply = backend.endpoint.handle(message)
     # vLLM returns the first data-parallel engine's answers only. The others must raise to be heard.
     unheard = parallel.data_parallel_index > 0
