@@ -2,7 +2,7 @@
 
     python -m benchmarks.many_tensors [--device cuda]
 
-The tensors are tiny, and all of the export's time counts as overhead.
+The tensors are tiny, and all of the export's time counts as overhead. Times are per weight.
 """
 
 import argparse
@@ -22,9 +22,7 @@ def main():
     parser.add_argument("--layers", type=int, nargs="+", default=[12, 48])
     args = parser.parse_args()
 
-    print(
-        "| Recipe | Layout | Weights | Tensors sent | Planning, µs a weight | Export, µs a weight | Copy, µs a weight |"
-    )
+    print("| Recipe | Layout | Weights | Tensors sent | Planning, µs | Export, µs | Copy, µs |")
     print("|---" * 7 + "|")
     for recipe in args.recipes:
         for layers in args.layers:

@@ -98,11 +98,16 @@ def _method(source: Source, layout: Layout, module: str, weight: Weight) -> Meth
     if not layout.holds(method):
         works = [FOLDED, *(name for name, other in PACKED.items() if other.holds(method))]
         cause = f"it has {method}. Layouts that work: {', '.join(works)}"
-        if method.inputs is not None and method.inputs.dynamic:
+        if method.inputs is not None and method.inputs.dynamic and _per_tensor(method.inputs):
             cause += ". If its input was meant to have a range, calibration never reached it"
         raise _refusal(module, layout, cause)
     _require_width(layout, module, scheme, weight.shape[1])
     return method
+
+
+def _per_tensor(scheme: Scheme) -> bool:
+    """Whether it has a scale for the whole tensor."""
+    return scheme.granularity == "tensor" or FORMATS[scheme.format].has_global_scale
 
 
 def _require_width(layout: Layout, module: str, scheme: Scheme, width: int) -> None:
@@ -184,7 +189,7 @@ def _shared_scales(
     groups: dict[tuple[str, str], dict[str, Weight]] = {}
     for module, method in methods.items():
         key, weight = fusion_key(module), matrices[module]
-        if method.weight.granularity == "tensor" or FORMATS[method.weight.format].has_global_scale:
+        if _per_tensor(method.weight):
             groups.setdefault((key, "weight"), {}).setdefault(weight.origin, weight)
         if amax := ranges.get(module + _INPUT + _RANGE):
             groups.setdefault((key, "input"), {}).setdefault(amax.origin, amax)

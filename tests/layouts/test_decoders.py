@@ -132,7 +132,9 @@ def test_any_other_pair_is_refused_with_those_that_work(recipe):
     ],
 )
 def test_transformers_loads_a_packed_export(recipe, layout, family, tmp_path):
-    model = quantized(recipe, family, num_key_value_heads=4, tie_word_embeddings=True)
+    # Transformers takes the size of native FP8 blocks from the shapes, so none may be short.
+    sizes = {"num_key_value_heads": 4} | ({"kv_lora_rank": 96} if family == "deepseek_v3" else {})
+    model = quantized(recipe, family, tie_word_embeddings=True, **sizes)
     qexport.export_for_rollout(model, layout=layout).save(tmp_path)
     loaded, info = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, output_loading_info=True

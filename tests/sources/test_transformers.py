@@ -190,7 +190,9 @@ def test_deepseek_packs_in_every_recipe(recipe):
         export = qexport.export_for_rollout(model, layout=layout)
         assert export.verify().ok
         tensors = dict(export)
-        assert tensors["model.layers.1.mlp.gate.weight"].dtype == torch.bfloat16
+        assert same_bits(
+            tensors["model.layers.1.mlp.gate.weight"], model.model.layers[1].mlp.gate.weight
+        )
         assert "model.layers.1.mlp.gate.e_score_correction_bias" in tensors
 
 
