@@ -1,0 +1,140 @@
+"""A trainer of plain tensors and an engine that copies them, for quick tests of deltas."""
+
+import os
+import signal
+
+import torch
+
+from qexport.delta.sender import Deltas
+from qexport.delta.staged import StagedEngine
+from qexport.dtypes import dtype_named
+from qexport.formats import Scheme
+from qexport.plan import Plan, TensorSpec
+from qexport.transfer.bucket import frames
+from qexport.transfer.update import Update
+from tests.support.numbers import same_bits
+
+# name, shape, dtype, group, role. `embed` spans three blocks.
+TENSORS = [
+    ("embed", (1100, 1000), "bfloat16", 0, "values"),
+    ("q", (64, 100), "float8_e4m3fn", 1, "codes"),
+    ("q_scale", (), "float32", 1, "scales"),
+    ("k", (33, 7), "int32", 1, "codes"),
+    ("empty", (0, 4), "float32", 2, "values"),
+    ("norm", (3,), "bfloat16", 3, "values"),
+    ("up", (300, 301), "bfloat16", 4, "values"),
+    ("down", (301, 100), "float32", 5, "values"),
+]
+SCHEMES = {"q": Scheme("fp8"), "k": Scheme("int4", (1, 8)), "up": Scheme("fp8"), "down": None}
+BUCKET_SIZE = 150_000  # four buckets
+
+
+def plan_of(tensors=TENSORS):
+    specs = [
+        TensorSpec(name, shape, dtype, name, name, *rest) for name, shape, dtype, *rest in tensors
+    ]
+    return Plan("folded", True, "bfloat16", {"model_type": "toy"}, tuple(specs), SCHEMES)
+
+
+class Trainer:
+    """Its weights are random bytes. `history` has a copy of each version that it tried to send."""
+
+    def __init__(self, seed=0, plan=None):
+        self.plan, self.version, self.history = plan or plan_of(), 0, {}
+        self.deltas = Deltas()
+        self._random = torch.Generator().manual_seed(seed)
+        self.raw = {spec.name: self._bytes(spec.nbytes, 0) for spec in self.plan.tensors}
+        self.history[0] = self.weights()
+
+    def weights(self):
+        return {
+            spec.name: torch.empty(spec.shape, dtype=dtype_named(spec.dtype))
+            if not spec.nbytes
+            else self.raw[spec.name].clone().view(dtype_named(spec.dtype)).view(spec.shape)
+            for spec in self.plan.tensors
+        }
+
+    def step(self, share=0.001, names=None):
+        """Change about this share of the bytes, and at least one in each tensor."""
+        for name in names or self.raw:
+            raw = self.raw[name]
+            if share == 1:
+                raw ^= self._bytes(len(raw), 1)
+            elif len(raw):
+                at = torch.randint(len(raw), (1 + int(share * len(raw)),), generator=self._random)
+                raw[at] ^= self._bytes(len(at), 1)
+        return self
+
+    def buckets(self, bucket_size=BUCKET_SIZE):
+        weights = self.weights()
+        for frame in frames(self.plan.tensors, bucket_size):
+            buffer = torch.full((frame.nbytes,), 0xAA, dtype=torch.uint8)
+            for out, spec in zip(frame.open(buffer), frame.specs, strict=True):
+                out.copy_(weights[spec.name])
+            yield frame.bucket(buffer)
+
+    def send(self, sender, *, delta=True, bucket_size=BUCKET_SIZE, version=None, timeout=30):
+        """As `Export.send` does it. Returns the sender's receipt."""
+        self.version = self.version + 1 if version is None else version
+        self.history[self.version] = self.weights()
+        update = Update(self.deltas.wrap(sender, bucket_size) if delta else sender, timeout)
+        try:
+            update.begin(self.plan, self.version)
+            update.send_all(self.buckets(bucket_size))
+            return update.commit()
+        except BaseException as error:
+            update.abort(error)
+            raise
+
+    def _bytes(self, count, least):
+        return torch.randint(least, 256, (count,), dtype=torch.uint8, generator=self._random)
+
+
+class Engine(StagedEngine):
+    """`on_load(name)` is called before each tensor is copied."""
+
+    def __init__(self, trainer):
+        self.weights, self.on_load = trainer.weights(), lambda name: None
+        super().__init__(trainer.plan, trainer.weights().items())
+
+    def served(self):
+        with self._serving:
+            self._require_whole()
+            return self.weights
+
+    def _check(self, tensors):
+        """It takes any values."""
+
+    def _load(self, tensors):
+        for name, tensor in tensors.items():
+            self.on_load(name)
+            self.weights[name].copy_(tensor)
+
+
+def same(left, right):
+    left, right = dict(left), dict(right)
+    return left.keys() == right.keys() and all(
+        left[name].shape == right[name].shape
+        and (not left[name].numel() or same_bits(left[name], right[name]))
+        for name in left
+    )
+
+
+def is_full(receipt):
+    return any(note.startswith("Sent in full") for note in receipt.notes)
+
+
+def in_child(work):
+    """The exit code of `work` in a forked process: 0 if it returns."""
+    if not (pid := os.fork()):
+        try:
+            torch.set_num_threads(1)
+            work()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
