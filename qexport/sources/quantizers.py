@@ -100,6 +100,9 @@ def attribute_names(quantizer: Quantizer) -> list[str]:
     ]
     if not quantizer._enable_pre_quant_scale:
         names = [name for name in names if name != PRE_QUANT_SCALE]
+    if not quantizer.is_nvfp4_static and not getattr(quantizer, "_lsq", False):
+        # `Module.to` gives fused integer layers one, which they never read.
+        names = [name for name in names if name != GLOBAL_RANGE]
     return names
 
 
