@@ -102,7 +102,8 @@ def assemble(
         boxes[name] = _holdings(name, weight.shape, found)
         weights.append(weight)
 
-    pieces, shapes = defaultdict(list), {}
+    pieces: dict[str, list[tuple[list[int], list[Any]]]] = defaultdict(list)
+    shapes: dict[str, list[int]] = {}
     for ranks, each in shared:
         for key, (shapes[key], start, held) in each["gathers"].items():
             pieces[key] += [(ranks, [start, held, ()])] if math.prod(held) else []

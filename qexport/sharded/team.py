@@ -47,10 +47,12 @@ def team_of(group: dist.ProcessGroup | None) -> "Team | None":
 
 
 class Team:
-    """Attributes:
-    rank: This process's position in the group.
-    ranks: The global rank at each position. Errors name these.
-    device: Where the bytes that travel must be.
+    """The ranks of one process group. Every export of theirs shares it.
+
+    Attributes:
+        rank: This process's position in the group.
+        ranks: The global rank at each position. Errors name these.
+        device: Where the bytes that travel must be.
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -60,9 +62,9 @@ class Team:
         if "nccl" in dist.get_backend_config(group):
             self.device = torch.device("cuda", torch.cuda.current_device())
         # A connection of our own, since waiting blocks it. The store may outlive a default group.
-        store = group.get_group_store().clone()
+        store = group.get_group_store().clone()  # type: ignore[attr-defined]
         life = store.add(f"qexport/lives/{self.rank}", 1)
-        self._store = dist.PrefixStore(f"qexport/{PROTOCOL_VERSION}/{life}", store)
+        self._store: Any = dist.PrefixStore(f"qexport/{PROTOCOL_VERSION}/{life}", store)
         self._link: Link | None = None
         self._attempt = self._meeting = self._calls = 0
 
@@ -90,6 +92,7 @@ class Team:
 
     def _open(self, call: "Call") -> None:
         """Failures that this rank has no part in are from earlier calls, and are passed over."""
+        missed = None
         while True:
             outcome = self._meet(f"the start of {call.what}", None, call.patience)
             if "said" in outcome:
@@ -97,7 +100,10 @@ class Team:
             self._restart()
             if self.rank in outcome.get("present", ()):
                 call.failed = True
+                if missed is not None and "kind" not in outcome:
+                    raise TransferError(f"The other ranks stopped waiting for this one: {missed}")
                 raise _error(outcome)
+            missed = outcome["message"] if "present" in outcome else None
 
     def _meet(self, label: str, say: Any, patience: float) -> dict[str, Any]:
         store, key = self._store, self._key()
@@ -206,7 +212,7 @@ class Call:
         for rank, digest in enumerate(self.meet(label, mine)):
             givers.setdefault(digest, []).append(rank)
         if givers[mine][0] == team.rank:
-            team._store.set(f"{prefix}/{mine}", zstandard.compress(text))  # type: ignore[arg-type]
+            team._store.set(f"{prefix}/{mine}", zstandard.compress(text))
         self.meet(label)
         texts = [team._store.get(f"{prefix}/{digest}") for digest in givers]
         self.meet(label)

@@ -1,4 +1,4 @@
-"""A layer that holds only some rows or columns of a checkpoint's tensor, as under tensor parallelism.
+"""A layer that holds some rows or columns of a checkpoint's tensor, as under tensor parallelism.
 
 One index map, a `Cut`, places the weight, its bias and its quantizers' attributes alike.
 """

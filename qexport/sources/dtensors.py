@@ -5,6 +5,7 @@ across tensor or expert parallelism. What it sees is called the *unit*.
 """
 
 import functools
+import itertools
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -22,10 +23,13 @@ Box = tuple[tuple[int, ...], tuple[int, ...]]
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """Attributes:
-    runs: For each axis, where the unit's indices lie in the whole tensor.
-    held: The box of the unit that is on this rank. It may be empty.
-    dtype: The dtype that the forward pass gets.
+    """This rank's share of a tensor.
+
+    Attributes:
+        runs: For each axis, where the unit's indices lie in the whole tensor.
+        held: The box of the unit that is on this rank. It may be empty.
+        dtype: The dtype that the forward pass gets.
+        spec: The placements that make the unit, if it is not the whole tensor.
     """
 
     name: str
@@ -35,6 +39,7 @@ class Shard:
     runs: tuple[tuple[Run, ...], ...]
     held: Box
     dtype: torch.dtype
+    spec: Any
 
     @property
     def unit(self) -> tuple[int, ...]:
@@ -97,7 +102,7 @@ class Shards:
                 " Shard it with fully_shard, parallelize_module or distribute_tensor."
             )
         dtype = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
-        return Shard(name, slots, attr, fsdp, runs, (tuple(start), tuple(shape)), dtype)
+        return Shard(name, slots, attr, fsdp, runs, (tuple(start), tuple(shape)), dtype, spec)
 
 
 def _unit_runs(name: str, shape: tuple[int, ...], spec: Any) -> tuple[tuple[Run, ...], ...]:
@@ -121,7 +126,7 @@ def _runs(size: int, steps: tuple[tuple[int, int, int], ...]) -> tuple[Run, ...]
         pieces = [indices[slice(*_chunk(len(indices), packed, i))] for i in range(packed)]
         indices = np.concatenate([it[slice(*_chunk(len(it), ranks, rank))] for it in pieces])
     edges = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1).tolist(), len(indices)]
-    pairs = zip(edges, edges[1:], strict=False)
+    pairs = itertools.pairwise(edges)
     return tuple(
         Run(first, int(indices[first]), end - first) for first, end in pairs if end > first
     )

@@ -57,8 +57,9 @@ def fold_weights(model: Model, keep_attrs: bool = False) -> Model:
             _folded_values(each, not keep_attrs, parameter.data)
         for adapter in each.adapters if each.adapted_first else ():
             wrappers.lora_factors(each.adapter, adapter)[1].zero_()
-    for children, name, quantizer in _quantizers(root, weights_only=keep_attrs):
-        children[name] = quantizers.switched_off(quantizer, keep_attrs)
+    for quantizer in _quantizers(root, weights_only=keep_attrs):
+        for stage in quantizers.stages(quantizer):
+            quantizers.switch_off(stage, keep_attrs)
     return model
 
 
@@ -95,9 +96,9 @@ def folded(model: Model) -> Iterator[Model]:
                         b = each.adapter.lora_B[adapter]
                         zeros = nn.Parameter(torch.zeros_like(b.weight), requires_grad=False)
                         swap(b._parameters, "weight", zeros)
-        for children, name, quantizer in _quantizers(root, weights_only=True):
-            if quantizer not in tied:
-                swap(children, name, quantizers.switched_off(quantizer, keep_attrs=True))
+        for quantizer in _quantizers(root, weights_only=True):
+            for stage in () if quantizer in tied else quantizers.stages(quantizer):
+                undo.callback(quantizers.switch_off(stage, keep_attrs=True))
         yield model
 
 
@@ -139,10 +140,9 @@ def _folded_values(stored: Stored, absorb: bool, out: Tensor) -> Tensor:
     return out
 
 
-def _quantizers(model: nn.Module, weights_only: bool) -> list[tuple[Any, str, Any]]:
-    """Each quantizer, with the dict and the key that it hangs by."""
+def _quantizers(model: nn.Module, weights_only: bool) -> list[Any]:
     return [
-        (module._modules, name, child)
+        child
         for path, module in model.named_modules()
         if not quantizers.is_quantizer(module)
         for name, child in module._modules.items()

@@ -43,9 +43,9 @@ def require_support(model: nn.Module, recipe: Recipe) -> None:
         raise UnsupportedError(failure)
     if isinstance(model, Chunks) and recipe.methods not in ([], ["max"]):
         raise UnsupportedError(
-            f"{recipe.name}: ModelOpt runs {recipe.methods[0]} on one chunk at a time, and a virtual"
-            " pipeline has several. Calibrate without virtual stages and restore the checkpoint, or"
-            " choose a recipe whose algorithm is max."
+            f"{recipe.name}: ModelOpt runs {recipe.methods[0]} on one chunk at a time, and a"
+            " virtual pipeline has several. Calibrate without virtual stages and restore the"
+            " checkpoint, or choose a recipe whose algorithm is max."
         )
 
 

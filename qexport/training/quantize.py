@@ -13,12 +13,11 @@ from modelopt.torch.quantization.mode import QuantizeModeRegistry
 from modelopt.torch.quantization.model_calib import max_calibrate
 from modelopt.torch.quantization.utils import is_quantized_linear
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from qexport.errors import BadValueError, InputError, UnsupportedError
 from qexport.sources import quantizers
 from qexport.sources.megatron.chunks import is_megatron
-from qexport.training import awq, backend, dataflow, megatron, ranges, rules
+from qexport.training import awq, backend, dataflow, megatron, ranges, rules, units
 from qexport.training.calibration import ForwardLoop, forward_loop
 from qexport.training.guards import evaluating, undone_on_error
 from qexport.training.quiet import quiet
@@ -57,7 +56,7 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
                 loop = None
             elif loop is None:
                 raise _no_data(loaded)
-            folds = awq.folds(loaded, every) and not _is_sharded(bare)
+            folds = awq.folds(loaded, every) and not (is_megatron(bare) or units.is_sharded(bare))
             calls = stack.enter_context(dataflow.first_call(bare)) if folds else []
             _calibrate(bare, loaded, loop)
         # From here on the weights may depend on the quantizers' scales, so those must stay.
@@ -219,10 +218,6 @@ def _unquantized(model: Any) -> nn.Module:
             "afresh for another recipe."
         )
     return bare
-
-
-def _is_sharded(model: nn.Module) -> bool:
-    return is_megatron(model) or any(isinstance(each, DTensor) for each in model.parameters())
 
 
 def _unwrap(model: Any) -> nn.Module:

@@ -19,6 +19,7 @@ from qexport.fusion import fusion_key
 from qexport.kernels.peaks import block_peaks
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
+from qexport.training import units
 from qexport.training.sites import Site, listed, weights
 
 logger = logging.getLogger(__name__)
@@ -37,8 +38,10 @@ def measure_weights(model: nn.Module, every: list[Site]) -> dict[Quantizer, Tens
             earlier = measured.get(quantizer)  # some experts share one quantizer
             measured[quantizer] = peaks if earlier is None else torch.maximum(earlier, peaks)
             owners[quantizer] = module
-    for quantizer, module in owners.items():
-        if (group := _split_over(module, quantizer)) is not None:
+    groups = [(quantizer, _split_over(module, quantizer)) for quantizer, module in owners.items()]
+    groups += [pair for each in units.sharded_tensors(model) for pair in units.sharing_ranges(each)]
+    for quantizer, group in dict.fromkeys(groups):
+        if group is not None and quantizer in measured:
             torch.distributed.all_reduce(measured[quantizer], torch.distributed.ReduceOp.MAX, group)
     _check_finite(measured, every)
     return measured

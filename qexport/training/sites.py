@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from modelopt.torch.quantization.nn import QuantModule, TensorQuantizer
 from modelopt.torch.quantization.utils import enable_weight_access_and_writeback, module_name_maps
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.wrappers import merged_as_trained
+from qexport.training import units
 
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _NAME = re.compile(r"(?:(.*)\.)?(\w*quantizers?(?:\.\d+)*)")
@@ -58,12 +58,17 @@ def weights(model: nn.Module) -> Iterator[tuple[Any, Tensor, Quantizer]]:
     """
     names = functools.cache(lambda: module_name_maps(model))
     owners: dict[Quantizer, nn.Module] = {}  # an adapter comes before the layer that it wraps
+    sharded = set()
+    for stored in units.sharded_tensors(model):
+        sharded |= {stored.module, *(site.owner for site in stored.weights)}
+        for weight, quantizer in units.seen_by_quantizers(stored):
+            enabled = (stage for stage in quantizers.stages(quantizer) if stage.is_enabled)
+            yield from ((stored.module, weight, stage) for stage in enabled)
     for module in model.modules():
-        if not isinstance(module, QuantModule):
+        if not isinstance(module, QuantModule) or module in sharded:
             continue
-        own = module.parameters(recurse=is_adapter(module))
         with contextlib.ExitStack() as access:
-            if hasattr(module, "_hf_hook") or any(isinstance(each, DTensor) for each in own):
+            if hasattr(module, "_hf_hook"):
                 access.enter_context(
                     enable_weight_access_and_writeback(module, model, names(), writeback=False)
                 )

@@ -1,16 +1,26 @@
-"""Lets folding work on DTensors: one weight at a time is gathered as the forward pass gathers it."""
+"""Folding and measuring DTensors: one weight at a time is gathered as the forward pass has it."""
 
 import dataclasses
+from collections.abc import Iterator
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from qexport.sources import wrappers
+from qexport.formats import FORMATS, Scheme
+from qexport.sources import quantizers, wrappers
 from qexport.sources.dtensors import Shard
-from qexport.sources.transformers.sharded import Sharded
-from qexport.sources.stored import Stored
+from qexport.sources.quantizers import Quantizer
+from qexport.sources.stored import Stored, walk
+from qexport.sources.transformers.sharded import Sharded, attach
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(hasattr(each, "_get_fsdp_state") for each in model.modules()) or any(
+        isinstance(each, DTensor) for each in model.parameters()
+    )
 
 
 def reshard(model: nn.Module) -> None:
@@ -32,6 +42,35 @@ def unit_of(stored: Stored) -> Stored:
         whole = {name: (_gathered(a), _gathered(b)) for name, (a, b) in stored.factors.items()}
         fields["adapter"] = wrappers.Factors(stored.adapter.scaling, whole.__getitem__)
     return Stored(**fields)
+
+
+def sharded_tensors(model: nn.Module) -> list[Sharded]:
+    """Those that have weight quantizers."""
+    if not is_sharded(model):
+        return []
+    items = attach(model, list(walk(model)))[0]
+    return [each for each in items if isinstance(each, Sharded) and each.weights]
+
+
+def seen_by_quantizers(stored: Sharded) -> Iterator[tuple[Tensor, Quantizer]]:
+    """Each matrix as the forward pass hands it to its quantizer, with that quantizer."""
+    unit = unit_of(stored)
+    for expert in range(unit.shape[0] if unit.stacked else 1):
+        layer = unit.layer(expert)
+        matrix = layer.master().to(layer.dtype)
+        yield matrix.mT.contiguous() if layer.transposed else matrix, layer.weight_quantizer
+
+
+def sharing_ranges(stored: Sharded) -> Iterator[tuple[Quantizer, dist.ProcessGroup]]:
+    """Each quantizer, with each group of tensor-parallel ranks that one of its ranges covers."""
+    spec, ndim = stored.shard.spec, len(stored.shape)
+    for site in stored.weights if spec is not None else ():
+        scheme = quantizers.weight_scheme(site.quantizer)
+        for dim, placement in enumerate(spec.placements if isinstance(scheme, Scheme) else ()):
+            axis = -1 if placement.is_replicate() else placement.dim % ndim - (ndim - 2)
+            assert isinstance(scheme, Scheme)
+            if axis >= 0 and (not scheme.block[axis] or FORMATS[scheme.format].has_global_scale):
+                yield site.quantizer, spec.mesh.get_group(dim)
 
 
 def written_by_fold(stored: Sharded) -> list[Tensor]:

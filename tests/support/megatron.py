@@ -4,7 +4,7 @@
         chunks = to_megatron(model, tp=2)      # in each rank of `tests.support.ranks.run_ranks`
         train_step(chunks, tokens())
 
-The conversion is written apart from qexport's, in the other direction, so that each checks the other.
+The conversion is written apart from qexport's, and runs the other way, so each checks the other.
 """
 
 import re
@@ -111,9 +111,9 @@ def train_step(chunks, ids, lr=1e-3):
     run(chunks, ids, backward=True)
     for chunk in chunks:
         stages = state.get_pipeline_model_parallel_world_size()
-        if chunk.share_embeddings_and_output_weights and stages > 1:
-            if (shared := chunk.shared_embedding_or_output_weight()) is not None:
-                torch.distributed.all_reduce(shared.grad, group=state.get_embedding_group())
+        shared = chunk.shared_embedding_or_output_weight()
+        if chunk.share_embeddings_and_output_weights and stages > 1 and shared is not None:
+            torch.distributed.all_reduce(shared.grad, group=state.get_embedding_group())
     optimizer = torch.optim.AdamW(parameters, lr=lr)
     optimizer.step()
     optimizer.zero_grad()

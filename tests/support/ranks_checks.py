@@ -31,7 +31,7 @@ def weight_only(**settings):
 
 
 def with_recipe(model, recipe, loop=None):
-    """Quantize, and pin the ranges of activations: two trainers' forward passes round differently."""
+    """Quantize, and pin the ranges of activations, since two trainers round them differently."""
     if isinstance(recipe, str):
         qexport.quantize(model, recipe, calibration=loop or [tokens()])
     else:

@@ -16,9 +16,7 @@ class Split(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """Attributes:
-    vocabulary: The checkpoint's, without Megatron's padding.
-    """
+    """The vocabulary is the checkpoint's, without Megatron's padding."""
 
     heads: int
     groups: int

@@ -48,13 +48,14 @@ def warn_if_unconverted(chunks: Iterable[Any]) -> None:
         " SequentialMLP."
     )
     warnings.warn(
-        f"ModelOpt put no quantizer on {shown}{more}, so they train and export unquantized. {cause}",
+        f"ModelOpt put no quantizer on {shown}{more}, so they train and export unquantized."
+        f" {cause}",
         stacklevel=2,
     )
 
 
 def warn_if_gathering(wrapped: Iterable[Any]) -> None:
-    """With `overlap_param_gather`, a step's new weights arrive only during the next forward pass."""
+    """With `overlap_param_gather`, a step's new weights arrive during the next forward pass."""
     for chunk in wrapped:
         if not getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
             continue

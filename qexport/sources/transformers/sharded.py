@@ -6,6 +6,7 @@ compute, on the unit as a whole, is marked to be gathered first.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -73,7 +74,7 @@ def attach(model: nn.Module, items: list[Stored | Site]) -> tuple[list[Stored | 
         if isinstance(item, Stored):
             factors = {name: list(_factor_slots(item.adapter, name)) for name in item.adapters}
             own = (item.module, item.slots, item.attr)
-            if any(shards.is_sharded(*it) for it in (own, *sum(factors.values(), []))):
+            if any(shards.is_sharded(*it) for it in itertools.chain([own], *factors.values())):
                 item = _sharded(item, shards, sharding, factors)
         found.append(item)
     return found, sharding

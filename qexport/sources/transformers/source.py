@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -90,10 +90,10 @@ class _Reader:
     def add(self, piece: Piece, dtype: torch.dtype) -> None:
         source, span = piece.sources[0], piece.span
         one_layer = span is not None and source.stacked == (span.expert is not None)
-        if isinstance(source, Sharded) and span is not None and source.shape:
-            if one_layer or not _differs(source, self._absorb):
-                self._add_shard(piece, source, dtype)
-                return
+        rows_of_shard = isinstance(source, Sharded) and span is not None and source.shape
+        if rows_of_shard and (one_layer or not _differs(source, self._absorb)):
+            self._add_shard(piece, cast(Sharded, source), dtype)
+            return
         if span is not None and one_layer and source.shape:
             expert = span.expert or 0
             layer = source.layer(expert)
