@@ -1,10 +1,12 @@
 """Saved exports: a Transformers checkpoint, and qexport's own files in a folder inside it."""
 
+import contextlib
+import functools
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from qexport.dtypes import dtype_name
 from qexport.errors import InputError
-from qexport.plan import ATTRIBUTE_ROLES, Plan
+from qexport.plan import ATTRIBUTE_ROLES, Plan, TensorSpec
 from qexport.transfer.bucket import Bucket
 
 DEFAULT_SHARD_SIZE = 1 << 30
@@ -36,7 +38,7 @@ def write(
     target = directory.expanduser().resolve()
     staging = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        _require_replaceable(target)
+        require_replaceable(target)
         (staging / PLAN_FILE).parent.mkdir(parents=True)
         _write_tensors(staging, plan, buckets)
         for name, content in companions.items():
@@ -64,26 +66,39 @@ def read_plan(directory: Path) -> Plan:
 
 
 def read_tensors(directory: Path, plan: Plan) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor of a saved export, in the plan's order and checked against it."""
-    files: dict[str, Any] = {}
-    name = INDEX_FILE
-    try:
+    """Every tensor of a saved export, in the plan's order."""
+    read = tensor_reader(directory, plan)
+    return ((spec.name, read(spec)) for spec in plan.tensors)
+
+
+def tensor_reader(directory: Path, plan: Plan) -> Callable[[TensorSpec], Tensor]:
+    """A function that maps a tensor of the plan from its file, and checks it against the plan."""
+    with _reading(directory / INDEX_FILE):
         shards = _shards(directory)
-        for spec in plan.tensors:
-            name = ATTRIBUTES_FILE if spec.role in ATTRIBUTE_ROLES else shards.get(spec.name, "")
-            if not name:
-                raise InputError(f"{directory / INDEX_FILE} does not list {spec.name}.")
-            if name not in files:
-                files[name] = safe_open(directory / name, "pt")
-            tensor = files[name].get_tensor(spec.name)
-            if (dtype_name(tensor.dtype), tensor.shape) != (spec.dtype, spec.shape):
-                raise InputError(
-                    f"{spec.name} is {dtype_name(tensor.dtype)}{list(tensor.shape)} in"
-                    f" {directory / name}, and {spec.dtype}{list(spec.shape)} in the plan."
-                )
-            yield spec.name, tensor
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"{directory / name} is missing or damaged: {error}") from None
+    open_file = functools.lru_cache(maxsize=4)(lambda name: safe_open(directory / name, "pt"))
+
+    def read(spec: TensorSpec) -> Tensor:
+        name = ATTRIBUTES_FILE if spec.role in ATTRIBUTE_ROLES else shards.get(spec.name)
+        if name is None:
+            raise InputError(f"{directory / INDEX_FILE} does not list {spec.name}.")
+        with _reading(directory / name):
+            tensor = open_file(name).get_tensor(spec.name)
+        if (dtype_name(tensor.dtype), tensor.shape) != (spec.dtype, spec.shape):
+            raise InputError(
+                f"{spec.name} is {dtype_name(tensor.dtype)}{list(tensor.shape)} in"
+                f" {directory / name}, and {spec.dtype}{list(spec.shape)} in the plan."
+            )
+        return tensor
+
+    return read
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RecursionError, SafetensorError) as error:
+        raise InputError(f"{path} is missing or damaged: {error}") from None
 
 
 def _shards(directory: Path) -> dict[str, str]:
@@ -128,7 +143,8 @@ def _write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
-def _require_replaceable(target: Path) -> None:
+def require_replaceable(directory: Path) -> None:
+    target = directory.expanduser().resolve()
     if Path.cwd().is_relative_to(target):
         raise InputError(
             f"{target} would be replaced as a whole, and the working directory is in it."

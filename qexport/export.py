@@ -126,6 +126,8 @@ class Export:
             device: Where the buckets are. By default, where the weights are.
             ranks: The ranks that get the buckets. By default, all.
         """
+        if ranks is not None and list(ranks) != [own_rank := _own_rank()]:
+            raise InputError(f"ranks is {ranks!r}, but only rank {own_rank} holds this model.")
         stream = self._checked()
         stream.runs(bucket_size)
         return self._buckets(stream, bucket_size, bucket_device(stream, device))
@@ -237,6 +239,10 @@ def bucket_device(stream: Stream, asked: torch.device | str | None) -> torch.dev
         return torch.empty(0, device=asked).device  # with its index filled in
     except (RuntimeError, AssertionError, TypeError) as error:
         raise InputError(f"Buckets cannot be put on the device {asked!r}: {error}") from None
+
+
+def _own_rank() -> int:
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
 
 
 def _check_timeout(timeout: object) -> None:

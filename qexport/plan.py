@@ -93,15 +93,17 @@ class Plan:
         """Equal for two plans whose buckets are interchangeable, whichever trainer made them."""
         return hashlib.sha256(json.dumps(self._contract(), sort_keys=True).encode()).hexdigest()
 
-    def difference(self, other: "Plan") -> str | None:
+    def difference(
+        self, other: "Plan", names: tuple[str, str] = ("the engine", "the update")
+    ) -> str | None:
         """Why an engine that holds this plan cannot take `other`, or `None` if it can."""
         if other is self or other.fingerprint == self.fingerprint:
             return None
         held, sent = self._contract(), other._contract()
         name = next(key for key in (*held, *sent) if held.get(key) != sent.get(key))
         return (
-            f"{name} is {held.get(name, 'absent')} in the engine"
-            f" and {sent.get(name, 'absent')} in the update"
+            f"{name} is {held.get(name, 'absent')} in {names[0]}"
+            f" and {sent.get(name, 'absent')} in {names[1]}"
         )
 
     def require_unique_names(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from qexport import progress
 from qexport.dtypes import dtype_named
 from qexport.encoder import Encoder
 from qexport.planner import Job, Program
@@ -51,7 +52,7 @@ class Stream:
         """Every bucket, in memory from `buffers`."""
         self.clipped = 0
         runs, home = self.runs(bucket_size), self.program.source.device()
-        scratch = None
+        scratch, done, total = None, 0, sum(frame.nbytes for frame, _ in runs)
         for (frame, jobs), buffer in zip(
             runs, buffers.each([frame.nbytes for frame, _ in runs], bucket_size), strict=True
         ):
@@ -64,6 +65,8 @@ class Stream:
                 self._fill(jobs, frame.open(scratch), home)
                 buffer[: frame.nbytes].copy_(scratch[: frame.nbytes])
             yield frame.bucket(buffer)
+            done += frame.nbytes
+            progress.report(done, total)
 
     @torch.no_grad()
     def _fill(self, jobs: Sequence[Job], outs: Sequence[Tensor], device: torch.device) -> None:

@@ -26,13 +26,17 @@ def companions(config: Any, generation_config: Any = None) -> dict[str, Path | b
     """What the folder that `config` was loaded from has. Nothing is downloaded."""
     files: dict[str, Path | bytes] = {}
     if folder := _home(config):
-        patterns = (*_PATTERNS, "*.py") if getattr(config, "auto_map", None) else _PATTERNS
-        files = {p.name: p for pattern in patterns for p in folder.glob(pattern) if p.is_file()}
+        files |= companions_in(folder, with_code=bool(getattr(config, "auto_map", None)))
     if not any(name.startswith("tokenizer") for name in files):
         log.info("No tokenizer was found for %r, so the export has none.", config.name_or_path)
     if generation_config is not None:
         files["generation_config.json"] = generation_config.to_json_string().encode()
     return files
+
+
+def companions_in(folder: Path, with_code: bool) -> dict[str, Path]:
+    patterns = (*_PATTERNS, "*.py") if with_code else _PATTERNS
+    return {p.name: p for pattern in patterns for p in folder.glob(pattern) if p.is_file()}
 
 
 def _home(config: Any) -> Path | None:

@@ -1,0 +1,5 @@
+import sys
+
+from qexport.cli import main
+
+sys.exit(main())

@@ -1,0 +1,87 @@
+"""What a command shows: progress on standard error, and one result on standard output."""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from qexport import progress
+from qexport.errors import QExportError
+
+_NOISY_LOGGERS = ("torch.utils._pytree", "torchao", "megatron")
+
+
+class Outcome(NamedTuple):
+    """A command's result, for people and for programs."""
+
+    text: str
+    data: Any
+    ok: bool = True
+
+
+class Terminal:
+    @contextlib.contextmanager
+    def stage(self, description: str) -> Iterator[None]:
+        """A bar that follows any buckets filled inside. Off a terminal, it shows nothing."""
+        if not sys.stderr.isatty():
+            yield
+            return
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+
+        columns = ("{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(description, total=None)
+            with progress.watching(lambda done, n: bar.update(task, completed=done, total=n)):
+                yield
+
+
+def run(work: Callable[[Terminal], Outcome], *, as_json: bool, verbose: bool) -> int:
+    """Do the work, print its outcome or one line about its failure, and give the exit code."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr), _noise(verbose):
+            outcome = work(Terminal())
+    except (QExportError, OSError) as error:
+        if verbose:
+            traceback.print_exc()
+        message = " ".join(" ".join([str(error), *getattr(error, "__notes__", ())]).split())
+        print(f"qexport: {message}", file=sys.stderr)
+        if as_json:
+            print(json.dumps({"error": message, "kind": type(error).__name__}))
+        return 1
+    try:
+        print(json.dumps(outcome.data) if as_json else outcome.text, flush=True)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0 if outcome.ok else 1
+
+
+@contextlib.contextmanager
+def _noise(verbose: bool) -> Iterator[None]:
+    """Show qexport's own warnings as one line each, and hide what other libraries say."""
+    if verbose:
+        yield
+        return
+
+    def show(message: Warning | str, *details: Any, **more: Any) -> None:
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        issuer = next((name for name in callers if name not in (__name__, "warnings")), "")
+        if issuer.startswith("qexport."):
+            print(f"qexport: warning: {message}", file=sys.stderr)
+
+    def hide(record: logging.LogRecord) -> bool:
+        return False
+
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "" if sys.stderr.isatty() else "1")
+    loggers = [logging.getLogger(name) for name in _NOISY_LOGGERS]
+    with warnings.catch_warnings(), contextlib.ExitStack() as undo:
+        warnings.showwarning = show
+        for logger in loggers:
+            logger.addFilter(hide)
+            undo.callback(logger.removeFilter, hide)
+        yield

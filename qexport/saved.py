@@ -1,0 +1,66 @@
+"""A saved export, sent to an engine or checked, without a trainer."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qexport import checkpoint, progress
+from qexport.dtypes import dtype_named
+from qexport.errors import UnsupportedError
+from qexport.export import Export
+from qexport.layouts import FOLDED
+from qexport.plan import TensorSpec
+from qexport.planner import Job, Program, make_program
+from qexport.sources import read_source
+from qexport.sources.base import Kind, Request, Source, Weight, whole
+from qexport.sources.companions import companions_in
+from qexport.verify import Verification, check_job
+
+
+def open_saved(directory: Path) -> Export:
+    """An export whose tensors come from the files, a bucket at a time. NaN is still refused."""
+    plan = checkpoint.read_plan(directory)
+    read = checkpoint.tensor_reader(directory, plan)
+    jobs = [Job(_as_weight(spec, read), (spec,)) for spec in plan.tensors]
+
+    def require_files() -> None:
+        for spec in plan.tensors:
+            read(spec)  # maps it, and reads none of its data
+
+    source = Source(
+        config=plan.config,
+        dtype=dtype_named(plan.dtype),
+        device=lambda: torch.device("cpu"),
+        weights=[job.weight for job in jobs],
+        changed=lambda: False,
+        require_storage=require_files,
+        companions=lambda: dict(companions_in(directory, "auto_map" in plan.config)),
+    )
+    return Export(lambda: Program(source, plan, jobs, []))
+
+
+def verify_saved(directory: Path, model: Any) -> Verification:
+    """Compare a saved export with what the model's own quantizers give."""
+    plan = checkpoint.read_plan(directory)
+    absorb = plan.layout == FOLDED and not plan.keep_attrs
+    source = read_source(model, Request(absorb=absorb, dtype=dtype_named(plan.dtype)))
+    program = make_program(source, plan.layout, plan.keep_attrs)
+    if problem := plan.difference(program.plan, ("the export", "the model")):
+        raise UnsupportedError(f"{directory} was made from another model or recipe: {problem}.")
+    read, checks, done = checkpoint.tensor_reader(directory, plan), [], 0
+    for job in program.jobs:
+        checks.append(check_job(job, [read(spec) for spec in job.specs]))
+        done += sum(spec.nbytes for spec in job.specs)
+        progress.report(done, plan.total_bytes)
+    return Verification(tuple(checks))
+
+
+def _as_weight(spec: TensorSpec, read: Callable[[TensorSpec], Tensor]) -> Weight:
+    # A plan does not mark buffers, which may hold infinities. Weights and ranges are none.
+    kind: Kind = "parameter" if spec.weight.endswith((".weight", "._amax")) else "buffer"
+    parts = whole(spec.shape, functools.partial(read, spec))
+    return Weight(spec.name, spec.name, spec.shape, dtype_named(spec.dtype), parts, kind)
