@@ -1,13 +1,12 @@
 """The trainer's copy of the version that it last sent."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 from qexport.delta import patch
-from qexport.delta.atlas import BLOCK_SIZE, Atlas, Bytes, hash_block, in_parallel, sections
+from qexport.delta.atlas import Atlas, Bytes, hash_block, in_parallel, sections
 from qexport.delta.memory import Memory
 from qexport.dtypes import dtype_named
 from qexport.errors import TransferError
@@ -76,9 +75,7 @@ class Baseline:
         from qexport.kernels.cpu.loops import compiled
 
         loop = compiled(compare.build)
-        lines = np.empty(BLOCK_SIZE // compare.LINE, np.int32)
-        room = len(blocks) * (BLOCK_SIZE // compare.SPARSE + math.ceil(BLOCK_SIZE / 0x10000))
-        planes = np.empty((3, room if listing else 0), np.uint8)
+        planes = np.empty((3, len(blocks) * compare.ROOM if listing else 0), np.uint8)
         counts, whole, used, changed = [], [], 0, 0
         for number in blocks:
             _, start, stop = self.atlas.blocks[number]
@@ -86,7 +83,7 @@ class Baseline:
             if self.held.hash is None:
                 old[:], count = new, patch.WHOLE
             else:
-                count, codes = loop(new, old, start, self._ends, self._widths, lines, planes, used)
+                count, codes = loop(new, old, start, self._ends, self._widths, planes, used)
                 changed += codes
             if count:
                 self._hashes[number] = hash_block(new)  # while it is still in the cache

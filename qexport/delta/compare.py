@@ -7,14 +7,19 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
+from qexport.delta.atlas import BLOCK_SIZE
 from qexport.delta.patch import WHOLE
+from qexport.kernels.cpu.simd import prefetch
 
 LINE = 64
 SPARSE = 4
 """A block goes as changes while at most one byte in this many differs."""
+ROOM = BLOCK_SIZE // SPARSE + LINE + BLOCK_SIZE // 0x10000
+"""The most that a block lists before it is found to be too dense."""
 
+_SAMPLES, _AHEAD = 32, 2048
 _LINE = ir.VectorType(ir.IntType(8), LINE)
 
 
@@ -54,9 +59,33 @@ def _ones(typing: Any, mask: Any) -> Any:
     return types.int64(types.uint64), lambda context, builder, _, args: builder.ctpop(args[0])
 
 
+@register_jitable
+def _codes(new: Any, old: Any, offset: int, mask: Any, width: int) -> int:
+    """How many codes of `width` bits differ in a line whose differing bytes are `mask`."""
+    if width == 4:
+        low, high = _differing(new, old, offset, 0x0F), _differing(new, old, offset, 0xF0)
+        return _ones(low) + _ones(high)
+    if width == 8:
+        return _ones(mask)
+    pairs = mask | mask >> np.uint64(1)
+    if width == 16:
+        return _ones(pairs & np.uint64(0x5555555555555555))
+    return _ones((pairs | pairs >> np.uint64(2)) & np.uint64(0x1111111111111111)) if width else 0
+
+
+@register_jitable
+def _looks_dense(new: Any, old: Any) -> bool:
+    """By a sample, which spares the listing of changes that would be thrown away."""
+    sample = range(0, len(new), LINE * (len(new) // (LINE * _SAMPLES) | 1))
+    changed = 0
+    for offset in sample:
+        changed += _ones(_differing(new, old, offset, 0xFF))
+    return changed * SPARSE > 1.25 * LINE * len(sample)
+
+
 def build(stamp: str) -> Callable[..., tuple[int, int]]:
     def loop(
-        new: Any, old: Any, start: int, ends: Any, widths: Any, lines: Any, out: Any, used: int
+        new: Any, old: Any, start: int, ends: Any, widths: Any, out: Any, used: int
     ) -> tuple[int, int]:
         """Make `old` equal `new`, and append the changes to `out` from column `used`.
 
@@ -64,39 +93,29 @@ def build(stamp: str) -> Callable[..., tuple[int, int]]:
             start: The block's offset in the image.
             ends: Each tensor's end in the image.
             widths: The bits of each tensor's codes, or 0 where they are not counted.
-            lines: Scratch, an int32 for each line of the block.
-            out: uint8 [3, room], as `patch.compress` takes it. With no room, nothing is listed.
+            out: uint8 [3, columns], as `patch.compress` takes it, with `ROOM` columns free. If it
+                has none at all, nothing is listed.
 
         Returns:
             The number of changes listed, or `WHOLE`; and the number of codes that differ.
         """
-        changed_lines = changed_bytes = 0
-        for offset in range(0, len(new), LINE):
-            mask = _differing(new, old, offset, 0xFF)
-            lines[changed_lines] = offset  # kept only if it differs: no branch to mispredict
-            changed_lines += mask != 0
-            changed_bytes += _ones(mask)
-
-        listed = out.shape[1] > 0 and changed_bytes * SPARSE <= len(new)
+        listing = out.shape[1] > 0 and not _looks_dense(new, old)
         tensor = np.searchsorted(ends, start, side="right")
-        codes, column, following = 0, used, 0
-        for line in range(changed_lines):
-            offset = lines[line]
+        codes, column, following, limit = 0, used, 0, used + len(new) // SPARSE
+        new_ahead, old_ahead = (
+            np.int64(new.ctypes.data) + _AHEAD,
+            np.int64(old.ctypes.data) + _AHEAD,
+        )
+        for offset in range(0, len(new), LINE):
+            prefetch(new_ahead + offset)  # so that memory stays busy while a change is listed
+            prefetch(old_ahead + offset)
+            mask = _differing(new, old, offset, 0xFF)
+            if not mask:
+                continue
             while ends[tensor] <= start + offset:
                 tensor += 1
-            mask, width = _differing(new, old, offset, 0xFF), widths[tensor]
-            if width == 4:
-                codes += _ones(_differing(new, old, offset, 0x0F))
-                codes += _ones(_differing(new, old, offset, 0xF0))
-            elif width == 8:
-                codes += _ones(mask)
-            elif width:
-                pairs = mask | mask >> np.uint64(1)
-                if width == 16:
-                    codes += _ones(pairs & np.uint64(0x5555555555555555))
-                else:
-                    codes += _ones((pairs | pairs >> np.uint64(2)) & np.uint64(0x1111111111111111))
-            while listed and mask:
+            codes += _codes(new, old, offset, mask, widths[tensor])
+            while listing and mask:
                 position: Any = offset + np.int64(trailing_zeros(mask))
                 mask &= mask - np.uint64(1)
                 gap = position - following
@@ -108,7 +127,8 @@ def build(stamp: str) -> Callable[..., tuple[int, int]]:
                 out[2, column] = new[position] ^ old[position]
                 column += 1
                 following = position + 1
+            listing &= column <= limit
             _copy_line(new, old, offset)
-        return column - used if listed else WHOLE, codes
+        return column - used if listing else WHOLE, codes
 
     return loop
