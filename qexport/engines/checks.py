@@ -1,7 +1,7 @@
 """Whether an engine can serve a plan. All of it is decided before the engine is paused."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,15 @@ def check_layout(plan: Plan, engine: str) -> None:
         raise UnsupportedError(f"{engine} cannot serve this {plan.layout} export: {problem}.")
 
 
+def check_folder(plan: Plan, folders: Iterable[object]) -> list[str]:
+    """For an engine that tells only where its model came from. Returns notes for the report."""
+    config = next(filter(None, map(read_config, folders)), None)
+    if config is None:
+        return ["The engine's model folder is not on this host, so its shapes were not checked."]
+    check_config(plan, config)
+    return []
+
+
 def read_config(folder: object) -> dict[str, Any] | None:
     """The `config.json` in an engine's model folder, if this host has that folder."""
     path = Path(str(folder)) / "config.json"
@@ -78,7 +87,9 @@ def read_config(folder: object) -> dict[str, Any] | None:
         config = json.loads(path.read_bytes()) if path.is_absolute() and path.is_file() else None
     except (OSError, ValueError, RecursionError):
         return None
-    return config if isinstance(config, dict) else None
+    nested = ("text_config", "quantization_config")
+    sound = isinstance(config, dict) and all(isinstance(config.get(k) or {}, dict) for k in nested)
+    return config if sound else None
 
 
 def mismatch(what: str, theirs: object, ours: object) -> UnsupportedError:

@@ -26,6 +26,7 @@ from qexport.transfer.replica import Engine, Settings, Status
 from qexport.transfer.transports.broadcast import Host
 
 TRANSPORTS = ("cuda-ipc", "broadcast")
+DEVICE_TYPE = "cuda"
 _RUNNING = "lmdeploy:num_requests_running"
 
 
@@ -58,12 +59,8 @@ class LMDeploy(Engine):
     def prepare(self, plan: Plan) -> list[str]:
         checks.check_layout(plan, "LMDeploy")
         checks.check_no_activations(plan, "LMDeploy")
-        self._plan, notes = plan, []
         models = self._server.get("/v1/models")["data"]
-        if config := next(filter(None, (checks.read_config(it["id"]) for it in models)), None):
-            checks.check_config(plan, config)
-        else:
-            notes.append("LMDeploy's model folder is not on this host, so it was not checked.")
+        self._plan, notes = plan, checks.check_folder(plan, [each["id"] for each in models])
         self._weights_ready = "weights" not in self._state["sleeping_tags"]
         if not self.settings.pause and not self._weights_ready:
             raise UnsupportedError("Its weights are asleep. POST /wakeup?tags=weights first.")
@@ -126,10 +123,10 @@ class LMDeploy(Engine):
             self._leave()
 
     def _choose_transport(self) -> str:
-        if self.device.type != self._state["device_type"]:
+        if self.device.type != DEVICE_TYPE:
             raise UnsupportedError(
-                f"LMDeploy takes weights from a {self._state['device_type']} device only, and the"
-                f" trainer's is {self.device}. Pass `device`."
+                f"LMDeploy takes weights from a GPU only, and the trainer's device is {self.device}."
+                " Pass `device`."
             )
         if self.settings.transport != "auto":
             return self.settings.transport

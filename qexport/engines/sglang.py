@@ -176,13 +176,11 @@ class SGLang(Engine):
             checks.check_dtype(plan, info["dtype"])
         # After a load from disk, `model_path` names a staging folder that may be gone.
         folders = (self._model["model_path"], info.get("model_path"))
-        config = next(filter(None, map(checks.read_config, folders)), None)
-        if config is None:
-            return ["SGLang's model folder is not on this host, so its shapes were not checked."]
-        checks.check_config(plan, config)
-        if info.get("dtype") == "auto" and (dtype := config.get("dtype")):
-            checks.check_dtype(plan, "float16" if dtype == "float32" else dtype)
-        return []
+        notes = checks.check_folder(plan, folders)
+        if info.get("dtype") == "auto" and (config := checks.read_config(info.get("model_path"))):
+            dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
+            checks.check_dtype(plan, "float16" if dtype == "float32" else dtype)  # SGLang's rule
+        return notes
 
     def _choose_transport(self, plan: Plan, info: dict[str, Any]) -> str:
         asked = self.settings.transport

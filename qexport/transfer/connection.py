@@ -58,7 +58,13 @@ class Connection:
                 replica.found = replica.engine.status()
             except QExportError as error:
                 self.close()
-                raise type(error)(f"Cannot connect to {replica.engine.name}: {error}") from error
+                kind = UnsupportedError if isinstance(error, UnsupportedError) else TransferError
+                raise kind(f"Cannot connect to {replica.engine.name}: {error}") from error
+            except (LookupError, TypeError, AttributeError, ValueError) as error:
+                self.close()
+                raise UnsupportedError(
+                    f"Cannot connect to {replica.engine.name}: it does not answer as that engine does."
+                ) from error
 
     @property
     def version(self) -> int | None:

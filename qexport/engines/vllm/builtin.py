@@ -2,8 +2,6 @@
 
 import base64
 import contextlib
-import json
-from typing import Any
 
 from qexport.engines import checks, plain
 from qexport.engines.http import RefusedError
@@ -42,13 +40,13 @@ class BuiltinNccl(Engine):
         model = config["model_config"]
         checks.check_quantization(plan, model.get("quantization"))
         checks.check_dtype(plan, model["dtype"])
-        checks.check_config(plan, _hf_config(model["hf_config"]))
+        notes = checks.check_folder(plan, [model["model"]])
         self._plan = plan
         if self._communicator is None or config["instance_id"] != self._instance:
             self._join()
             self._instance = config["instance_id"]
         draft = ["vLLM's draft model was not updated."] * bool(config.get("speculative_config"))
-        return [*draft, *self._control.wake_weights()]
+        return [*notes, *draft, *self._control.wake_weights()]
 
     def pause(self) -> None:
         self._control.pause()
@@ -131,8 +129,3 @@ class BuiltinNccl(Engine):
         communicator, self._communicator = self._communicator, None
         if communicator is not None:
             communicator.close()
-
-
-def _hf_config(dumped: Any) -> dict[str, Any]:
-    """vLLM reports a Transformers config as a dict, or as its class name and then its JSON."""
-    return dumped if isinstance(dumped, dict) else json.loads(dumped[dumped.index("{") :])

@@ -18,6 +18,7 @@ import torch
 
 HERE = Path(__file__).parent
 INSTALLED = Path(os.environ.get("QEXPORT_ENGINES") or HERE.parents[2] / ".engines").resolve()
+LIBRARIES = INSTALLED / "vllm/others"
 START_TIMEOUT = 400
 
 _QUIET = {
@@ -160,3 +161,10 @@ class Process:
                 paths |= {line.split()[-1] for line in lines if "/dev/shm/" in line}
         theirs = ("/dev/shm/qexport-", "/dev/shm/torch_")
         return [it for it in paths if it.startswith("/dev/shm/") and not it.startswith(theirs)]
+
+
+def run_program(engine, program, *arguments):
+    """The result of one of `programs/`, run in the engine's environment."""
+    with Process(engine, program, "{folder}", *arguments) as process:
+        process.wait_until((process.folder / "result").exists)
+        return json.loads((process.folder / "result").read_text())

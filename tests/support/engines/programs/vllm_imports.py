@@ -17,3 +17,8 @@ for module in (
     *(["v1.worker.cpu_worker"] if current_platform.is_cpu() else []),
 ):
     importlib.import_module(f"vllm.{module}")
+
+# A server takes seconds to describe its host, the first time that it is asked.
+from vllm.entrypoints.serve.dev.server_info import api_router  # noqa: E402
+
+api_router._get_system_env_info_cached()

@@ -1,0 +1,79 @@
+import json
+
+import pytest
+import torch
+
+import qexport
+from qexport import UnsupportedError
+from qexport.engines import checks, plain
+from qexport.plan import TensorSpec
+from qexport.transfer.bucket import Frame
+from tests.support.exports import quantized
+
+
+def plan(recipe, layout="folded", family="llama", **options):
+    return qexport.export_for_rollout(quantized(recipe, family), layout=layout, **options).plan
+
+
+@pytest.mark.parametrize(
+    ("engine", "recipe", "layout", "cause"),
+    [
+        ("SGLang", "fp8_channel", "modelopt", "compressed-tensors"),
+        ("SGLang", "fp8_block", "modelopt", 'layout="fp8"'),
+        ("SGLang", "fp8", "modelopt", None),
+        ("LMDeploy", "fp8", "modelopt", "no such loader"),
+        ("LMDeploy", "int4_w4a16", "compressed-tensors", "only experts"),
+        ("LMDeploy", "fp8_block", "fp8", None),
+        ("ms-swift", "fp8", "fp8", 'layout="folded"'),
+    ],
+)
+def test_layouts_by_engine(engine, recipe, layout, cause):
+    if cause is None:
+        checks.check_layout(plan(recipe, layout), engine)
+    else:
+        with pytest.raises(UnsupportedError, match=cause):
+            checks.check_layout(plan(recipe, layout), engine)
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "mxfp8"])
+def test_static_and_dynamic_activations_are_refused_unless_dropped(recipe):
+    with pytest.raises(UnsupportedError, match="packed layout, or keep_attrs=False"):
+        checks.check_no_activations(plan(recipe), "SGLang")
+    checks.check_no_activations(plan(recipe, keep_attrs=False), "SGLang")
+
+
+def test_a_config_of_another_format():
+    ours = plan("fp8", "compressed-tensors")
+    checks.check_config(ours, json.loads(json.dumps(ours.config)))
+    with pytest.raises(UnsupportedError, match="config_groups"):
+        checks.check_config(ours, plan("fp8_channel", "compressed-tensors").config)
+
+
+@pytest.mark.parametrize(
+    "content", [None, b"", b"[]", b"\xff\xfe", b'{"text_config": 1, "quantization_config": "x"}']
+)
+def test_a_model_folder_without_a_usable_config_is_noted(content, tmp_path):
+    if content is not None:
+        (tmp_path / "config.json").write_bytes(content)
+    assert "not checked" in checks.check_folder(plan("int4_w4a16"), [tmp_path])[0]
+
+
+def test_closing_gaps_keeps_every_tensor_aligned_and_whole():
+    tensors = {
+        "a": torch.tensor([7], dtype=torch.uint8),
+        "b": torch.tensor([1, 2, 3], dtype=torch.bfloat16),
+        "c": torch.tensor(0.5),
+        "d": torch.tensor([4, 5]),
+    }
+    specs = [
+        TensorSpec(name, tuple(it.shape), str(it.dtype)[6:], "", name, 0)
+        for name, it in tensors.items()
+    ]
+    frame, buffer = Frame(specs), torch.empty(256, dtype=torch.uint8)
+    for view, tensor in zip(frame.open(buffer), tensors.values(), strict=True):
+        view.copy_(tensor)
+    packed = plain.without_gaps(frame.bucket(buffer))
+    assert len(packed.data) == 1 + 6 + 4 + 16
+    assert {name: it.tolist() for name, it in packed.tensors()} == {
+        name: it.tolist() for name, it in tensors.items()
+    }

@@ -1,0 +1,114 @@
+import contextlib
+import json
+import logging
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+import qexport
+from qexport import InputError, TransferError, UnsupportedError
+from tests.support.engines.processes import free_port
+from tests.support.engines.workers import Workers
+
+ENGINES = ["vllm", "sglang", "lmdeploy", "ms-swift"]
+
+
+@contextlib.contextmanager
+def answering(status, reply):
+    """A server that gives `reply(request)` to everything."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(reply(self).encode())
+
+        def log_message(self, *arguments):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"engine": "vLLM"}, "Did you mean 'vllm'"),
+        ({"engine": None}, "must be one of vllm, sglang"),
+        ({"url": "127.0.0.1:8000"}, "with its scheme"),
+        ({"url": "http://127.0.0.1:99999"}, "with its scheme"),
+        ({"url": []}, "empty list"),
+        ({"url": 8000}, "lacks collective_rpc"),
+        ({"url": [Workers()] * 2}, "listed twice"),
+        ({"in_flight": "drop"}, "wait, abort, keep"),
+        ({"transport": "shared_memory"}, "Did you mean 'shared-memory'"),
+        ({"transport": "directory"}, "go together"),
+        ({"pause": "no"}, "True or False"),
+        ({"timeout": float("inf")}, "finite"),
+        ({"port": 70000}, "TCP port"),
+        ({"device": "abacus"}, "abacus"),
+        (
+            {"api_key": "line\nbreak"},
+            "^The API key must be a string of printable ASCII characters.$",
+        ),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(InputError, match=message):
+        qexport.connect(**{"engine": "vllm", "url": Workers(), **options})
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_server_that_is_down(engine):
+    url = f"http://127.0.0.1:{free_port()}"
+    with pytest.raises(TransferError, match=f"Cannot connect to {url}: .*Is it up"):
+        qexport.connect(engine, url)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("page", ["<html>", "{}", "[]"])
+def test_a_server_that_is_something_else(engine, page):
+    with answering(200, lambda request: page) as url:
+        with pytest.raises(UnsupportedError, match=f"Cannot connect to {url}"):
+            qexport.connect(engine, url)
+
+
+def test_vllm_without_its_update_routes_or_with_another_backend():
+    with answering(404, lambda request: "{}") as url:
+        with pytest.raises(UnsupportedError, match="VLLM_SERVER_DEV_MODE=1"):
+            qexport.connect("vllm", url)
+    config = json.dumps({"vllm_config": {"weight_transfer_config": {"backend": "ipc"}}})
+    with answering(200, lambda request: config) as url:
+        with pytest.raises(UnsupportedError, match="backend 'ipc'"):
+            qexport.connect("vllm", url)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("way", ["argument", "environment", "url"])
+def test_a_secret_reaches_the_server_and_no_log_or_error(engine, way, caplog, monkeypatch):
+    secret, seen = "s3cr3t-value", []
+
+    def echo(request):
+        seen.append(request.headers["Authorization"])
+        return json.dumps({"error": f"{secret} is wrong"})
+
+    monkeypatch.setenv("QEXPORT_API_KEY", secret if way == "environment" else "")
+    with answering(401, echo) as url, caplog.at_level(logging.DEBUG):
+        url = url.replace("//", f"//user:{secret}@") if way == "url" else url
+        with pytest.raises(TransferError, match=r"\*\*\* is wrong") as caught:
+            qexport.connect(engine, url, api_key=secret if way == "argument" else None)
+    assert seen == ["Basic dXNlcjpzM2NyM3QtdmFsdWU=" if way == "url" else f"Bearer {secret}"]
+    assert secret not in f"{caplog.text} {caught.value} {caught.value.__cause__}"
+
+
+def test_the_engines_side_imports_only_torch_and_small_libraries():
+    code = (
+        "import sys, qexport.transfer.endpoint, qexport.engines.checks, qexport.checkpoint;"
+        "print(*{'modelopt', 'transformers', 'numba', 'megatron'} & set(sys.modules))"
+    )
+    assert not subprocess.check_output([sys.executable, "-c", code], text=True).strip()

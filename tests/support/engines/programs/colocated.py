@@ -1,0 +1,86 @@
+"""Usage: colocated FOLDER ARGUMENTS EXPORT
+
+Sends a saved export to a `vllm.LLM`, in this process or in a Ray actor. Writes what
+happened to FOLDER/result.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from held_llm import LLM
+from results import hand_back
+
+import qexport
+from qexport import checkpoint
+from qexport.transfer.bucket import frames
+
+folder, arguments, saved = Path(sys.argv[1]), json.loads(sys.argv[2]), Path(sys.argv[3])
+prompt, plan = arguments.pop("prompt"), checkpoint.read_plan(saved)
+
+
+def send(sender, only_first=False):
+    """What `Export.send` does. vLLM's environment has no ModelOpt to make an export with."""
+    tensors = checkpoint.read_tensors(saved, plan)
+    sender.begin(plan, 7)
+    runs = frames(plan.tensors, 200_000)
+    buffer = sender.allocate(max(frame.nbytes for frame in runs))
+    for frame in runs:
+        for view in frame.open(buffer):
+            view.copy_(next(tensors)[1])
+        sender.send(frame.bucket(buffer))
+        if only_first:
+            return sender.abort(KeyboardInterrupt())
+    return sender.commit()
+
+
+def exercise(engine, call):
+    found = {"before": call("logprobs", prompt)}
+    with qexport.connect("vllm", engine) as sender:
+        call("sleep", 1)
+        found["notes"] = send(sender).notes
+        call("wake_up")
+        found["after"], found["version"] = call("logprobs", prompt), call("get_weight_version")
+        (found["transport"],) = sender.transports.values()
+        send(sender, only_first=True)
+    try:
+        found["mixed"] = call("logprobs", prompt)
+    except Exception as error:
+        found["mixed"] = str(error)
+    return found
+
+
+def in_process():
+    llm = LLM(**arguments)
+    return exercise(llm, lambda name, *args: getattr(llm, name)(*args))
+
+
+def in_ray():
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # loopback only
+    os.environ["PYTHONPATH"] = sys.path[0]
+    import ray
+    import torch
+    from ray._private.node import Node
+
+    # The dashboard's process asks cloud metadata services where it is, even with statistics off.
+    Node.start_api_server = lambda self, **options: None
+    gpus = min(1, torch.cuda.device_count())
+    ray.init(
+        address="local",
+        num_cpus=1,
+        num_gpus=gpus,
+        include_dashboard=False,
+        object_store_memory=80 << 20,
+        _temp_dir=str(folder / "ray"),
+    )
+    actor = ray.remote(num_gpus=gpus)(LLM).remote(**arguments)
+    ray.get(actor.get_weight_version.remote())
+    try:
+        return exercise(actor, lambda name, *args: ray.get(getattr(actor, name).remote(*args)))
+    finally:
+        ray.shutdown()
+
+
+result = {"process": in_process, "ray": in_ray}[arguments.pop("where")]()
+hand_back(result)
