@@ -4,6 +4,7 @@
 the format has a global scale. With `None`, ranges are measured on the matrix.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -83,7 +84,7 @@ def encode_trained(matrix: Tensor, scheme: Scheme, amax: Tensor | None, trained:
 def decode(encoded: Encoded, scheme: Scheme) -> Tensor:
     """The fp32 matrix that an engine computes with: each level times its stored scale."""
     number = FORMATS[scheme.format]
-    levels = number.from_codes(encoded.codes)
+    levels = _levels(encoded.codes, scheme)
     multiplier = number.multiplier(encoded.scales, encoded.global_scale)
     return _from_blocks(_to_blocks(levels, scheme) * multiplier[:, None, :, None], levels.shape)
 
@@ -92,7 +93,7 @@ def exact_values(codes: Tensor, matrix: Tensor, scheme: Scheme, amax: Tensor | N
     """The fp32 values of `codes` under the trainer's unrounded scales for `matrix`."""
     number = FORMATS[scheme.format]
     factor = _scales(_to_blocks(matrix, scheme), scheme, amax)[0].factor
-    levels = _to_blocks(number.from_codes(codes), scheme)
+    levels = _to_blocks(_levels(codes, scheme), scheme)
     return _from_blocks(number.values(levels, factor), matrix.shape)
 
 
@@ -107,6 +108,24 @@ def count_clipped(matrix: Tensor, scheme: Scheme, amax: Tensor) -> Tensor:
     """The number of elements beyond their stored range, as a 0-d tensor."""
     blocks = _to_blocks(matrix, scheme)
     return (blocks.abs() > _per_block(amax, blocks)).sum()
+
+
+def _levels(codes: Tensor, scheme: Scheme) -> Tensor:
+    """`Format.from_codes` as one lookup per byte, which is many times faster for floats."""
+    number = FORMATS[scheme.format]
+    if isinstance(number, Integer):
+        return number.from_codes(codes)
+    table = _level_table(scheme.format, codes.device)
+    levels = table.index_select(0, codes.flatten().int()).view(torch.float32)
+    return levels.view(codes.shape[0], codes.shape[1] * 8 // number.bits)
+
+
+@functools.cache
+def _level_table(number: str, device: torch.device) -> Tensor:
+    """Each byte's levels. Two of them are held as one 64-bit element."""
+    every_byte = torch.arange(256, dtype=torch.uint8, device=device)[None]
+    levels = FORMATS[number].from_codes(every_byte)[0]
+    return levels.view(torch.int64) if len(levels) == 512 else levels
 
 
 def _scales(blocks: Tensor, scheme: Scheme, amax: Tensor | None) -> tuple[Scales, Tensor | None]:
