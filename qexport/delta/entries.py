@@ -70,7 +70,7 @@ class Entry:
     def reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, RecursionError) as error:
+        except (OSError, ValueError) as error:
             raise self.damaged(error) from None
 
     def damaged(self, cause: object) -> InputError:
@@ -81,7 +81,11 @@ class Entry:
 
     def manifest(self) -> Manifest:
         with self.reading():
-            fields = json.loads((self.path / MANIFEST).read_bytes())
+            text = (self.path / MANIFEST).read_bytes()
+        try:
+            fields = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise self.damaged(f"{MANIFEST} is not JSON: {error}") from None
         found = fields.get("format_version") if isinstance(fields, dict) else None
         if found != FORMAT_VERSION:
             raise InputError(

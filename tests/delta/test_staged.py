@@ -1,5 +1,7 @@
 """Whatever goes wrong, the engine serves a whole version that the trainer had."""
 
+import errno
+import os
 import random
 import struct
 import threading
@@ -9,6 +11,7 @@ import pytest
 import xxhash
 
 import qexport
+from qexport.delta.store import Store
 from qexport.transfer.bucket import Bucket
 from tests.support.deltas import Engine, Trainer, is_full, same
 
@@ -208,3 +211,25 @@ def test_a_trainer_that_fails_halfway_leaves_no_trace(trio):
     trainer.buckets = buckets
     trainer.send(engine)
     assert same(engine.served(), trainer.weights())
+
+
+def test_a_disk_that_fills_up_during_an_update_keeps_the_last_version(tmp_path, monkeypatch):
+    trainer = Trainer()
+    store = Store(trainer.plan, tmp_path / "image")
+    store.begin(0)
+    store.put_all(trainer.weights().items())
+    store.check()
+    store.keep()
+
+    def no_room(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    first, second, *_ = trainer.step(1).buckets()
+    store.begin(1)
+    store.put(first)
+    monkeypatch.setattr(os, "posix_fallocate", no_room)
+    with pytest.raises(qexport.TransferError, match=r"image: .*No space left"):
+        store.put(second)
+    store.roll_back()
+    assert store.intact()
+    assert same(store.image.tensors(), trainer.history[0])
