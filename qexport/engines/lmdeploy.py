@@ -125,7 +125,7 @@ class LMDeploy(Engine):
     def _choose_transport(self) -> str:
         if self.device.type != DEVICE_TYPE:
             raise UnsupportedError(
-                f"LMDeploy takes weights from a GPU only, and the trainer's device is {self.device}."
+                f"LMDeploy takes weights from a GPU only, and the trainer is on {self.device}."
                 " Pass `device`."
             )
         if self.settings.transport != "auto":

@@ -27,7 +27,7 @@ from qexport.transfer.staging import StagingFolder
 from qexport.transfer.transports.base import Pool, Slot
 from qexport.transfer.transports.broadcast import Host
 from qexport.transfer.transports.cuda_ipc import CudaIpc
-from qexport.transfer.transports.files import shared_memory_free
+from qexport.transfer.transports.files import SHARED_MEMORY, shared_memory_free
 
 TRANSPORTS = ("cuda-ipc", "shared-memory", "broadcast", "directory", "http")
 
@@ -47,7 +47,14 @@ class TorchSharedMemory(Pool):
                 ' Enlarge it, lower `bucket_size`, or connect with transport="broadcast".'
             )
         storage = torch.UntypedStorage._new_using_filename_cpu(nbytes)
-        return Slot(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage), None)
+        # torch counts readers, and a request that fails would leave its count too high. With one
+        # count that is never returned, removing the segment is always left to `_free`.
+        storage._shared_incref()
+        path = SHARED_MEMORY / storage._share_filename_cpu_()[1].decode().lstrip("/")
+        return Slot(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage), path)
+
+    def _free(self, slot: Slot) -> None:
+        slot.handle.unlink(missing_ok=True)
 
 
 class SGLang(Engine):
@@ -192,7 +199,9 @@ class SGLang(Engine):
                 " start each replica as a server of its own."
             )
         # A handle that SGLang cannot open ends its scheduler, so none is sent on a guess.
-        near = info.get("nnodes", 1) == 1 and self._server.is_on_this_host() and _runs_beside_us()
+        local = info.get("nnodes", 1) == 1 and self._server.is_on_this_host()
+        schedulers = _schedulers() if local else []
+        near = bool(schedulers)
         room = shared_memory_free() >= min(plan.total_bytes, 2 * DEFAULT_BUCKET_SIZE)
         on_gpu = info.get("device") == "cuda"
         works = {
@@ -207,7 +216,7 @@ class SGLang(Engine):
                 raise UnsupportedError(f"{asked} does not reach this SGLang. Use one of: {able}.")
             return asked
         # A handle is opened on the GPU that it names, which every rank must be able to see.
-        works["cuda-ipc"] &= _runs_beside_us("CUDA_VISIBLE_DEVICES")
+        works["cuda-ipc"] &= all(map(_sees_our_gpus, schedulers))
         works["shared-memory"] &= room or self.transport == "shared-memory"
         return next(name for name, holds in works.items() if holds)
 
@@ -331,20 +340,23 @@ def _handle(memory: Tensor) -> plain.Call:
     return plain.Call(reductions.rebuild_tensor, Tensor, typed, (0, memory.shape, (1,), False))
 
 
-def _runs_beside_us(variable: str | None = None) -> bool:
-    """Whether an SGLang scheduler shares this process's user, mounts and, if given, `variable`."""
+def _schedulers() -> list[Path]:
+    """The `/proc` folders of SGLang's processes that have this one's user and mounts."""
+    found = []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if not (process / "comm").read_text().startswith("sglang::"):
-                continue
-            mounts = os.readlink(process / "ns/mnt") == os.readlink("/proc/self/ns/mnt")
-            if mounts and process.stat().st_uid == os.getuid():
-                return variable is None or _setting(process, variable) == os.environ.get(variable)
-    return False
+            if (process / "comm").read_text().startswith("sglang::"):
+                mounts = os.readlink(process / "ns/mnt") == os.readlink("/proc/self/ns/mnt")
+                found += [process] * (mounts and process.stat().st_uid == os.getuid())
+    return found
 
 
-def _setting(process: Path, variable: str) -> str | None:
-    pairs = (
-        each.partition("=") for each in os.fsdecode((process / "environ").read_bytes()).split("\0")
-    )
-    return next((value for name, _, value in pairs if name == variable), None)
+def _sees_our_gpus(scheduler: Path) -> bool:
+    """A scheduler overwrites its environment with its title, so its launcher's is read."""
+    try:
+        parent = (scheduler / "stat").read_text().rpartition(")")[2].split()[1]
+        lines = os.fsdecode(Path("/proc", parent, "environ").read_bytes()).split("\0")
+    except OSError:
+        return False
+    settings, name = dict(line.partition("=")[::2] for line in lines), "CUDA_VISIBLE_DEVICES"
+    return "PATH" in settings and settings.get(name) in (None, os.environ.get(name))

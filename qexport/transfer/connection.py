@@ -63,7 +63,7 @@ class Connection:
             except (LookupError, TypeError, AttributeError, ValueError) as error:
                 self.close()
                 raise UnsupportedError(
-                    f"Cannot connect to {replica.engine.name}: it does not answer as that engine does."
+                    f"Cannot connect to {replica.engine.name}: another kind of server answers."
                 ) from error
 
     @property

@@ -73,19 +73,25 @@ def test_a_server_that_is_down(engine):
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("page", ["<html>", "{}", "[]"])
 def test_a_server_that_is_something_else(engine, page):
-    with answering(200, lambda request: page) as url:
-        with pytest.raises(UnsupportedError, match=f"Cannot connect to {url}"):
-            qexport.connect(engine, url)
+    with (
+        answering(200, lambda request: page) as url,
+        pytest.raises(UnsupportedError, match=f"Cannot connect to {url}"),
+    ):
+        qexport.connect(engine, url)
 
 
 def test_vllm_without_its_update_routes_or_with_another_backend():
-    with answering(404, lambda request: "{}") as url:
-        with pytest.raises(UnsupportedError, match="VLLM_SERVER_DEV_MODE=1"):
-            qexport.connect("vllm", url)
+    with (
+        answering(404, lambda request: "{}") as url,
+        pytest.raises(UnsupportedError, match="VLLM_SERVER_DEV_MODE=1"),
+    ):
+        qexport.connect("vllm", url)
     config = json.dumps({"vllm_config": {"weight_transfer_config": {"backend": "ipc"}}})
-    with answering(200, lambda request: config) as url:
-        with pytest.raises(UnsupportedError, match="backend 'ipc'"):
-            qexport.connect("vllm", url)
+    with (
+        answering(200, lambda request: config) as url,
+        pytest.raises(UnsupportedError, match="backend 'ipc'"),
+    ):
+        qexport.connect("vllm", url)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

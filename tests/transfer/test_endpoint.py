@@ -20,9 +20,11 @@ def on_load(change):
 
 
 def assert_rejected(engine, cause, **options):
-    with qexport.connect("vllm", engine, **options) as sender:
-        with pytest.raises(TransferError, match=f"{cause}.*untouched"):
-            send(sender)
+    with (
+        qexport.connect("vllm", engine, **options) as sender,
+        pytest.raises(TransferError, match=f"{cause}.*untouched"),
+    ):
+        send(sender)
     assert (engine.models[0].events, engine.models[0].weights) == ([], {})
     assert not engine.endpoints[0].mixed
 

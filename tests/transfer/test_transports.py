@@ -74,9 +74,11 @@ def test_the_first_transport_that_reaches_every_worker_is_chosen():
         send(sender)
         assert list(sender.transports.values()) == ["broadcast", "direct"]
     assert far.models[1].values() == near.models[0].values() == [[1], [2], [3]]
-    with connect(far, "shared-memory") as sender:
-        with pytest.raises(TransferError, match="shared-memory transport does not reach"):
-            send(sender)
+    with (
+        connect(far, "shared-memory") as sender,
+        pytest.raises(TransferError, match="shared-memory transport does not reach"),
+    ):
+        send(sender)
 
 
 def test_a_broadcast_leaves_the_trainers_own_group_working():

@@ -99,9 +99,11 @@ class ServerControl:
         return self.server.own_address()
 
     def pause(self) -> None:
-        # Pausing anew with "wait" would let requests that an earlier "keep" froze run on.
-        if not self._paused:
-            self.server.post("/pause", mode=self._settings.in_flight, clear_cache=False)
+        # A server that says it is paused may still be draining, so it is paused again. But "wait"
+        # would let requests that an earlier "keep" froze run on, perhaps on mixed weights.
+        mode = self._settings.in_flight
+        mode = "keep" if self._paused and mode == "wait" else mode
+        self.server.post("/pause", mode=mode, clear_cache=False)
 
     def flush(self, multimodal: bool) -> None:
         self.server.post("/reset_prefix_cache", reset_running_requests=True, reset_external=True)
@@ -135,9 +137,10 @@ class HeldControl:
         self._engine, self._clock = engine, clock
         missing = [name for name in self._NEEDED if not hasattr(engine, name)]
         if missing or inspect.iscoroutinefunction(engine.collective_rpc):
+            flaw = f"lacks {missing[0]}" if missing else "is asynchronous"
             raise InputError(
                 "`url` must be a URL, a vllm.LLM or a Ray actor of one."
-                f" This {type(engine).__name__} {f'lacks {missing[0]}' if missing else 'is asynchronous'}."
+                f" This {type(engine).__name__} {flaw}."
             )
         self._is_actor = hasattr(engine.collective_rpc, "remote")
         self.name = (
