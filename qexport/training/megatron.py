@@ -8,9 +8,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qexport.errors import InputError, UnsupportedError
+from qexport.sources import quantizers
 from qexport.sources.megatron import health
 from qexport.sources.megatron.chunks import bare, is_megatron, wrapped_chunks
 from qexport.training.recipes import Recipe
+
+_Loop = Callable[[nn.Module], Any]
 
 
 class Chunks(nn.ModuleList):
@@ -29,13 +32,23 @@ def chunks_of(model: nn.Module) -> list[nn.Module]:
     return list(model) if isinstance(model, Chunks) else [model]
 
 
-def bound(model: Any, calibration: Any) -> Any:
-    """A caller's own loop gets a Megatron model as the caller passed it: wrapped, or as a list."""
-    return (
-        (lambda _: calibration(model))
-        if callable(calibration) and is_megatron(model)
-        else calibration
-    )
+def pipeline_loop(model: Any, loop: _Loop | None, callers_own: bool) -> _Loop | None:
+    """The loop for a Megatron model. A caller's own gets the model as the caller passed it."""
+    if loop is None or not is_megatron(model):
+        return loop
+
+    def run(inner: nn.Module) -> None:
+        loop(model if callers_own else inner)
+        # A layer's experts share the largest of their input ranges, but ModelOpt raises if none of
+        # one rank's saw a token. Zeros give those a range without changing any other.
+        for name, quantizer in inner.named_modules():
+            if ".experts." in name and name.endswith("input_quantizer"):
+                whole = quantizer.axis is None and not quantizer.is_static_block_quant
+                if whole and quantizers.calibrates(quantizer):
+                    layer = inner.get_submodule(name.rpartition(".")[0])
+                    quantizer(next(layer.parameters()).new_zeros(1, 128))
+
+    return run
 
 
 def require_support(model: nn.Module, recipe: Recipe) -> None:

@@ -43,7 +43,8 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
     if all(parameter.is_meta for parameter in bare.parameters()):
         raise InputError("The model has no weights to measure; load them before quantize().")
     megatron.require_support(bare, loaded)
-    loop = forward_loop(bare, megatron.bound(model, calibration), tokenizer)
+    loop = forward_loop(bare, calibration, tokenizer)
+    loop = megatron.pipeline_loop(model, loop, callable(calibration))
     if loop is None and rules.needs_data(loaded):
         raise _no_data(loaded)
 
@@ -106,7 +107,8 @@ def recalibrate(model: Model, *, calibration: Any = None, tokenizer: Any = None)
     every = find_sites(bare)
     if not megatron.on_any_stage(bare, every):
         raise InputError("The model has no enabled quantizer; call qexport.quantize() first.")
-    loop = forward_loop(bare, megatron.bound(model, calibration), tokenizer)
+    loop = forward_loop(bare, calibration, tokenizer)
+    loop = megatron.pipeline_loop(model, loop, callable(calibration))
     measured = ranges.measure_weights(bare, every)
     if loop is not None and megatron.on_any_stage(bare, _static_activations(every)):
         loop = _audible(loop)

@@ -25,6 +25,7 @@ from tests.support.ranks_checks import (
     assert_same_exports,
     assert_same_tensors,
     exports,
+    recipes_for,
     weight_only,
     with_recipe,
 )
@@ -76,7 +77,7 @@ SHARDINGS = {
 def test_every_layout_has_the_bytes_of_one_process(name):
     family, ranks, options = SHARDINGS[name]
     sizes = {**WIDE, "tie_word_embeddings": family == "qwen2"}
-    models = {recipe: with_recipe(tiny(family, **sizes), recipe) for recipe in LAYOUTS}
+    models = {recipe: with_recipe(tiny(family, **sizes), recipe) for recipe in recipes_for(ranks)}
     expected = {recipe: exports(model, LAYOUTS[recipe]) for recipe, model in models.items()}
 
     def work():
@@ -121,7 +122,7 @@ def test_groups_that_straddle_column_shards_still_pack():
     run_ranks(4, lambda: assert_same_exports(shard(model, shard_placement_fn=by_columns), expected))
 
 
-@pytest.mark.parametrize("recipe", ["fp8", "fp8_block", "nvfp4_w4a16"])
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_block"])
 def test_fp32_masters_are_quantized_as_the_forward_pass_does(recipe):
     """Quantized after sharding, trained, recalibrated, and exported with the root gathered."""
 

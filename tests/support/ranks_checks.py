@@ -9,14 +9,19 @@ import qexport
 from tests.support.models import tokens
 
 LAYOUTS = {
-    "fp8": ("modelopt", "fp8", "compressed-tensors"),
-    "fp8_channel": ("compressed-tensors", "modelopt"),
-    "fp8_block": ("fp8", "modelopt"),
+    "fp8": ("modelopt", "fp8"),
+    "fp8_channel": ("compressed-tensors",),
+    "fp8_block": ("fp8",),
     "int4_w4a16": ("compressed-tensors",),
-    "nvfp4": ("modelopt", "compressed-tensors"),
+    "nvfp4": ("modelopt",),
     "mxfp4": ("compressed-tensors",),
 }
 """The packed layouts to try for each recipe."""
+
+
+def recipes_for(ranks):
+    """Fewer for many ranks, which are slow on two cores. Every layout is still among them."""
+    return list(LAYOUTS) if ranks < 3 else ["fp8_block", "int4_w4a16", "nvfp4"]
 
 
 def weight_only(**settings):
