@@ -13,6 +13,7 @@ from qexport.formats import FORMATS, Scheme, codec
 INFINITY_BITS = 0x7F800000
 CHUNK = 32
 """The fused kernels take rows and blocks whose width is a multiple of this."""
+FUSED_FORMATS = frozenset({"fp8", "int8", "int4", "nvfp4", "mxfp4", "mxfp8"})
 
 
 class Tally(NamedTuple):
@@ -120,7 +121,8 @@ def fusable(source: Tensor, scheme: Scheme, dtype: torch.dtype, folded: torch.dt
     """Whether the fused kernels take a matrix quantized in `dtype` and folded into `folded`."""
     fixed = FORMATS[scheme.format].scale_dtype is not None
     return (
-        source.shape[1] % CHUNK == 0
+        scheme.format in FUSED_FORMATS
+        and source.shape[1] % CHUNK == 0
         and source.numel() > 0
         and dtype in COMPUTE_DTYPES
         # A kernel rounds its result once, and fp16 overflow needs a look at the output.
