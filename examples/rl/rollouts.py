@@ -15,7 +15,7 @@ import qexport
 from rl import task
 
 SERVER_COMMANDS = {
-    "vllm": "VLLM_SERVER_DEV_MODE=1 vllm serve {folder}"
+    "vllm": "VLLM_SERVER_DEV_MODE=1 vllm serve {folder} --host 127.0.0.1"
     """ --weight-transfer-config '{{"backend": "qexport"}}'""",
     "sglang": "python -m sglang.launch_server --model-path {folder}"
     ' --admin-api-key "$QEXPORT_API_KEY"',
@@ -76,7 +76,7 @@ def _connect(options: Namespace, folder: str):
         return qexport.connect(options.engine, options.url)
     except qexport.TransferError as error:
         command = SERVER_COMMANDS[options.engine].format(folder=shlex.quote(folder))
-        print(f"{error}\nWaiting for a server. Start it with:\n  {command}", flush=True)
+        print(f"{error}\nWaiting. Start a server there, as in:\n  {command}", flush=True)
     deadline = time.monotonic() + SERVER_WAIT_SECONDS
     while time.monotonic() < deadline:
         time.sleep(2)

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import socket
 import sys
 from pathlib import Path
 
@@ -167,6 +168,17 @@ def test_mistakes_end_in_one_line(model, tmp_path, capsys, script, arguments, me
         run(script, "--model", model, "--out", tmp_path, *arguments)
     assert message in f"{ended.value.code} {capsys.readouterr().err.splitlines()[-1:]}"
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_without_a_server_it_says_how_to_start_one(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("rl.rollouts.SERVER_WAIT_SECONDS", 0)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(SystemExit, match="Cannot connect"):
+            run("grpo.py", "--model", model, "--out", tmp_path, "--engine=vllm", "--url", url)
+    assert f"vllm serve {tmp_path / 'start'} --host 127.0.0.1" in capsys.readouterr().out
+    assert (tmp_path / "start/config.json").is_file()
 
 
 def test_no_held_out_pair_is_trained_on():
