@@ -5,6 +5,7 @@ spends most of its start on imports.
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import multiprocessing
@@ -21,6 +22,8 @@ def become(job):
     for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
         os.dup2(source, target)
     os.environ.update(job["environment"])
+    if os.environ.get("TESTBED_EAGER"):  # an eager vLLM still compiles its sampler, for seconds
+        importlib.import_module("torch._dynamo").config.disable = True
     sys.argv = job["command"]
     runpy.run_module(sys.argv[0], run_name="__main__")
 
@@ -37,6 +40,7 @@ def main():
         multiprocessing.set_start_method = lambda method, force=False: None
     for module in sys.argv[1:]:
         importlib.import_module(module)
+    gc.freeze()  # or each of an engine's many collections would walk all of it
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     children = []
     for line in sys.stdin:

@@ -150,12 +150,12 @@ class HeldVllm(Process):
 def serve_vllm(folder, *, port=None, program="vllm.entrypoints.cli.main", **options):
     """`vllm serve` with qexport's plugin. Options are its flags; `None` leaves one out."""
     flags = _flags({**VLLM_OPTIONS, **options})
-    return Vllm("vllm", program, "serve", folder, *flags, port=port)
+    return Vllm("vllm", program, "serve", folder, *flags, port=port, environment=_eager(options))
 
 
 def held_vllm(folder, **options):
     arguments = json.dumps({"model": str(folder), **VLLM_OPTIONS, **options})
-    return HeldVllm("vllm", "held_llm", "{folder}", arguments)
+    return HeldVllm("vllm", "held_llm", "{folder}", arguments, environment=_eager(options))
 
 
 def serve_sglang(folder, *, port=None, **options):
@@ -166,6 +166,10 @@ def serve_sglang(folder, *, port=None, **options):
     environment = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": "file://{folder}/rendezvous"}
     command = ("sglang.launch_server", f"--model-path={folder}", *flags)
     return SGLang("sglang", *command, port=port, key=key, ready="/ready", environment=environment)
+
+
+def _eager(options):
+    return {"TESTBED_EAGER": "1" * bool(options.get("enforce_eager", True))}
 
 
 def _flags(options):
