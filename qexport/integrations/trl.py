@@ -17,7 +17,7 @@ from qexport.training.quantize import recalibrate
 from qexport.transfer.sender import Report
 
 # The values of `GRPOConfig` under which TRL scores the distribution that the engine samples.
-_SETTINGS = {
+_SETTINGS: dict[str, tuple[Any, ...]] = {
     "use_vllm": (False,),
     "temperature": (1,),
     "top_p": (1,),
