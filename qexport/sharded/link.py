@@ -5,6 +5,7 @@ which shifts the names of the groups that the trainer makes later.
 """
 
 import time
+import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -48,6 +49,8 @@ class Link:
                 self._backend = dist.ProcessGroupNCCL(store, rank, size, options)
                 # A later batch may leave ranks out, and could not start the communicator.
                 self._backend.eager_connect_single_device(device)
+                # `destroy_process_group` does not know of it, so it ends when it is dropped.
+                self._abort = weakref.finalize(self, self._backend.abort)
             else:
                 self._backend = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
         except RuntimeError as error:
@@ -72,19 +75,19 @@ class Link:
             raise BrokenLinkError(error, peer) from error
         self._wait(works, timeout)
 
-    def maximum(self, values: Tensor, timeout: float) -> None:
-        """Replace `values` by their elementwise maximum over all ranks."""
+    def reduce(self, values: Tensor, operation: Any, timeout: float) -> None:
+        """Replace `values` by their elementwise reduction over all ranks."""
         options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+        options.reduceOp = operation
         if self._device.type != "cuda":
             options.timeout = timedelta(seconds=timeout)
         self._wait([(None, self._backend.allreduce([values], options))], timeout)
 
     def close(self) -> None:
         """Gloo closes its sockets once it is dropped, which wakes the ranks that wait on them."""
-        backend, self._backend = self._backend, None
+        self._backend = None
         if self._device.type == "cuda":
-            backend.abort()
+            self._abort()
 
     def _wait(self, works: list[tuple[int | None, Any]], timeout: float) -> None:
         deadline = time.monotonic() + timeout

@@ -27,7 +27,7 @@ def measure_together(call: Call, program: Program, atlas: Atlas) -> None:
     for key, place in zip(atlas.peaks, found.split(sizes), strict=True):
         if key in mine:
             place.copy_(mine[key].measure())
-    found = call.maximum("the dynamic ranges", found)
+    found = call.reduce("the dynamic ranges", found)
     for key, place in zip(atlas.peaks, found.split(sizes), strict=True):
         if key in mine:
             mine[key].value = place
@@ -61,7 +61,7 @@ class SharedRanges:
         if self._mine:
             sums = checksums([part.read().to(device, torch.float32) for _, part in self._mine])
             marks[:, [index for index, _ in self._mine]] = torch.stack([sums, ~sums])
-        largest, inverted = call.maximum("the check of shared ranges", marks)
+        largest, inverted = call.reduce("the check of shared ranges", marks)
         differing = (largest != ~inverted).nonzero().flatten().tolist()
         if not differing:
             return

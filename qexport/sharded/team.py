@@ -226,11 +226,11 @@ class Call:
         with self._linked(label) as link:
             link.exchange(sends, takes, self.timeout)
 
-    def maximum(self, label: str, values: Tensor) -> Tensor:
-        """Meet, then take the elementwise maximum over all ranks. `values` may be overwritten."""
+    def reduce(self, label: str, values: Tensor, operation: Any = dist.ReduceOp.MAX) -> Tensor:
+        """Meet, then reduce elementwise over all ranks. `values` may be overwritten."""
         values = values.to(self.team.device)
         with self._linked(label) as link:
-            link.maximum(values, self.timeout)
+            link.reduce(values, operation, self.timeout)
         return values
 
     def fail(self, error: BaseException) -> None:

@@ -7,51 +7,53 @@ from collections.abc import Iterable, Sequence
 import torch
 import xxhash
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from qexport.planner import Job
 from qexport.sharded.stream import ShardedStream
+from qexport.sources.base import Part
 from qexport.transfer.bucket import Bucket
 from qexport.verify import LayerCheck, Verification, check_job
 
 
 def verify(stream: ShardedStream, bucket_size: int, buckets: Iterable[Bucket]) -> Verification:
     """Every rank must be a receiver. All return the same report."""
-    jobs = stream.program.jobs
+    call, jobs = stream.call, stream.program.jobs
     numbers = {id(job): number for number, job in enumerate(jobs)}
-    wrong = torch.zeros((len(jobs), 4), dtype=torch.float64, device="cpu")
-    hashes = torch.zeros(len(jobs), dtype=torch.int64, device="cpu")
+    counts, rounding, hashes = [[0, 0, 0] for _ in jobs], [0.0] * len(jobs), [0] * len(jobs)
+
+    def check(job: Job, part: Part, tensors: dict[str, Tensor]) -> None:
+        one = dataclasses.replace(job, weight=dataclasses.replace(job.weight, parts=(part,)))
+        found = check_job(one, [tensors[spec.name] for spec in job.specs])
+        holders = stream.atlas.weights[job.weight.name][part.start, part.shape].ranks
+        number, first = numbers[id(job)], holders[0] == call.team.rank
+        more = found.wrong_values, found.wrong_scales, found.clipped * first
+        counts[number] = [a + b for a, b in zip(counts[number], more, strict=True)]
+        rounding[number] = max(rounding[number], found.rounding)
+
     passes = zip(stream.runs(bucket_size), stream.steps(bucket_size), buckets, strict=True)
     for (_, inside), steps, bucket in passes:
         tensors = dict(bucket.tensors())
-
-        def check(job: Job, needs: tuple[str, ...], tensors: dict[str, Tensor] = tensors) -> None:
-            parts = tuple(part for part in job.weight.parts if part.needs == needs)
-            some = dataclasses.replace(job, weight=dataclasses.replace(job.weight, parts=parts))
-            found = check_job(some, [tensors[spec.name] for spec in job.specs])
-            row = wrong[numbers[id(job)]]
-            row[:3] += row.new_tensor([found.wrong_values, found.wrong_scales, found.clipped])
-            row[3].clamp_(min=found.rounding)
-
         for job in inside:
-            check(job, ())
+            for part in job.weight.parts:
+                if not part.needs:
+                    check(job, part, tensors)
             if job.weight.kind != "baked":  # shards may fold under ranges that differ
                 hashes[numbers[id(job)]] = _hash([tensors[spec.name] for spec in job.specs])
         for step in steps:
             with stream.whole("the check", step):
-                for job in {id(task.job): task.job for task in step.tasks}.values():
-                    check(job, step.needs)
+                for job, part, _ in step.tasks:
+                    check(job, part, tensors)
 
-    # The worst rank's counts, since replicas check the same parts.
-    worst = stream.call.maximum("the counts", wrong).tolist()
-    largest, inverted = stream.call.maximum("the hashes", torch.stack([hashes, ~hashes]))
+    totals = call.reduce("the counts", torch.tensor(counts), ReduceOp.SUM).tolist()
+    worst = call.reduce("the rounding", torch.tensor(rounding, dtype=torch.float64)).tolist()
+    largest, inverted = call.reduce("the hashes", torch.tensor([hashes, [~it for it in hashes]]))
+    alike = (largest == ~inverted).tolist()
     checks = []
-    for job, (values, scales, clipped, rounding), same in zip(
-        jobs, worst, (largest == ~inverted).tolist(), strict=True
-    ):
+    for job, (values, scales, clipped), error, same in zip(jobs, totals, worst, alike, strict=True):
         elements = math.prod(job.weight.shape)
-        values = values if same else elements
-        name = job.weight.name
-        checks.append(LayerCheck(name, elements, int(values), int(scales), rounding, int(clipped)))
+        values = min(values, elements) if same else elements
+        checks.append(LayerCheck(job.weight.name, elements, values, scales, error, clipped))
     return Verification(tuple(checks))
 
 

@@ -154,11 +154,11 @@ def test_the_plan_is_agreed_once_and_again_when_any_rank_changes(model):
     run_ranks(2, work)
 
 
-def test_clipping_on_one_rank_is_reported_on_all(model):
+def test_clipping_is_counted_over_all_ranks(model):
     def work():
         export = sharded(model)
-        if dist.get_rank() == 1:
-            model.model.layers[0].mlp.up_proj.weight._local_tensor.data[:8] = 100
+        model.model.layers[0].mlp.up_proj.weight._local_tensor.data[: 3 + 2 * dist.get_rank()] = 9
+        assert sum(layer.clipped for layer in export.verify().layers) == 8 * 128
         return export.send(Recorder() if dist.get_rank() == 0 else None).clipped
 
     quantized = sum(it.numel() for name, it in model.named_parameters() if "proj" in name)
@@ -409,5 +409,22 @@ def test_a_plain_model_exports_alone_in_a_group_of_one(model, expected):
         if dist.get_rank() == 0:
             export = qexport.export_for_rollout(model, layout=LAYOUT, group=own)
             assert_same_tensors(dict(export), expected)
+
+    run_ranks(2, work)
+
+
+def test_deltas_reach_the_engine_of_one_rank(model, tmp_path):
+    def work():
+        export = sharded(model)
+        export.save(tmp_path)
+        engine = qexport.LocalEngine(tmp_path) if dist.get_rank() else None
+        full = export.send(engine, delta=True, bucket_size=BUCKET)
+        model.model.layers[0].mlp.up_proj.weight._local_tensor.data[0] *= -1
+        delta = export.send(engine, delta=True, bucket_size=BUCKET)
+        export.save(tmp_path)
+        if engine is not None:
+            assert 0 < delta.bytes_sent < export.plan.total_bytes / 20, (full, delta)
+            cold = qexport.LocalEngine(tmp_path).model(tokens()).logits
+            assert torch.equal(engine.model(tokens()).logits, cold)
 
     run_ranks(2, work)

@@ -72,7 +72,8 @@ def assert_as_trained(chunks, config, **options):
             owner = chunk.get_submodule(name.rpartition(".")[0])
             if name.endswith(".weight") and hasattr(owner, "weight_quantizer"):
                 parameter = owner.weight_quantizer(parameter)
-            assert torch.equal(raw(shard(chunk, name, tensors, config)), raw(parameter)), name
+            exported = shard(chunk, name, tensors, config)  # a router's weight is sent in fp32
+            assert torch.equal(raw(exported), raw(parameter.to(exported.dtype))), name
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +87,8 @@ def single():
             for name, buffer in model.named_buffers():
                 if name.endswith("e_score_correction_bias"):
                     buffer.copy_(1 + 0.001 * torch.arange(len(buffer)))
+            for parameter in model.parameters():  # Megatron keeps a router's weight in bf16
+                parameter.data.copy_(parameter.bfloat16())
             trained = with_recipe(copy.deepcopy(model), recipe)
             known[family, recipe] = model, exports(trained, LAYOUTS[recipe])
         return known[family, recipe]
@@ -119,7 +122,7 @@ FP8, CT = (4, 3), "compressed-tensors"
         (
             {"num_bits": FP8, "block_sizes": {-1: 128, -2: 128}},
             1,
-            r"q_proj .* cuts .*linear_qkv.weight at multiples of 64 rows.* 32 or 64 rows would work",
+            r"q_proj .* cuts .*linear_qkv.weight at multiples of 64 rows.* 32 or 64 rows would",
         ),
         (
             {"num_bits": 4, "block_sizes": {-1: 128}},
@@ -341,11 +344,11 @@ def test_a_tied_head_is_sent_only_if_it_is_quantized(pp):
 
 @pytest.mark.parametrize("sizes", [{"tp": 2}, {"pp": 2}], ids=str)
 def test_prediction_layers_follow_the_others(single, sizes):
-    model, expected = single("deepseek_v3", "fp8_channel")
-    tensors = expected[CT][0]
+    model, config = single("deepseek_v3", "fp8_block")[0], weight_only(num_bits=FP8, axis=0)
+    tensors = dict(qexport.export_for_rollout(with_recipe(copy.deepcopy(model), config), layout=CT))
 
     def work():
-        chunks = quantized(model, "fp8_channel", mtp=True, **sizes)
+        chunks = quantized(model, config, mtp=True, **sizes)
         mtq.disable_quantizer(chunks[0], "*eh_proj*")
         export = qexport.export_for_rollout(chunks, layout=CT, hf_config=model.config)
         assert export.config["num_nextn_predict_layers"] == 1

@@ -45,7 +45,7 @@ def with_recipe(model, recipe, loop=None):
     for chunk in model if isinstance(model, list) else [model]:
         for name, buffer in chunk.named_buffers():
             if name.endswith("input_quantizer._amax"):
-                buffer.fill_(3 + ("down_proj" in name or "linear_fc2" in name))
+                buffer.fill_(3 + (".down_proj" in name or "linear_fc2" in name))
     return model
 
 

@@ -51,7 +51,14 @@ def read(model: Any, request: Request) -> Source:
         settings.kv_channels,
         config.vocab_size,
     )
-    reader = _Reader(shapes, sizes, request.absorb, main, dtype)
+    wide = {_in_any_layer(it.name) for it in whole.weights if it.dtype == torch.float32}
+
+    def dtype_of(name: str, stored: torch.dtype) -> torch.dtype:
+        """A router stays in fp32 where either side keeps it so on purpose."""
+        kept = _in_any_layer(name) in wide or stored == torch.float32 != main
+        return torch.float32 if kept else dtype
+
+    reader = _Reader(shapes, sizes, request.absorb, dtype_of)
     for chunk in chunks:
         reader.add_chunk(chunk, config, mtp_layers)
 
@@ -115,8 +122,7 @@ class _Reader:
         shapes: dict[str, tuple[int, ...]],
         sizes: Sizes,
         absorb: bool,
-        main: torch.dtype,
-        dtype: torch.dtype,
+        dtype_of: Callable[[str, torch.dtype], torch.dtype],
     ) -> None:
         self.weights: list[Weight] = []
         self.stored: list[Stored] = []
@@ -126,7 +132,7 @@ class _Reader:
         self.claims: dict[str, str] = {}
         self.recent = cuts.Recent()
         self._shapes, self._sizes, self._absorb = shapes, sizes, absorb
-        self._main, self._dtype = main, dtype
+        self._dtype_of = dtype_of
         self._positions = {name: index for index, name in enumerate(shapes)}
         self._ends = {name.rsplit(".", 2)[0]: index for name, index in self._positions.items()}
 
@@ -171,8 +177,6 @@ class _Reader:
         compute = functools.partial(layer.values, self._absorb)
         values = functools.partial(self.recent.get, layer, compute, uses)
         kind: Any = "buffer" if stored.is_buffer else "parameter"
-        on_purpose = stored.is_buffer or (layer.dtype == torch.float32 != self._main)
-        dtype = torch.float32 if on_purpose else self._dtype
         for module, cut in zip(target.modules, found, strict=True):
             name = f"{module}.{leaf}"
             self._require_expected(name, cut.shape, layer.origin)
@@ -180,6 +184,7 @@ class _Reader:
                 continue  # only padding, or the embedding again on a stage with MTP layers
             if name in self.order:
                 raise InputError(f"{name} is in two of this rank's chunks. Pass each chunk once.")
+            dtype = self._dtype_of(name, layer.dtype)
             weight = cuts.cut_weight(layer, cut, name, dtype, self._absorb, kind, values)
             if weight.scheme is not None and module.endswith("embed_tokens"):
                 obstacle = f"engines pack linear layers only. {USE_FOLDED}"
@@ -277,6 +282,10 @@ def _stays_tied(chunk: Any, config: Any) -> bool:
     children = chunk.output_layer._modules.values()
     altered = any(quantizers.is_quantizer(it) and quantizers.changes_values(it) for it in children)
     return chunk.share_embeddings_and_output_weights and config.tie_word_embeddings and not altered
+
+
+def _in_any_layer(name: str) -> str:
+    return re.sub(r"layers\.\d+", "layers", name)
 
 
 def _main_dtype(chunks: list[Any]) -> torch.dtype:
