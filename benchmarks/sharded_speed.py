@@ -8,6 +8,7 @@ those that each rank's process writes to its sockets. Memory needs Linux.
 
 import argparse
 import time
+import timeit
 
 import torch
 import torch.distributed as dist
@@ -21,13 +22,15 @@ from tests.support.megatron import to_megatron
 from tests.support.ranks import run_ranks
 
 RANKS, BUCKET_SIZE = 2, 32 << 20
-RECIPES = {
-    "fp8_channel": "ModelOpt",
-    "fp8_block": "ModelOpt",
-    "int4_w4a16": "compressed-tensors",
-    "nvfp4_w4a16": "ModelOpt",
-}
-"""Each with the faster of the two peers that can pack it."""
+RECIPES = ("fp8_channel", "fp8_block", "int4_w4a16", "nvfp4_w4a16")
+
+
+def faster_peer(recipe, layer):
+    seconds = {}
+    for name in ("ModelOpt", "compressed-tensors"):
+        if pack := peers.PEERS[name](recipe, [layer], folded=False):
+            seconds[name] = min(timeit.repeat(pack, number=1, repeat=2))
+    return min(seconds, key=seconds.get)
 
 
 def socket_bytes():
@@ -83,13 +86,13 @@ def engine(export):
     return qexport.Receiver(export.plan, lambda tensors: None) if dist.get_rank() == 0 else None
 
 
-def speed(trainer, recipe, model):
+def speed(trainer, recipe, peer, model):
     def work():
         layers = [it for it in model.model.modules() if isinstance(it, torch.nn.Linear)]
         pack = None
         if dist.get_rank() == 0:
             whole = [copy_of(layer) for layer in layers]
-            pack = peers.PEERS[RECIPES[recipe]](recipe, whole, folded=False)
+            pack = peers.PEERS[peer](recipe, whole, folded=False)
         sharded, pieces = shard(model, trainer, recipe)
         export = qexport.export_for_rollout(
             sharded, layout="compressed-tensors", hf_config=model.config
@@ -100,7 +103,7 @@ def speed(trainer, recipe, model):
 
     ours, our_bytes, theirs, their_bytes = run_ranks(RANKS, work, timeout=400)[0]
     print(
-        f"| {trainer} | {recipe} | {ours:.3f} | {theirs:.2f} ({RECIPES[recipe]})"
+        f"| {trainer} | {recipe} | {ours:.3f} | {theirs:.2f} ({peer})"
         f" | {theirs / ours:.1f} | {our_bytes / their_bytes:.3f} |",
         flush=True,
     )
@@ -128,7 +131,10 @@ def memory(experts, sizes):
     model, bucket_size = shapes.filled(config, "cpu"), 8 << 20
 
     def work():
-        chunks = qexport.quantize(to_megatron(model, **sizes), "fp8_channel")
+        if "fsdp" in sizes:
+            chunks = fully_shard(qexport.quantize(model, "int4_w4a16"))
+        else:
+            chunks = qexport.quantize(to_megatron(model, **sizes), "fp8_channel")
 
         def export():
             return qexport.export_for_rollout(chunks, layout="compressed-tensors", hf_config=config)
@@ -158,12 +164,13 @@ def main():
         print("|---" * 6 + "|")
         for recipe in args.recipes:
             model = shapes.quantized(shapes.dense_8b(1), recipe)
+            peer = faster_peer(recipe, model.model.layers[0].self_attn.o_proj)
             for trainer in ("Megatron, TP 2", "FSDP2"):
-                speed(trainer, recipe, model)
+                speed(trainer, recipe, peer, model)
     if "memory" in args.tables:
         print("\n| Split | Experts | Sending rank, MiB | Other rank | The bound | The export |")
         print("|---" * 6 + "|")
-        for sizes in ({"ep": 2}, {"etp": 2}):
+        for sizes in ({"ep": 2}, {"etp": 2}, {"fsdp": 2}):
             for experts in (16, 160):
                 memory(experts, sizes)
 

@@ -1,19 +1,21 @@
 """Ranges that span ranks: dynamic ones are measured together, and stored ones must be equal."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from qexport.errors import UnsupportedError
 from qexport.layouts import FOLDED
-from qexport.planner import Program
+from qexport.planner import Program, module_of
 from qexport.sharded.assemble import Atlas
 from qexport.sharded.team import Call
 from qexport.sources.base import Part, Weight
 
 _NOT_HELD = torch.iinfo(torch.int64).min
+_AT_ONCE = 1 << 16  # ranges, so that summing them takes little memory
 
 
 @torch.no_grad()
@@ -38,12 +40,16 @@ class SharedRanges:
 
     def __init__(self, program: Program, atlas: Atlas) -> None:
         sent = {job.weight.name for job in program.jobs}
-        packed = program.plan.layout != FOLDED
+        packed = {module_of(job.weight): job.weight for job in program.jobs if job.action == "pack"}
         self._boxes: list[tuple[Weight, list[int]]] = []
         self._mine: list[tuple[int, Part]] = []
         for weight in program.source.weights:
-            applied = weight.kind == "attr" and weight.name in sent
-            if not applied and not (weight.kind == "baked" and packed and _spans(weight)):
+            if weight.kind == "baked":
+                owner = packed.get(module_of(weight))
+                matters = _spans_shards(weight, owner, atlas)
+            else:
+                matters = weight.kind == "attr" and weight.name in sent
+            if not matters:
                 continue
             parts = {(part.start, part.shape): part for part in weight.parts}
             for box, holding in atlas.weights[weight.name].items():
@@ -59,7 +65,7 @@ class SharedRanges:
         device = call.team.device
         marks = torch.full((2, len(self._boxes)), _NOT_HELD, dtype=torch.int64, device=device)
         if self._mine:
-            sums = checksums([part.read().to(device, torch.float32) for _, part in self._mine])
+            sums = _checksums(part.read().to(device, torch.float32) for _, part in self._mine)
             marks[:, [index for index, _ in self._mine]] = torch.stack([sums, ~sums])
         largest, inverted = call.reduce("the check of shared ranges", marks)
         differing = (largest != ~inverted).nonzero().flatten().tolist()
@@ -75,18 +81,22 @@ class SharedRanges:
         )
 
 
-def checksums(tensors: Sequence[Tensor]) -> Tensor:
-    """int64 [len(tensors)]: each tensor's bits, weighted by position. All are fp32 or all uint8."""
+def _checksums(tensors: Iterable[Tensor]) -> Tensor:
+    """int64 [len(tensors)]: the bits of each fp32 tensor, weighted by position."""
     sums = []
-    for _, alike in itertools.groupby(tensors, lambda tensor: tensor.numel()):
-        rows = torch.stack([tensor.reshape(-1) for tensor in alike])
-        words = rows.view(torch.int32) if rows.is_floating_point() else rows
-        weights = torch.arange(1, 2 * words.shape[1], 2, device=rows.device)
-        sums.append((words * weights).sum(dim=1))
+    for size, alike in itertools.groupby(tensors, lambda tensor: tensor.numel()):
+        while some := list(itertools.islice(alike, max(1, _AT_ONCE // size))):
+            words = torch.stack([tensor.reshape(-1) for tensor in some]).view(torch.int32)
+            weights = torch.arange(1, 2 * size, 2, device=words.device)
+            sums.append((words * weights).sum(dim=1))
     return torch.cat(sums)
 
 
-def _spans(attribute: Weight) -> bool:
-    """A range for each group of a row belongs to one shard, and there are too many to compare."""
-    shape = attribute.wire_shape or attribute.shape
-    return not (len(shape) == 2 and shape != attribute.shape)
+def _spans_shards(attribute: Weight, weight: Weight | None, atlas: Atlas) -> bool:
+    """Whether one of a packed weight's ranges may cover parts that different ranks encode."""
+    if weight is None or weight.scheme is None:
+        return False
+    if weight.scheme.block[0] != 1 or math.prod(attribute.shape) == 1:
+        return True
+    by_columns = any(start[1] for start, _ in atlas.weights[weight.name])
+    return by_columns and weight.scheme.granularity == "row"

@@ -279,7 +279,10 @@ def test_a_failed_commit_says_which_engines_did_commit(model):
 def test_nan_on_a_rank_without_a_sender(model, expected):
     def work():
         export, rank = sharded(model), dist.get_rank()
-        local = model.model.layers[1].mlp.down_proj.weight._local_tensor.data
+        random, local = (
+            torch.get_rng_state(),
+            model.model.layers[1].mlp.down_proj.weight._local_tensor.data,
+        )
         good, sender = local.clone(), None if rank else Recorder()
         if rank == 1:
             local[3, 5] = torch.nan
@@ -290,6 +293,7 @@ def test_nan_on_a_rank_without_a_sender(model, expected):
             export.send(sender, bucket_size=BUCKET)
         local.copy_(good)
         assert_recovers(export, expected, sender)
+        assert torch.equal(torch.get_rng_state(), random)
 
     run_ranks(3, work)
 
@@ -340,6 +344,20 @@ def test_a_dead_rank_raises_on_the_survivors(model, when):
         return sender and sender.calls[-1]
 
     assert run_ranks(3, work, may_die=[2]) == ["abort", None, None]
+
+
+def test_the_death_of_the_rank_that_hosts_the_store(model, tmp_path):
+    def work():
+        export = sharded(model)
+        dist.barrier()
+        if dist.get_rank() == 1:
+            with pytest.raises(qexport.TransferError, match=r"rank 0, .* has probably died"):
+                export.send(Recorder(), timeout=TIMEOUT)
+            (tmp_path / "raised").touch()
+        os._exit(0)
+
+    run_ranks(2, work, may_die=[0, 1], timeout=30)
+    assert (tmp_path / "raised").exists()
 
 
 def test_ranks_that_make_different_calls_all_raise(model, expected):

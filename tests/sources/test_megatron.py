@@ -171,6 +171,11 @@ def test_ranges_that_drift_apart_between_shards():
         qexport.recalibrate(chunks, calibration=[tokens()])
         assert packed.verify().ok
 
+        chunks = quantized(model, "fp8_channel", tp=2)
+        chunks[0].decoder.layers[1].mlp.linear_fc2.weight_quantizer._amax[77] *= 1 + dist.get_rank()
+        with pytest.raises(qexport.UnsupportedError, match=differs.format("weight")):
+            qexport.export_for_rollout(chunks, layout=CT, hf_config=model.config)
+
     run_ranks(2, work)
 
 
