@@ -23,7 +23,7 @@ def become(job):
         os.dup2(source, target)
     os.environ.update(job["environment"])
     if os.environ.get("TESTBED_EAGER"):  # an eager vLLM still compiles its sampler, for seconds
-        importlib.import_module("torch._dynamo").config.disable = True
+        importlib.import_module("torch").compiler.set_stance("force_eager")
     sys.argv = job["command"]
     runpy.run_module(sys.argv[0], run_name="__main__")
 
