@@ -1,6 +1,6 @@
 """Deltas beside full updates: what changes, and the bytes, time and pause that it takes.
 
-python -m benchmarks.delta_speed [changes] [worst] [link] [--threads 2]
+python -m benchmarks.delta_speed [changes] [worst] [link] [exact] [--threads 2]
 
 The engine here copies the packed tensors into memory of its own, as a server's loader does.
 """
@@ -8,6 +8,7 @@ The engine here copies the packed tensors into memory of its own, as a server's 
 import argparse
 import collections
 import copy
+import itertools
 import json
 import socket
 import statistics
@@ -132,12 +133,12 @@ def packed(model):
     return qexport.export_for_rollout(model, layout="compressed-tensors", dtype=torch.bfloat16)
 
 
-def training(model, lr, steps):
+def training(model, lr, steps, length=64):
     """Yields after each AdamW step on a new piece of prose."""
     text = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
     ids = transformers.AutoTokenizer.from_pretrained(SMOLLM)(text, return_tensors="pt").input_ids
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr, fused=True)
-    for batch in ids.split(64, dim=1)[:steps]:
+    for batch in ids.split(length, dim=1)[:steps]:
         model(input_ids=batch, labels=batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -150,11 +151,11 @@ def processor_seconds(call, *arguments):
     return time.process_time() - start
 
 
-def finding(export, target, bucket_size):
+def finding(export, target):
     """The processor time that it takes to find, hash and compress a delta."""
-    sender = target.deltas.wrap(target, bucket_size)
+    sender = target.deltas.wrap(target, DEFAULT_BUCKET_SIZE)
     sender.begin(export.plan, 0)
-    total = sum(processor_seconds(sender.send, bucket) for bucket in export.buckets(bucket_size))
+    total = sum(processor_seconds(sender.send, bucket) for bucket in export.buckets())
     sender.commit()
     return total
 
@@ -163,77 +164,95 @@ def medians(rows):
     return [statistics.median(column) for column in zip(*rows, strict=True)]
 
 
+def row(*cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
 def table(*names):
     print("\n| " + " | ".join(names) + " |\n" + "|---" * len(names) + "|")
 
 
 def changes(args):
     table(
-        *("Weights", "Rate", "Format", "Ranges", "Codes changed", "Delta, kB", "Of the model"),
-        *("Finding, copies", "In 4 MiB buckets", "Update, ms", "Pause, ms", "Full update, ms"),
+        *("Weights", "Rate", "Format", "Ranges", "Codes changed", "Delta, kB", "Of the export"),
+        *("Finding, copies of the export", "Of the bf16 weights", "Update, ms", "Pause, ms"),
+        "Full update, ms",
     )
-    spare, sizes = (
-        torch.ones(2, DEFAULT_BUCKET_SIZE, dtype=torch.uint8),
-        (DEFAULT_BUCKET_SIZE, 4 << 20),
-    )
-    for kind in args.weights:
-        for lr in args.rates:
-            model = master(kind)
-            cells = [(name, ranges) for name in FORMATS for ranges in ("static", "dynamic")]
-            twins = [twin(model, *cell) for cell in cells]
-            runs = [(e := packed(each), CopyingEngine(e), Discard(), Discard()) for each in twins]
-            rows = collections.defaultdict(list)
-            for export, engine, *targets in runs:
-                export.send(engine, delta=True)
-                for target in targets:
-                    finding(export, target, DEFAULT_BUCKET_SIZE)
-            for _ in training(twins[0], lr, args.steps):
-                for cell, (export, engine, *targets) in zip(cells, runs, strict=True):
-                    report, full = export.send(engine, delta=True), export.send(engine.receiver())
-                    times = (report.seconds, report.paused_seconds, full.seconds)
-                    found = [finding(export, *pair) for pair in zip(targets, sizes, strict=True)]
-                    out, source = spare[:, : export.plan.total_bytes]
-                    one_copy = processor_seconds(out.copy_, source)
-                    copies = [each / one_copy for each in found]
-                    rows[cell].append((report.changed, report.bytes_sent, *copies, *times))
-            for cell, (export, *_) in zip(cells, runs, strict=True):
-                changed, nbytes, copies, cached, *times = medians(rows[cell])
-                print(
-                    f"| {kind} | {lr:.0e} | {' | '.join(cell)} | {changed:.4%}"
-                    f" | {nbytes / 1e3:,.0f} | 1/{export.plan.total_bytes / nbytes:,.0f}"
-                    f" | {copies:.2f} | {cached:.2f} | "
-                    + " | ".join(f"{each * 1e3:.0f}" for each in times)
-                    + " |",
-                    flush=True,
-                )
+    for kind, lr in itertools.product(args.weights, args.rates):
+        model = master(kind)
+        spare = torch.ones(2, 2 * model.num_parameters(), dtype=torch.uint8)
+        cells = list(itertools.product(FORMATS, ("static", "dynamic")))
+        twins = [twin(model, *cell) for cell in cells]
+        runs = [(export := packed(each), CopyingEngine(export), Discard()) for each in twins]
+        rows = collections.defaultdict(list)
+        for export, engine, target in runs:
+            export.send(engine, delta=True)
+            finding(export, target)
+        for _ in training(twins[0], lr, args.steps):
+            for cell, (export, engine, target) in zip(cells, runs, strict=True):
+                report, full = export.send(engine, delta=True), export.send(engine.receiver())
+                found = finding(export, target)
+                copies = [
+                    found / processor_seconds(out.copy_, source)
+                    for out, source in (spare[:, : export.plan.total_bytes], spare)
+                ]
+                times = (report.seconds, report.paused_seconds, full.seconds)
+                rows[cell].append((report.changed, report.bytes_sent, *copies, *times))
+        for cell, (export, *_) in zip(cells, runs, strict=True):
+            changed, nbytes, *rest = medians(rows[cell])
+            row(
+                *(kind, f"{lr:.0e}", *cell, f"{changed:.4%}", f"{nbytes / 1e3:,.0f}"),
+                f"1/{export.plan.total_bytes / nbytes:,.0f}",
+                *(f"{copies:.2f}" for copies in rest[:2]),
+                *(f"{seconds * 1e3:.0f}" for seconds in rest[2:]),
+            )
 
 
 @torch.no_grad()
 def worst(args):
-    """Every weight changes, and the buckets go whole."""
-    table("Format", "Receiver", "Codes changed", "Full, ms", "Delta, ms", "Ratio")
+    """Every weight changes its sign, and the buckets go whole."""
+    table("Format", "Engine", "Delta, ms", "Times a staged full update", "Times an unstaged one")
     model = master("SmolLM2").to(torch.bfloat16)
-    for name in FORMATS:
+    places = {
+        "In this process": lambda engine: engine,
+        "Over 10 Gbit/s": lambda engine: Link(engine, 10 * GIGABIT),
+    }
+    for name, (place, reach) in itertools.product(FORMATS, places.items()):
         export = packed(twin(model, name))
-        engines = {
-            "In this process": (lambda engine: engine, 7),
-            "Over 10 Gbit/s": (lambda engine: Link(engine, 10 * GIGABIT), 5),
-        }
-        for place, (reach, repeats) in engines.items():
-            full, delta = (reach(CopyingEngine(export)) for _ in range(2))
-            export.send(delta, delta=True)
-            rows = []
-            for _ in range(repeats):
-                for parameter in model.parameters():
-                    parameter.neg_()
-                report = export.send(delta, delta=True)
-                rows.append((report.changed, export.send(full).seconds, report.seconds))
-            changed, plain, ours = map(min, zip(*rows, strict=True))
-            print(
-                f"| {name} | {place} | {changed:.0%} | {plain * 1e3:.0f} | {ours * 1e3:.0f}"
-                f" | {ours / plain:.2f} |",
-                flush=True,
-            )
+        engine = CopyingEngine(export)
+        senders = [reach(each) for each in (CopyingEngine(export), engine, engine.receiver())]
+        export.send(senders[0], delta=True)
+        rows = []
+        for _ in range(2 * args.steps):
+            for parameter in model.parameters():
+                parameter.neg_()
+            rows.append([export.send(it, delta=it is senders[0]).seconds for it in senders])
+        ours, *fulls = map(min, zip(*rows, strict=True))
+        row(name, place, f"{ours * 1e3:.0f}", *(f"{ours / full:.2f}" for full in fulls))
+
+
+def exact(args):
+    """After each of 50 steps, compare the engine's tensors with a full export's."""
+    table("Export", "Steps after which every byte was equal", "Largest delta, of the export")
+    model = master("SmolLM2")
+    twins = {name: twin(model, name) for name in FORMATS}
+    exports = {name: packed(quantized) for name, quantized in twins.items()}
+    exports["FP8, folded"] = qexport.export_for_rollout(twins["FP8"], dtype=torch.bfloat16)
+    engines = {name: CopyingEngine(export) for name, export in exports.items()}
+    equal, largest = collections.Counter(), collections.Counter()
+    for name, export in exports.items():
+        export.send(engines[name], delta=True)
+    for _ in training(twins["FP8"], 1e-6, 50, length=16):
+        for name, export in exports.items():
+            largest[name] = max(largest[name], export.send(engines[name], delta=True).bytes_sent)
+            held = engines[name].weights
+            equal[name] += all(np.array_equal(raw(held[key]), raw(it)) for key, it in export)
+    for name, export in exports.items():
+        row(name, str(equal[name]), f"1/{export.plan.total_bytes / largest[name]:,.0f}")
+
+
+def raw(tensor):
+    return tensor.reshape(-1).view(torch.uint8).numpy()
 
 
 def link(args):
@@ -252,11 +271,11 @@ def link(args):
             rows[name].append((export.send(plain, bucket_size=16 << 20).seconds, delta.seconds))
     for name in runs:
         full, delta = medians(rows[name])
-        print(f"| {name} | {full * 1e3:.0f} | {delta * 1e3:.0f} | {full / delta:.1f} |", flush=True)
+        row(name, f"{full * 1e3:.0f}", f"{delta * 1e3:.0f}", f"{full / delta:.1f}")
 
 
 def main():
-    parts = {part.__name__: part for part in (changes, worst, link)}
+    parts = {part.__name__: part for part in (changes, worst, link, exact)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--threads", type=int, default=1)
@@ -267,6 +286,7 @@ def main():
     if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()!r}")
     torch.set_num_threads(args.threads)
+    transformers.logging.disable_progress_bar()
     for name in args.parts:
         parts[name](args)
 

@@ -16,6 +16,7 @@ from qexport.plan import Plan
 from qexport.transfer.bucket import Bucket, Frame, aligned
 
 BLOCK_SIZE = 1 << 20
+SECTION_BLOCKS = 16
 
 Bytes = NDArray[np.uint8]
 T = TypeVar("T")
@@ -101,9 +102,9 @@ def in_parallel(call: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return list(pool.map(call, items))
 
 
-def sections(blocks: Blocks, length: int = 16) -> list[Blocks]:
+def sections(blocks: Blocks) -> list[Blocks]:
     """Runs of blocks, each a thread's piece of work."""
-    return [blocks[first : first + length] for first in range(0, len(blocks), length)]
+    return [blocks[at : at + SECTION_BLOCKS] for at in range(0, len(blocks), SECTION_BLOCKS)]
 
 
 def _key(plan: Plan) -> bytes:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from qexport.delta import patch
-from qexport.delta.atlas import Atlas, Bytes, hash_block, in_parallel, sections
+from qexport.delta.atlas import SECTION_BLOCKS, Atlas, Bytes, hash_block, in_parallel, sections
 from qexport.delta.memory import Memory
 from qexport.dtypes import dtype_named
 from qexport.errors import TransferError
@@ -34,6 +34,7 @@ class Baseline:
         pairs = zip(plan.tensors, widths, strict=True)
         self._codes = sum(spec.nbytes * 8 // width for spec, width in pairs if width)
         self._changed = self._next_group = 0
+        self._scratch: list[Bytes] = []  # one for each thread, kept since fresh pages are slow
 
     def advance(self, bucket: Bucket, *, listing: bool) -> tuple[range, list[patch.Section]]:
         """Take in the next bucket. Returns its groups and, if `listing`, what changed in them.
@@ -75,7 +76,11 @@ class Baseline:
         from qexport.kernels.cpu.loops import compiled
 
         loop = compiled(compare.build)
-        planes = np.empty((3, len(blocks) * compare.ROOM if listing else 0), np.uint8)
+        try:
+            scratch = self._scratch.pop()
+        except IndexError:
+            scratch = Memory(3 * SECTION_BLOCKS * compare.ROOM).bytes.reshape(3, -1)
+        planes = scratch if listing else np.empty((3, 0), np.uint8)
         counts, whole, used, changed = [], [], 0, 0
         for number in blocks:
             _, start, stop = self.atlas.blocks[number]
@@ -92,7 +97,9 @@ class Baseline:
             else:
                 used += count
             counts.append(count)
-        return patch.Section(blocks, counts, patch.compress(planes[:, :used]), whole), changed
+        compressed = patch.compress(planes[:, :used])
+        self._scratch.append(scratch)
+        return patch.Section(blocks, counts, compressed, whole), changed
 
 
 def _code_width(plan: Plan, spec: TensorSpec) -> int:
