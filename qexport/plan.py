@@ -20,6 +20,9 @@ FORMAT_VERSION = 1
 
 ATTRIBUTE_ROLES = ("attr", "baked")
 
+# Settings that make the same tensors another model.
+_MEANING_KEYS = ("num_attention_heads", "hidden_act", "rope_parameters", "num_experts_per_tok")
+
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
@@ -169,6 +172,9 @@ class Plan:
 
     def _contract(self) -> dict[str, str]:
         terms = {"the layout": self.layout, "the model type": str(self.config.get("model_type"))}
+        settings = self.config.get("text_config")
+        settings = settings if isinstance(settings, dict) else self.config
+        terms |= {key: json.dumps(settings.get(key), sort_keys=True) for key in _MEANING_KEYS}
         if self.layout != FOLDED:
             terms |= {f"the format of {name}": str(it) for name, it in self.schemes.items()}
         terms |= {name: _describe(it) for name, it in self.activations.items()}

@@ -95,6 +95,7 @@ def test_a_failed_update_leaves_the_old_version_and_a_retry_works(tmp_path):
         (lambda: quantized("int8_w8a8"), "folded", "the layout"),
         (lambda: quantized("int8_w8a8", "qwen2"), "compressed-tensors", "model type"),
         (lambda: quantized("int8_w8a8", vocab_size=512), "compressed-tensors", "embed_tokens"),
+        (lambda: quantized("int8_w8a8", rope_theta=5e5), "compressed-tensors", "rope_parameters"),
     ],
 )
 def test_another_model_or_format_is_refused(other, layout, named, tmp_path):
