@@ -129,7 +129,12 @@ class SGLang(Engine):
             return
         if self._checkpoints is not None:
             self._checkpoints.add(bucket)
-        elif self._group is not None:
+            return
+        entries = [entry.copy() for entry in bucket.entries]
+        for entry in entries:
+            entry["name"] = model_name(self._plan, entry["name"])
+        bucket = Bucket(bucket.data, entries)
+        if self._group is not None:
             packed = parcel.once("without gaps", lambda: plain.without_gaps(bucket))
             body = {**plain.manifest(packed), "group_name": self._group.name, **common}
             route = "/update_weights_from_distributed"
@@ -322,6 +327,12 @@ class _Checkpoints:
 
     def close(self) -> None:
         self._staging.close()
+
+
+def model_name(plan: Plan, name: str) -> str:
+    """What SGLang's checkpoint loader hands to the model. Its other routes do not rename."""
+    mxfp8 = (plan.config.get("quantization_config") or {}).get("quant_algo") == "MXFP8"
+    return f"{name}_inv" if mxfp8 and name.endswith(".weight_scale") else name
 
 
 def _handle(memory: Tensor) -> plain.Call:

@@ -149,7 +149,7 @@ class Process:
 
     def __exit__(self, kind, error, traceback):
         if isinstance(error, Exception) and not self._stopped:
-            error.add_note(f"The engine's log ends:\n{self.log()[-6000:]}")
+            error.add_note(f"The engine's log ends:\n{self.log()[-12000:]}")
         self.stop()
 
     def _segments(self):

@@ -3,6 +3,7 @@
 import json
 import secrets
 from multiprocessing.connection import Client
+from pathlib import Path
 
 import httpx
 
@@ -149,12 +150,14 @@ class HeldVllm(Process):
 
 def serve_vllm(folder, *, port=None, program="vllm.entrypoints.cli.main", **options):
     """`vllm serve` with qexport's plugin. Options are its flags; `None` leaves one out."""
-    flags = _flags({**VLLM_OPTIONS, **options})
+    flags = _flags({**VLLM_OPTIONS, "dtype": _dtype(folder), **options})
     return Vllm("vllm", program, "serve", folder, *flags, port=port, environment=_eager(options))
 
 
 def held_vllm(folder, **options):
-    arguments = json.dumps({"model": str(folder), **VLLM_OPTIONS, **options})
+    arguments = json.dumps(
+        {"model": str(folder), "dtype": _dtype(folder), **VLLM_OPTIONS, **options}
+    )
     return HeldVllm("vllm", "held_llm", "{folder}", arguments, environment=_eager(options))
 
 
@@ -166,6 +169,11 @@ def serve_sglang(folder, *, port=None, **options):
     environment = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": "file://{folder}/rendezvous"}
     command = ("sglang.launch_server", f"--model-path={folder}", *flags)
     return SGLang("sglang", *command, port=port, key=key, ready="/ready", environment=environment)
+
+
+def _dtype(folder):
+    """Left to itself, vLLM serves an fp32 checkpoint in 16 bits."""
+    return json.loads(Path(folder, "config.json").read_text()).get("dtype", "auto")
 
 
 def _eager(options):

@@ -58,7 +58,7 @@ def in_process():
 
 def in_ray():
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # loopback only
-    os.environ["PYTHONPATH"] = sys.path[0]
+    os.environ["PYTHONPATH"] = str(Path(__file__).parent)
     import ray
     import torch
     from ray._private.node import Node

@@ -97,6 +97,8 @@ agent.process_weights_after_loading = lambda model: record["events"].append("fin
 torch.cuda.current_device = lambda: "cpu"
 torch.cuda.synchronize = torch.cuda.empty_cache = lambda: None
 torch.cuda.get_device_properties = lambda device: SimpleNamespace(uuid="none")
+broadcast = dist.broadcast  # gloo, unlike NCCL, knows no FP8
+agent.dist.broadcast = lambda tensor, **options: broadcast(tensor.view(torch.uint8), **options)
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
 app, router = fastapi.FastAPI(), fastapi.APIRouter()

@@ -12,6 +12,7 @@ from results import hand_back
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.linear import ReplicatedLinear
+from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
 from sglang.srt.model_loader.weight_utils import get_quant_config
 
 LAYER = "model.layers.0.mlp.down_proj"
@@ -28,12 +29,13 @@ def tensors(folder):
 
 
 result = {}
-with mock.patch("torch.cuda.get_device_capability", return_value=(10, 0)):
+with (
+    mock.patch("torch.cuda.get_device_capability", return_value=(10, 0)),
+    mock.patch.object(compressed_tensors, "_is_cpu", False),
+):
     for folder in sys.argv[2:]:
         try:
             result[folder] = tensors(folder)
-        except Exception:
-            import traceback
-
-            result[folder] = traceback.format_exc()[-700:]
+        except Exception as error:
+            result[folder] = repr(error)
 hand_back(result)
