@@ -38,6 +38,9 @@ class Quantizer:
         folded = codec.fold(x.reshape(-1, x.shape[-1]), self.scheme, self.amax)
         return folded.to(x.dtype).reshape(x.shape)
 
+    def by_head(self, x: Tensor, head: int) -> Tensor:
+        return x if self.scheme is None else self(x.reshape(-1, head)).reshape(x.shape)
+
     def splits(self, width: int) -> bool:
         """Whether a rank that holds `width` columns can quantize them on its own."""
         if self.scheme is None:
@@ -157,14 +160,15 @@ class Activations:
         if len(found) != 1:
             raise _cannot(module, "vLLM's attention there does not take plain keys and values")
         quantizers = [self._quantizer(f"{module}.{each}") for each in _ATTENTION]
-        head = found[0].head_size
+        head, inner = found[0].head_size, found[0].forward
 
-        def quantize(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-            pairs = zip(quantizers, arguments, strict=False)
-            states = [it(x.reshape(-1, head)).reshape(x.shape) for it, x in pairs]
-            return (*states, *arguments[len(states) :])
+        def forward(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+            pairs = zip(quantizers, (query, key, value), strict=True)
+            states = [x if x is None else it.by_head(x, head) for it, x in pairs]
+            return inner(*states, *args, **kwargs)
 
-        found[0].register_forward_pre_hook(quantize)
+        # Not a hook: vLLM's Transformers backend calls `forward` itself.
+        found[0].forward = forward
 
     def _install_linear(self, layer: Any, members: list[str | None]) -> None:
         sizes = layer.output_partition_sizes if len(members) > 1 else [layer.weight.shape[0]]

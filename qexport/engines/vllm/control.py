@@ -41,7 +41,7 @@ class ServerControl:
         self.server = Server(url, settings.api_key, clock)
         self.name, self.label = self.server.name, ""
         self._settings = settings
-        self._paused = self._asleep = False
+        self._paused = False
         try:
             self.config = self.read_config()
         except QExportError as error:
@@ -70,7 +70,6 @@ class ServerControl:
 
     def wake_weights(self) -> list[str]:
         """Writing to weights that sleep would crash the engine. Waking a paused one resumes it."""
-        self._asleep = False
         if not self._paused:
             return []
         levels = [
@@ -79,14 +78,15 @@ class ServerControl:
         ]
         if None in levels and self.config["model_config"].get("enable_sleep_mode"):
             raise UnsupportedError(
-                "It is paused or asleep, and only its metrics tell which. Wake it, or start it"
+                "It is paused or asleep, and only its metrics tell which. Start it"
                 " without --disable-log-stats."
             )
-        self._asleep = any(levels)
-        if self._asleep and self.server.post("/wake_up", tags="weights")["status"] == "awake":
+        if not any(levels):
+            return []
+        if self.server.post("/wake_up", tags="weights")["status"] == "awake":  # nothing else slept
             self.server.post("/pause", mode="keep", clear_cache=False)
-            self._asleep = False
-        return [ASLEEP] * self._asleep
+            return []
+        return [ASLEEP]
 
     def call_workers(self, method: str, argument: str) -> list[Any]:
         body = {"method": method, "args": [argument]}
@@ -99,11 +99,14 @@ class ServerControl:
         return self.server.own_address()
 
     def pause(self) -> None:
+        mode = self._settings.in_flight
+        if not self._paused:
+            # Level 0 only stops the scheduler. New requests queue, where /pause turns them away.
+            self.server.post("/sleep", level=0, mode=mode)
+            return
         # A server that says it is paused may still be draining, so it is paused again. But "wait"
         # would let requests that an earlier "keep" froze run on, perhaps on mixed weights.
-        mode = self._settings.in_flight
-        mode = "keep" if self._paused and mode == "wait" else mode
-        self.server.post("/pause", mode=mode, clear_cache=False)
+        self.server.post("/pause", mode="keep" if mode == "wait" else mode, clear_cache=False)
 
     def flush(self, multimodal: bool) -> None:
         self.server.post("/reset_prefix_cache", reset_running_requests=True, reset_external=True)
@@ -114,8 +117,8 @@ class ServerControl:
         self.server.post("/update_weight_version", {"new_version": label})
 
     def resume(self) -> None:
-        if not self._asleep:
-            self.server.post("/resume")
+        """Unlike /resume, this leaves a server stopped while any of its memory sleeps."""
+        self.server.post("/wake_up", tags="scheduling")
 
     def close(self) -> None:
         self.server.close()

@@ -11,12 +11,14 @@ REFUSAL = "the disk is on fire"
 
 
 class Request:
-    """`stage` is the route, or the plugin's operation."""
+    """`stage` is the route, the plugin's operation, or "pause" or "resume" by any of vLLM's routes."""
 
     def __init__(self, upstream, handler):
         self._upstream, self._handler = upstream, handler
         self.body = handler.rfile.read(int(handler.headers.get("Content-Length", 0)))
         self.stage, self.message = handler.path.partition("?")[0].strip("/"), None
+        if handler.path.startswith(("/sleep?level=0", "/wake_up?tags=scheduling")):
+            self.stage = "pause" if self.stage == "sleep" else "resume"
         if self.stage == "collective_rpc":
             self.message = json.loads(json.loads(self.body)["args"][0])
             self.stage = self.message["op"]
