@@ -46,8 +46,8 @@ class Shard:
         return tuple(sum(run.length for run in runs) for runs in self.runs)
 
     def local(self) -> Tensor:
-        """The storage as it is now. FSDP2 may have left a gathered copy in the module instead."""
-        tensor = self.slots[self.attr] if self.fsdp is None else self.fsdp.sharded_param
+        """The storage as it is now."""
+        tensor = _sharded(self.slots, self.attr, self.fsdp)
         tensor = getattr(tensor, "_local_tensor", tensor).detach()
         if tensor.is_meta or (not tensor.untyped_storage().nbytes() and tensor.numel()):
             raise UnsupportedError(
@@ -87,7 +87,7 @@ class Shards:
     def of(self, name: str, module: Any, slots: dict[str, Any], attr: str) -> Shard:
         """A plain tensor is a shard that holds everything."""
         fsdp, dtype = self._managed.get((id(module), attr), (None, None))
-        tensor = slots[attr] if fsdp is None else fsdp.sharded_param
+        tensor = _sharded(slots, attr, fsdp)
         spec = getattr(tensor, "_spec", None) if fsdp is None else fsdp._unsharded_dtensor_spec
         runs = _unit_runs(name, tuple(tensor.shape), spec)
         start, shape = [0] * len(runs), [sum(run.length for run in each) for each in runs]
@@ -103,6 +103,15 @@ class Shards:
             )
         dtype = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
         return Shard(name, slots, attr, fsdp, runs, (tuple(start), tuple(shape)), dtype, spec)
+
+
+def _sharded(slots: dict[str, Any], attr: str, fsdp: Any) -> Any:
+    """The module's own tensor, unless FSDP2 has left a gathered copy in its place.
+
+    FSDP2's record of it is not enough: a loader may replace it before the first forward pass.
+    """
+    gathered = fsdp is not None and fsdp.sharded_state.name != "SHARDED"
+    return fsdp.sharded_param if gathered else slots[attr]
 
 
 def _unit_runs(name: str, shape: tuple[int, ...], spec: Any) -> tuple[tuple[Run, ...], ...]:

@@ -43,6 +43,7 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
     if all(parameter.is_meta for parameter in bare.parameters()):
         raise InputError("The model has no weights to measure; load them before quantize().")
     megatron.require_support(bare, loaded)
+    units.reshard(bare)
     loop = forward_loop(bare, calibration, tokenizer)
     loop = megatron.pipeline_loop(model, loop, callable(calibration))
     if loop is None and rules.needs_data(loaded):

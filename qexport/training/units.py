@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,10 +25,16 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def reshard(model: nn.Module) -> None:
-    """Drop the gathered copies that FSDP2 may have kept, so that the next pass reads the shards."""
-    for module in model.modules():
-        if hasattr(module, "_get_fsdp_state"):
-            module.reshard()  # type: ignore[operator]
+    """Drop the gathered copies that FSDP2 may have kept, so that the next pass reads the shards.
+
+    It also learns of parameters that a loader has replaced, as it would on its first pass.
+    """
+    modules: list[Any] = [each for each in model.modules() if hasattr(each, "_get_fsdp_state")]
+    for module in modules:
+        module.reshard()
+        for group in module._get_fsdp_state()._fsdp_param_groups:
+            for parameter in group.fsdp_params:
+                parameter.reset_sharded_param()
 
 
 def unit_of(stored: Stored) -> Stored:

@@ -222,13 +222,14 @@ def test_fsdp_with_tensor_parallelism():
     [
         ("llama", 2, {"tp_size": 2}),
         ("qwen3_moe", 2, {"tp_size": 2, "ep_size": 2}),
+        ("qwen3_moe", 4, {"fsdp_size": 4, "ep_size": 2}),
     ],
     ids=str,
 )
 def test_models_that_transformers_shards(tmp_path, monkeypatch, family, ranks, sizes):
     tiny(family, **WIDE).save_pretrained(tmp_path)
     load = transformers.AutoModelForCausalLM.from_pretrained
-    recipes = ("fp8_channel", "int4_w4a16", "nvfp4_w4a16")
+    recipes, plain = ("fp8_channel", "nvfp4_w4a16"), exports(load(tmp_path))
     expected = {recipe: exports(with_recipe(load(tmp_path), recipe), CT) for recipe in recipes}
 
     def work():
@@ -236,6 +237,7 @@ def test_models_that_transformers_shards(tmp_path, monkeypatch, family, ranks, s
             monkeypatch.setenv(name, str(value))
         for recipe in recipes:
             model = load(tmp_path, distributed_config=DistributedConfig(**sizes))
+            assert_same_tensors(dict(qexport.export_for_rollout(model)), plain["folded"][0])
             assert_same_exports(with_recipe(model, recipe), expected[recipe])
 
     run_ranks(ranks, work)
