@@ -86,6 +86,9 @@ def attribute(quantizer: Quantizer, name: str) -> Tensor | None:
     value = quantizer._buffers.get(name)
     if value is None:
         value = quantizer._parameters.get(name, quantizer.__dict__.get(name))
+    if value is None and name in (LOW_RANK_A, LOW_RANK_B):
+        # A quantizer with static blocks holds SVDQuant's factors outside its state dict.
+        value = quantizer.__dict__.get(name.removeprefix("_"))
     return value.detach() if value is not None and value.requires_grad else value
 
 
@@ -98,6 +101,8 @@ def attribute_names(quantizer: Quantizer) -> list[str]:
         for name, value in (*quantizer._buffers.items(), *quantizer._parameters.items())
         if value is not None
     ]
+    if low_rank(quantizer) is not None:
+        names += [name for name in (LOW_RANK_A, LOW_RANK_B) if name not in names]
     if not quantizer._enable_pre_quant_scale:
         names = [name for name in names if name != PRE_QUANT_SCALE]
     if not quantizer.is_nvfp4_static and not getattr(quantizer, "_lsq", False):

@@ -182,6 +182,16 @@ def test_keep_attrs_both_ways(algorithm, tmp_path):
     torch.testing.assert_close(logits(engine.model), logits(model), atol=2e-5, rtol=0)
 
 
+@pytest.mark.parametrize("keep_attrs", [True, False])
+def test_low_rank_terms_beside_static_blocks_are_not_lost(keep_attrs, tmp_path):
+    config = copy.deepcopy(mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG) | {
+        "algorithm": {"method": "svdquant", "lowrank": 4}
+    }
+    model = mtq.quantize(tiny(dtype=torch.float32, num_hidden_layers=1), config, calibrate)
+    engine = served(qexport.export_for_rollout(model, keep_attrs), tmp_path)
+    torch.testing.assert_close(logits(engine.model), logits(model), atol=2e-5, rtol=0)
+
+
 def test_each_expert_keeps_its_own_attributes():
     model = quantized("fp8_channel", "qwen3_moe")
     tensors, experts = dict(qexport.export_for_rollout(model)), model.model.layers[1].mlp.experts
