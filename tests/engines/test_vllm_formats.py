@@ -1,0 +1,110 @@
+"""Every recipe and layout that vLLM runs on a CPU: A, B, A equals cold loads of A and B."""
+
+import contextlib
+import functools
+
+import modelopt.torch.quantization as mtq
+import pytest
+import torch
+
+import qexport
+from tests.support.engines import held_vllm
+from tests.support.engines.cases import SMALL_BUCKETS, changed, distance, needs, trainer_logprobs
+from tests.support.engines.servers import PROMPT
+from tests.support.exports import PACKED_LAYOUTS, calibrate, quantized, rule
+from tests.support.models import smollm, tiny
+
+pytestmark = needs("vllm")
+
+NO_CPU_KERNEL = {"nvfp4_w4a16", "nvfp4_experts", "fp8_kv"}
+CASES = [
+    (recipe, layout)
+    for recipe, layouts in PACKED_LAYOUTS.items()
+    for layout in ("folded", *(() if recipe in NO_CPU_KERNEL else layouts))
+]
+
+
+@functools.lru_cache(1)
+def versions(recipe):
+    if recipe == "nvfp4_experts":
+        model = quantized(recipe, "qwen3_moe")
+    elif recipe == "fp8_block":  # SmolLM2's 576 columns do not divide into blocks of 128
+        model = quantized(recipe, num_key_value_heads=4)
+    else:
+        model = qexport.quantize(smollm(layers=2), recipe, calibration=calibrate)
+    return model, changed(model)
+
+
+@contextlib.contextmanager
+def cold_loads(exports, folder, **options):
+    """An engine started from each export. They start side by side."""
+    saved = [export.save(folder / str(index)) for index, export in enumerate(exports)]
+    engines = [held_vllm(path, **options) for path in saved]
+    with contextlib.ExitStack() as stack:
+        for engine in engines:
+            stack.callback(engine.stop)
+        yield [stack.enter_context(engine) for engine in engines]
+
+
+@pytest.mark.parametrize(("recipe", "layout"), CASES)
+def test_updates_equal_cold_loads_and_follow_the_trainer(recipe, layout, tmp_path):
+    models = versions(recipe)
+    exports = [qexport.export_for_rollout(model, layout=layout) for model in models]
+    with cold_loads(exports, tmp_path) as engines, qexport.connect("vllm", engines[0]) as sender:
+        cold = [engine.logprobs(PROMPT) for engine in engines]
+        for which in (0, 1, 0):
+            exports[which].send(sender, bucket_size=SMALL_BUCKETS)
+            assert engines[0].logprobs(PROMPT) == cold[which]
+        assert engines[0].get_weight_version() == "3"
+    trained = [trainer_logprobs(model) for model in models]
+    apart = distance(*trained)
+    assert distance(cold[0], trained[0]) < apart / 3
+    assert distance(cold[1], trained[1]) < apart / 3
+
+
+def own_ranges():
+    """K and V are quantized too, and one of three fused layers has another range."""
+    model = quantized("fp8_kv", dtype=torch.float32)
+    model.model.layers[0].self_attn.k_proj.input_quantizer.amax /= 8
+    return model
+
+
+def svdquant():
+    """Pre-quant scales, low-rank terms, and a dynamic range that spans both ranks' columns."""
+    rules = [
+        rule("*"),
+        rule("*proj.weight_quantizer", num_bits=4, block_sizes={-1: 32}),
+        rule("*proj.input_quantizer", num_bits=(4, 3), axis=None),
+    ]
+    config = {"quant_cfg": rules, "algorithm": {"method": "svdquant", "lowrank": 8}}
+    model = mtq.quantize(tiny(dtype=torch.float32, num_key_value_heads=1), config, calibrate)
+    quantizer = model.model.layers[0].mlp.down_proj.input_quantizer
+    quantizer.reset_amax()
+    quantizer._dynamic = True
+    return model
+
+
+@pytest.mark.parametrize(("make", "ranks"), [(own_ranges, 1), (svdquant, 2)])
+def test_activations_are_quantized_as_in_the_trainer(make, ranks, tmp_path):
+    model = make()
+    export = qexport.export_for_rollout(model)
+    with cold_loads([export], tmp_path, tensor_parallel_size=ranks) as (engine,):
+        cold, trained = engine.logprobs(PROMPT), trainer_logprobs(model)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("input_quantizer._amax", "_pre_quant_scale", "_lora_b")):
+                buffer *= 0.75
+        with qexport.connect("vllm", engine) as sender:
+            export.send(sender, bucket_size=SMALL_BUCKETS)
+        updated, retrained = engine.logprobs(PROMPT), trainer_logprobs(model)
+
+    mtq.disable_quantizer(model, lambda name: "weight_quantizer" not in name)
+    unquantized = distance(trainer_logprobs(model), retrained)
+    print("RATIO", distance(cold, trained), distance(updated, retrained), unquantized)
+    assert distance(cold, trained) < unquantized / 5
+    assert distance(updated, retrained) < unquantized / 5
+
+
+def test_quantizers_inside_fused_experts_stop_the_start(tmp_path):
+    export = qexport.export_for_rollout(quantized("fp8", "qwen3_moe"))
+    with pytest.raises(RuntimeError, match=r"cannot apply the quantizer of \S+experts.*keep_attrs"):
+        held_vllm(export.save(tmp_path)).__enter__()
