@@ -36,7 +36,7 @@ def complete(
 
     def one(index: int) -> list[Completion]:
         server, ask = routes[index % len(routes)]
-        # An engine counts its samples' seeds up from the request's.
+        # vLLM counts its samples' seeds up from the request's.
         own = request._replace(seed=request.seed + index * request.samples)
         try:
             found = ask(server, prompts[index], own)
@@ -82,12 +82,8 @@ def _ask_vllm(server: Server, prompt: list[int], request: Request) -> list[Compl
 
 
 def _ask_sglang(server: Server, prompt: list[int], request: Request) -> list[Completion]:
-    sampling = {
-        **_UNALTERED,
-        "max_new_tokens": request.max_tokens,
-        "n": request.samples,
-        "sampling_seed": request.seed,
-    }
+    # No seed: that takes a kernel which not every build has, and the server dies without it.
+    sampling = {**_UNALTERED, "max_new_tokens": request.max_tokens, "n": request.samples}
     body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
     reply: Any = server.post("/generate", body)
     replies = reply if isinstance(reply, list) else [reply]

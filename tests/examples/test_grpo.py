@@ -1,5 +1,6 @@
 """Every GRPO example for two steps, on a tiny model with SmolLM2's tokenizer."""
 
+import contextlib
 import json
 import runpy
 import socket
@@ -201,7 +202,9 @@ def test_a_real_server(tmp_path, monkeypatch, name):
     folder = digit_model(tmp_path / "model", "qwen3")
     policy = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     export = qexport.export_for_rollout(qexport.quantize(policy, "nvfp4_w4a16"))
-    with getattr(engines, f"serve_{name}")(export.save(tmp_path / "served")) as server:
+    serve = getattr(engines, f"serve_{name}")
+    with serve(export.save(tmp_path / "served")) as server, contextlib.ExitStack() as stack:
+        stack.callback(lambda: print(server.log()[-8000:]))  # shown if the test fails
         monkeypatch.setenv("QEXPORT_API_KEY", server.key or "")
         arguments = ("--engine", name, "--url", server.url, "--samples=4", "--lr=1e-2")
         rows = train("grpo.py", folder, tmp_path / "run", *arguments)
@@ -213,7 +216,7 @@ def test_a_real_server(tmp_path, monkeypatch, name):
             export.send(engine)
             level = qexport.find_mismatch(policy, export, engine, prompts, max_tokens=8)
             twice = qexport.sample(engine, [[5, 77], [5, 77]], max_tokens=12, samples=2, seed=0)
-            with pytest.raises(qexport.TransferError, match="Sampling from"):
+            with pytest.raises(qexport.TransferError, match="Sampling from .* refused"):
                 qexport.sample(engine, [[5] * 300])
     assert behind.engine_versions == {server.url: 3}
     assert "holds version 3, and the export's last is 0" in str(behind)
