@@ -3,7 +3,6 @@
 import contextlib
 
 import torch
-from modelopt.torch.quantization.nn import TensorQuantizer
 from rl import cli, objective, rollouts, task
 from rl.journal import Journal
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -45,6 +44,8 @@ def main(options) -> None:
 @contextlib.contextmanager
 def unquantized(model, wanted: bool):
     """For comparison only: the trainer ignores the quantization that the engine applies."""
+    from modelopt.torch.quantization.nn import TensorQuantizer
+
     with contextlib.ExitStack() as undo:
         for module in model.modules() if wanted else ():
             if isinstance(module, TensorQuantizer) and module.is_enabled:

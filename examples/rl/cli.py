@@ -4,6 +4,7 @@ import argparse
 import atexit
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -43,6 +44,9 @@ def parser(description: str) -> argparse.ArgumentParser:
 def run(main: Callable, parser: argparse.ArgumentParser, *, distributed: bool = False) -> None:
     """Call `main` with the options, and end with one line where qexport refuses something."""
     options = _parse(parser)
+    # Both warn at length about GPU libraries that a CPU run does not need.
+    if options.device.type == "cpu":
+        warnings.filterwarnings("ignore", category=UserWarning, module="megatron|modelopt")
     if distributed and not dist.is_initialized():
         if "RANK" not in os.environ:
             parser.error(f"start it with torchrun --nproc-per-node 2 {sys.argv[0]}")

@@ -45,7 +45,8 @@ def sample(
         request = servers.Request(max_tokens, samples, seed, timeout)
         completions = servers.complete(engine, rows, request)
     elif is_local(engine):
-        completions = _complete_locally(engine.model, rows, max_tokens, samples, seed)
+        with engine._serving:  # the cache of keys and values belongs to one version
+            completions = _complete_locally(engine.model, rows, max_tokens, samples, seed)
     else:
         raise InputError(
             f"Only a LocalEngine or what qexport.connect returns can sample, not {engine!r:.100}."

@@ -216,7 +216,7 @@ def test_a_real_server(tmp_path, monkeypatch, name):
             export.send(engine)
             level = qexport.find_mismatch(policy, export, engine, prompts, max_tokens=8)
             twice = qexport.sample(engine, [[5, 77], [5, 77]], max_tokens=12, samples=2, seed=0)
-            with pytest.raises(qexport.TransferError, match="Sampling from .* refused"):
+            with pytest.raises(qexport.TransferError, match=r"Sampling from .* refused"):
                 qexport.sample(engine, [[5] * 300])
     assert behind.engine_versions == {server.url: 3}
     assert "holds version 3, and the export's last is 0" in str(behind)

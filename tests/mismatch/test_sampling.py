@@ -1,4 +1,5 @@
 import math
+import threading
 
 import pytest
 import torch
@@ -43,6 +44,22 @@ def test_the_seed_alone_decides(engine):
     assert draws[0] == draws[1]
     assert len({str(each) for each in draws}) == 4
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_an_update_waits_until_sampling_ends(model, engine):
+    update = threading.Thread(target=qexport.export_for_rollout(model).send, args=(engine,))
+    versions = []
+
+    def after_a_pass(*_):
+        if not versions:
+            update.start()
+            update.join(1)
+        versions.append(engine.version)
+
+    engine.model.register_forward_hook(after_a_pass)
+    qexport.sample(engine, PROMPTS, max_tokens=3, seed=0)
+    update.join()
+    assert (versions, engine.version) == ([0, 0, 0], 1)
 
 
 def test_kl_by_arithmetic():
