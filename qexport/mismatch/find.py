@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from qexport.dtypes import dtype_name
 from qexport.errors import InputError
 from qexport.export import Export
+from qexport.export.sharded import ShardedExport
 from qexport.mismatch import tensors
 from qexport.mismatch.report import REMEDIES, Finding, Layer, Mismatch
 from qexport.mismatch.rollouts import Completion, Rollouts
 from qexport.mismatch.sampling import is_local, sample, token_lists
 from qexport.plan import Activation, Plan
-from qexport.sharded.export import ShardedExport
 from qexport.sources import read_source
 from qexport.sources.base import Request, Source
 from qexport.training.guards import evaluating
