@@ -109,8 +109,8 @@ class ShardedExport(Export):
             if not receivers:
                 raise InputError("No rank passed a sender to send, and at least one must.")
             version = max(last for _, last in said) + 1 if version is None else version
-            # Two buckets and the staging buffer then fit in two buckets of the size asked for.
-            bucket_size = max(1, bucket_size * 2 // 3)
+            # Two buckets, the staging buffer and the routes then fit in two of the size asked for.
+            bucket_size = max(1, bucket_size // 2)
             stream = self._sending = self._sharded.during(call, receivers, bucket_size)
             checked = time.perf_counter() - started
             try:

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -132,7 +133,9 @@ def _insert(model: nn.Module, recipe: Recipe) -> list[Site]:
         )
     backend.register_backend()
     try:
-        with quiet():
+        with quiet(), warnings.catch_warnings():
+            # Its default, every rank as a replica, is right for ranges that FSDP2 and DDP share.
+            warnings.filterwarnings("ignore", "Distributed training is initialized but no parallel")
             for chunk in megatron.chunks_of(model):
                 apply_mode(chunk, [("quantize", config)], registry=QuantizeModeRegistry)
     except (ValueError, NotImplementedError) as error:

@@ -135,7 +135,7 @@ def test_save_writes_one_checkpoint(model, tmp_path):
 
 def test_the_plan_is_agreed_once_and_again_when_any_rank_changes(model):
     def work():
-        from qexport.sharded import export as module
+        from qexport.export import sharded as module
 
         export, plans, assemble = sharded(model), [], module.assemble
         module.assemble = lambda *args: plans.append(1) or assemble(*args)
