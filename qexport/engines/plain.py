@@ -55,7 +55,7 @@ def manifest(bucket: Bucket, dtypes: str = "dtypes") -> dict[str, list[Any]]:
 
 def incomplete(status: Status) -> str:
     """The version that marks an engine while it is written, for whichever trainer comes next."""
-    return f"{_INCOMPLETE}{status.version}"
+    return f"{_INCOMPLETE}{status.version or 0}"
 
 
 def status_from(label: object, halted: bool = False) -> Status:

@@ -155,7 +155,10 @@ class SGLang(Engine):
         self._checkpoints.keep()
 
     def flush(self) -> None:
-        self._server.post("/flush_cache", timeout=0.9 * self.clock.left("/flush_cache"))
+        # Aborted requests may take a moment to leave. But given a timeout, SGLang also waits for
+        # retracted ones, which cannot end while it is paused.
+        waits = self.settings.in_flight == "abort"
+        self._server.post("/flush_cache", timeout=waits * 0.9 * self.clock.left("/flush_cache"))
 
     def set_version(self, version: int) -> None:
         self._set_label(str(version))

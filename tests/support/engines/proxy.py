@@ -11,7 +11,7 @@ REFUSAL = "the disk is on fire"
 
 
 class Request:
-    """`stage` is the route, the plugin's operation, or "pause" or "resume" by any of vLLM's routes."""
+    """`stage` is the route, the plugin's operation, or "pause" or "resume" by any route."""
 
     def __init__(self, upstream, handler):
         self._upstream, self._handler = upstream, handler
