@@ -99,7 +99,6 @@ def test_activations_are_quantized_as_in_the_trainer(make, ranks, tmp_path):
 
     mtq.disable_quantizer(model, lambda name: "weight_quantizer" not in name)
     unquantized = distance(trainer_logprobs(model), retrained)
-    print("RATIO", distance(cold, trained), distance(updated, retrained), unquantized)
     assert distance(cold, trained) < unquantized / 5
     assert distance(updated, retrained) < unquantized / 5
 
