@@ -16,6 +16,7 @@ import torch
 
 import qexport
 from qexport import TransferError, UnsupportedError
+from qexport.cli import main
 from tests.support.engines import serve_vllm
 from tests.support.engines.cases import (
     SMALL_BUCKETS,
@@ -93,6 +94,13 @@ def test_each_transport(transport, server, proxy, pair, tmp_path):
         on_this_host = "cuda-ipc" if torch.cuda.is_initialized() else "shared-memory"
         assert sender.transports == {proxy.url: transport.replace("auto", on_this_host)}
     assert not any(tmp_path.iterdir())
+
+
+def test_the_command_line_sends_a_saved_export(server, pair, tmp_path, capsys):
+    folder = qexport.export_for_rollout(pair.models["B"]).save(tmp_path)
+    assert main(["send", str(folder), "--engine", "vllm", "--url", server.url]) == 0
+    assert capsys.readouterr().out.startswith("version 2: ")
+    assert pair.which(server.logprobs()) == "B"
 
 
 @pytest.mark.parametrize("fault", ["refuse", "lose_reply", "stall"])
