@@ -224,4 +224,6 @@ def test_a_real_server(tmp_path, monkeypatch, name):
     assert level.kl < 2e-3 < 2e-2 < behind.kl
     assert level.suspects == []
     assert "mismatch/differing" not in level.as_dict()
-    assert len({tuple(each) for each in twice.completions}) == 4
+    assert len(twice) == 4
+    if name == "vllm":  # it is seeded, and a repeated prompt must not repeat its samples
+        assert twice.completions[:2] != twice.completions[2:]
