@@ -124,7 +124,7 @@ def _write_tensors(folder: Path, plan: Plan, buckets: Iterable[Bucket]) -> None:
             shards.append(list(tensors))
     if attributes:
         _save(attributes, folder / ATTRIBUTES_FILE)
-    files = {}
+    files: dict[str, str] = {}
     for index, names in enumerate(shards):
         file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
         (folder / str(index)).rename(folder / file)

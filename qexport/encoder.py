@@ -79,8 +79,8 @@ class Encoder:
         self._jobs.append(job)
         scheme, source = job.weight.scheme, part.unquantized
         if job.action == "scale":
-            amax = self._here(part.read())
-            batch.tensor_scale(slot, job.number, amax, outs[0], job.fields[0].inverted)
+            stored = self._here(part.read())
+            batch.tensor_scale(slot, job.number, stored, outs[0], job.fields[0].inverted)
         elif scheme is None or source is None:
             self._copy(slot, part.read(), outs[0])
         elif job.action == "pack":

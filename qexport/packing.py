@@ -94,7 +94,7 @@ def _method(source: Source, layout: Layout, module: str, weight: Weight) -> Meth
     if activation is not None and activation.scheme is None:
         cause = f"no engine quantizes its input as {activation.config}. {_USE_FOLDED}"
         raise _refusal(module, layout, cause)
-    method = Method.of(scheme, activation and activation.scheme)
+    method = Method.of(scheme, activation.scheme if activation else None)
     if not layout.holds(method):
         works = [FOLDED, *(name for name, other in PACKED.items() if other.holds(method))]
         cause = f"it has {method}. Layouts that work: {', '.join(works)}"

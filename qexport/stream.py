@@ -30,7 +30,7 @@ class Stream:
             jobs = iter(self.program.jobs)
             found = []
             for frame in frames(self.program.plan.tensors, bucket_size):
-                inside = []
+                inside: list[Job] = []
                 while not inside or inside[-1].specs[-1] is not frame.specs[-1]:
                     inside.append(next(jobs))
                 found.append((frame, inside))

@@ -20,7 +20,7 @@ app = typer.Typer(
 
 
 def _choices(*values: str) -> Any:
-    return enum.StrEnum("Choice", {value: value for value in values})  # type: ignore[misc]
+    return enum.StrEnum("Choice", {value: value for value in values})
 
 
 Layout = _choices("folded", "compressed-tensors", "modelopt", "fp8")

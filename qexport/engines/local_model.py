@@ -112,8 +112,8 @@ class LocalModel:
 def _build(plan: Plan, device: torch.device, with_quantizers: bool) -> Any:
     settings = {key: it for key, it in plan.config.items() if key != "quantization_config"}
     name = str((settings.get("architectures") or [None])[0])
-    kind = getattr(transformers, name, None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    kind: Any = getattr(transformers, name, None)
+    if not hasattr(kind, "_from_config"):
         if settings.get("model_type") not in transformers.CONFIG_MAPPING:
             raise UnsupportedError(
                 f"LocalEngine runs the models that Transformers ships, and {name} is not one."
