@@ -145,7 +145,7 @@ class Export:
             version=version,
             bytes_sent=update.bytes_sent if receipt.bytes_sent is None else receipt.bytes_sent,
             seconds=time.perf_counter() - started,
-            stages=stages | update.seconds,
+            stages={**stages, **update.seconds},
             clipped=stream.clipped / max(1, quantized_elements(stream.program.jobs)),
             paused_seconds=receipt.paused_seconds,
             notes=(*receipt.notes, *stale),

@@ -1,3 +1,5 @@
+import dataclasses
+import json
 import os
 import threading
 import time
@@ -18,6 +20,7 @@ def test_the_report_and_the_versions():
     assert sender.calls == ["begin", *["send"] * (len(sender.calls) - 2), "commit"]
     assert report.bytes_sent == sum(len(bucket.data) for bucket in export.buckets(200_000))
     assert report.stages.keys() == {"check", "begin", "encode", "send", "commit"}
+    assert json.loads(json.dumps(dataclasses.asdict(report)))["stages"] == report.stages
     assert 0 < report.stages["encode"] < report.seconds
     versions = [export.send(sender, version=given).version for given in (None, 40, None, 7, None)]
     assert [report.version, *versions] == [1, 2, 40, 41, 7, 8]
