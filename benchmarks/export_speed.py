@@ -49,6 +49,7 @@ def main():
     parser.add_argument(
         "--recipes", nargs="+", choices=COMPRESSED_TENSORS, default=COMPRESSED_TENSORS
     )
+    parser.add_argument("--repeats", type=int, default=40)
     parser.add_argument("--peer-repeats", type=int, default=1, help="0 leaves the peers out")
     args = parser.parse_args()
 
@@ -73,7 +74,7 @@ def main():
             ]
             for threads in args.threads:
                 torch.set_num_threads(threads)
-                ours, copying = best_times(runs, args.device, 9)
+                ours, copying = best_times(runs, args.device, args.repeats)
                 cells = [
                     f"{best_times([peer], args.device, args.peer_repeats)[0] / ours:.0f}"
                     if peer
