@@ -1,6 +1,7 @@
 """Folding, packing and copying straight into a caller's memory, on any device."""
 
 import importlib.util
+import warnings
 
 import torch
 
@@ -23,4 +24,10 @@ def new_batch(device: torch.device, slots: int) -> Batch:
         from qexport.kernels.cuda.batch import TritonBatch
 
         return TritonBatch(device, slots)
+    elif device.type == "cuda":
+        warnings.warn(
+            "Triton is missing, so qexport encodes in plain torch, which is exact but slower."
+            " Install it with: pip install 'qexport[triton]'",
+            stacklevel=1,
+        )
     return Batch(device, slots)
