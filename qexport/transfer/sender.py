@@ -80,6 +80,23 @@ class Report:
     bytes_saved: int = 0
     changed: float | None = None
 
+    def as_dict(self) -> dict[str, int | float]:
+        """The numbers under flat keys, for a logger. A stage's time is `<stage>_seconds`.
+
+        What is not known, such as `changed` after a full update, is left out, as are the notes.
+        """
+        numbers = {
+            "version": self.version,
+            "bytes_sent": self.bytes_sent,
+            "bytes_saved": self.bytes_saved,
+            "seconds": self.seconds,
+            "paused_seconds": self.paused_seconds,
+            "clipped": self.clipped,
+            "changed": self.changed,
+            **{f"{stage}_seconds": seconds for stage, seconds in self.stages.items()},
+        }
+        return {key: value for key, value in numbers.items() if value is not None}
+
     def __str__(self) -> str:
         line = (
             f"version {self.version}: {self.bytes_sent:,} bytes in {self.seconds:.3f} s,"
