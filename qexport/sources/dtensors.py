@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from qexport.compat.torch import fsdp_parameters, unsharded_spec
 from qexport.errors import UnsupportedError
 from qexport.sources.cuts import Run
 
@@ -71,9 +72,8 @@ class Shards:
                     " Shard it with FSDP2's fully_shard."
                 )
             if isinstance(module, fsdp.FSDPModule):
-                for group in module._get_fsdp_state()._fsdp_param_groups:
-                    for parameter in group.fsdp_params:
-                        self._add(parameter, group.mp_policy.param_dtype)
+                for parameter, dtype in fsdp_parameters(module):
+                    self._add(parameter, dtype)
 
     def _add(self, parameter: Any, dtype: torch.dtype | None) -> None:
         info = parameter._module_info
@@ -88,7 +88,7 @@ class Shards:
         """A plain tensor is a shard that holds everything."""
         fsdp, dtype = self._managed.get((id(module), attr), (None, None))
         tensor = _sharded(slots, attr, fsdp)
-        spec = getattr(tensor, "_spec", None) if fsdp is None else fsdp._unsharded_dtensor_spec
+        spec = getattr(tensor, "_spec", None) if fsdp is None else unsharded_spec(fsdp)
         runs = _unit_runs(name, tuple(tensor.shape), spec)
         start, shape = [0] * len(runs), [sum(run.length for run in each) for each in runs]
         if fsdp is not None and hasattr(fsdp.mesh_info, "shard_mesh_size"):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from qexport.compat.torch import fsdp_parameters
 from qexport.formats import FORMATS, Scheme
 from qexport.sources import quantizers, wrappers
 from qexport.sources.dtensors import Shard
@@ -32,9 +33,8 @@ def reshard(model: nn.Module) -> None:
     modules: list[Any] = [each for each in model.modules() if hasattr(each, "_get_fsdp_state")]
     for module in modules:
         module.reshard()
-        for group in module._get_fsdp_state()._fsdp_param_groups:
-            for parameter in group.fsdp_params:
-                parameter.reset_sharded_param()
+        for parameter, _ in fsdp_parameters(module):
+            parameter.reset_sharded_param()
 
 
 def unit_of(stored: Stored) -> Stored:
