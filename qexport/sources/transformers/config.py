@@ -14,6 +14,9 @@ from qexport.dtypes import COMPUTE_DTYPES, dtype_name
 from qexport.errors import UnsupportedError
 from qexport.sources.stored import Stored
 
+ROUNDED = "_qexport_rounded"
+"""A module that has this attribute set is sent in the engine's dtype, even if kept in fp32."""
+
 
 def engine_config(model: Any, dtype: torch.dtype, untied: bool) -> dict[str, Any]:
     config = json.loads(model.config.to_json_string(use_diff=True))
@@ -47,6 +50,8 @@ def wire_dtypes(
     kept = [re.compile(name.replace("*", ".*")) for name in model._get_dtype_plan(dtype)]
 
     def dtype_of(tensor: Stored) -> torch.dtype:
+        if getattr(tensor.module, ROUNDED, False) and tensor.dtype in COMPUTE_DTYPES:
+            return dtype
         on_purpose = tensor.dtype == torch.float32 and (
             tensor.is_buffer or main != torch.float32 or any(p.search(tensor.name) for p in kept)
         )
