@@ -9,8 +9,14 @@ from qexport.sources.base import Weight
 
 
 def check(program: Program) -> None:
-    program.source.require_storage()
+    program.source.prepare()
     check_shared_scales(program)
+
+
+def check_early(program: Program) -> None:
+    """As an export is made. A model that has no weights yet can be planned all the same."""
+    if program.source.is_loaded():
+        check(program)
 
 
 def check_shared_scales(program: Program) -> None:

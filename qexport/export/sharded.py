@@ -48,7 +48,7 @@ class ShardedExport(Export):
         self._sending: ShardedStream | None = None
         with team.together("export_for_rollout", timeout) as call:
             self._agree_on_plan(call)
-            if self._sharded.program.source.device().type != "meta":
+            if self._sharded.program.source.is_loaded():
                 self._check(call)
             call.meet("the end")
 
@@ -175,7 +175,7 @@ class ShardedExport(Export):
 
     def _check(self, call: Call) -> None:
         program, atlas = self._sharded.program, self._sharded.atlas
-        program.source.require_storage()
+        program.source.prepare()
         ranges.measure_together(call, program, atlas)
         preflight.check_shared_scales(program)
         self._shared_ranges.require_equal(call)

@@ -150,6 +150,7 @@ class Source:
         changed: Whether the model's structure or a quantizer's settings are no longer these.
         require_storage: Raises if the trainer has freed a weight.
         sharding: Set where other ranks may hold more of the model.
+        deferred: The calibration still due to a model that was quantized before it was loaded.
     """
 
     config: dict[str, Any]
@@ -164,6 +165,17 @@ class Source:
     module_names: dict[str, str] = field(default_factory=dict)
     companions: Callable[[], dict[str, Path | bytes]] = dict
     sharding: Sharding | None = None
+    deferred: Callable[[], Callable[[], None] | None] = lambda: None
+
+    def is_loaded(self) -> bool:
+        """Whether it is known to have its weights."""
+        return self.device().type != "meta" and self.deferred() is None
+
+    def prepare(self) -> None:
+        """Before a pass: calibrate if that was left until now, and raise if a weight is gone."""
+        self.require_storage()
+        if calibrate := self.deferred():
+            calibrate()
 
 
 def whole(shape: tuple[int, ...], read: Callable[[], Tensor]) -> tuple[Part, ...]:
