@@ -1,9 +1,4 @@
 # modelopt-schema: modelopt.recipe.config.ModelOptPTQRecipe
-imports:
-  disable_all: configs/ptq/units/base_disable_all
-  usual_exclusions: configs/ptq/units/default_disabled_quantizers
-  mxfp4: configs/numerics/mxfp4
-
 metadata:
   recipe_type: ptq
   description: >-
@@ -13,13 +8,31 @@ metadata:
 quantize:
   algorithm: null
   quant_cfg:
-    - $import: disable_all
+    - {quantizer_name: '*', enable: false}
     - quantizer_name: '*weight_quantizer'
       cfg:
-        $import: mxfp4
-    # The head, embeddings, routers, convolutions and vision towers stay unquantized.
-    - $import: usual_exclusions
+        num_bits: e2m1
+        block_sizes: {-1: 32, type: dynamic, scale_bits: e8m0}
+    # The head, embeddings, routers, gates, convolutions and vision towers stay unquantized.
+    - {quantizer_name: '*lm_head*', enable: false}
+    - {quantizer_name: '*output_layer*', enable: false}
+    - {quantizer_name: 'output.*', enable: false}
+    - {quantizer_name: '*proj_out.*', enable: false}
+    - {quantizer_name: '*mtp.*', enable: false}
     - {quantizer_name: '*embed*', enable: false}
+    - {quantizer_name: '*router*', enable: false}
     - {quantizer_name: '*.gate.*', enable: false}
+    - {quantizer_name: '*block_sparse_moe.gate*', enable: false}
+    - {quantizer_name: '*mlp.shared_expert_gate.*', enable: false}
+    - {quantizer_name: '*linear_attn.in_proj_[ab]*', enable: false}
     - {quantizer_name: '*conv[123]d*', enable: false}
     - {quantizer_name: '*vision*', enable: false}
+    - {quantizer_name: '*visual*', enable: false}
+    - {quantizer_name: '*multi_modal_projector*', enable: false}
+    - {quantizer_name: '*', parent_class: nn.Embedding, enable: false}
+    - {quantizer_name: '*', parent_class: nn.LayerNorm, enable: false}
+    - {quantizer_name: '*', parent_class: nn.BatchNorm1d, enable: false}
+    - {quantizer_name: '*', parent_class: nn.BatchNorm2d, enable: false}
+    - {quantizer_name: '*', parent_class: nn.BatchNorm3d, enable: false}
+    - {quantizer_name: '*', parent_class: nn.SyncBatchNorm, enable: false}
+    - {quantizer_name: '*', parent_class: nn.LeakyReLU, enable: false}

@@ -14,7 +14,7 @@ PACKAGE = Path(qexport.__file__).parent
 # A part may import only from the rows above its own.
 LEVELS = [
     "errors fusion progress",
-    "dtypes",
+    "compat dtypes",
     "formats",
     "kernels layouts",
     "plan",

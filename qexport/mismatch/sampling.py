@@ -81,6 +81,8 @@ def _complete_locally(
     model: Any, prompts: list[list[int]], max_tokens: int, samples: int, seed: int
 ) -> list[Completion]:
     """Each prompt is read once, however many samples it has."""
+    from qexport.compat.transformers import cache_name
+
     known = model.get_input_embeddings().num_embeddings
     if (largest := max(map(max, prompts))) >= known:
         raise InputError(
@@ -93,7 +95,8 @@ def _complete_locally(
     out = model(ids.clamp(min=0), seen, position_ids=positions, use_cache=True, logits_to_keep=1)
 
     copies = torch.arange(len(prompts), device=device).repeat_interleave(samples)
-    cache, logits, seen = out.cache, out.logits[copies], seen[copies]
+    name = cache_name()
+    cache, logits, seen = getattr(out, name), out.logits[copies], seen[copies]
     cache.reorder_cache(copies)
     stops = model.generation_config.eos_token_id
     stops = ids.new_tensor([] if stops is None else stops).flatten()
@@ -110,7 +113,7 @@ def _complete_locally(
             break
         positions = seen.sum(1, keepdim=True)
         seen = torch.cat([seen, torch.ones_like(token)], dim=1)
-        logits = model(token, seen, position_ids=positions, cache=cache).logits
+        logits = model(token, seen, position_ids=positions, **{name: cache}).logits
     columns = (torch.stack(column, dim=1).cpu() for column in zip(*steps, strict=True))
     return [
         Completion(tokens[live].tolist(), logprobs[live].tolist())

@@ -1,4 +1,4 @@
-"""ModelOpt's quantizers. Every use of their private attributes is in this file."""
+"""ModelOpt's quantizers. Only this file and `compat.modelopt` use their private attributes."""
 
 import contextlib
 import copy
@@ -11,13 +11,10 @@ from typing import Any
 import torch
 from modelopt.torch.quantization.calib import MaxCalibrator
 from modelopt.torch.quantization.config import QuantizerAttributeConfig
-from modelopt.torch.quantization.nn import (
-    SequentialQuantizer,
-    StaticBlockScaleQuantizer,
-    TensorQuantizer,
-)
+from modelopt.torch.quantization.nn import SequentialQuantizer, TensorQuantizer
 from torch import Tensor
 
+from qexport.compat import modelopt as compat
 from qexport.formats import WHOLE, Scheme, codec
 from qexport.kernels.selfcheck import Probe
 
@@ -105,7 +102,7 @@ def attribute_names(quantizer: Quantizer) -> list[str]:
         names += [name for name in (LOW_RANK_A, LOW_RANK_B) if name not in names]
     if not quantizer._enable_pre_quant_scale:
         names = [name for name in names if name != PRE_QUANT_SCALE]
-    if not quantizer.is_nvfp4_static and not getattr(quantizer, "_lsq", False):
+    if not compat.is_nvfp4_static(quantizer) and not getattr(quantizer, "_lsq", False):
         # `Module.to` gives fused integer layers one, which they never read.
         names = [name for name in names if name != GLOBAL_RANGE]
     return names
@@ -177,9 +174,8 @@ def settings(quantizer: Quantizer) -> dict[str, Any]:
     """The settings that differ from ModelOpt's defaults, ready for JSON."""
     if isinstance(quantizer, SequentialQuantizer):
         return {"stages": [settings(stage) for stage in quantizer]}
-    state = quantizer.get_modelopt_state(properties_only=True)
-    config = TensorQuantizer.attribute_config_from_modelopt_state(state)
-    if consumed := state.get("_consumed_block_sizes"):
+    config = compat.attribute_config(quantizer)
+    if consumed := compat.consumed_block_sizes(quantizer):
         config["block_sizes"] = consumed
     if config.get("block_sizes"):
         config["axis"] = None  # ModelOpt derives one from the blocks on the first forward pass
@@ -195,7 +191,7 @@ def settings(quantizer: Quantizer) -> dict[str, Any]:
 def from_settings(config: dict[str, Any]) -> Quantizer:
     if "stages" in config:
         return SequentialQuantizer(*map(from_settings, config["stages"]))
-    return TensorQuantizer(QuantizerAttributeConfig(**_from_json(config)))
+    return TensorQuantizer(QuantizerAttributeConfig(**compat.readable(_from_json(config))))
 
 
 def set_attribute(quantizer: Quantizer, name: str, value: Tensor) -> None:
@@ -298,13 +294,14 @@ def without_backend(quantizer: Quantizer, inputs: Tensor) -> Tensor:
 
 def calibrates(quantizer: Quantizer) -> bool:
     """Whether calibration gives it a range."""
-    fixed = quantizer._use_constant_amax or quantizer._constant_amax is not None
+    fixed = compat.has_constant_range(quantizer)
     learnt = quantizer.__dict__.get("_lsq", False)
     return not (quantizer._dynamic or quantizer.is_mx_format or fixed or learnt)
 
 
-def config_calibrates(config: QuantizerAttributeConfig) -> bool:
-    quantizer = TensorQuantizer(config)
+def config_calibrates(config: Any) -> bool:
+    """`config` is the `cfg` of a recipe's rule."""
+    quantizer = TensorQuantizer(QuantizerAttributeConfig(**config))
     return calibrates(quantizer) and dynamic_group_size(quantizer) is None
 
 
@@ -330,7 +327,7 @@ def set_placeholder_range(quantizer: Quantizer, weight: Tensor) -> None:
     if key not in _PLACEHOLDERS:  # operations on meta tensors are slow, and layers repeat
         _PLACEHOLDERS[key] = measure(quantizer, weight).shape
     integer = quantizer.is_static_block_quant and isinstance(quantizer._num_bits, int)
-    dtype = torch.float32 if integer or quantizer.is_nvfp4_static else weight.dtype
+    dtype = torch.float32 if integer or compat.is_nvfp4_static(quantizer) else weight.dtype
     set_attribute(quantizer, RANGE, torch.empty(_PLACEHOLDERS[key], dtype=dtype, device="meta"))
 
 
@@ -338,9 +335,9 @@ def rehearse(quantizer: Quantizer, tensor: Tensor) -> None:
     """Calibrate and run a copy of an uncalibrated quantizer, to see whether it raises."""
     twin = copy.deepcopy(quantizer)
     twin.__dict__.update(_calibrator=MaxCalibrator(axis=twin._axis), _bias=None)
-    if twin.is_nvfp4_static:
+    if compat.is_nvfp4_static(twin):
         twin.amax = measure(twin, tensor)
-        StaticBlockScaleQuantizer.from_tensor_quantizer(twin, tensor.abs().max())
+        compat.StaticBlockScaleQuantizer.from_tensor_quantizer(twin, tensor.abs().max())
     twin(tensor)
 
 
@@ -369,7 +366,7 @@ def _format_and_block(quantizer: Quantizer) -> tuple[str, tuple[int, int] | None
         return "it chains several quantizers, as W4A8 does"
     bits = quantizer._num_bits
     bits = tuple(bits) if isinstance(bits, list) else bits
-    blocks = quantizer._block_sizes or quantizer.__dict__.get("_consumed_block_sizes") or {}
+    blocks = quantizer._block_sizes or compat.consumed_block_sizes(quantizer) or {}
     causes = {
         f"it uses the backend {quantizer.backend!r}": quantizer.backend not in (None, BACKEND),
         "it rotates its input": quantizer.rotate_is_enabled,

@@ -15,6 +15,7 @@ from modelopt.torch.quantization.model_calib import max_calibrate
 from modelopt.torch.quantization.utils import is_quantized_linear
 from torch import nn
 
+from qexport.compat.modelopt import CALIBRATES_UNREACHED_WEIGHTS
 from qexport.errors import BadValueError, InputError, UnsupportedError
 from qexport.sources import quantizers
 from qexport.sources.megatron.chunks import is_megatron
@@ -164,6 +165,8 @@ def _calibrate(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> No
                 mtq.calibrate(model, recipe.algorithm, loop)
             elif recipe.methods:
                 max_calibrate(model, loop)
+        if loop is not None and recipe.methods and not CALIBRATES_UNREACHED_WEIGHTS:
+            ranges.fill_unreached_weights(model)
     except BaseException as error:
         if recipe.searches_with_data and not isinstance(error, InputError):
             error.add_note(f"{recipe.name} may have changed some weights; load the model afresh.")

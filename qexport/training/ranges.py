@@ -119,6 +119,14 @@ def fill_unreached(every: list[Site]) -> None:
         )
 
 
+@torch.no_grad()
+def fill_unreached_weights(model: nn.Module) -> None:
+    """Measure the weights that calibration left without a range, as a rare expert's."""
+    for _, weight, quantizer in weights(model):
+        if quantizers.calibrates(quantizer) and quantizers.stored_range(quantizer) is None:
+            quantizer.amax = quantizers.measure(quantizer, weight)
+
+
 def _kin(site: Site) -> list[tuple[int, str]]:
     """Keys that a quantizer shares with itself, its layer's other experts, and other layers."""
     name = site.name.replace(_BASE, "")

@@ -1,11 +1,24 @@
-"""One line for what ModelOpt's loader or pydantic found wrong with a recipe."""
+"""One line for what is wrong with a recipe."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from qexport.training.textfiles import suggestion
 
-_LOADER_KEYS = ("imports", "$import")
+
+def misfit(content: dict[Any, Any]) -> str | None:
+    """What is wrong with a recipe's file outside its section `quantize`."""
+    metadata = content.get("metadata", {})
+    for key in content:
+        if key not in (sections := ["metadata", "quantize"]):
+            return _unknown(key, sections, "")
+    if not isinstance(content.get("quantize"), dict):
+        return "it has no section quantize, which holds quant_cfg and algorithm."
+    if not isinstance(metadata, dict):
+        return "metadata must be a mapping, with a description."
+    if (kind := metadata.get("recipe_type") or "ptq") != "ptq":
+        return f"metadata.recipe_type is {kind!r}, and qexport takes 'ptq'."
+    return None
 
 
 def explain(error: BaseException, content: dict[Any, Any], schema: Any) -> str:
@@ -28,31 +41,28 @@ def explain(error: BaseException, content: dict[Any, Any], schema: Any) -> str:
 
 
 def _unknown_keys(value: Any, schema: Any, place: str) -> Iterator[str]:
-    from modelopt.recipe.config import RecipeMetadataConfig
     from modelopt.torch.quantization import config
 
-    sections = {
-        "metadata": RecipeMetadataConfig,
-        "quantize": config.QuantizeConfig,
-        "quant_cfg": config.QuantizerCfgEntry,
-        "cfg": config.QuantizerAttributeConfig,
-    }
+    from qexport.compat.modelopt import keys_of
+
+    sections = {"quant_cfg": config.QuantizerCfgEntry, "cfg": config.QuantizerAttributeConfig}
     if isinstance(value, list):
         for index, each in enumerate(value):
             yield from _unknown_keys(each, schema, f"{place}[{index}]")
     elif isinstance(value, dict):
-        known = [*schema.model_fields, *_LOADER_KEYS]
+        known = keys_of(schema)
         for key, each in value.items():
             if key in known and key in sections:
                 yield from _unknown_keys(each, sections[key], f"{place}.{key}".lstrip("."))
-            elif key not in known and not _is_pattern(key, each, schema):
-                hint = suggestion(key, known) or f" The keys are {', '.join(known)}."
-                yield f"unknown key {key!r}{f' in {place}' if place else ''}.{hint}"
+            elif key not in known and not ("quantizer_name" in known and _is_pattern(key, each)):
+                yield _unknown(key, known, place)
 
 
-def _is_pattern(key: Any, value: Any, schema: Any) -> bool:
+def _unknown(key: Any, known: list[str], place: str) -> str:
+    hint = suggestion(key, known) or f" The keys are {', '.join(known)}."
+    return f"unknown key {key!r}{f' in {place}' if place else ''}.{hint}"
+
+
+def _is_pattern(key: Any, value: Any) -> bool:
     """ModelOpt's older spelling of a rule has its pattern or class as the key."""
-    in_rule = "quantizer_name" in schema.model_fields
-    return (
-        in_rule and isinstance(value, dict | list) and (key == "default" or not str(key).isalpha())
-    )
+    return isinstance(value, dict | list) and (key == "default" or not str(key).isalpha())

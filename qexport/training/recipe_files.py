@@ -1,7 +1,7 @@
-"""Reads a recipe's YAML files within limits, and writes copies that ModelOpt's loader can take.
+"""Reads a recipe's YAML files within limits, and expands their imports as ModelOpt does.
 
-That loader reads plain UTF-8, looks for imports in the working directory only, and expands
-aliases and imports without end.
+ModelOpt's own loader reads plain UTF-8, looks for imports in the working directory only, expands
+aliases and imports without end, and in 0.44 has no imports.
 """
 
 import os
@@ -25,6 +25,7 @@ MAX_VALUES = 200_000
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SCHEMA = re.compile(r"^\s*#\s*modelopt-schema:\s*(\S+)\s*$", re.MULTILINE)
+_FLOAT_FORMAT = re.compile(r"e(\d+)m(\d+)", re.IGNORECASE)
 _SLIPS = {
     r":\s+\*": " Put quotes around a pattern that starts with *.",
     r"(?m)^ *\t": " Indent with spaces, not tabs.",
@@ -39,32 +40,25 @@ _OTHER_KINDS = {
 
 
 @dataclass(frozen=True)
-class Copy:
-    """A clean copy of a YAML file, whose imports are clean copies too.
+class File:
+    """A YAML file with its imports expanded.
 
     Attributes:
         schema: What its `modelopt-schema` comment names.
-        content: Its top-level mapping, with imports unexpanded.
-        values: The number of values in it once it is expanded.
-        originals: The path behind each copy made for the recipe.
+        content: A mapping, or a list in a part for recipes to import.
+        values: The number of values in it.
     """
 
-    path: Path
     schema: str | None
-    content: dict[Any, Any]
+    content: Any
     values: int
-    originals: dict[Path, Path]
 
     def other_kind(self) -> str | None:
         """What the file is, if it is clearly not a quantization recipe."""
-        signs = " ".join([self.schema or "", *map(str, self.content)])
+        keys = self.content if isinstance(self.content, dict) else ["QuantizerCfg"]
+        signs = " ".join([self.schema or "", *map(str, keys)])
         found = (kind for sign, kind in _OTHER_KINDS.items() if re.search(sign, signs, re.I))
         return next(found, None)
-
-    def rename(self, message: str) -> str:
-        for copy, original in self.originals.items():
-            message = message.replace(str(copy), str(original))
-        return message
 
 
 def find(name: str, folders: Iterable[Path]) -> Path | None:
@@ -79,67 +73,63 @@ def find(name: str, folders: Iterable[Path]) -> Path | None:
     return None
 
 
-def clean_copy(path: Path, scratch: Path, library: Path) -> Copy:
+def read(path: Path, library: Path) -> File:
     """Imports are looked for beside the importing file, in the working directory, in `library`."""
-    return _Copier(scratch, library).copy(path, ())
+    return _Reader(library).file(path, ())
 
 
 @dataclass
-class _Copier:
-    scratch: Path
+class _Reader:
     library: Path
-    done: dict[Path, Copy] = field(default_factory=dict)
-    originals: dict[Path, Path] = field(default_factory=dict)
+    done: dict[Path, File] = field(default_factory=dict)
     read: int = 0
 
-    def copy(self, path: Path, chain: tuple[Path, ...]) -> Copy:
+    def file(self, path: Path, chain: tuple[Path, ...]) -> File:
         real = path.resolve()
         if real in chain:
             raise InputError(f"{path}: it imports itself, by way of {chain[-1]}.")
         if len(chain) > MAX_DEPTH:
             raise InputError(f"{chain[0]}: its imports nest deeper than the limit of {MAX_DEPTH}.")
         if real not in self.done:
-            self.done[real] = self._copy(path, (*chain, real))
+            self.done[real] = self._file(path, (*chain, real))
         return self.done[real]
 
-    def _copy(self, path: Path, chain: tuple[Path, ...]) -> Copy:
+    def _file(self, path: Path, chain: tuple[Path, ...]) -> File:
         text = self._text(path)
         documents, values = _parse(path, text)
-        if not documents or not isinstance(documents[0], dict | list):
+        if not documents or not isinstance(documents[-1], dict | list):
             raise InputError(
                 f"{path}: it holds no recipe; expected the keys metadata and quantize."
             )
-        header = documents[0] if isinstance(documents[0], dict) else {}
-        imports = header.get("imports") or {}
+        # A list can have imports only in a document before it.
+        *headers, body = documents
+        if len(headers) > 1 or not all(isinstance(each, dict) for each in headers):
+            raise InputError(f"{path}: it has several YAML documents; keep one recipe in a file.")
+        header = {**next(iter(headers), {}), **(body if isinstance(body, dict) else {})}
+        imports = header.pop("imports", None) or {}
         if not isinstance(imports, dict) or not all(isinstance(v, str) for v in imports.values()):
             raise InputError(f"{path}: imports must map names to paths.")
 
-        copies = {name: self._import(path, target, chain) for name, target in imports.items()}
-        if copies:
-            header["imports"] = {name: str(copy.path) for name, copy in copies.items()}
-        values += sum(copy.values for copy in copies.values())
+        parts = {name: self._import(path, target, chain) for name, target in imports.items()}
+        values += sum(part.values for part in parts.values())
         for name in _uses(documents):
-            if not isinstance(name, str) or name not in copies:
-                hint = suggestion(name, map(str, copies)) or " List it under imports."
+            if not isinstance(name, str) or name not in parts:
+                hint = suggestion(name, map(str, parts)) or " List it under imports."
                 raise InputError(f"{path}: $import names {name!r}, which is not imported.{hint}")
-            values += copies[name].values
+            values += parts[name].values
         _check_values(path, values)
+        content = _expand(path, header if isinstance(body, dict) else body, parts)
+        return File(next(iter(_SCHEMA.findall(text)), None), content, values)
 
-        schema = next(iter(_SCHEMA.findall(text)), None)
-        target = self.scratch / f"{len(self.originals)}.yaml"
-        comment = f"# modelopt-schema: {schema}\n" if schema else ""
-        target.write_text(comment + yaml.safe_dump_all(documents, sort_keys=False), "utf-8")
-        self.originals[target] = path
-        content = {k: v for each in documents if isinstance(each, dict) for k, v in each.items()}
-        return Copy(target, schema, content, values, self.originals)
-
-    def _import(self, path: Path, target: str, chain: tuple[Path, ...]) -> Copy:
+    def _import(self, path: Path, target: str, chain: tuple[Path, ...]) -> File:
         found = find(target, (path.parent, Path(), self.library))
         if found is None or found.is_dir():
             known = self.library.glob("configs/**/*.yaml")
             hint = suggestion(target, (str(each.relative_to(self.library))[:-5] for each in known))
+            if not hint and target.startswith("configs/"):
+                hint = " Write its rules in place, or install a ModelOpt release that has it."
             raise InputError(f"{path}: it imports {target!r}, which does not exist.{hint}")
-        return self.copy(found, chain)
+        return self.file(found, chain)
 
     def _text(self, path: Path) -> str:
         lines = []
@@ -152,6 +142,34 @@ class _Copier:
                 )
             lines.append(line)
         return "".join(lines)
+
+
+def _expand(path: Path, value: Any, parts: dict[str, File]) -> Any:
+    """Replace each `$import` by its part, and each `e4m3` by the pair `(4, 3)`."""
+    if isinstance(value, list):
+        items = []
+        for each in value:
+            alone = isinstance(each, dict) and len(each) == 1 and each.get("$import")
+            if isinstance(alone, str) and isinstance(parts[alone].content, list):
+                items += parts[alone].content
+            else:
+                items.append(_expand(path, each, parts))
+        return items
+    if not isinstance(value, dict):
+        return value
+    merged, names = {}, value.get("$import", [])
+    for name in names if isinstance(names, list) else [names]:
+        if not isinstance(parts[name].content, dict):
+            raise InputError(
+                f"{path}: {name!r} is a list, so its $import must be a rule by itself."
+            )
+        merged |= parts[name].content
+    for key, each in value.items():
+        if key in ("num_bits", "scale_bits") and (bits := _FLOAT_FORMAT.fullmatch(str(each))):
+            merged[key] = int(bits[1]), int(bits[2])
+        elif key != "$import":
+            merged[key] = _expand(path, each, parts)
+    return merged
 
 
 def _parse(path: Path, text: str) -> tuple[list[Any], int]:

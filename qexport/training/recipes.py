@@ -3,7 +3,6 @@
 import copy
 import importlib.util
 import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +12,7 @@ import yaml
 
 from qexport.errors import InputError, UnsupportedError
 from qexport.training import recipe_files
-from qexport.training.quiet import quiet
-from qexport.training.recipe_errors import explain
+from qexport.training.recipe_errors import explain, misfit
 from qexport.training.textfiles import suggestion
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -56,8 +54,10 @@ class Recipe:
     @property
     def searches_with_data(self) -> bool:
         """Whether the algorithm reads data, whatever the quantizers are."""
+        from qexport.compat.modelopt import layerwise
+
         return any(
-            step["method"] not in _ON_WEIGHTS_ALONE or (step.get("layerwise") or {}).get("enable")
+            step["method"] not in _ON_WEIGHTS_ALONE or layerwise(step).get("enable")
             for step in self.steps
         )
 
@@ -112,45 +112,36 @@ def _locate(name: str) -> Path:
 
 
 def _load_file(name: str, path: Path) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(prefix="qexport-recipe-") as scratch:
-        if path.is_dir():  # ModelOpt's other form: metadata.yaml beside quantize.yaml
-            path = recipe_files.find("quantize", [path]) or path
-        clean = recipe_files.clean_copy(path, Path(scratch), modelopt_folder())
-
-        from modelopt.recipe import load_config
-        from modelopt.recipe.config import ModelOptPTQRecipe
-        from modelopt.torch.quantization.config import QuantizeConfig
-
-        kind = clean.other_kind()
-        if kind is not None:
-            raise UnsupportedError(
-                f"{name}: this is {kind}, and qexport takes quantization (PTQ) recipes. Apply it "
-                "with ModelOpt and export the model, or choose another recipe."
-            )
-        bare = "quant_cfg" in clean.content or "algorithm" in clean.content
-        bare = bare or (clean.schema or "").endswith(".QuantizeConfig")
-        schema = QuantizeConfig if bare else ModelOptPTQRecipe
-        try:
-            with quiet():
-                loaded = load_config(clean.path, schema_type=schema)
-        except Exception as error:
-            problem = explain(error, clean.content, schema)
-            raise InputError(f"{name}: {clean.rename(problem)}") from error
-    config = loaded if bare else loaded.quantize
-    return {key: config[key] for key in config.model_fields_set}
+    if path.is_dir():  # ModelOpt's other form: metadata.yaml beside quantize.yaml
+        path = recipe_files.find("quantize", [path]) or path
+    file = recipe_files.read(path, modelopt_folder())
+    if kind := file.other_kind():
+        raise UnsupportedError(
+            f"{name}: this is {kind}, and qexport takes quantization (PTQ) recipes. Apply it "
+            "with ModelOpt and export the model, or choose another recipe."
+        )
+    bare = "quant_cfg" in file.content or "algorithm" in file.content
+    if bare or (file.schema or "").endswith(".QuantizeConfig"):
+        return file.content
+    if problem := misfit(file.content):
+        raise InputError(f"{name}: {problem}")
+    return file.content["quantize"]
 
 
 def _checked(name: str, config: dict[str, Any]) -> Recipe:
     from modelopt.torch.quantization.config import QuantizeConfig
     from modelopt.torch.quantization.mode import CalibrateModeRegistry, get_modelike_from_algo_cfg
 
+    from qexport.compat import modelopt as compat
+
+    config = compat.readable(config)
     try:
         parsed = QuantizeConfig(**config)
     except Exception as error:
         raise InputError(f"{name}: {explain(error, config, QuantizeConfig)}") from error
     if "quant_cfg" not in config:
         raise InputError(f"{name}: it has no quant_cfg, the list of rules that choose formats.")
-    recipe = Recipe(name, list(parsed.quant_cfg), _plain(parsed.algorithm))
+    recipe = Recipe(name, compat.applicable(parsed.quant_cfg), _plain(parsed.algorithm))
 
     known = [
         mode.removesuffix("_calibrate")
@@ -169,7 +160,7 @@ def _checked(name: str, config: dict[str, Any]) -> Recipe:
             schema(**options)
         except Exception as error:
             raise InputError(f"{name}: algorithm: {explain(error, options, schema)}") from error
-        if (step.get("layerwise") or {}).get("export_dir"):
+        if compat.layerwise(step).get("export_dir"):
             raise UnsupportedError(
                 f"{name}: layerwise.export_dir writes a checkpoint while it calibrates, and leaves "
                 "a model that cannot be trained. Use the recipe without it."

@@ -9,10 +9,11 @@ import torch
 import yaml
 from torch import nn
 
+from qexport.compat.modelopt import usual_exclusions
 from qexport.errors import UnsupportedError
 from qexport.sources import quantizers
 from qexport.training.quiet import quiet
-from qexport.training.recipes import FOLDER, Recipe, modelopt_folder
+from qexport.training.recipes import FOLDER, Recipe
 from qexport.training.sites import Site, listed
 from qexport.training.textfiles import suggestion
 
@@ -26,11 +27,11 @@ def needs_data(recipe: Recipe) -> bool:
     """Whether the rules alone show that calibration must run the model."""
     static: dict[str, bool] = {}
     for rule in recipe.rules:
-        pattern = rule.quantizer_name
-        if not rule.enable or rule.cfg is not None:
+        pattern, config = rule["quantizer_name"], rule["cfg"]
+        if not rule["enable"] or config is not None:
             static = {old: v for old, v in static.items() if not fnmatch.fnmatchcase(old, pattern)}
-        if rule.enable and pattern.endswith("input_quantizer") and rule.cfg is not None:
-            stages = rule.cfg if isinstance(rule.cfg, list) else [rule.cfg]
+        if rule["enable"] and pattern.endswith("input_quantizer") and config is not None:
+            stages = config if isinstance(config, list) else [config]
             static[pattern] = any(map(quantizers.config_calibrates, stages))
     return recipe.searches_with_data or (bool(recipe.methods) and any(static.values()))
 
@@ -40,9 +41,9 @@ def check_matches(recipe: Recipe, model: nn.Module, enabled: list[Site]) -> None
     names = {name for name, module in model.named_modules() if quantizers.is_quantizer(module)}
     names |= {_EXPERT_INDEX.sub(r"\1", name) for name in names}
     patterns = dict.fromkeys(
-        rule.quantizer_name
+        rule["quantizer_name"]
         for rule in recipe.rules
-        if rule.enable or rule.quantizer_name not in _usual_exclusions()
+        if rule["enable"] or rule["quantizer_name"] not in _usual_exclusions()
     )
     idle = [pattern for pattern in patterns if not fnmatch.filter(names, pattern)]
     found = ""
@@ -90,8 +91,5 @@ def _hint(patterns: list[str], names: set[str]) -> str:
 @functools.cache
 def _usual_exclusions() -> frozenset[str]:
     """Patterns that recipes list for every family, most of which any one model lacks."""
-    unit = modelopt_folder() / "configs/ptq/units/default_disabled_quantizers.yaml"
     ours = yaml.safe_load((FOLDER / "fp8.yaml").read_bytes())["quantize"]["quant_cfg"]
-    return frozenset(
-        rule.get("quantizer_name") for rule in yaml.safe_load(unit.read_bytes()) + ours
-    )
+    return frozenset(rule["quantizer_name"] for rule in (*usual_exclusions(), *ours))

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from modelopt.torch.quantization.nn import QuantModule, TensorQuantizer
-from modelopt.torch.quantization.utils import enable_weight_access_and_writeback, module_name_maps
 from torch import Tensor, nn
 
+from qexport.compat.modelopt import module_names, reading_weights
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.wrappers import merged_as_trained
@@ -56,7 +56,7 @@ def weights(model: nn.Module) -> Iterator[tuple[Any, Tensor, Quantizer]]:
 
     A sharded or offloaded weight is gathered, and valid until the next is asked for.
     """
-    names = functools.cache(lambda: module_name_maps(model))
+    names = functools.cache(lambda: module_names(model))
     owners: dict[Quantizer, nn.Module] = {}  # an adapter comes before the layer that it wraps
     sharded = set()
     for stored in units.sharded_tensors(model):
@@ -69,9 +69,7 @@ def weights(model: nn.Module) -> Iterator[tuple[Any, Tensor, Quantizer]]:
             continue
         with contextlib.ExitStack() as access:
             if hasattr(module, "_hf_hook"):
-                access.enter_context(
-                    enable_weight_access_and_writeback(module, model, names(), writeback=False)
-                )
+                access.enter_context(reading_weights(module, model, names()))
             for weight, quantizer in _pairs(module):
                 for stage in quantizers.stages(quantizer):
                     if stage.is_enabled and owners.setdefault(stage, module) is module:

@@ -1,0 +1,123 @@
+"""ModelOpt 0.44 to 0.49, behind the behaviour of 0.49."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from modelopt.torch.quantization import config, nn, utils
+from modelopt.torch.quantization.plugins import huggingface
+from torch import Tensor
+from torch import nn as torch_nn
+
+from qexport.compat.releases import release, warn_if_untested
+
+warn_if_untested("torch", "modelopt")
+RELEASE = release("modelopt")
+
+StaticBlockScaleQuantizer = (
+    nn.StaticBlockScaleQuantizer if RELEASE >= (0, 46) else nn.NVFP4StaticQuantizer
+)
+
+CALIBRATES_UNREACHED_WEIGHTS = RELEASE >= (0, 45)
+"""Whether calibration on data gives a range to the weights of an expert that got no token."""
+
+_ATTRIBUTES = config.QuantizerAttributeConfig.model_fields
+_COMMENTS = ("effective_bits",)
+"""Settings that only a search for formats reads, and that releases before 0.46 refuse."""
+
+
+def keys_of(schema: Any) -> list[str]:
+    """The keys of a config class. In 0.44 a rule is a `TypedDict`."""
+    return list(getattr(schema, "model_fields", None) or schema.__annotations__)
+
+
+def readable(value: Any) -> Any:
+    """A config without the settings that change no number and that this release lacks."""
+    if isinstance(value, dict):
+        return {
+            key: readable(each)
+            for key, each in value.items()
+            if key not in _COMMENTS or key in _ATTRIBUTES
+        }
+    return [readable(each) for each in value] if isinstance(value, list) else value
+
+
+def applicable(rules: list[Any]) -> list[Any]:
+    """Without the rules that disable a torch layer to which this release gives no quantizer."""
+
+    def idle(rule: Any) -> bool:
+        name = rule.get("parent_class") or ""
+        is_layer = name.startswith("nn.") and hasattr(torch_nn, name.removeprefix("nn."))
+        return is_layer and not rule["enable"] and name not in nn.QuantModuleRegistry
+
+    return [rule for rule in rules if not idle(rule)]
+
+
+def usual_exclusions() -> list[Any]:
+    """The rules with which ModelOpt's own configs end."""
+    return config._default_disabled_quantizer_cfg
+
+
+def layerwise(step: dict[str, Any]) -> dict[str, Any]:
+    """An algorithm's options for calibrating layer by layer. Up to 0.45 they are one flag."""
+    options = step.get("layerwise") or {}
+    return {"enable": True} if options is True else dict(options)
+
+
+def attribute_config(quantizer: Any) -> dict[str, Any]:
+    """A quantizer's settings as they are now, under the names that a recipe gives them."""
+    state = quantizer.get_modelopt_state(properties_only=True)
+    found = {key.removeprefix("_"): value for key, value in state.items()}
+    found |= {"enable": not found["disabled"], "type": "dynamic" if found["dynamic"] else "static"}
+    return {key: value for key, value in found.items() if key in _ATTRIBUTES}
+
+
+def consumed_block_sizes(quantizer: Any) -> dict[Any, Any] | None:
+    """The `block_sizes` without a size that the first forward pass turned into an axis."""
+    if RELEASE >= (0, 49):
+        return quantizer.__dict__.get("_consumed_block_sizes")
+    # Only the axis is left. That of `{-1: None}` is a tuple of every axis but the last.
+    axis = quantizer._axis
+    by_rows = isinstance(axis, tuple) and axis == tuple(range(len(axis)))
+    return {-1: None} if by_rows and quantizer._dynamic and not quantizer._block_sizes else None
+
+
+def is_nvfp4_static(quantizer: Any) -> bool:
+    if RELEASE >= (0, 45):
+        return quantizer.is_nvfp4_static
+    blocks = quantizer.block_sizes if quantizer.is_static_block_quant else {}
+    return quantizer.num_bits == (2, 1) and blocks.get("scale_bits") == (4, 3)
+
+
+def has_constant_range(quantizer: Any) -> bool:
+    return quantizer._use_constant_amax or getattr(quantizer, "_constant_amax", None) is not None
+
+
+def module_names(model: torch_nn.Module) -> Any:
+    """What `reading_weights` needs, which is slow to make."""
+    return utils.module_name_maps(model) if RELEASE >= (0, 48) else dict(model.named_modules())
+
+
+def reading_weights(
+    module: torch_nn.Module, model: torch_nn.Module, names: Any
+) -> contextlib.AbstractContextManager[None]:
+    """Bring in the weights of a module that Accelerate has offloaded."""
+    options = {"writeback": False} if RELEASE >= (0, 46) else {}
+    return utils.enable_weight_access_and_writeback(module, model, names, **options)
+
+
+def _expert_weights(experts: Any) -> Iterator[tuple[Tensor, Any]]:
+    for name in ("gate_up_proj", "down_proj"):
+        yield from zip(
+            getattr(experts, name), getattr(experts, f"{name}_weight_quantizers"), strict=True
+        )
+
+
+if RELEASE < (0, 45):
+    # The method that stacked experts inherit raises, so none could be calibrated without data.
+    huggingface._QuantFusedExperts.iter_weights_for_calibration = _expert_weights
+
+# Up to 0.45, ModelOpt registers vLLM's `FusedMoE` as a layer. It is a function since vLLM 0.24,
+# which makes every look-up in the registry raise, and so no model could be quantized beside it.
+for _entry in [each for each in nn.QuantModuleRegistry._registry if not isinstance(each, type)]:
+    del nn.QuantModuleRegistry._registry[_entry], nn.QuantModuleRegistry._key_registry[_entry]
