@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from qexport.errors import InputError
 from qexport.sources.megatron.chunks import is_megatron
-from qexport.training import megatron
+from qexport.training import megatron, tables
 from qexport.training.rows import Chat, Sample, Tokens, read_rows, to_sample
+from qexport.training.textfiles import suggestion
 
 ForwardLoop = Callable[[nn.Module], Any]
 MAX_TOKENS = 2048
@@ -51,23 +53,41 @@ def forward_loop(model: nn.Module, calibration: Any, tokenizer: Any = None) -> F
 
 
 def _samples(calibration: Any) -> _Samples:
+    name = "calibration"
     if isinstance(calibration, str | os.PathLike):
-        return functools.partial(read_rows, Path(os.path.expanduser(calibration)))
-    if isinstance(calibration, Mapping) or hasattr(calibration, "__array__"):
+        path = _file(calibration)
+        if not tables.is_parquet(path):
+            return functools.partial(read_rows, path)
+        name, calibration = str(path), tables.read_parquet(path)
+    elif (first := tables.first_rows(calibration)) is not None:
+        calibration = first
+    elif isinstance(calibration, np.ndarray) and calibration.dtype.kind in "OUT":
+        calibration = calibration.tolist()
+    elif isinstance(calibration, Mapping) or hasattr(calibration, "__array__"):
         calibration = [calibration]
     if not isinstance(calibration, Iterable):
         raise InputError(
-            "calibration must be a .jsonl path, texts, tensors of token ids or a "
-            f"forward_loop(model), not {type(calibration).__name__}."
+            "calibration must be a .jsonl or .parquet path, a data set, a data frame, texts, "
+            f"tensors of token ids or a forward_loop(model), not {type(calibration).__name__}."
         )
     rows = list(calibration) if isinstance(calibration, Iterator) else calibration
 
     def samples() -> Iterator[tuple[str, Sample]]:
         for index, row in enumerate(rows):
-            place = f"calibration[{index}]"
+            place = f"{name}[{index}]"
             yield place, to_sample(place, row)
 
     return samples
+
+
+def _file(name: str | os.PathLike[str]) -> Path:
+    path = Path(os.path.expanduser(name))
+    if not os.path.isfile(path):
+        beside = path.parent.glob("*.[jJpP]*") if os.path.isdir(path.parent) else ()
+        hint = suggestion(path, map(str, beside)) or " To give texts, put them in a list."
+        cause = "is not a regular file" if os.path.exists(path) else "does not exist"
+        raise InputError(f"The calibration file {str(path)[:200]!r} {cause}.{hint}")
+    return path
 
 
 def _own_tokenizer(model: nn.Module) -> Any:
@@ -113,8 +133,8 @@ def _batches(place: str, sample: Tokens, vocabulary: int | None) -> Iterator[Ten
     """int64 [rows, tokens] without padding, which would count towards the ranges."""
     wrong = InputError(f"{place}: expected a text, or integer token ids of one or two dimensions.")
     try:
-        ids = torch.as_tensor(sample.ids)
-        mask = None if sample.mask is None else torch.as_tensor(sample.mask).bool()
+        ids = _tensor(sample.ids)
+        mask = None if sample.mask is None else _tensor(sample.mask).bool()
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise wrong from error
     if ids.numel() == 0:
@@ -137,6 +157,11 @@ def _batches(place: str, sample: Tokens, vocabulary: int | None) -> Iterator[Ten
                 "vocabulary; use the model's own tokenizer."
             )
         yield batch
+
+
+def _tensor(values: Any) -> Tensor:
+    """Arrays from Arrow are read-only, which torch warns of unless it copies them."""
+    return torch.tensor(values) if isinstance(values, np.ndarray) else torch.as_tensor(values)
 
 
 def _caller(model: nn.Module) -> Callable[[Tensor], Any]:

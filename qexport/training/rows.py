@@ -1,11 +1,12 @@
 """Rows of calibration data, and the JSON Lines files that hold them."""
 
 import json
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from qexport.errors import InputError
 from qexport.training.textfiles import read_lines, suggestion
@@ -32,11 +33,6 @@ Sample = str | Chat | Tokens
 
 def read_rows(path: Path) -> Iterator[tuple[str, Sample]]:
     """Each row's place and sample. Only one line is in memory at a time."""
-    if not os.path.isfile(path):
-        beside = path.parent.glob("*.[jJ][sS][oO][nN]*") if os.path.isdir(path.parent) else ()
-        hint = suggestion(path, map(str, beside)) or " To give texts, put them in a list."
-        cause = "is not a regular file" if os.path.exists(path) else "does not exist"
-        raise InputError(f"The calibration file {str(path)[:200]!r} {cause}.{hint}")
     for number, line in read_lines(path, MAX_LINE):
         if line.strip(" \t\n\x1a"):  # some Windows tools end a file with Ctrl-Z
             place = f"{path}, line {number}"
@@ -53,11 +49,21 @@ def to_sample(place: str, row: Any) -> Sample:
     """A text, a list of chat messages, token ids, or a mapping with one of `FIELDS`."""
     if isinstance(row, Mapping):
         return _from_fields(place, row)
+    row = _listed(row)
     if isinstance(row, str):
         return _text(place, row)
     if isinstance(row, list | tuple) and row and isinstance(row[0], Mapping):
         return _chat(place, row)
     return Tokens(row)
+
+
+def no_field(place: str, keys: Iterable[Any]) -> InputError:
+    others = [str(key) for key in keys if key not in FIELDS][:20]
+    hint = next(filter(None, (suggestion(key, FIELDS) for key in others)), "")
+    listed = f" Its other keys are {others}." if others else ""
+    return InputError(
+        f"{place}: the row has no value for text, prompt, messages or input_ids.{listed}{hint}"
+    )
 
 
 def _decode(place: str, line: str) -> Any:
@@ -85,21 +91,23 @@ def _from_fields(place: str, row: Mapping[Any, Any]) -> Sample:
     if "input_ids" in given:  # a tokenized data set keeps the text that the ids came from
         return Tokens(row["input_ids"], row.get("attention_mask"))
     if not given:
-        keys = [str(key) for key in row if key not in FIELDS][:20]
-        hint = next(filter(None, (suggestion(key, FIELDS) for key in keys)), "")
-        others = f" Its other keys are {keys}." if keys else ""
-        raise InputError(
-            f"{place}: the row has no value for text, prompt, messages or input_ids.{others}{hint}"
-        )
+        raise no_field(place, row)
+    if given == ["prompt", "messages"]:  # the whole conversation, beside how it begins
+        given = ["messages" if _listed(row["messages"]) else "prompt"]
     if len(given) > 1:
         raise InputError(f"{place}: the row has both {given[0]!r} and {given[1]!r}; keep only one.")
-    name, value = given[0], row[given[0]]
+    name, value = given[0], _listed(row[given[0]])
     if name != "messages" and isinstance(value, str):
         return _text(place, value)
     if name != "text" and isinstance(value, list | tuple):
         return _chat(place, value)
     wanted = {"text": "a string", "messages": "a list"}.get(name, "a string or a list of messages")
     raise InputError(f"{place}: {name!r} must be {wanted}, not {type(value).__name__}.")
+
+
+def _listed(value: Any) -> Any:
+    """pandas and NumPy hold lists of messages as arrays of objects."""
+    return value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value
 
 
 def _text(place: str, text: str) -> str:
@@ -122,6 +130,8 @@ def _message(place: str, message: Any) -> dict[str, Any]:
         raise InputError(
             f'{place}: each message must be like {{"role": "user", "content": "..."}}.'
         )
+    # A table gives every message the keys of all, and chat templates ask whether a key is there.
+    message = {key: _listed(value) for key, value in message.items() if value is not None}
     content = message.get("content")
     if content is None and message.get("tool_calls"):
         content = ""

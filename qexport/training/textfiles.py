@@ -1,10 +1,10 @@
 """Text files as people really save them."""
 
-import codecs
 import contextlib
 import difflib
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,16 +13,6 @@ from typing import Any, TextIO
 from qexport.errors import InputError
 
 _GZIP = b"\x1f\x8b"
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_UNDECODABLE = "\udcff"
-"""Stands for bytes that are not text. No valid file decodes to a lone surrogate."""
-
-codecs.register_error("qexport.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 def read_lines(path: Path, longest: int) -> Iterator[tuple[int, str]]:
@@ -36,13 +26,14 @@ def read_lines(path: Path, longest: int) -> Iterator[tuple[int, str]]:
                     raise InputError(
                         f"{path}, line {number}: longer than the limit of {longest:,} characters."
                     )
-                if _UNDECODABLE in line:
-                    raise InputError(
-                        f"{path}, line {number}: not valid {file.encoding.upper()} text; "
-                        "save the file as UTF-8."
-                    )
                 # Files joined with `cat` have a byte-order mark in the middle too.
                 yield number, line.lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        number += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+        raise InputError(
+            f"{path}, line {number + 1}: not valid {error.encoding.upper()} text; "
+            "save the file as UTF-8."
+        ) from error
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(
             f"{path}, line {number + 1}: the gzip data is cut or damaged ({error}); "
@@ -63,15 +54,5 @@ def suggestion(word: object, choices: Iterable[str]) -> str:
 def _open(path: Path) -> Iterator[TextIO]:
     with path.open("rb") as raw:
         data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
-        with io.TextIOWrapper(data, _encoding(data.peek(4)[:4]), errors="qexport.mark") as text:
+        with io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4])) as text:
             yield text
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # JSON and YAML start with an ASCII character, so a zero byte beside it shows UTF-16.
-    if start[:2].count(0) == 1:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8"

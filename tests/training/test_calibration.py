@@ -1,43 +1,21 @@
-import functools
 import gzip
 import json
 import tracemalloc
 
 import pytest
 import torch
-import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch import nn
 
 import qexport
 from qexport.training.calibration import MAX_TOKENS, forward_loop
 from qexport.training.rows import MAX_LINE, read_rows
-from tests.support.models import smollm, smollm_folder, tiny
+from tests.support.calibration import Recorder, fed, tokenizer
+from tests.support.models import smollm, tiny
 
 TEXTS = ["Two plus two is four.", "Ünïcode\u2028and 🙂\nlines"]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 CLEAN = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
-
-
-class Recorder(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight, self.seen = nn.Parameter(torch.ones(1)), []
-
-    def forward(self, ids):
-        self.seen += ids.tolist()
-
-
-@functools.cache
-def tokenizer():
-    return transformers.AutoTokenizer.from_pretrained(smollm_folder())
-
-
-def fed(data):
-    model = Recorder()
-    forward_loop(model, data, tokenizer())(model)
-    return model.seen
 
 
 def lines(*rows):

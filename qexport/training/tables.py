@@ -1,0 +1,115 @@
+"""The first rows of a table: a Parquet file, or one of Arrow's, pandas' or Hugging Face's.
+
+A table is usually the whole training set, of which calibration needs little.
+"""
+
+import itertools
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from qexport.errors import InputError
+from qexport.training.rows import FIELDS, no_field
+
+log = logging.getLogger(__name__)
+
+MAX_ROWS = 512
+_COLUMNS = (*FIELDS, "attention_mask")
+_READ_AHEAD = 1 << 20  # without it, Arrow reads a column's whole row group at once
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".parq", ".pq")
+
+
+def read_parquet(path: Path) -> list[Any]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise InputError(f"{path}: Parquet files need pyarrow; run pip install pyarrow.") from error
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=_READ_AHEAD, pre_buffer=False) as file:
+            columns = _columns(str(path), file.schema_arrow.names)
+            batches = file.iter_batches(MAX_ROWS, columns=columns)
+            return _first(row for batch in batches for row in batch.to_pylist())
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"{path}: cannot be read as Parquet ({str(error).strip():.300}); write or copy the "
+            "file again."
+        ) from error
+
+
+def first_rows(table: Any) -> list[Any] | None:
+    """`None` if it is no table."""
+    for package, name, rows in _TABLES:
+        if _is_a(table, package, name):
+            return _first(rows(table))
+    return None
+
+
+def _first(rows: Iterable[Any]) -> list[Any]:
+    found = list(itertools.islice(rows, MAX_ROWS))
+    if len(found) == MAX_ROWS:
+        log.info("Calibrating on the first %d rows. For more, pass a list of rows.", MAX_ROWS)
+    return found
+
+
+def _columns(place: str, names: Iterable[Any]) -> list[str]:
+    names = list(names)
+    if not set(names) & set(FIELDS):
+        raise no_field(f"{place}[0]", names)
+    used = [name for name in names if name in _COLUMNS]
+    if twice := next((name for name in used if used.count(name) > 1), None):
+        raise InputError(f"{place}: the column {twice!r} appears twice; keep one.")
+    return used
+
+
+def _of_frame(frame: Any) -> list[Any]:
+    cells = frame.head(MAX_ROWS)[_columns("calibration", frame.columns)].astype(object)
+    return list(cells.where(cells.notna(), None).to_dict("records"))
+
+
+def _of_arrow(table: Any) -> list[Any]:
+    columns = _columns("calibration", table.column_names)
+    return list(table.slice(0, MAX_ROWS).select(columns).to_pylist())
+
+
+def _of_dataset(dataset: Any) -> Iterator[Any]:
+    for row in dataset:
+        # In the pandas and Arrow formats, each row is a table.
+        own = next((rows for *kind, rows in _ROW_TABLES if _is_a(row, *kind)), None)
+        yield from [row] if own is None else own(row)
+
+
+def _of_splits(splits: Any) -> Iterator[Any]:
+    if "train" not in splits and len(splits) != 1:
+        raise InputError(
+            f"The calibration data has the splits {list(map(str, splits))}, and none is 'train'. "
+            "Pass one of them."
+        )
+    return _of_dataset(splits["train"] if "train" in splits else next(iter(splits.values())))
+
+
+def _is_a(value: Any, package: str, name: str) -> bool:
+    """A table can only exist once its package is imported, so none is imported here."""
+    return isinstance(value, getattr(sys.modules.get(package), name, ()))
+
+
+_Kind = tuple[str, str, Callable[[Any], Iterable[Any]]]
+_ROW_TABLES: tuple[_Kind, ...] = (
+    ("pandas", "DataFrame", _of_frame),
+    ("pyarrow", "Table", _of_arrow),
+)
+_TABLES: tuple[_Kind, ...] = (
+    *_ROW_TABLES,
+    ("pandas", "Series", lambda column: column.head(MAX_ROWS).dropna()),
+    ("datasets", "Dataset", _of_dataset),
+    ("datasets", "IterableDataset", _of_dataset),
+    ("datasets", "Column", iter),
+    ("datasets", "IterableColumn", iter),
+    ("datasets", "DatasetDict", _of_splits),
+    ("datasets", "IterableDatasetDict", _of_splits),
+)
