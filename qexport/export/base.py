@@ -14,6 +14,7 @@ from torch import Tensor
 from qexport import checkpoint, preflight
 from qexport.delta.sender import Deltas
 from qexport.encoder import quantized_elements
+from qexport.engines.weight_source import weight_source
 from qexport.errors import InputError
 from qexport.plan import Plan
 from qexport.planner import MTP, Program
@@ -38,8 +39,7 @@ class Export:
         self._pool = HostPool()
         self._deltas = Deltas()
         self._version = 0
-        if self._stream.program.source.device().type != "meta":
-            preflight.check(self._stream.program)
+        preflight.check_early(self._stream.program)
 
     @property
     def plan(self) -> Plan:
@@ -152,6 +152,13 @@ class Export:
             bytes_saved=receipt.bytes_saved,
             changed=receipt.changed,
         )
+
+    def as_weight_source(self) -> Any:
+        """The export as vLLM's `WeightSource`. Each pass reads the weights as they are then.
+
+        With several ranks, all of them iterate it together, and each gets every tensor.
+        """
+        return weight_source(self)
 
     def verify(self) -> Verification:
         """Decode the export, and compare it with the output of the trainer's own quantizers."""
