@@ -12,11 +12,12 @@ def read_source(model: Any, request: Request) -> Source:
     from transformers import PreTrainedModel
 
     from qexport.sources.megatron.chunks import is_megatron
+    from qexport.sources.outermost import with_wrapper
     from qexport.sources.transformers import source
     from qexport.sources.wrappers import unwrap
 
     if isinstance(model, nn.Module) and isinstance(unwrap(model), PreTrainedModel):
-        return source.read(model, request)
+        return source.read(with_wrapper(model), request)
     if is_megatron(model):
         from qexport.sources.megatron.source import read
 

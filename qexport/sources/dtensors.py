@@ -16,7 +16,10 @@ from torch import Tensor, nn
 
 from qexport.compat.torch import fsdp_parameters, unsharded_spec
 from qexport.errors import UnsupportedError
+from qexport.sources import flat
 from qexport.sources.cuts import Run
+from qexport.sources.flat import Flat
+from qexport.sources.stored import with_storage
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]
 """A start and a shape."""
@@ -31,6 +34,7 @@ class Shard:
         held: The box of the unit that is on this rank. It may be empty.
         dtype: The dtype that the forward pass gets.
         spec: The placements that make the unit, if it is not the whole tensor.
+        flat: Set where the rank has a run of the flattened tensor. `held` is then that run.
     """
 
     name: str
@@ -41,21 +45,23 @@ class Shard:
     held: Box
     dtype: torch.dtype
     spec: Any
+    flat: Flat | None = None
 
     @property
     def unit(self) -> tuple[int, ...]:
         return tuple(sum(run.length for run in runs) for runs in self.runs)
 
+    @property
+    def is_meta(self) -> bool:
+        return self.flat is None and _sharded(self.slots, self.attr, self.fsdp).is_meta
+
     def local(self) -> Tensor:
         """The storage as it is now."""
+        if self.flat is not None:
+            with_storage(self.name, self.flat.storage())
+            return self.flat.local()
         tensor = _sharded(self.slots, self.attr, self.fsdp)
-        tensor = getattr(tensor, "_local_tensor", tensor).detach()
-        if tensor.is_meta or (not tensor.untyped_storage().nbytes() and tensor.numel()):
-            raise UnsupportedError(
-                f"{self.name} has no storage: the trainer freed it, or it is on the meta device."
-                " Load the weights back, to the CPU or a GPU, before exporting."
-            )
-        return tensor
+        return with_storage(self.name, getattr(tensor, "_local_tensor", tensor).detach())
 
 
 class Shards:
@@ -63,14 +69,10 @@ class Shards:
 
     def __init__(self, model: nn.Module) -> None:
         self._managed: dict[tuple[int, str], tuple[Any, torch.dtype | None]] = {}
+        self._flats = flat.find(model)
         self._dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
         fsdp: Any = sys.modules.get("torch.distributed.fsdp")
         for module in model.modules() if fsdp is not None else ():
-            if isinstance(module, fsdp.FullyShardedDataParallel):
-                raise UnsupportedError(
-                    "The model is wrapped in FullyShardedDataParallel, which flattens its weights."
-                    " Shard it with FSDP2's fully_shard."
-                )
             if isinstance(module, fsdp.FSDPModule):
                 for parameter, dtype in fsdp_parameters(module):
                     self._add(parameter, dtype)
@@ -82,10 +84,15 @@ class Shards:
         self._managed |= {(id(module), attr): (parameter, dtype) for module, attr in owners}
 
     def is_sharded(self, module: Any, slots: dict[str, Any], attr: str) -> bool:
-        return (id(module), attr) in self._managed or isinstance(slots[attr], self._dtensor)
+        managed = (id(module), attr) in self._managed or attr in self._flats.get(module, ())
+        return managed or isinstance(slots[attr], self._dtensor)
 
     def of(self, name: str, module: Any, slots: dict[str, Any], attr: str) -> Shard:
         """A plain tensor is a shard that holds everything."""
+        if run := self._flats.get(module, {}).get(attr):
+            first, last = run.held
+            runs, held = _unit_runs(name, run.shape, None), ((first,), (last - first,))
+            return Shard(name, slots, attr, None, runs, held, run.dtype, None, run)
         fsdp, dtype = self._managed.get((id(module), attr), (None, None))
         tensor = _sharded(slots, attr, fsdp)
         spec = getattr(tensor, "_spec", None) if fsdp is None else unsharded_spec(fsdp)

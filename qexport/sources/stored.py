@@ -1,7 +1,7 @@
 """Walks a model for the tensors that it stores, and the quantizers that act on each."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from string import digits
 from typing import Any
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from qexport.errors import UnsupportedError
-from qexport.sources import quantizers, wrappers
+from qexport.sources import flat, quantizers, wrappers
+from qexport.sources.flat import Flat, Flats
 from qexport.sources.layer import Layer
 from qexport.sources.quantizers import Quantizer
 
@@ -40,6 +41,7 @@ class Stored:
         weights: Its weight quantizer, or one for each expert if `stacked`.
         adapter: The peft layer around it, and `adapters` the names of the live LoRA adapters.
         adapted_first: The weight quantizer sees `W + BA` rather than `W`.
+        flat: Set where FSDP1 or ZeRO-3 has flattened it. The module's own tensor is then no use.
     """
 
     name: str
@@ -54,11 +56,25 @@ class Stored:
     adapter: Any = None
     adapters: tuple[str, ...] = ()
     adapted_first: bool = False
+    flat: Flat | None = None
 
     @property
     def slots(self) -> dict[str, Any]:
         """The dict that holds it under `attr`."""
+        if self.flat is not None:
+            return {self.attr: self.flat}
         return self.module._buffers if self.is_buffer else self.module._parameters
+
+    @property
+    def offload_hook(self) -> Any:
+        """Accelerate's hook, if that holds the values and the module only a meta tensor."""
+        hook = wrappers.offload_hook(self.module)
+        return hook if hook is not None and self.slots[self.attr].is_meta else None
+
+    @property
+    def device(self) -> torch.device:
+        hook = self.offload_hook
+        return self.slots[self.attr].device if hook is None else torch.device(hook.execution_device)
 
     @property
     def is_linear(self) -> bool:
@@ -72,16 +88,20 @@ class Stored:
 
     def tensor(self) -> Tensor:
         """Its storage as it is now, detached."""
+        assert self.flat is None, f"{self.name} is read through its shard"
         tensor = self.slots[self.attr].detach()
-        if tensor.is_meta or (not tensor.untyped_storage().nbytes() and tensor.numel()):
+        if (hook := self.offload_hook) is not None:
+            return hook.weights_map[self.attr].detach().to(tensor.dtype)
+        if flat.is_partitioned(self.slots[self.attr]):
             raise UnsupportedError(
-                f"{self.name} has no storage: the trainer freed it, or it is on the meta device."
-                " Load the weights back, to the CPU or a GPU, before exporting."
+                f"ZeRO-3 partitioned {self.name} again while it was being exported. Finish inside"
+                " GatheredParameters, or export outside it on every rank."
             )
-        return tensor
+        return with_storage(self.name, tensor)
 
     def require_storage(self) -> None:
-        self.tensor()
+        if self.offload_hook is None:
+            self.tensor()
 
     def layer(self, expert: int = 0) -> Layer:
         """The tensor as the forward pass uses it; of a stack, one expert."""
@@ -108,8 +128,27 @@ class Stored:
         return [self.layer(expert) for expert in range(len(self.weights) if self.stacked else 1)]
 
 
+def with_storage(name: str, tensor: Tensor) -> Tensor:
+    if tensor.is_meta or (not tensor.untyped_storage().nbytes() and tensor.numel()):
+        raise UnsupportedError(
+            f"{name} has no storage: the trainer freed it, or it is on the meta device."
+            " Load the weights back, to the CPU or a GPU, before exporting."
+        )
+    return tensor
+
+
+def await_offload(devices: Iterable[torch.device]) -> None:
+    """Trainers copy weights to the host without waiting, and the host may be about to read them."""
+    if torch.cuda.is_initialized() and any(device.type == "cpu" for device in devices):
+        torch.cuda.current_stream().synchronize()
+
+
 def walk(model: nn.Module, prefix: str = "") -> Iterator[Stored | Site]:
     """Every stored tensor, and every quantizer that belongs to none, in the model's order."""
+    return _walk(model, prefix, flat.find(model))
+
+
+def _walk(model: nn.Module, prefix: str, flats: Flats) -> Iterator[Stored | Site]:
     module: Any = wrappers.unwrap(model)
     adapter, adapters = None, []
     if wrappers.is_adapter(module):
@@ -119,7 +158,10 @@ def walk(model: nn.Module, prefix: str = "") -> Iterator[Stored | Site]:
     owner: Any = adapter if adapted_first else module
 
     claimed = set()
-    for attr, tensor, is_buffer in _tensors(module):
+    flattened = flats.get(module, {})
+    tensors: list[tuple[str, Tensor | Flat, bool]] = [(*it, False) for it in flattened.items()]
+    tensors += [it for it in _tensors(module) if it[0] not in flattened]
+    for attr, tensor, is_buffer in tensors:
         weights, stacked = _weight_sites(prefix, owner, attr)
         lead = "" if attr.rstrip(digits) == "weight" else f"{attr}_"
         inputs = None
@@ -133,12 +175,13 @@ def walk(model: nn.Module, prefix: str = "") -> Iterator[Stored | Site]:
         yield Stored(
             join(prefix, attr), module, attr, is_buffer, tuple(tensor.shape), tensor.dtype,
             weights, inputs, stacked, adapter, adapted, adapted_first and bool(adapted),
+            flattened.get(attr),
         )  # fmt: skip
     for attr, child in module._modules.items():
         if child is None or attr in claimed:
             continue
         if not quantizers.is_quantizer(child):
-            yield from walk(child, join(prefix, attr))
+            yield from _walk(child, join(prefix, attr), flats)
         elif attr in owner._modules:
             yield Site(prefix, owner, attr)
 
@@ -147,6 +190,7 @@ def stamp(model: nn.Module) -> list[object]:
     """A cheap value that changes with the model's structure and its quantizers' settings."""
     marks: list[object] = []
     pending: list[Any] = [model]
+    partitioned = False
     while pending:
         module = pending.pop()
         marks.append(id(module))
@@ -155,9 +199,15 @@ def stamp(model: nn.Module) -> list[object]:
             continue
         if wrappers.is_adapter(module):
             marks.append(wrappers.adapter_state(module))
-        marks += [(attr, tensor.shape, tensor.dtype) for attr, tensor, _ in _tensors(module)]
+        if flat.is_fsdp1(module) and module._handle is not None:
+            marks.append(flat.forward_dtype(module._handle))
+        for attr, tensor, _ in _tensors(module):
+            # The shapes that FSDP1 and ZeRO-3 show change as they gather.
+            if not hasattr(tensor, "_fsdp_flattened"):
+                marks.append((attr, getattr(tensor, "ds_shape", tensor.shape), tensor.dtype))
+                partitioned = partitioned or flat.is_partitioned(tensor)
         pending += [child for child in module._modules.values() if child is not None]
-    return marks
+    return [*marks, partitioned]
 
 
 def join(prefix: str, name: str) -> str:
@@ -175,7 +225,7 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
     for attr, parameter in module._parameters.items():
-        if parameter is not None:
+        if parameter is not None and attr != "_flat_param":
             yield attr, parameter, False
     for attr, buffer in module._buffers.items():
         if buffer is not None and attr not in module._non_persistent_buffers_set:

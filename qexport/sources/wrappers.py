@@ -1,4 +1,4 @@
-"""Sees through what trainers wrap modules in: DDP, compile, checkpointing and peft."""
+"""Sees through what trainers wrap modules in: DDP, FSDP1, DeepSpeed, compile and peft."""
 
 import sys
 from collections.abc import Callable
@@ -13,6 +13,8 @@ from qexport.errors import UnsupportedError
 _WRAPPERS: tuple[tuple[str, str, Callable[[Any], nn.Module]], ...] = (
     ("torch.nn.parallel", "DistributedDataParallel", lambda it: it.module),
     ("torch.nn.parallel", "DataParallel", lambda it: it.module),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel", lambda it: it.module),
+    ("deepspeed.runtime.engine", "DeepSpeedEngine", lambda it: _deepspeed_module(it)),
     ("torch._dynamo.eval_frame", "OptimizedModule", lambda it: it._orig_mod),
     (
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
@@ -28,15 +30,49 @@ _inner_by_class: dict[type, Callable[[Any], nn.Module] | None] = {}
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module that does the work of `module`. A LoRA layer stays as it is."""
+    return layers_of(module)[-1]
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """The wrappers, from the outside in, and then the module that does the work."""
+    found = []
     while True:
+        found.append(module)
         kind = type(module)
         if kind not in _inner_by_class:
             matches = (inner for home, name, inner in _WRAPPERS if _is_a(module, home, name))
             _inner_by_class[kind] = next(matches, None)
         inner = _inner_by_class[kind]
         if inner is None:
-            return module
+            return found
         module = inner(module)
+
+
+def is_deepspeed(module: nn.Module) -> bool:
+    return _is_a(module, "deepspeed.runtime.engine", "DeepSpeedEngine")
+
+
+def autocast_dtype(model: nn.Module) -> torch.dtype | None:
+    """The dtype of an autocast that Accelerate or DeepSpeed enters around the forward pass."""
+    module: Any
+    for module in reversed(layers_of(model)):
+        if is_deepspeed(module) and module._config.__dict__.get("torch_autocast_enabled"):
+            return module.torch_autocast_dtype()
+        forward = vars(module).get("forward")
+        while forward is not None:
+            # `torch.autocast`, as a decorator, keeps itself in the closure of what it returns.
+            for cell in getattr(forward, "__closure__", None) or ():
+                if isinstance(cell.cell_contents, torch.autocast) and cell.cell_contents._enabled:
+                    return cell.cell_contents.fast_dtype
+            forward = getattr(forward, "__wrapped__", None)
+    return None
+
+
+def offload_hook(module: nn.Module) -> Any:
+    """The hook with which Accelerate brings in the module's weights for each forward pass."""
+    hook = vars(module).get("_hf_hook")
+    hooks = getattr(hook, "hooks", [hook])
+    return next((each for each in hooks if getattr(each, "offload", False)), None)
 
 
 def is_adapter(module: nn.Module) -> bool:
@@ -102,6 +138,20 @@ def adapter_state(module: Any) -> object:
 def _is_a(module: nn.Module, home: str, name: str) -> bool:
     kind = getattr(sys.modules.get(home), name, None)
     return kind is not None and isinstance(module, kind)
+
+
+def _deepspeed_module(engine: Any) -> nn.Module:
+    if engine.zero_quantized_weights():
+        raise UnsupportedError(
+            "Under DeepSpeed's zero_quantized_weights, the forward pass gets other values than"
+            " ZeRO-3 stores. Turn that setting off."
+        )
+    if engine.mp_world_size > 1:
+        raise UnsupportedError(
+            "qexport cannot place the shards of DeepSpeed's tensor or pipeline parallelism. Use"
+            " ZeRO alone, or torch's tensor parallelism with FSDP2."
+        )
+    return engine.module
 
 
 def _peft_base(model: Any) -> nn.Module:

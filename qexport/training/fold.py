@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from qexport.errors import BadValueError, UnsupportedError
-from qexport.sources import quantizers, wrappers
+from qexport.sources import deferred, flat, quantizers, wrappers
 from qexport.sources.layer import require_absorbable
 from qexport.sources.megatron.chunks import borrows_embedding, is_megatron, wrapped_chunks
+from qexport.sources.outermost import with_wrapper
 from qexport.sources.stored import Site, Stored, walk
 from qexport.sources.transformers.sharded import Sharded, attach
 from qexport.training import units
@@ -103,9 +104,26 @@ def folded(model: Model) -> Iterator[Model]:
 
 
 def _items(model: Any) -> tuple[nn.Module, list[Stored | Site]]:
-    root = as_module(model)
+    root = with_wrapper(as_module(model))
+    if calibrate := deferred.calibration_of(wrappers.unwrap(root)):
+        calibrate()
     units.reshard(root)
-    return root, attach(root, list(walk(root)))[0]
+    flat.cast_buffers(root)
+    items = attach(root, list(walk(root)))[0]
+    for each in items:
+        if isinstance(each, Stored) and each.changes(absorb=True):
+            _require_writable(each)
+    return root, items
+
+
+def _require_writable(stored: Stored) -> None:
+    zero3 = stored.flat is not None and hasattr(stored.module._parameters.get(stored.attr), "ds_id")
+    if zero3 or stored.offload_hook is not None:
+        keeper = "ZeRO-3" if zero3 else "Accelerate's offloading"
+        raise UnsupportedError(
+            f"{keeper} keeps its own copies of {stored.name}, so it cannot be folded in place."
+            " export_for_rollout(model, keep_attrs=False).save(folder) writes the folded model."
+        )
 
 
 def _tied_for_good(root: nn.Module, items: list[Stored | Site], absorb: bool) -> dict[Any, str]:

@@ -15,11 +15,24 @@ from modelopt.torch.quantization.model_calib import max_calibrate
 from modelopt.torch.quantization.utils import is_quantized_linear
 from torch import nn
 
-from qexport.compat.modelopt import CALIBRATES_UNREACHED_WEIGHTS
+from qexport.compat.modelopt import CALIBRATES_UNREACHED_WEIGHTS, is_nvfp4_static
 from qexport.errors import BadValueError, InputError, UnsupportedError
-from qexport.sources import quantizers
+from qexport.sources import fsdp1_hooks, quantizers
+from qexport.sources.flat import is_fsdp1
 from qexport.sources.megatron.chunks import is_megatron
-from qexport.training import awq, backend, dataflow, megatron, ranges, rules, units
+from qexport.sources.outermost import with_wrapper
+from qexport.sources.wrappers import is_deepspeed, layers_of
+from qexport.training import (
+    awq,
+    backend,
+    dataflow,
+    flattened,
+    megatron,
+    ranges,
+    rules,
+    units,
+    unloaded,
+)
 from qexport.training.calibration import ForwardLoop, forward_loop
 from qexport.training.guards import evaluating, undone_on_error
 from qexport.training.quiet import quiet
@@ -33,28 +46,35 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
     """Insert and calibrate ModelOpt's quantizers in place, and return the model.
 
     Layers that engines fuse get one per-tensor range. If the call fails, the quantizers are taken
-    out again.
+    out again. A model that any rank has on the meta device is calibrated once it is loaded, by its
+    first forward pass or export, or by `recalibrate`. Ranges that a checkpoint restored are kept.
 
     Args:
         recipe: The name of one of qexport's or ModelOpt's recipes, a YAML path, or an `mtq` config.
-        calibration: A `.jsonl` or `.jsonl.gz` path, texts, tensors of token ids, or a
-            `forward_loop(model)`. Only recipes with static activation ranges or a search read it.
+        calibration: A JSON Lines or Parquet file, a data set, a data frame, texts, tensors of token
+            ids, or a `forward_loop(model)`. Only recipes with static activation ranges or a search
+            read it.
         tokenizer: For texts. By default, the one saved beside the model.
     """
     bare, loaded = _unquantized(model), load_recipe(recipe)
-    if all(parameter.is_meta for parameter in bare.parameters()):
+    if is_megatron(bare) and all(parameter.is_meta for parameter in bare.parameters()):
         raise InputError("The model has no weights to measure; load them before quantize().")
     megatron.require_support(bare, loaded)
-    units.reshard(bare)
-    loop = forward_loop(bare, calibration, tokenizer)
-    loop = megatron.pipeline_loop(model, loop, callable(calibration))
+    flattened.require_support(bare, loaded)
+    loop = _loop(model, bare, calibration, tokenizer)
+    measures = bool(loaded.methods) and not is_megatron(bare)
+    if measures and unloaded.on_any_rank(unloaded.lacks_weights(bare)):
+        _quantize_unloaded(bare, loaded, loop)
+        return model
+    if not unloaded.is_on_meta(bare):
+        units.reshard(bare)
     if loop is None and rules.needs_data(loaded):
         raise _no_data(loaded)
 
     with evaluating(bare), contextlib.ExitStack() as stack:
         with undone_on_error(bare):
             every = _insert(bare, loaded)
-            rules.check_runs(loaded, every, _device(bare))
+            rules.check_runs(loaded, every, units.compute_device(bare))
             static = megatron.on_any_stage(bare, loaded.methods and _static_activations(every))
             if not static and not loaded.searches_with_data:
                 loop = None
@@ -72,6 +92,8 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
         if loop is not None:
             ranges.fill_unreached(every)
         ranges.share_fused(every)
+        if units.is_sharded(bare):  # its weights may be offloaded, and measured on the host
+            ranges.move(every, units.compute_device(bare))
     return model
 
 
@@ -84,19 +106,7 @@ def quantize_on_meta(model: Model, recipe: Any) -> Model:
     if "svdquant" in loaded.methods:
         raise UnsupportedError(f"{loaded.name}: SVDQuant cannot be planned without the weights.")
     with undone_on_error(bare), evaluating(bare):
-        every = _insert(bare, loaded)
-        if not loaded.methods:
-            return model
-        scaled = loaded.scales_inputs and not awq.folds(loaded, every)
-        for layer, weight, quantizer in weights(bare):
-            if quantizers.calibrates(quantizer):
-                quantizers.set_placeholder_range(quantizer, weight)
-            if scaled and is_quantized_linear(layer):
-                scale = weight.new_empty(weight.shape[-1])
-                quantizers.set_attribute(layer.input_quantizer, quantizers.PRE_QUANT_SCALE, scale)
-        dtype = next(bare.parameters()).dtype
-        for site in _static_activations(every):
-            site.quantizer.amax = torch.empty((), dtype=dtype, device="meta")
+        _insert_placeholders(bare, loaded, _insert(bare, loaded))
     return model
 
 
@@ -107,21 +117,83 @@ def recalibrate(model: Model, *, calibration: Any = None, tokenizer: Any = None)
     fails, no range changes.
     """
     bare = _unwrap(model)
-    every = find_sites(bare)
-    if not megatron.on_any_stage(bare, every):
+    if not megatron.on_any_stage(bare, find_sites(bare)):
         raise InputError("The model has no enabled quantizer; call qexport.quantize() first.")
-    loop = forward_loop(bare, calibration, tokenizer)
-    loop = megatron.pipeline_loop(model, loop, callable(calibration))
-    measured = ranges.measure_weights(bare, every)
-    if loop is not None and megatron.on_any_stage(bare, _static_activations(every)):
+    loop = _loop(model, bare, calibration, tokenizer)
+    if (due := unloaded.due(bare)) is not None:
+        due.recalibrate(loop)
+    else:
+        _measure(bare, loop)
+    if not is_megatron(bare):
+        fsdp1_hooks.install(bare)  # for a model that ModelOpt quantized or restored
+    return model
+
+
+def _measure(model: nn.Module, loop: ForwardLoop | None) -> None:
+    every = find_sites(model)
+    measured = ranges.measure_weights(model, every)
+    if loop is not None and megatron.on_any_stage(model, _static_activations(every)):
         loop = _audible(loop)
-        with undone_on_error(bare), evaluating(bare), quiet(), _explained("recalibrate"):
-            with quantizers.calibrating_afresh([site.quantizer for site in every]):
-                max_calibrate(bare, loop)
+        with undone_on_error(model), evaluating(model), quiet(), _explained("recalibrate"):
+            afresh = quantizers.calibrating_afresh([site.quantizer for site in every])
+            with afresh, flattened.gathering(model):
+                max_calibrate(model, loop)
             ranges.fill_unreached(every)
     ranges.store(measured)
     ranges.share_fused(every)
-    return model
+
+
+def _quantize_unloaded(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> None:
+    def refusal(cause: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{recipe.name}: {cause}, and the model has no weights yet on one rank or more. Load"
+            " them before quantize(), or choose a recipe such as int4_w4a16 or nvfp4."
+        )
+
+    if others := [name for name in recipe.methods if name != "max"]:
+        raise refusal(f"{others[0]} needs the weights")
+    with undone_on_error(model), evaluating(model):
+        every = _insert(model, recipe)
+        rules.check_runs(
+            recipe, every, torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        )
+        for site in every:
+            if is_nvfp4_static(site.quantizer) or site.quantizer.bias is not None:
+                raise refusal(f"{site.name} has static block scales or an offset")
+        _insert_placeholders(model, recipe, every)
+        unloaded.Deferred(model, loop, _measure)
+
+
+def _insert_placeholders(model: nn.Module, recipe: Recipe, every: list[Site]) -> None:
+    """Give the quantizers meta tensors where calibration would give them values."""
+    if not recipe.methods:
+        return
+    scaled = recipe.scales_inputs and not awq.folds(recipe, every)
+    for layer, weight, quantizer in weights(model):
+        if quantizers.calibrates(quantizer):
+            quantizers.set_placeholder_range(quantizer, weight.to("meta"))
+        if scaled and is_quantized_linear(layer):
+            scale = weight.new_empty(weight.shape[-1])
+            quantizers.set_attribute(layer.input_quantizer, quantizers.PRE_QUANT_SCALE, scale)
+    dtype = next(model.parameters()).dtype
+    for site in _static_activations(every):
+        site.quantizer.amax = torch.empty((), dtype=dtype, device="meta")
+
+
+def _loop(model: Any, bare: nn.Module, calibration: Any, tokenizer: Any) -> ForwardLoop | None:
+    loop = forward_loop(bare, calibration, tokenizer)
+    loop = megatron.pipeline_loop(model, loop, callable(calibration))
+    if loop is None or is_megatron(bare):
+        return loop
+    # ModelOpt takes FSDP1's root and DeepSpeed's engine off, and the model needs them to run.
+    outer = next(filter(is_deepspeed, layers_of(model)), bare if is_fsdp1(bare) else None)
+
+    def run(inner: nn.Module) -> None:
+        flattened.require_forward(inner)
+        loop(outer or inner)
+        units.reshard_fsdp1(outer or inner)
+
+    return run
 
 
 def _insert(model: nn.Module, recipe: Recipe) -> list[Site]:
@@ -134,11 +206,13 @@ def _insert(model: nn.Module, recipe: Recipe) -> list[Site]:
         )
     backend.register_backend()
     try:
-        with quiet(), warnings.catch_warnings():
+        with quiet(), warnings.catch_warnings(), flattened.as_built(model) as built:
             # Its default, every rank as a replica, is right for ranges that FSDP2 and DDP share.
             warnings.filterwarnings("ignore", "Distributed training is initialized but no parallel")
-            for chunk in megatron.chunks_of(model):
+            for chunk in megatron.chunks_of(built):
                 apply_mode(chunk, [("quantize", config)], registry=QuantizeModeRegistry)
+            if not is_megatron(model):
+                fsdp1_hooks.install(built)
     except (ValueError, NotImplementedError) as error:
         raise UnsupportedError(f"{recipe.name}: ModelOpt cannot apply it: {error}") from error
     for site in find_sites(model):
@@ -149,8 +223,9 @@ def _insert(model: nn.Module, recipe: Recipe) -> list[Site]:
     megatron.warn_if_unconverted(model)
     # A pipeline stage may lack the layers that a recipe is for.
     if not megatron.on_any_stage(model, every) or every:
-        rules.check_matches(recipe, model, every)
-    device = _device(model)
+        with flattened.as_built(model) as built:
+            rules.check_matches(recipe, built, every)
+    device = units.compute_device(model)
     for site in every:
         if not site.is_fused_away:
             backend.install(site.quantizer, device, is_weight=site.is_weight)
@@ -160,7 +235,7 @@ def _insert(model: nn.Module, recipe: Recipe) -> list[Site]:
 def _calibrate(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> None:
     loop = None if loop is None else _audible(loop)
     try:
-        with quiet(), _explained(recipe.name):
+        with quiet(), _explained(recipe.name), flattened.gathering(model):
             if not isinstance(model, megatron.Chunks):
                 mtq.calibrate(model, recipe.algorithm, loop)
             elif recipe.methods:
@@ -179,8 +254,9 @@ def _static_activations(every: list[Site]) -> list[Site]:
 
 def _no_data(recipe: Recipe) -> InputError:
     return InputError(
-        f"{recipe.name} needs calibration data. Pass calibration= (a .jsonl path, texts, token ids "
-        "or a forward_loop), or choose a recipe that needs none, such as fp8_channel."
+        f"{recipe.name} needs calibration data. Pass calibration= (a JSON Lines or Parquet file, "
+        "a data set, a data frame, texts, token ids or a forward_loop), or choose a recipe that "
+        "needs none, such as fp8_channel."
     )
 
 
@@ -213,12 +289,6 @@ def _explained(what: str) -> Iterator[None]:
         raise UnsupportedError(f"{what}: ModelOpt cannot calibrate this model: {error}") from error
 
 
-def _device(model: nn.Module) -> torch.device:
-    """Where the forward pass runs. A model that is partly on a GPU has the rest offloaded."""
-    devices = [parameter.device for parameter in model.parameters()]
-    return next((each for each in devices if each.type not in ("cpu", "meta")), torch.device("cpu"))
-
-
 def _unquantized(model: Any) -> nn.Module:
     bare = _unwrap(model)
     if any(quantizers.is_quantizer(module) for module in bare.modules()):
@@ -235,5 +305,7 @@ def _unwrap(model: Any) -> nn.Module:
         raise InputError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return _unwrap(model.module)
+    if is_deepspeed(model):
+        return _unwrap(layers_of(model)[1])
     compiled = dict(model.named_children()).get("_orig_mod")
-    return model if compiled is None else _unwrap(compiled)
+    return with_wrapper(model) if compiled is None else _unwrap(compiled)

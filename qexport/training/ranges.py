@@ -19,6 +19,7 @@ from qexport.fusion import fusion_key
 from qexport.kernels.peaks import block_peaks
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
+from qexport.sources.stored import await_offload
 from qexport.training import units
 from qexport.training.sites import Site, listed, weights
 
@@ -32,6 +33,7 @@ def measure_weights(model: nn.Module, every: list[Site]) -> dict[Quantizer, Tens
     """The range that each weight quantizer with a stored one should have now."""
     measured: dict[Quantizer, Tensor] = {}
     owners = {}
+    await_offload(parameter.device for parameter in model.parameters())
     for module, weight, quantizer in weights(model):
         if quantizers.calibrates(quantizer) and quantizers.stored_range(quantizer) is not None:
             peaks = _measure(quantizer, weight)
@@ -125,6 +127,12 @@ def fill_unreached_weights(model: nn.Module) -> None:
     for _, weight, quantizer in weights(model):
         if quantizers.calibrates(quantizer) and quantizers.stored_range(quantizer) is None:
             quantizer.amax = quantizers.measure(quantizer, weight)
+
+
+def move(every: list[Site], device: torch.device) -> None:
+    for site in every:
+        if any(buffer.device != device for buffer in site.quantizer.buffers()):
+            site.quantizer.to(device)
 
 
 def _kin(site: Site) -> list[tuple[int, str]]:

@@ -1,7 +1,7 @@
-"""Folding and measuring DTensors: one weight at a time is gathered as the forward pass has it."""
+"""Folding and measuring sharded weights: one at a time is gathered as the forward pass has it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from qexport.compat.torch import fsdp_parameters
 from qexport.formats import FORMATS, Scheme
-from qexport.sources import quantizers, wrappers
+from qexport.sources import flat, quantizers, wrappers
 from qexport.sources.dtensors import Shard
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.stored import Stored, walk
@@ -20,21 +20,44 @@ from qexport.sources.transformers.sharded import Sharded, attach
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return any(hasattr(each, "_get_fsdp_state") for each in model.modules()) or any(
-        isinstance(each, DTensor) for each in model.parameters()
-    )
+    if any(hasattr(each, "_get_fsdp_state") or flat.is_fsdp1(each) for each in model.modules()):
+        return True
+    return any(isinstance(it, DTensor) or flat.is_partitioned(it) for it in model.parameters())
+
+
+def compute_device(model: nn.Module) -> torch.device:
+    """Where the forward pass runs. A model that is partly on a GPU has the rest offloaded."""
+    devices = [parameter.device for parameter in model.parameters()]
+    module: Any
+    for module in model.modules():
+        if flat.is_fsdp1(module):
+            devices.append(module.compute_device)
+        elif hasattr(module, "_get_fsdp_state"):
+            devices += [parameter.device for parameter, _ in fsdp_parameters(module)]
+    return next((each for each in devices if each.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
 def reshard(model: nn.Module) -> None:
-    """Drop the gathered copies that FSDP2 may have kept, so that the next pass reads the shards.
+    """Drop the gathered copies that FSDP may have kept, so that the next pass reads the shards.
 
-    It also learns of parameters that a loader has replaced, as it would on its first pass.
+    FSDP2 also learns of parameters that a loader has replaced, as it would on its first pass.
     """
     modules: list[Any] = [each for each in model.modules() if hasattr(each, "_get_fsdp_state")]
     for module in modules:
         module.reshard()
         for parameter, _ in fsdp_parameters(module):
             parameter.reset_sharded_param()
+    reshard_fsdp1(model)
+
+
+def reshard_fsdp1(model: nn.Module) -> None:
+    """Without a backward pass, FSDP1 keeps its root gathered, and under ZeRO-2 every unit."""
+    for unit in flat.fsdp1_units(model):
+        handle = unit._handle
+        if unit._is_root is None or handle is None or not handle.uses_sharded_strategy:
+            continue
+        if handle._training_state.name == "IDLE" and not handle.needs_unshard():
+            handle.reshard(free_unsharded_flat_param=True)
 
 
 def unit_of(stored: Stored) -> Stored:
@@ -44,7 +67,7 @@ def unit_of(stored: Stored) -> Stored:
     fields = {field.name: getattr(stored, field.name) for field in dataclasses.fields(Stored)}
     slots = {stored.attr: _gathered(stored.shard)}
     fields["module"] = SimpleNamespace(_parameters=slots, _buffers=slots)
-    fields["shape"] = stored.shard.unit
+    fields["shape"], fields["flat"] = stored.shard.unit, None
     if stored.factors:
         whole = {name: (_gathered(a), _gathered(b)) for name, (a, b) in stored.factors.items()}
         fields["adapter"] = wrappers.Factors(stored.adapter.scaling, whole.__getitem__)
@@ -60,12 +83,26 @@ def sharded_tensors(model: nn.Module) -> list[Sharded]:
 
 
 def seen_by_quantizers(stored: Sharded) -> Iterator[tuple[Tensor, Quantizer]]:
-    """Each matrix as the forward pass hands it to its quantizer, with that quantizer."""
-    unit = unit_of(stored)
-    for expert in range(unit.shape[0] if unit.stacked else 1):
+    """Each matrix as the forward pass hands it to its quantizer, with that quantizer.
+
+    A weight that is on the meta device gives meta tensors.
+    """
+    stages = (stage for site in stored.weights for stage in quantizers.stages(site.quantizer))
+    if not any(stage.is_enabled for stage in stages):
+        return
+    unit = stored if stored.shard.is_meta else unit_of(stored)
+
+    def read(master: Callable[[], Tensor], shape: tuple[int, ...]) -> Tensor:
+        blank = stored.shard.is_meta
+        return (torch.empty(shape, device="meta") if blank else master()).to(stored.dtype)
+
+    for expert in range(stored.shard.unit[0] if stored.stacked else 1):
         layer = unit.layer(expert)
-        matrix = layer.master().to(layer.dtype)
+        matrix = read(layer.master, layer.shape)
         yield matrix.mT.contiguous() if layer.transposed else matrix, layer.weight_quantizer
+    if stored.adapted_first and "weight_quantizer" in stored.module._modules:
+        # The base layer's own, for when the adapters are off.
+        yield read(unit.tensor, stored.shard.unit), stored.module.weight_quantizer
 
 
 def sharing_ranges(stored: Sharded) -> Iterator[tuple[Quantizer, dist.ProcessGroup]]:
@@ -90,16 +127,20 @@ def store(stored: Sharded, unit: Tensor) -> None:
     """Keep this rank's share of the folded unit."""
     weight, *factors = written_by_fold(stored)
     start, shape = stored.shard.held
-    if weight.numel():
+    if stored.flat is not None:
+        weight.copy_(unit.flatten()[slice(*stored.flat.held)])
+    elif weight.numel():
         weight.copy_(unit[tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))])
     for factor in factors:
         factor.zero_()
 
 
 def _gathered(shard: Shard) -> Tensor:
-    fsdp, local = shard.fsdp, shard.local().to(shard.dtype)
+    fsdp, local = shard.fsdp, shard.local()
+    if shard.flat is not None:
+        return shard.flat.gathered()
     if fsdp is None or getattr(fsdp.mesh_info, "shard_mesh_size", 1) == 1:
-        return local
+        return local.to(local.device if fsdp is None else fsdp.device, shard.dtype)
     axis, ranks = fsdp.fsdp_placement.dim, fsdp.mesh_info.shard_mesh_size
     padded = torch.zeros(fsdp.padded_sharded_param_size, dtype=shard.dtype, device=fsdp.device)
     if local.numel():

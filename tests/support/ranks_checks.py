@@ -4,6 +4,7 @@ import copy
 
 import modelopt.torch.quantization as mtq
 import torch
+import transformers
 
 import qexport
 from tests.support.models import tokens
@@ -79,6 +80,35 @@ def assert_same_exports(model, expected, **options):
         assert export.config == config
     report = export.verify()
     assert report.ok, str(report)
+
+
+def logits_of(model):
+    with torch.no_grad():
+        return model(input_ids=tokens()).logits.float()
+
+
+def served(export):
+    """A plain Transformers model with the weights of a folded export."""
+    config = transformers.AutoConfig.for_model(**export.config)
+    kind = getattr(transformers, config.architectures[0])
+    state = {name: tensor for name, tensor in export if "_quantizer" not in name}
+    return kind.from_pretrained(None, config=config, state_dict=state, dtype=config.dtype)
+
+
+def assert_serves_what_it_computes(model):
+    """For a recipe that leaves activations alone: the export has the forward pass's weights."""
+    export = qexport.export_for_rollout(model)
+    assert export.plan.schemes
+    assert torch.equal(logits_of(served(export)), logits_of(model))
+
+
+def ranges_of(model):
+    """Every stored range, under its name in the model without FSDP1's wrappers."""
+    return {
+        name.replace("_fsdp_wrapped_module.", "").removeprefix("module."): buffer.float().clone()
+        for name, buffer in model.named_buffers()
+        if name.endswith("._amax")
+    }
 
 
 class Recorder:

@@ -379,8 +379,8 @@ def test_models_in_the_wrong_state_are_refused():
         qexport.quantize(quantized("mxfp4"), "fp8_channel")
     with pytest.raises(qexport.InputError, match="no enabled quantizer"):
         qexport.recalibrate(tiny())
-    with pytest.raises(qexport.InputError, match="no weights"):
-        qexport.quantize(nn.Linear(32, 32, device="meta"), "fp8_channel")
+    with pytest.raises(qexport.InputError, match="still on the meta device"):
+        qexport.recalibrate(qexport.quantize(nn.Linear(32, 32, device="meta"), "fp8_channel"))
     with pytest.raises(qexport.InputError, match="not a str"):
         qexport.quantize("a/hub-name", "fp8_channel")
 

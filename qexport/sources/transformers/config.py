@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from qexport.compat.transformers import older_spellings
 from qexport.dtypes import COMPUTE_DTYPES, dtype_name
 from qexport.errors import UnsupportedError
 from qexport.sources.stored import Stored
@@ -25,6 +26,7 @@ def engine_config(model: Any, dtype: torch.dtype, untied: bool) -> dict[str, Any
     for section in (config, *(config.get(name) for name in model.config.sub_configs)):
         if isinstance(section, dict):
             section["dtype"] = dtype_name(dtype)
+            section |= older_spellings(section)
             if untied:
                 section["tie_word_embeddings"] = False
     return config
@@ -44,7 +46,7 @@ def wire_dtypes(
     if not sizes:
         raise UnsupportedError("The model has no bf16, fp16 or fp32 parameters to export.")
     main = sizes.most_common(1)[0][0]
-    device = stored[0].slots[stored[0].attr].device.type
+    device = stored[0].device.type
     autocast = device != "meta" and torch.is_autocast_enabled(device)
     dtype = asked or (torch.get_autocast_dtype(device) if autocast else main)
     kept = [re.compile(name.replace("*", ".*")) for name in model._get_dtype_plan(dtype)]

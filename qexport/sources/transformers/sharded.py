@@ -1,4 +1,4 @@
-"""The parts that this rank holds of a Transformers model's DTensors.
+"""The parts that this rank holds of a Transformers model's DTensors and flattened parameters.
 
 A rank encodes its own shard wherever qexport's formats can. What only the trainer's quantizer can
 compute, on the unit as a whole, is marked to be gathered first.
@@ -21,6 +21,7 @@ from qexport.sources.cuts import Cut, Run
 from qexport.sources.dtensors import Shard, Shards
 from qexport.sources.fragments import Held, local_parts
 from qexport.sources.layer import Layer
+from qexport.sources.seams import flat_parts
 from qexport.sources.stored import Site, Stored
 from qexport.sources.transformers.names import Piece
 
@@ -53,7 +54,8 @@ class Sharded(Stored):
 
     def needs(self, expert: int | None) -> tuple[str, ...]:
         """Ask for the unit, or one expert of it, to be gathered whenever its layer is read."""
-        if not self.factors and held(self.shard, expert).box[1] == _unit(self.shard, expert):
+        # Every rank must give the same answer, even one that has all of this expert.
+        if not self.factors and _is_unit(self.shard):
             return ()
         wanted = [
             (self.shard, expert),
@@ -61,7 +63,8 @@ class Sharded(Stored):
         ]
         for shard, index in wanted:
             box, local = held(shard, index)
-            gather = Gather(_unit(shard, index), shard.dtype, *box, local)
+            shape = _unit(shard, index)
+            gather = Gather((math.prod(shape),) if shard.flat else shape, shard.dtype, *box, local)
             self.sharding.gathers.setdefault(_key(shard, index), gather)
         return tuple(_key(*each) for each in wanted)
 
@@ -81,7 +84,11 @@ def attach(model: nn.Module, items: list[Stored | Site]) -> tuple[list[Stored | 
 
 
 def held(shard: Shard, expert: int | None) -> Held:
-    """What this rank has of the unit, or of one expert of it."""
+    """What this rank has of the unit, or of one expert of it. Of a flattened one, a run."""
+    if shard.flat is not None:
+        run = shard.flat.expert(expert)
+        first, last = run.held
+        return Held(((first,), (last - first,)), run.local)
     start, shape = shard.held
     if expert is None:
         return Held(shard.held, shard.local)
@@ -134,10 +141,14 @@ def rows_in_unit(piece: Piece, source: Sharded) -> Rows | None:
 def own_parts(weight: Weight, source: Sharded, rows: Rows, absorb: bool) -> Weight:
     """From a weight whose parts are the unit's, the one whose parts this rank can read."""
     expert, layer, cut = rows
-    mine = held(source.shard, expert)
-    parts = None
-    if not source.factors:
-        key = _key(source.shard, expert)
+    shard, key = source.shard, _key(source.shard, expert)
+    if source.factors:
+        parts = None
+    elif shard.flat is not None:
+        run = shard.flat.expert(expert)
+        parts = flat_parts(weight, layer, cut, run, absorb, source.sharding, key)
+    else:
+        mine = held(shard, expert)
         parts = local_parts(weight, layer, cut, mine, absorb, source.sharding.peaks, key)
     if parts is None:
         return gathered(weight, source.needs(expert))
@@ -201,12 +212,16 @@ def _factor_slots(adapter: Any, name: str) -> Iterator[tuple[Any, dict[str, Any]
         for table in (adapter.lora_embedding_A, adapter.lora_embedding_B):
             yield table, table._parameters, name
     else:
-        for linear in (adapter.lora_A[name], adapter.lora_B[name]):
+        for linear in map(wrappers.unwrap, (adapter.lora_A[name], adapter.lora_B[name])):
             yield linear, linear._parameters, "weight"
 
 
 def _unit(shard: Shard, expert: int | None) -> tuple[int, ...]:
     return shard.unit if expert is None else shard.unit[1:]
+
+
+def _is_unit(shard: Shard) -> bool:
+    return shard.held[1] == shard.unit if shard.flat is None else shard.flat.ranks == 1
 
 
 def _key(shard: Shard, expert: int | None) -> str:
@@ -218,7 +233,7 @@ def _key(shard: Shard, expert: int | None) -> str:
 def _whole(sharding: Sharding, shard: Shard, expert: int | None) -> Tensor:
     gather = sharding.gathers.get(_key(shard, expert))
     if gather is not None and gather.value is not None:
-        return gather.value
+        return gather.value.view(_unit(shard, expert))
     (_, shape), local = held(shard, expert)
     assert math.prod(shape) == math.prod(_unit(shard, expert)), f"{shard.name} was not gathered"
-    return local()
+    return local() if shard.flat is None else local().view(_unit(shard, expert))

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 from qexport.errors import UnsupportedError
 from qexport.plan import Activation
-from qexport.sources import cuts, quantizers
+from qexport.sources import cuts, deferred, flat, fsdp1_hooks, quantizers
 from qexport.sources import layer as layers
 from qexport.sources.base import Kind, Request, Source, Weight, whole
 from qexport.sources.companions import companions
 from qexport.sources.layer import USE_FOLDED, Layer
-from qexport.sources.stored import Site, Stored, join, stamp, walk
+from qexport.sources.stored import Site, Stored, await_offload, join, stamp, walk
 from qexport.sources.transformers import config, sharded
 from qexport.sources.transformers.names import Piece, module_renames, pieces
 from qexport.sources.transformers.sharded import Sharded
-from qexport.sources.wrappers import unwrap
+from qexport.sources.wrappers import autocast_dtype, unwrap
 
 _NOT_LINEAR = f"engines pack linear layers only. {USE_FOLDED}, or leave it unquantized"
 
@@ -30,9 +30,12 @@ def read(wrapped: nn.Module, request: Request) -> Source:
             "The model was loaded from a quantized checkpoint, so it has no full-precision"
             " weights to export. Load it dequantized."
         )
-    items, sharding = sharded.attach(wrapped, list(walk(model)))
+    flat.cast_buffers(wrapped)
+    items, sharding = sharded.attach(wrapped, list(walk(wrapped)))
     stored = [item for item in items if isinstance(item, Stored)]
-    dtype, dtype_of = config.wire_dtypes(model, stored, request.dtype)
+    for each in stored:
+        _require_readable(each)
+    dtype, dtype_of = config.wire_dtypes(model, stored, request.dtype or autocast_dtype(wrapped))
     found = pieces(model, stored)
     renames = module_renames(found)
     ties, untied = _ties(model, stored, request.absorb)
@@ -60,12 +63,13 @@ def read(wrapped: nn.Module, request: Request) -> Source:
     def require_storage() -> None:
         for each in stored:
             each.require_storage()
+        await_offload(each.device for each in stored)
 
     marks = stamp(wrapped)
     return Source(
         config=config.engine_config(model, dtype, untied),
         dtype=dtype,
-        device=lambda: stored[0].slots[stored[0].attr].device,
+        device=lambda: stored[0].device,
         weights=reader.weights,
         changed=lambda: stamp(wrapped) != marks or _ties(model, stored, request.absorb)[0] != ties,
         require_storage=require_storage,
@@ -75,6 +79,7 @@ def read(wrapped: nn.Module, request: Request) -> Source:
         module_names={saved: own for own, saved in renames.items()},
         companions=lambda: companions(model.config, getattr(model, "generation_config", None)),
         sharding=sharding if any(isinstance(each, Sharded) for each in stored) else None,
+        deferred=lambda: deferred.calibration_of(model),
     )
 
 
@@ -206,6 +211,24 @@ class _Reader:
     def _values(self, source: Stored) -> Tensor:
         values = [layer.values(self._absorb) for layer in source.layers()]
         return torch.stack(values) if source.stacked else values[0]
+
+
+def _require_readable(stored: Stored) -> None:
+    matrix = stored.attr == "weight" and isinstance(stored.module, nn.Linear | nn.Embedding)
+    emptied = stored.shape == (0,) and not stored.is_buffer and stored.attr != "bias"
+    if emptied or (matrix and len(stored.shape) != 2):
+        raise UnsupportedError(
+            f"{stored.name} has the shape {list(stored.shape)}: something that qexport does not"
+            " know has partitioned it. Gather the model's weights before exporting."
+        )
+    lost = stored.flat and not hasattr(stored.module._parameters.get(stored.attr), "ds_tensor")
+    lost = lost and not stored.adapted_first and fsdp1_hooks.skips_quantizer(stored.module)
+    if lost and stored.changes(absorb=False):
+        raise UnsupportedError(
+            f"{stored.name} has a quantizer that its forward pass skips, as ModelOpt's layers do"
+            " under FSDP1 unless qexport has prepared them. Call qexport.recalibrate(model) before"
+            " training, or quantize with qexport.quantize."
+        )
 
 
 def _packable(piece: Piece) -> bool:

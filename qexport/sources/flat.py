@@ -1,0 +1,184 @@
+"""Parameters that a trainer has flattened and cut into equal runs: FSDP1's and ZeRO-3's.
+
+Each rank reads its own run where it lies, so neither trainer is asked to gather anything.
+"""
+
+import dataclasses
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from qexport.errors import UnsupportedError
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Flat:
+    """A tensor that begins at `offset` of a vector, of which each rank has `size` elements.
+
+    Attributes:
+        dtype: The dtype that the forward pass gets, on `compute_device`.
+        group: The ranks that share the vector. `rank` is this one's place among the `ranks`.
+        storage: This rank's elements of the vector, as they are now.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    compute_device: torch.device
+    offset: int
+    size: int
+    rank: int
+    ranks: int
+    group: Any
+    storage: Callable[[], Tensor]
+
+    @property
+    def device(self) -> torch.device:
+        return self.storage().device
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def held(self) -> tuple[int, int]:
+        """The first of the tensor's elements on this rank, and the one after the last."""
+        start = self.rank * self.size - self.offset
+        return min(max(start, 0), self.numel), min(max(start + self.size, 0), self.numel)
+
+    def edges(self) -> range:
+        """The elements, after the first, at which another rank's run begins."""
+        return range(self.size - self.offset % self.size, self.numel, self.size)
+
+    def expert(self, index: int | None) -> "Flat":
+        """One matrix of a stack."""
+        if index is None:
+            return self
+        offset = self.offset + index * math.prod(self.shape[1:])
+        return dataclasses.replace(self, shape=self.shape[1:], offset=offset)
+
+    def local(self) -> Tensor:
+        """The elements in `held`, as a view of the trainer's storage."""
+        first, last = self.held
+        start = max(self.offset - self.rank * self.size, 0)
+        return self.storage().detach()[start : start + last - first]
+
+    def gathered(self) -> Tensor:
+        """The whole tensor as the forward pass gets it. Every rank of `group` must ask."""
+        if self.ranks == 1:
+            return self.local().to(self.compute_device, self.dtype).view(self.shape)
+        # The runs are uneven, which gloo cannot gather. Adding zeros is exact.
+        whole = torch.zeros(self.numel, dtype=self.dtype, device=self.compute_device)
+        whole[slice(*self.held)] = self.local().to(self.compute_device)
+        dist.all_reduce(whole, group=self.group)
+        return whole.view(self.shape)
+
+
+Flats = dict[nn.Module, dict[str, Flat]]
+"""For each module, its flattened parameters in their order. Tied ones are one object."""
+
+
+def find(model: nn.Module) -> Flats:
+    found: Flats = {}
+    for unit in fsdp1_units(model):
+        if unit._handle is not None:
+            for module, attr, flat in _fsdp1(unit._handle):
+                found.setdefault(module, {})[attr] = flat
+    if "deepspeed" in sys.modules and any(map(is_partitioned, model.parameters())):
+        known: dict[Tensor, Flat] = {}
+        for name, module in model.named_modules():
+            for attr, parameter in module._parameters.items():
+                if hasattr(parameter, "ds_tensor"):
+                    assert parameter is not None
+                    flat = known.setdefault(parameter, _zero3(f"{name}.{attr}", parameter))
+                    found.setdefault(module, {})[attr] = flat
+    return found
+
+
+def is_partitioned(parameter: Tensor) -> bool:
+    """Whether ZeRO-3 has taken its values away. Inside `GatheredParameters` it has not."""
+    return getattr(parameter, "ds_shape", parameter.shape) != parameter.shape
+
+
+def is_fsdp1(module: object) -> bool:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    return issubclass(type(module), kind)
+
+
+def fsdp1_units(model: nn.Module) -> list[Any]:
+    """Each wrapper before those inside it."""
+    return [module for module in model.modules() if is_fsdp1(module)]
+
+
+def forward_dtype(handle: Any) -> torch.dtype:
+    """Without a policy of its own, FSDP1 follows a cast that came after it was built."""
+    if handle._low_prec_param_dtype_specified:
+        return handle._fwd_bwd_param_dtype
+    return _local_shard(handle.flat_param).dtype
+
+
+def cast_buffers(model: nn.Module) -> None:
+    """Give buffers the dtype that FSDP1's first forward pass would, since that may round ranges."""
+    units = [unit for unit in fsdp1_units(model) if unit._is_root is None]
+    inner: set[Tensor] = set()
+    for unit in reversed(units):
+        dtype = unit.mixed_precision.buffer_dtype
+        for name, buffer in unit.named_buffers():
+            ignored = name.replace("_fsdp_wrapped_module.", "") in unit._ignored_buffer_names
+            if dtype and buffer.is_floating_point() and buffer not in inner and not ignored:
+                buffer.data = buffer.to(dtype)
+            inner.add(buffer)
+
+
+def _fsdp1(handle: Any) -> Iterator[tuple[nn.Module, str, Flat]]:
+    vector, sharded = handle.flat_param, handle.uses_sharded_strategy
+    if any(vector._param_extensions) or not all(vector._contiguities):
+        raise UnsupportedError(
+            f"The FSDP1 unit of {vector._fqns[0]} has a tensor-parallel or strided weight, which"
+            " qexport cannot place. Shard the model with FSDP2's fully_shard."
+        )
+    storage, dtype = functools.partial(_local_shard, vector), forward_dtype(handle)
+    rank, ranks = (handle.rank, handle.world_size) if sharded else (0, 1)
+    shared = (vector._sharded_size.numel(), rank, ranks, handle.process_group, storage)
+    own, offset = {}, 0
+    infos = zip(vector._param_infos, vector._shapes, strict=True)
+    for numel, is_padding in zip(vector._numels_with_padding, vector._is_padding_mask, strict=True):
+        if not is_padding:
+            info, shape = next(infos)
+            flat = Flat(tuple(shape), dtype, handle.device, offset, *shared)
+            own[info.module, info.param_name] = flat
+            yield info.module, info.param_name, flat
+        offset += numel
+    for info in vector._shared_param_infos:
+        yield info.module, info.param_name, own[info.prim_module, info.prim_param_name]
+
+
+def _local_shard(vector: Any) -> Tensor:
+    """From the first forward pass on, the parameter itself may be a gathered copy."""
+    return getattr(vector, "_local_shard", vector)
+
+
+def _zero3(name: str, parameter: Any) -> Flat:
+    shard, group = parameter.ds_tensor, parameter.ds_process_group
+    if shard.final_location == "nvme":
+        raise UnsupportedError(
+            f"ZeRO-3 keeps {name} on NVMe, where qexport cannot read it. Offload parameters to"
+            ' "cpu", or call qexport inside deepspeed.zero.GatheredParameters(model.parameters()).'
+        )
+    rounded = getattr(parameter, "comm_dtype", shard.dtype) != shard.dtype
+    if rounded or hasattr(shard, "ds_quant_scale"):
+        setting = "torch_autocast" if rounded else "zero_quantized_nontrainable_weights"
+        raise UnsupportedError(
+            f"Under DeepSpeed's {setting}, the forward pass gets other values than ZeRO-3 stores"
+            f" of {name}. Turn that setting off, and train with bf16 enabled."
+        )
+    return Flat(
+        tuple(parameter.ds_shape), shard.dtype, parameter.device, 0, max(1, shard.ds_numel),
+        dist.get_rank(group), dist.get_world_size(group), group, lambda: parameter.ds_tensor,
+    )  # fmt: skip

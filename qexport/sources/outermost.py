@@ -1,0 +1,41 @@
+"""Finds FSDP1's wrapper around a model, without which the model's own weights cannot be read."""
+
+import gc
+import weakref
+
+from torch import nn
+
+from qexport.errors import UnsupportedError
+from qexport.sources import flat
+
+_found: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]" = weakref.WeakKeyDictionary()
+
+
+def with_wrapper(model: nn.Module) -> nn.Module:
+    """`model`, or the FSDP1 root that has flattened it, as after `accelerator.unwrap_model`."""
+    if not _lacks_wrapper(model):
+        return model
+    if model in _found and (known := _found[model]()) is not None:
+        return known
+    # A wrapped module has no reference to its wrapper.
+    around = [it for it in gc.get_objects() if flat.is_fsdp1(it) and model in it.modules()]
+    root = max(around, key=lambda it: len(flat.fsdp1_units(it)), default=None)
+    if root is None or _lacks_wrapper(root):
+        raise UnsupportedError(
+            f"FSDP1 has flattened the weights of this {type(model).__name__}, and its wrapper was"
+            " not found. Pass the outermost FullyShardedDataParallel."
+        )
+    _found[model] = weakref.ref(root)
+    return root
+
+
+def _lacks_wrapper(model: nn.Module) -> bool:
+    pending = [model]
+    while pending:
+        module = pending.pop()
+        if flat.is_fsdp1(module):
+            continue
+        if any(getattr(it, "_fsdp_flattened", False) for it in module._parameters.values()):
+            return True
+        pending += [child for child in module._modules.values() if child is not None]
+    return False

@@ -1,0 +1,189 @@
+"""A model that is quantized before it has weights, and calibrated when it is first used.
+
+Until then its ranges are NaN, also after `to_empty`. So any number came from a checkpoint.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from qexport.errors import InputError
+from qexport.sources import deferred, quantizers
+from qexport.sources.outermost import with_wrapper
+from qexport.sources.quantizers import GLOBAL_RANGE, RANGE, Quantizer
+from qexport.sources.wrappers import unwrap
+from qexport.training import units
+from qexport.training.calibration import ForwardLoop
+from qexport.training.sites import Site, find_sites, listed
+
+Measure = Callable[[nn.Module, ForwardLoop | None], None]
+
+
+def is_on_meta(model: nn.Module) -> bool:
+    """What Accelerate has offloaded is on the meta device too, but has values."""
+    offloads = any(hasattr(module, "_hf_hook") for module in model.modules())
+    return not offloads and any(parameter.is_meta for parameter in model.parameters())
+
+
+def lacks_weights(model: nn.Module) -> bool:
+    """Whether it is on the meta device, or Transformers has left its loading to FSDP."""
+    loader: Any = sys.modules.get("transformers.modeling_utils")
+    left = loader is not None and loader.is_fsdp_enabled() and not loader.is_local_dist_rank_0()
+    return is_on_meta(model) or (left and not units.is_sharded(model))
+
+
+def on_any_rank(value: bool) -> bool:
+    """Among the ranks that ModelOpt's calibration waits for, which are all."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return value
+    flag = torch.tensor(
+        [int(value)], device="cuda" if "nccl" in dist.get_backend_config() else "cpu"
+    )
+    dist.all_reduce(flag)
+    return bool(flag)
+
+
+def due(model: nn.Module) -> "Deferred | None":
+    return next(
+        (vars(it)[deferred.KEY] for it in model.modules() if deferred.KEY in vars(it)), None
+    )
+
+
+class Deferred:
+    """The calibration that is due. The first forward pass or export calls it, on every rank.
+
+    Args:
+        model: With a meta tensor for each range that calibration will give.
+        measure: Sets the ranges of weights, and with a loop those of activations.
+    """
+
+    def __init__(self, model: nn.Module, loop: ForwardLoop | None, measure: Measure) -> None:
+        self._model, self._loop, self._measure, self._running = model, loop, measure, False
+        self._sites = [site for site in find_sites(model) if _range(site.quantizer) is not None]
+        self._handles = []
+        for _, _, quantizer in self._sites:
+            if not is_on_meta(model):
+                _materialize(quantizer, torch.device("cpu"))
+            vars(quantizer)["_apply"] = functools.partial(_apply, quantizer)
+            self._handles.append(quantizer.register_load_state_dict_pre_hook(_before_load))
+        # Not hooks, since FSDP2's come before any other. Trainers also call the decoder directly.
+        inner = unwrap(model)
+        self._entries = list(dict.fromkeys([model, inner, getattr(inner, "base_model", inner)]))
+        for module in self._entries:
+            vars(module)["_call_impl"] = functools.partial(_first_call, self, module)
+        vars(inner)[deferred.KEY] = self
+
+    def __call__(self, entry: nn.Module | None = None) -> None:
+        """Measure the ranges that no checkpoint has restored. `entry` is about to be run."""
+        if self._running:
+            return
+        model = self._loaded()
+        unset = self._unset(model)
+        static = [site for site in unset if not site.is_weight]
+        if static and entry not in (None, self._model):
+            raise InputError(
+                "The model was quantized before it was loaded, and is being called from inside."
+                " Call qexport.recalibrate(model) once it is loaded."
+            )
+        if unset:
+            missing = {site.quantizer for site in unset}
+            kept = [_range(site.quantizer) for site in self._sites if site.quantizer not in missing]
+            values = [each.clone() for each in kept]
+            # With an entry, FSDP1's root is in its forward pass already.
+            self._run(model, static, None, entry or model)
+            for each, value in zip(kept, values, strict=True):
+                each.copy_(value)
+        self._finish()
+
+    def recalibrate(self, loop: ForwardLoop | None) -> None:
+        """Measure every weight, and the activations if `loop` is given or they have no range."""
+        model = self._loaded()
+        self._run(model, [site for site in self._unset(model) if not site.is_weight], loop, model)
+        self._finish()
+
+    def _loaded(self) -> nn.Module:
+        model = with_wrapper(self._model)
+        if is_on_meta(model):
+            raise InputError("The model is still on the meta device. Load its weights first.")
+        return model
+
+    def _unset(self, model: nn.Module) -> list[Site]:
+        device = units.compute_device(model)
+        for site in self._sites:
+            _materialize(site.quantizer, device)
+        flags = [_range(site.quantizer).isnan().any().to(device) for site in self._sites]
+        found = torch.stack(flags).tolist() if flags else []
+        return [site for site, unset in zip(self._sites, found, strict=True) if unset]
+
+    def _run(
+        self, model: nn.Module, static: list[Site], loop: ForwardLoop | None, entry: nn.Module
+    ) -> None:
+        loop = loop or (self._loop if static else None)
+        if static and loop is None:
+            raise InputError(
+                f"No checkpoint has restored the ranges of {listed([it.name for it in static])},"
+                " and measuring them takes data. Call qexport.recalibrate(model, calibration=...)."
+            )
+        # Without a range, one that the data does not reach gets that of its peers.
+        blanks = {site.quantizer: site.quantizer._buffers.pop(RANGE) for site in static}
+        self._running = True
+        try:
+            self._measure(model, None if loop is None else lambda _: loop(entry))
+        except BaseException:
+            for quantizer, blank in blanks.items():
+                quantizers.set_attribute(quantizer, RANGE, blank)
+            raise
+        finally:
+            self._running = False
+
+    def _finish(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        for site in self._sites:
+            del vars(site.quantizer)["_apply"]
+        for module in self._entries:
+            del vars(module)["_call_impl"]
+            vars(module).pop(deferred.KEY, None)
+
+
+def _first_call(calibrate: Deferred, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    torch.compiler.disable(_outside_inference)(calibrate, module)
+    return type(module)._call_impl(module, *args, **kwargs)
+
+
+def _outside_inference(calibrate: Deferred, module: nn.Module) -> None:
+    with torch.inference_mode(False), torch.no_grad():
+        calibrate(module)
+
+
+def _range(quantizer: Quantizer) -> Any:
+    return quantizers.attribute(quantizer, RANGE) if quantizers.calibrates(quantizer) else None
+
+
+def _materialize(quantizer: Quantizer, device: torch.device) -> None:
+    if (stored := _range(quantizer)).is_meta:
+        quantizers.set_attribute(
+            quantizer, RANGE, torch.full_like(stored, torch.nan, device=device)
+        )
+
+
+def _apply(quantizer: Quantizer, function: Any, recurse: bool = True) -> Quantizer:
+    """`Module._apply`, through which both `to` and `to_empty` go."""
+    _materialize(quantizer, torch.device("cpu"))
+    unset = bool(_range(quantizer).isnan().any())
+    type(quantizer)._apply(quantizer, function, recurse)
+    if unset:
+        _range(quantizer).fill_(torch.nan)
+    return quantizer
+
+
+def _before_load(quantizer: Quantizer, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A checkpoint of the unquantized model is complete, and loads with `strict=True`."""
+    _materialize(quantizer, torch.device("cpu"))
+    state.setdefault(prefix + RANGE, _range(quantizer))
+    state.pop(prefix + GLOBAL_RANGE, None)  # ModelOpt's integer formats save one and never read it
