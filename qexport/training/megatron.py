@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from qexport.compat.megatron import context_parallel_share
 from qexport.errors import InputError, UnsupportedError
 from qexport.sources import quantizers
 from qexport.sources.megatron import health
@@ -82,7 +83,6 @@ def on_any_stage(model: nn.Module, holds: object) -> bool:
 def caller(model: nn.Module) -> Callable[[Tensor], None]:
     """Runs token ids through every stage. All ranks of one replica must be given the same ids."""
     from megatron.core.pipeline_parallel import get_forward_backward_func
-    from megatron.core.utils import get_batch_on_this_cp_rank
 
     chunks = [bare(chunk) for chunk in wrapped_chunks(model)]
     config, groups = chunks[0].config, chunks[0].pg_collection
@@ -103,7 +103,7 @@ def caller(model: nn.Module) -> Callable[[Tensor], None]:
         batch = {"ids": ids.to(positions.device)[:, positions[0] % ids.shape[1]], "at": positions}
         mask = None
         if context > 1:
-            batch = get_batch_on_this_cp_rank(batch)
+            batch = context_parallel_share(batch, groups.cp)
         else:
             mask = (positions[0][None] > positions[0][:, None])[None, None]
 

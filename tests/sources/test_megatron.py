@@ -8,6 +8,7 @@ import torch.distributed as dist
 import transformers
 
 import qexport
+from qexport.compat.megatron import context_parallel_share
 from tests.support import megatron_te as te
 from tests.support.megatron import checkpoint, mtp_tensor, run, shard, to_megatron, train_step
 from tests.support.models import smollm, tiny, tokens
@@ -575,3 +576,34 @@ def test_mbridge_agrees_on_the_names(family):
         assert set(ours) >= {name for name, _ in chunk.named_parameters()}
 
     run_ranks(1, work)
+
+
+def test_settings_that_change_what_the_weights_mean_are_refused_by_name():
+    model = tiny("qwen3_moe", num_hidden_layers=1)
+    settings = {
+        "moe_mlp_glu_interleave_size": 32,
+        "moe_shared_expert_glu_interleave_size": 32,
+        "moe_single_grouped_weight": True,
+        "fp4_param": True,
+        "mla_down_proj_fusion": True,
+        "gtp_weight_remat_size": 2,
+    }
+
+    def work():
+        (chunk,) = to_megatron(model)
+        for name, value in settings.items():
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(chunk.config, name, value, raising=False)
+                with pytest.raises(qexport.UnsupportedError, match=f"{name}={value}"):
+                    qexport.export_for_rollout(chunk, hf_config=model.config)
+
+    run_ranks(1, work)
+
+
+def test_context_parallel_ranks_calibrate_on_a_chunk_from_each_end():
+    def work():
+        (chunk,) = to_megatron(tiny(num_hidden_layers=1), cp=2)
+        share = context_parallel_share({"ids": torch.arange(8)[None]}, chunk.pg_collection.cp)
+        return share["ids"].tolist()
+
+    assert run_ranks(2, work) == [[[0, 1, 6, 7]], [[2, 3, 4, 5]]]

@@ -217,9 +217,9 @@ def shard(chunk, name, tensors, hf):
         return tensors["model.norm.weight"]
     if name.startswith("mtp"):
         layer, key = hf.num_hidden_layers - 1, name.split(".", 3)[3]
-        if not key.startswith("transformer_layer"):
+        if not key.startswith(("transformer_layer.", "mtp_model_layer.")):
             return mine(mtp_tensor(key, hf)) if "eh_proj" in key else mtp_tensor(key, hf)
-        key = key.removeprefix("transformer_layer.")
+        key = key.partition(".")[2]
     else:
         _, _, index, key = name.split(".", 3)
         layer = chunk.decoder.layers[int(index)].layer_number - 1

@@ -5,7 +5,8 @@ give the real ones, and no forward pass. Their weights and quantizers come from 
 """
 
 import torch
-from modelopt.torch.quantization.nn import GroupedQuantizer, TensorQuantizer
+from modelopt.torch.quantization import nn as quantized
+from modelopt.torch.quantization.nn import TensorQuantizer
 from torch import nn
 
 
@@ -111,6 +112,8 @@ def _grouped(experts):
         for index, linear in enumerate(linears):
             grouped.register_parameter(f"weight{index}", linear.weight)
         grouped.input_quantizer = linears[0].input_quantizer
-        grouped.weight_quantizer = GroupedQuantizer(*(it.weight_quantizer for it in linears))
+        grouped.weight_quantizer = quantized.GroupedQuantizer(
+            *(it.weight_quantizer for it in linears)
+        )
         mlp.add_module(name, grouped)
     return mlp

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from qexport.compat.megatron import MTP_LAYER
+from qexport.compat.releases import warn_if_untested
 from qexport.errors import InputError
 from qexport.sources import quantizers, wrappers
 from qexport.sources.megatron import names
@@ -39,6 +41,7 @@ def bare(chunk: Any) -> Any:
     """The `GPTModel` inside Megatron's DDP, `Float16Module` and torch's own wrappers."""
     from megatron.core.models.gpt import GPTModel
 
+    warn_if_untested("megatron.core")
     inner = chunk
     while isinstance(inner, nn.Module):
         inner = wrappers.unwrap(inner)
@@ -94,7 +97,7 @@ def places(chunk: Any) -> Iterator[Place]:
         target = None
         if block == "mtp":
             layer, target = layer + chunk.config.num_layers, names.MTP.get(rest)
-            rest = rest.removeprefix("transformer_layer.")
+            rest = re.sub(f"^{MTP_LAYER}", "", rest)
         if expert := _EXPERT.fullmatch(rest):
             numbers = modules[f"{path.removesuffix(rest)}mlp"].local_expert_indices
             held = tuple(numbers) if expert[1] is None else (numbers[int(expert[1])],)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from qexport.compat.megatron import unsupported_settings
 from qexport.errors import InputError, UnsupportedError
 from qexport.sources.base import Request, Source
 from qexport.sources.megatron import names
@@ -19,12 +20,6 @@ _SETTINGS = {
     "num_layers": "num_hidden_layers",
     "hidden_size": "hidden_size",
     "num_attention_heads": "num_attention_heads",
-}
-_UNSUPPORTED = {
-    "layernorm_zero_centered_gamma": "its norms store their weight minus one",
-    "attention_output_gate": "its attention has an output gate",
-    "rotary_interleaved": "its rotary embedding pairs other dimensions than Transformers does",
-    "fp8_param": "Transformer Engine keeps its weights in FP8",
 }
 
 
@@ -78,12 +73,13 @@ def require_match(megatron: Any, config: Any) -> None:
                 f"hf_config has {other}={getattr(config, other)}, and the Megatron model has"
                 f" {own}={getattr(megatron, own)}. Pass the config of this model."
             )
-    causes = [cause for flag, cause in _UNSUPPORTED.items() if getattr(megatron, flag, False)]
+    causes = unsupported_settings(megatron)
     if not megatron.gated_linear_unit:
         causes.append("its MLP has no gate")
     if causes:
         raise UnsupportedError(
             f"A {config.model_type} checkpoint cannot hold this Megatron model: {causes[0]}."
+            " Build the model without that, and load its weights again."
         )
 
 
