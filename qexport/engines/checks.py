@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from qexport.errors import UnsupportedError
-from qexport.formats import Scheme
 from qexport.plan import Plan
 
 RESTART = "Restart it from what this export's `save` writes."
@@ -117,18 +116,11 @@ def _sglang_modelopt(plan: Plan) -> str | None:
     return None
 
 
-def _lmdeploy_compressed_tensors(plan: Plan) -> str | None:
-    for name, scheme in plan.schemes.items():
-        if scheme is None or ".experts." not in name or not _int4_in_32(scheme):
-            return (
-                f"it takes only experts in int4 groups of 32, and {name} is {scheme}."
-                ' Use layout="fp8" or "folded"'
-            )
-    return None
-
-
-def _int4_in_32(scheme: Scheme) -> bool:
-    return (scheme.format, scheme.block) == ("int4", (1, 32))
+def _lmdeploy_compressed_tensors(plan: Plan) -> str:
+    return (
+        "it packs only experts, whose loader takes neither an export's `weight_shape` and `ignore`"
+        ' nor a second update. Use layout="folded", or layout="fp8" with an FP8 recipe'
+    )
 
 
 def _swift_packed(plan: Plan) -> str:

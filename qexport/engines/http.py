@@ -1,12 +1,12 @@
 """Requests to an engine's server, within a deadline and without leaking its key."""
 
 import copy
-import ipaddress
 import re
 from typing import Any
 
 import httpx
 
+from qexport.engines import hosts
 from qexport.errors import InputError, TransferError
 from qexport.transfer.clock import Clock
 from qexport.transfer.transports.broadcast import local_address
@@ -40,8 +40,9 @@ class Server:
             base_url=self.name,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             auth=(parsed.username, parsed.password) if parsed.userinfo else None,
-            limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE),
-            trust_env=not _is_loopback(self.host),  # a proxy's loopback is not ours
+            transport=httpx.HTTPTransport(
+                limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE), proxy=hosts.proxy_for(bare)
+            ),
         )
 
     def within(self, seconds: float) -> "Server":
@@ -71,8 +72,7 @@ class Server:
         return local_address(self.host)
 
     def is_on_this_host(self) -> bool:
-        own = self.own_address()
-        return _is_loopback(own) or own == self.host
+        return hosts.is_this_host(self.host)
 
     def close(self) -> None:
         self._client.close()
@@ -119,14 +119,6 @@ def _parse(url: object) -> httpx.URL:
     if not 0 < (parsed.port or 80) < 1 << 16:
         raise problem
     return parsed
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified
 
 
 def _message(content: Any) -> str:

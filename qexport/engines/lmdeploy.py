@@ -4,6 +4,7 @@ LMDeploy has no pause. It is put to sleep, which also drops its cache, and woken
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import time
@@ -23,6 +24,7 @@ from qexport.transfer.bucket import Bucket
 from qexport.transfer.clock import Clock
 from qexport.transfer.outbox import Outbox, Parcel
 from qexport.transfer.replica import Engine, Settings, Status
+from qexport.transfer.transports import cuda_ipc
 from qexport.transfer.transports.broadcast import Host
 
 TRANSPORTS = ("cuda-ipc", "broadcast")
@@ -53,6 +55,7 @@ class LMDeploy(Engine):
                 f"Its {self._state.get('backend')} backend takes weights only once. Start it with"
                 " --backend pytorch."
             )
+        self._check_executor()
         # LMDeploy keeps no version, so this connection does.
         return Status(self._version, bool(self._state.get("is_sleeping")))
 
@@ -95,6 +98,7 @@ class LMDeploy(Engine):
         for part in parcel.once("by dtype", lambda: _by_dtype(bucket, self.device)):
             data = part.data.view(dtype_named(part.entries[0]["dtype"]))
             if self._group is None:
+                data = cuda_ipc.shareable(data)
                 payloads = [_payload(part, data) for _ in range(self._ranks)]
                 self._post_tensors(payloads, finished=False)
             else:
@@ -122,6 +126,19 @@ class LMDeploy(Engine):
         with contextlib.closing(self._server):
             self._leave()
 
+    def _check_executor(self) -> None:
+        """Only Ray's takes weights. Asked to end a group that never was, the others crash."""
+        try:
+            self._server.post("/destroy_weights_update_group", {"group_name": "qexport-none"})
+        except RefusedError as error:
+            if error.status == 500:
+                raise UnsupportedError(
+                    "Its executor has no weight updates. Start it with"
+                    " --distributed-executor-backend ray."
+                ) from None
+            if error.status != 400:
+                raise
+
     def _choose_transport(self) -> str:
         if self.device.type != DEVICE_TYPE:
             raise UnsupportedError(
@@ -135,7 +152,9 @@ class LMDeploy(Engine):
         return "cuda-ipc" if f"GPU-{own}" in self._state["device_uuids"] else "broadcast"
 
     def _broadcast(self, group: Host, part: Bucket) -> None:
-        group.send(self.clock, lambda: self._post_manifest(group, part, finished=False), part.data)
+        request = functools.partial(self._post_manifest, group, part, finished=False)
+        with plain.nccl_advice(self.device, untried=self._version is None):
+            group.send(self.clock, request, part.data)
 
     def _post_tensors(self, payloads: str | list[str], finished: bool) -> None:
         body = {"load_format": "flattened_bucket", "finished": finished}
@@ -157,9 +176,10 @@ class LMDeploy(Engine):
         address = self.settings.address or self._server.own_address()
         seconds = self.clock.left("the invitation")
         self._group = Host(address, self.settings.port, self._ranks, self.device, seconds)
-        self._group.gather(
-            self.clock, lambda body: self._server.post("/init_weights_update_group", body)
-        )
+        with plain.nccl_advice(self.device):
+            self._group.gather(
+                self.clock, lambda body: self._server.post("/init_weights_update_group", body)
+            )
 
     def _leave(self) -> None:
         group, self._group = self._group, None
@@ -193,4 +213,6 @@ def _payload(part: Bucket, data: Tensor) -> str:
         )
         for entry in part.entries
     ]
-    return plain.pickled({"flattened_tensor": reductions.reduce_tensor(data), "metadata": metadata})
+    rebuild, arguments = reductions.reduce_tensor(data)
+    handle = (rebuild, cuda_ipc.for_older_torch(arguments))
+    return plain.pickled({"flattened_tensor": handle, "metadata": metadata})

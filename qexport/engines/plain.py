@@ -1,15 +1,17 @@
 """What the clients of unmodified engines share. Such an engine takes checkpoint tensors only."""
 
 import base64
+import contextlib
+import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qexport.dtypes import dtype_named
-from qexport.errors import UnsupportedError
+from qexport.errors import TransferError, UnsupportedError
 from qexport.plan import Plan
 from qexport.transfer.bucket import Bucket
 from qexport.transfer.replica import Settings, Status
@@ -70,6 +72,23 @@ def check_transport(settings: Settings, engine: str, offered: tuple[str, ...]) -
         raise UnsupportedError(
             f"{engine} has no transport {settings.transport!r}. It has: {', '.join(offered)}."
         )
+
+
+@contextlib.contextmanager
+def nccl_advice(device: torch.device, untried: bool = True) -> Iterator[None]:
+    """Around a group's first use. These servers tell neither their NCCL nor its settings."""
+    try:
+        yield
+    except (TransferError, RuntimeError) as error:
+        if device.type != "cuda" or not untried:
+            raise
+        version = ".".join(map(str, torch.cuda.nccl.version()))
+        raise TransferError(
+            f"{str(error).rstrip('.')}. Both sides need the same NCCL and the same"
+            f" NCCL_CUMEM_ENABLE. The trainer has {version} and"
+            f" {os.environ.get('NCCL_CUMEM_ENABLE', 'no such setting')}; start the server with"
+            " NCCL_DEBUG=INFO to see its own."
+        ) from error
 
 
 class Call:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.multiprocessing import reductions
 
 from qexport.dtypes import dtype_named
-from qexport.engines import checks, plain
+from qexport.engines import checks, plain, sglang_processes
 from qexport.engines.http import RefusedError, Server
 from qexport.errors import TransferError, UnsupportedError
 from qexport.plan import Plan
@@ -26,10 +26,11 @@ from qexport.transfer.replica import Engine, Settings, Status
 from qexport.transfer.staging import StagingFolder
 from qexport.transfer.transports.base import Pool, Slot
 from qexport.transfer.transports.broadcast import Host
-from qexport.transfer.transports.cuda_ipc import CudaIpc
+from qexport.transfer.transports.cuda_ipc import CudaIpc, for_older_torch
 from qexport.transfer.transports.files import SHARED_MEMORY, shared_memory_free
 
 TRANSPORTS = ("cuda-ipc", "shared-memory", "broadcast", "directory", "http")
+_CUMEM = "NCCL_CUMEM_ENABLE"
 
 
 class TorchSharedMemory(Pool):
@@ -68,7 +69,7 @@ class SGLang(Engine):
         self._checkpoints: _Checkpoints | None = None
         self._model: dict[str, Any] = {}
         self._label = ""
-        self._marked = False
+        self._marked = self._has_broadcast = False
 
     def status(self) -> Status:
         self._model = self._server.get("/model_info")
@@ -91,6 +92,8 @@ class SGLang(Engine):
         elif self.transport == "shared-memory":
             self.medium = self.outbox.medium(TorchSharedMemory)
         elif self.transport == "broadcast":
+            if on_gpu:
+                self._check_cumem(info)
             self._join(str(info.get("startup_time")))
         elif self.transport == "directory" and self._checkpoints is None:
             assert self.outbox.directory is not None
@@ -138,7 +141,9 @@ class SGLang(Engine):
             packed = parcel.once("without gaps", lambda: plain.without_gaps(bucket))
             body = {**plain.manifest(packed), "group_name": self._group.name, **common}
             route = "/update_weights_from_distributed"
-            self._group.send(self.clock, lambda: self._server.post(route, body), packed.data)
+            with plain.nccl_advice(self.device, untried=not self._has_broadcast):
+                self._group.send(self.clock, lambda: self._server.post(route, body), packed.data)
+            self._has_broadcast = True
         else:
             payloads = [self._payload(parcel, bucket) for _ in range(self._ranks)]
             body = {"serialized_named_tensors": payloads, **common}
@@ -208,7 +213,7 @@ class SGLang(Engine):
             )
         # A handle that SGLang cannot open ends its scheduler, so none is sent on a guess.
         local = info.get("nnodes", 1) == 1 and self._server.is_on_this_host()
-        schedulers = _schedulers() if local else []
+        schedulers = sglang_processes.find() if local else []
         near = bool(schedulers)
         room = shared_memory_free() >= min(plan.total_bytes, 2 * DEFAULT_BUCKET_SIZE)
         on_gpu = info.get("device") == "cuda"
@@ -224,9 +229,27 @@ class SGLang(Engine):
                 raise UnsupportedError(f"{asked} does not reach this SGLang. Use one of: {able}.")
             return asked
         # A handle is opened on the GPU that it names, which every rank must be able to see.
-        works["cuda-ipc"] &= all(map(_sees_our_gpus, schedulers))
+        works["cuda-ipc"] &= all(map(sglang_processes.sees_our_gpus, schedulers))
         works["shared-memory"] &= room or self.transport == "shared-memory"
         return next(name for name, holds in works.items() if holds)
+
+    def _check_cumem(self, info: dict[str, Any]) -> None:
+        """Ranks on one host map each other's buffers, so NCCL must allocate them in one way."""
+        if not self._server.is_on_this_host():
+            return
+        ours = os.environ.get(_CUMEM)
+        if info.get("enable_symm_mem"):
+            theirs = {"1"}
+        else:
+            launchers = filter(None, map(sglang_processes.environment, sglang_processes.find()))
+            # Where its environment cannot be read, a setting of the trainer's is taken on trust.
+            theirs = {each.get(_CUMEM, "0") for each in launchers} or {ours or "0"}
+        if (ours or "1") not in theirs:  # left to itself, NCCL uses cuMem and SGLang does not
+            raise UnsupportedError(
+                f"SGLang runs NCCL with {_CUMEM}={min(theirs)} and the trainer does not, so a"
+                f" broadcast would fail. Start the trainer with {_CUMEM}={min(theirs)}, or give"
+                " both the same setting."
+            )
 
     def _payload(self, parcel: Parcel, bucket: Bucket) -> str:
         """One rank's pickle. Each counts as one reader of the memory that it names."""
@@ -259,6 +282,7 @@ class SGLang(Engine):
         seconds = self.clock.left("the invitation")
         self._group = Host(address, self.settings.port, self._ranks, self.device, seconds)
         self._started: str = started
+        self._has_broadcast = False
         self._group.gather(
             self.clock, lambda body: self._server.post("/init_weights_update_group", body)
         )
@@ -344,6 +368,7 @@ def _handle(memory: Tensor) -> plain.Call:
         # SGLang numbers GPUs in its own way, and its `rebuild_cuda_tensor` takes a UUID.
         reduce = getattr(reductions, "_reduce_tensor_original", reductions.reduce_tensor)
         rebuild, arguments = reduce(memory)
+        arguments = for_older_torch(arguments)
         uuid = str(torch.cuda.get_device_properties(memory.device).uuid)
         return plain.Call(rebuild, *arguments[:6], uuid, *arguments[7:])
     storage = memory.untyped_storage()
@@ -352,25 +377,3 @@ def _handle(memory: Tensor) -> plain.Call:
     mapped = plain.Call(reductions.rebuild_storage_filename, torch.UntypedStorage, *name)
     typed = plain.Call(reductions.rebuild_typed_storage, mapped, torch.uint8)
     return plain.Call(reductions.rebuild_tensor, Tensor, typed, (0, memory.shape, (1,), False))
-
-
-def _schedulers() -> list[Path]:
-    """The `/proc` folders of SGLang's processes that have this one's user and mounts."""
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if (process / "comm").read_text().startswith("sglang::"):
-                mounts = os.readlink(process / "ns/mnt") == os.readlink("/proc/self/ns/mnt")
-                found += [process] * (mounts and process.stat().st_uid == os.getuid())
-    return found
-
-
-def _sees_our_gpus(scheduler: Path) -> bool:
-    """A scheduler overwrites its environment with its title, so its launcher's is read."""
-    try:
-        parent = (scheduler / "stat").read_text().rpartition(")")[2].split()[1]
-        lines = os.fsdecode(Path("/proc", parent, "environ").read_bytes()).split("\0")
-    except OSError:
-        return False
-    settings, name = dict(line.partition("=")[::2] for line in lines), "CUDA_VISIBLE_DEVICES"
-    return "PATH" in settings and settings.get(name) in (None, os.environ.get(name))

@@ -6,6 +6,7 @@ trainer is the last rank.
 
 import contextlib
 import pickletools
+import re
 import socket
 from datetime import timedelta
 from typing import TypeVar
@@ -24,6 +25,8 @@ from qexport.transfer.transports import nccl
 
 T = TypeVar("T")
 DEFAULT_PORT = 51216
+# As in `weight_scale_inv`, `w13_weight_scale`, `weight_global_scale` and `w2_qweight`.
+_OF_PACKED_LAYERS = re.compile(r"(weight_\w*scale\w*|weight_packed|qweight)$")
 
 
 class Swift(Engine):
@@ -49,7 +52,8 @@ class Swift(Engine):
         self._plan = plan
         if self._communicator is None:
             try:
-                self._join()
+                with plain.nccl_advice(self.device):
+                    self._join()
             except BaseException:
                 self._leave()
                 raise
@@ -155,8 +159,11 @@ def _metadata(bucket: Bucket) -> list[dict[str, object]]:
 
 def _check_parameters(plan: Plan, names: list[str]) -> None:
     """The server tells only its parameters' names, and keeps a failed load to itself."""
-    if scale := next((name for name in names if name.endswith("weight_scale")), None):
-        raise checks.mismatch(scale, "present", "absent")
+    if packed := next(filter(_OF_PACKED_LAYERS.search, names), None):
+        raise UnsupportedError(
+            f"The server is quantized: it has {packed}, and a folded update would corrupt that"
+            f" layer. {checks.RESTART} Leave --vllm_quantization out."
+        )
 
     def depth(names: list[str]) -> int:
         numbers = (name.partition("layers.")[2].partition(".")[0] for name in names)

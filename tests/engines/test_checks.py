@@ -5,10 +5,11 @@ import torch
 
 import qexport
 from qexport import UnsupportedError
-from qexport.engines import checks, plain
+from qexport.engines import checks, plain, swift
 from qexport.plan import TensorSpec
 from qexport.transfer.bucket import Frame
-from tests.support.exports import quantized
+from tests.support.exports import by_modelopt, quantized, rule
+from tests.support.models import tiny
 
 
 def plan(recipe, layout="folded", family="llama", **options):
@@ -33,6 +34,34 @@ def test_layouts_by_engine(engine, recipe, layout, cause):
     else:
         with pytest.raises(UnsupportedError, match=cause):
             checks.check_layout(plan(recipe, layout), engine)
+
+
+def test_lmdeploy_takes_int4_experts_folded_only():
+    int4 = rule("*experts*weight_quantizer*", num_bits=4, block_sizes={-1: 32})
+    model = by_modelopt(tiny("qwen3_moe"), [int4])
+    checks.check_layout(qexport.export_for_rollout(model).plan, "LMDeploy")
+    packed = qexport.export_for_rollout(model, layout="compressed-tensors").plan
+    assert all(".experts." in name for name in packed.schemes)
+    with pytest.raises(UnsupportedError, match='Use layout="folded"'):
+        checks.check_layout(packed, "LMDeploy")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "down_proj.weight_scale",
+        "down_proj.weight_scale_inv",
+        "down_proj.weight_packed",
+        "down_proj.qweight",
+        "experts.w13_weight_scale_inv",
+        "experts.w2_qweight",
+    ],
+)
+def test_ms_swift_refuses_a_quantized_server(name):
+    names = [f"model.layers.1.{it}" for it in ("mlp.down_proj.weight", "layer_scale")]
+    swift._check_parameters(plan("int4_w4a16"), names)
+    with pytest.raises(UnsupportedError, match=f"quantized: it has model.layers.0.mlp.{name}"):
+        swift._check_parameters(plan("int4_w4a16"), [*names, f"model.layers.0.mlp.{name}"])
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "mxfp8"])

@@ -61,3 +61,11 @@ def test_an_engine_started_empty_gets_its_first_weights(tmp_path):
             "events": ["sleep 2", "wake weights", "finish", "wake kv_cache"],
         }
         assert not server.get("/is_sleeping")["is_sleeping"]
+
+
+def test_the_default_executor_is_refused_before_it_sleeps(tmp_path):
+    with serve(tmp_path, "uni") as server:
+        with pytest.raises(UnsupportedError, match="--distributed-executor-backend ray"):
+            qexport.connect("lmdeploy", server.url, device="cpu")
+        assert "NotImplementedError" in server.log()
+        assert server.get("/record")["events"] == []

@@ -1,4 +1,4 @@
-"""Usage: lmdeploy_classes LIBRARY MODEL [empty] --host= --port=
+"""Usage: lmdeploy_classes LIBRARY MODEL [empty] [uni] --host= --port=
 
 LMDeploy's own routes, request classes, sleep states and weight-update methods, around a model
 that only records what it is given. `GET /record` tells.
@@ -18,6 +18,7 @@ from without_cuda import describe
 library, folder, *flags = sys.argv[1:]
 sys.path.append(library)
 
+from lmdeploy.pytorch.engine.executor.uni_executor import UniExecutor  # noqa: E402
 from lmdeploy.pytorch.engine.model_agent import agent  # noqa: E402
 from lmdeploy.serve.core.async_engine import AsyncEngine  # noqa: E402
 from lmdeploy.serve.openai.endpoints import management  # noqa: E402
@@ -55,7 +56,8 @@ class Engine:
 
     def __getattr__(self, name):
         async def call(*arguments):
-            return getattr(worker, name)(*arguments)
+            executor = UniExecutor.__new__(UniExecutor) if "uni" in flags else worker
+            return getattr(executor, name)(*arguments)
 
         return call
 
