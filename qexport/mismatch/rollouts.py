@@ -1,7 +1,7 @@
 """Sampled sequences, with the log-probs that their engine gave them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qexport.errors import InputError
+from qexport.mismatch.distribution import Sampling
+
+_UNALTERED = Sampling()
 
 
 class Completion(NamedTuple):
@@ -24,14 +27,21 @@ class Rollouts:
         tokens: int64 [rows, length]. The prompt, then the completion.
         mask: bool [rows, width]. Which of the last `width` tokens the engine sampled.
         logprobs: fp32 [rows, width]. The engine's, and 0 outside the mask.
+        scoring: The sampling settings that the engine's log-probs reflect, as `score` will.
     """
 
     tokens: Tensor
     mask: Tensor
     logprobs: Tensor
+    scoring: Sampling = _UNALTERED
 
     @classmethod
-    def of(cls, prompts: Sequence[list[int]], completions: Sequence[Completion]) -> Self:
+    def of(
+        cls,
+        prompts: Sequence[list[int]],
+        completions: Sequence[Completion],
+        scoring: Sampling = _UNALTERED,
+    ) -> Self:
         pairs = list(zip(prompts, completions, strict=True))
         first = min(map(len, prompts))
         length = max(len(prompt) + len(completion.tokens) for prompt, completion in pairs)
@@ -43,7 +53,7 @@ class Rollouts:
             tokens[row, :end] = tokens.new_tensor(prompt + completion.tokens)
             logprobs[row, start - first : end - first] = logprobs.new_tensor(completion.logprobs)
             mask[row, start - first : end - first] = True
-        return cls(tokens, mask, logprobs)
+        return cls(tokens, mask, logprobs, scoring)
 
     @property
     def inputs(self) -> Tensor:
@@ -71,10 +81,11 @@ class Rollouts:
         return len(self.tokens)
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
-        return type(self)(self.tokens[rows], self.mask[rows], self.logprobs[rows])
+        return type(self)(self.tokens[rows], self.mask[rows], self.logprobs[rows], self.scoring)
 
     def to(self, device: torch.device | str) -> Self:
-        return type(self)(self.tokens.to(device), self.mask.to(device), self.logprobs.to(device))
+        tokens, mask, logprobs = (it.to(device) for it in (self.tokens, self.mask, self.logprobs))
+        return replace(self, tokens=tokens, mask=mask, logprobs=logprobs)
 
     def score(self, logits: Tensor) -> Tensor:
         """The trainer's log-probs, shaped like `logprobs`, from its logits for `inputs`.
@@ -88,8 +99,15 @@ class Rollouts:
                 f"The logits are {list(logits.shape)}, and must be [{rows}, {self.width} to"
                 f" {length - 1}, vocabulary]. Run the model on `inputs`, not on `tokens`."
             )
-        flat = logits[:, -self.width :].flatten(0, 1).float()
-        losses = F.cross_entropy(flat, self.tokens[:, -self.width :].flatten(), reduction="none")
+        if self.scoring.only_scales:
+            flat = logits[:, -self.width :].flatten(0, 1).float()
+            if self.scoring.temperature != 1:
+                flat = flat / self.scoring.temperature
+            losses = F.cross_entropy(
+                flat, self.tokens[:, -self.width :].flatten(), reduction="none"
+            )
+        else:
+            losses = torch.stack([self._loss_at(it, logits) for it in range(-self.width, 0)], 1)
         return torch.where(self.mask, -losses.view_as(self.mask), 0.0)
 
     def kl(self, logprobs: Tensor) -> Tensor:
@@ -99,3 +117,9 @@ class Rollouts:
         """
         gap = torch.where(self.mask, logprobs.detach() - self.logprobs, 0.0).double()
         return (gap.expm1() - gap).sum() / self.mask.sum()
+
+    def _loss_at(self, position: int, logits: Tensor) -> Tensor:
+        """A position at a time, since `top_p` sorts the whole vocabulary."""
+        token = self.tokens[:, position]
+        left = self.scoring.apply(logits[:, position], self.tokens[:, :position], token[:, None])
+        return F.cross_entropy(left, token, reduction="none")

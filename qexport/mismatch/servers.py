@@ -1,5 +1,6 @@
 """Sampling from the servers behind a connection, each by its own route."""
 
+import dataclasses
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -10,13 +11,12 @@ from qexport.engines.vllm.builtin import BuiltinNccl
 from qexport.engines.vllm.client import Plugin
 from qexport.engines.vllm.control import ServerControl
 from qexport.errors import TransferError, UnsupportedError
+from qexport.mismatch.distribution import Sampling
 from qexport.mismatch.rollouts import Completion
 from qexport.transfer.connection import Connection
 from qexport.transfer.replica import Engine
 
 _REQUESTS_AT_ONCE = 256
-# Spelled out, since a server otherwise takes them from the model's generation config.
-_UNALTERED = {"temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
 class Request(NamedTuple):
@@ -24,20 +24,33 @@ class Request(NamedTuple):
     samples: int
     seed: int
     timeout: float
+    sampling: Sampling
+    stop_token_ids: list[int]
 
 
-Ask = Callable[[Server, list[int], Request], list[Completion]]
+class Route(NamedTuple):
+    """`scoring` is what the server's log-probs reflect of the settings that it samples with."""
+
+    server: Server
+    ask: Callable[[Server, list[int], Request], list[Completion]]
+    sampling: Sampling
+    scoring: Sampling
 
 
 def complete(
     connection: Connection, prompts: list[list[int]], request: Request
-) -> list[Completion]:
-    routes = [_route(engine, request.timeout) for engine in connection.engines]
+) -> tuple[list[Completion], Sampling]:
+    """Each prompt's completions, and the settings that their log-probs reflect."""
+    routes = [_route(engine, request) for engine in connection.engines]
+    if len({route.scoring for route in routes}) > 1:
+        raise UnsupportedError(
+            "The replicas' log-probs mean different things. Give them one --logprobs-mode."
+        )
 
     def one(index: int) -> list[Completion]:
-        server, ask = routes[index % len(routes)]
+        server, ask, sampling, _ = routes[index % len(routes)]
         # vLLM counts its samples' seeds up from the request's.
-        own = request._replace(seed=request.seed + index * request.samples)
+        own = request._replace(seed=request.seed + index * request.samples, sampling=sampling)
         try:
             found = ask(server, prompts[index], own)
         except TransferError as error:
@@ -52,23 +65,46 @@ def complete(
         return found
 
     with ThreadPoolExecutor(min(len(prompts), _REQUESTS_AT_ONCE)) as pool:
-        return [each for found in pool.map(one, range(len(prompts))) for each in found]
+        completions = [each for found in pool.map(one, range(len(prompts))) for each in found]
+    return completions, routes[0].scoring
 
 
-def _route(engine: Engine, timeout: float) -> tuple[Server, Ask]:
+def _route(engine: Engine, request: Request) -> Route:
+    sampling = request.sampling
     if isinstance(engine, SGLang):
-        return engine._server.within(timeout), _ask_sglang
+        if sampling.repetition_penalty != 1:
+            raise UnsupportedError(
+                "SGLang's repetition_penalty passes over the prompt, unlike Transformers' and"
+                " vLLM's. Leave it at 1."
+            )
+        if sampling.top_k == 1:  # it then leaves the temperature out of some batches' log-probs
+            sampling = Sampling(top_k=1)
+        server = engine._server.within(request.timeout)
+        return Route(server, _ask_sglang, sampling, Sampling(sampling.temperature))
     if isinstance(engine, Plugin | BuiltinNccl) and isinstance(engine._control, ServerControl):
-        return engine._control.server.within(timeout), _ask_vllm
+        mode = engine._control.config["model_config"]["logprobs_mode"]
+        scoring = {"raw_logprobs": Sampling(), "processed_logprobs": sampling}.get(mode)
+        if scoring is None:
+            raise UnsupportedError(
+                f"{engine.name} returns logits for log-probs. Start it with"
+                " --logprobs-mode processed_logprobs."
+            )
+        return Route(engine._control.server.within(request.timeout), _ask_vllm, sampling, scoring)
     raise UnsupportedError(
         f"qexport samples from vLLM and SGLang servers, and {engine.name} is neither."
         " Sample through the engine's own API."
     )
 
 
+def _settings(request: Request) -> dict[str, Any]:
+    """All are spelled out, since a server otherwise takes the model's generation config."""
+    others = {"top_k": request.sampling.top_k or -1, "stop_token_ids": request.stop_token_ids}
+    return dataclasses.asdict(request.sampling) | others
+
+
 def _ask_vllm(server: Server, prompt: list[int], request: Request) -> list[Completion]:
     body = {
-        **_UNALTERED,
+        **_settings(request),
         "prompt": prompt,
         "max_tokens": request.max_tokens,
         "n": request.samples,
@@ -83,7 +119,7 @@ def _ask_vllm(server: Server, prompt: list[int], request: Request) -> list[Compl
 
 def _ask_sglang(server: Server, prompt: list[int], request: Request) -> list[Completion]:
     # No seed: that takes a kernel which not every build has, and the server dies without it.
-    sampling = {**_UNALTERED, "max_new_tokens": request.max_tokens, "n": request.samples}
+    sampling = {**_settings(request), "max_new_tokens": request.max_tokens, "n": request.samples}
     body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
     reply: Any = server.post("/generate", body)
     replies = reply if isinstance(reply, list) else [reply]

@@ -21,6 +21,7 @@ from tests.support.engines.processes import run_program
 from tests.support.engines.proxy import REFUSAL, Proxy
 from tests.support.exports import PACKED_LAYOUTS, quantized
 from tests.support.models import smollm, tiny, tokens
+from tests.support.sampling import assert_samples_as_asked
 
 pytestmark = needs("sglang")
 
@@ -64,6 +65,13 @@ def test_cold_loads_follow_the_trainer(pair):
         assert (
             distance(pair.cold[name], trainer_logprobs(model)) < distance(*pair.cold.values()) / 10
         )
+
+
+def test_sampling_settings(server, pair):
+    with pair.connect() as sender:
+        assert_samples_as_asked(sender, pair.models["A"], tolerance=0.2)
+        with pytest.raises(UnsupportedError, match="repetition_penalty passes over the prompt"):
+            qexport.sample(sender, [[5]], repetition_penalty=1.1)
 
 
 @pytest.mark.parametrize("transport", ["auto", "broadcast", "directory", "http"])

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import qexport
+from qexport.mismatch.distribution import Sampling
 from qexport.mismatch.rollouts import Completion
 from tests.support.exports import served
 from tests.support.models import VOCABULARY, tiny
@@ -36,6 +37,52 @@ def test_logprobs_are_those_of_each_sequence_run_alone(model, engine):
         expected = alone[len(prompt) - 1 : -1].gather(1, torch.tensor(completion)[:, None])[:, 0]
         torch.testing.assert_close(rollouts.logprobs[row][rollouts.mask[row]], expected)
     torch.testing.assert_close(rollouts.score(model(rollouts.inputs).logits), rollouts.logprobs)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"top_k": 3}, {"top_p": 0.2}, {"min_p": 0.6}, {"top_k": 40, "top_p": 0.5}]
+)
+@torch.no_grad()
+def test_tokens_come_from_the_distribution_that_transformers_samples(model, engine, settings):
+    options = {"temperature": 0.3, **settings}
+    prompt = torch.tensor(PROMPTS[:1])
+    expected = model.generate(
+        prompt,
+        do_sample=True,
+        max_new_tokens=1,
+        output_scores=True,
+        return_dict_in_generate=True,
+        **{"top_k": 0} | options,
+    )
+    chances = expected.scores[0][0].softmax(-1)
+    rollouts = qexport.sample(engine, prompt, max_tokens=1, samples=2000, seed=0, **options)
+    shares = rollouts.tokens[:, -1].bincount(minlength=VOCABULARY) / 2000
+    assert torch.equal(shares > 0, chances > 0)
+    assert (shares - chances).abs().max() < 0.04
+    whole = (model(prompt).logits[0, -1] / 0.3).log_softmax(-1)
+    torch.testing.assert_close(rollouts.logprobs[:, 0], whole[rollouts.tokens[:, -1]])
+    torch.testing.assert_close(
+        rollouts[:4].score(model(prompt).logits.expand(4, -1, -1)), rollouts.logprobs[:4]
+    )
+
+
+def test_the_penalty_and_stop_tokens_are_those_of_generate(model, engine):
+    options = {"max_tokens": 12, "top_k": 1, "repetition_penalty": 1.5}
+    found = qexport.sample(engine, PROMPTS, **options).completions
+    for prompt, completion in zip(PROMPTS, found, strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=12, repetition_penalty=1.5)
+        assert completion == expected[0, len(prompt) :].tolist()
+    assert found != qexport.sample(engine, PROMPTS, max_tokens=12, top_k=1).completions
+    stopped = qexport.sample(engine, PROMPTS, stop_token_ids=[found[0][2]], **options)
+    assert stopped.completions[0] == found[0][:3]
+
+
+def test_scores_of_a_cut_distribution_by_arithmetic():
+    completions = [Completion([0], [0.0]), Completion([2], [0.0])]
+    rollouts = qexport.Rollouts.of([[3], [3]], completions, Sampling(temperature=0.5, top_k=2))
+    logits = torch.tensor([4.0, 3.0, 2.0, 1.0]).log().expand(2, 1, 4)
+    # The second row's token lies beyond the cut, as rounding may leave it.
+    assert rollouts.score(logits).exp().flatten().tolist() == pytest.approx([16 / 25, 4 / 29])
 
 
 def test_the_seed_alone_decides(engine):
@@ -86,6 +133,13 @@ def test_kl_by_arithmetic():
         (PROMPTS, {"samples": 0}, "samples"),
         (PROMPTS, {"max_tokens": 1.5}, "max_tokens"),
         (PROMPTS, {"seed": -1}, "seed"),
+        (PROMPTS, {"temperature": 0}, "use top_k=1"),
+        (PROMPTS, {"temperature": "0.7"}, "temperature"),
+        (PROMPTS, {"top_k": 2.5}, "top_k"),
+        (PROMPTS, {"top_p": 0}, "top_p"),
+        (PROMPTS, {"min_p": math.nan}, "min_p"),
+        (PROMPTS, {"repetition_penalty": 0}, "repetition_penalty"),
+        (PROMPTS, {"stop_token_ids": 2}, "stop_token_ids"),
         (PROMPTS, {"timeout": math.nan}, "timeout"),
     ],
 )
