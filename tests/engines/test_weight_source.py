@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
 
 import qexport
-from tests.support.engines.cases import changed, needs_classes
-from tests.support.engines.processes import run_program
+from tests.support.engines.cases import changed, needs_release
+from tests.support.engines.processes import on_test_bed, run_program
 from tests.support.engines.servers import serve_vllm
 from tests.support.exports import quantized, trained_weights
 from tests.support.models import train
@@ -70,14 +70,10 @@ def test_ranks_that_stop_at_the_last_tensor_can_go_on(tmp_path):
     run_ranks(2, work)
 
 
-def with_marks(test):
-    for mark in needs_classes():
-        test = mark(test)
-    return test
-
-
-@with_marks
+@pytest.mark.engine
+@pytest.mark.skipif(not on_test_bed("vllm"), reason="gloo stands in for NCCL on a CPU only")
 def test_vllms_trainer_engine_updates_a_server(tmp_path):
+    needs_release(0, 35)
     old = quantized("int4_w4a16")
     first, second = (
         qexport.export_for_rollout(model, layout="compressed-tensors").save(tmp_path / name)
