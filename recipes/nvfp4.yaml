@@ -17,7 +17,6 @@ quantize:
       cfg:
         num_bits: e2m1
         block_sizes: {-1: 16, type: dynamic, scale_bits: e4m3}
-        effective_bits: 4.5
     # The head, embeddings, routers, gates, convolutions and vision towers stay unquantized.
     - {quantizer_name: '*lm_head*', enable: false}
     - {quantizer_name: '*output_layer*', enable: false}

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from modelopt.torch.quantization import config, nn, utils
+from modelopt.torch.quantization import config, nn, tensor_quant, utils
 from modelopt.torch.quantization.plugins import huggingface
 from torch import Tensor
 from torch import nn as torch_nn
 
 from qexport.compat.releases import release, warn_if_untested
 
-warn_if_untested("torch", "modelopt")
+warn_if_untested("torch", "modelopt", "transformers", "peft", "megatron.core")
 RELEASE = release("modelopt")
 
 StaticBlockScaleQuantizer = (
@@ -20,6 +20,11 @@ StaticBlockScaleQuantizer = (
 
 CALIBRATES_UNREACHED_WEIGHTS = RELEASE >= (0, 45)
 """Whether calibration on data gives a range to the weights of an expert that got no token."""
+
+DROPS_SMALL_NVFP4_BLOCKS = RELEASE < (0, 48) and hasattr(
+    tensor_quant.triton_kernel, "fp4_fake_quant_block"
+)
+"""Whether this GPU gets the kernel that takes a block scale under 1e-5 as 1, and so gives zeros."""
 
 _ATTRIBUTES = config.QuantizerAttributeConfig.model_fields
 _COMMENTS = ("effective_bits",)

@@ -1,10 +1,12 @@
 """The releases that qexport has been tested with, and the warning for any other."""
 
 import functools
-import re
+import importlib.metadata
 import sys
 import warnings
 from typing import NamedTuple
+
+from packaging.version import Version
 
 Release = tuple[int, int]
 
@@ -29,8 +31,15 @@ TESTED = {
 
 def release(module: str) -> Release:
     """The major and minor version of a module that has been imported."""
-    major, minor = re.findall(r"\d+", sys.modules[module].__version__)[:2]
-    return int(major), int(minor)
+    return _parse(sys.modules[module].__version__)
+
+
+def installed(module: str) -> Release:
+    """The release of a module, without importing it. If there is none, the newest tested."""
+    try:
+        return _parse(importlib.metadata.version(TESTED[module].distribution))
+    except importlib.metadata.PackageNotFoundError:
+        return TESTED[module].newest
 
 
 def warn_if_untested(*modules: str) -> None:
@@ -40,15 +49,20 @@ def warn_if_untested(*modules: str) -> None:
             _check(module, sys.modules[module].__version__)
 
 
+def _parse(version: str) -> Release:
+    parsed = Version(str(version))
+    return parsed.major, parsed.minor
+
+
 @functools.cache
 def _check(module: str, version: str) -> None:
     name, oldest, newest = TESTED[module]
-    if oldest <= release(module) <= newest:
+    if oldest <= _parse(version) <= newest:
         return
     first, last = (".".join(map(str, each)) for each in (oldest, newest))
     remedy = (
         f"Install '{name}>={first}'."
-        if release(module) < oldest
+        if _parse(version) < oldest
         else f"Run verify() on an export before relying on it, or install '{name}=={last}.*'."
     )
     warnings.warn(

@@ -1,6 +1,8 @@
 """Transformers 5.9 to 5.27, and Transformers 4 as the reader of a saved config."""
 
+import contextlib
 import inspect
+from typing import Any
 
 import transformers
 
@@ -8,8 +10,42 @@ from qexport.compat.releases import warn_if_untested
 
 warn_if_untested("torch", "transformers")
 
+_SWITCH_EXPERTS = getattr(transformers.GenerationMixin, "_optimize_model_for_decode", None)
+
 
 def cache_name() -> str:
     """What a model's arguments and outputs call the cache of keys and values."""
     parameters = inspect.signature(transformers.LlamaForCausalLM.forward).parameters
     return "cache" if "cache" in parameters else "past_key_values"
+
+
+def keep_experts_quantized() -> None:
+    """Up to 5.26, `generate` on a GPU switches experts to a product that ModelOpt does not see.
+
+    After this call it leaves a model with quantizers on its experts as it is.
+    """
+    if _SWITCH_EXPERTS is not None:
+        transformers.GenerationMixin._optimize_model_for_decode = _switch_unless_quantized
+
+
+def _switch_unless_quantized(model: Any) -> Any:
+    assert _SWITCH_EXPERTS is not None
+    quantized = any("down_proj_input_quantizer" in each._modules for each in model.modules())
+    return contextlib.nullcontext() if quantized else _SWITCH_EXPERTS(model)
+
+
+def older_spellings(section: dict[str, Any]) -> dict[str, Any]:
+    """The keys that Transformers 4 reads in a config. Without them it takes its defaults."""
+    found, family = {}, str(section.get("model_type"))
+    if family == "qwen3_moe" and "num_local_experts" in section:
+        found["num_experts"] = section["num_local_experts"]
+    rope = section.get("rope_parameters") or {}
+    if family.startswith("gemma3") and "full_attention" in rope:
+        found["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    if "rope_theta" in rope:
+        found |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        scaling = {key: value for key, value in rope.items() if key not in found}
+        if scaling not in ({}, {"rope_type": "default"}):
+            found["rope_scaling"] = scaling
+    return found

@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
+from qexport.compat.releases import installed
 from qexport.formats.base import Format, Scales
 from qexport.formats.elements import E4M3_MAX, e4m3_from_codes, e4m3_to_codes, round_e4m3
 
-SMALLEST_RANGE = E4M3_MAX / torch.finfo(torch.float32).max
-"""A range up to this would give an infinite factor, and counts as 1."""
+SMALLEST_RANGE = (
+    E4M3_MAX / torch.finfo(torch.float32).max if installed("modelopt") >= (0, 49) else 2.0**-24
+)
+"""A range up to this counts as 1, as it does in the trainer. Only encoding depends on it."""
 
 
 class Fp8(Format):

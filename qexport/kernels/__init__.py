@@ -5,6 +5,7 @@ import warnings
 
 import torch
 
+from qexport.compat.releases import warn_if_untested
 from qexport.kernels.batch import Batch, Tally
 
 __all__ = ["Batch", "Tally", "new_batch"]
@@ -23,6 +24,7 @@ def new_batch(device: torch.device, slots: int) -> Batch:
     elif device.type == "cuda" and _HAS_TRITON:
         from qexport.kernels.cuda.batch import TritonBatch
 
+        warn_if_untested("triton")
         return TritonBatch(device, slots)
     elif device.type == "cuda":
         warnings.warn(

@@ -47,6 +47,8 @@ def _compare(device: torch.device, scheme: Scheme, dtype: torch.dtype, probe: Pr
     number = FORMATS[scheme.format]
     rows, cols = max(64, 2 * scheme.block[0]), 2 * (scheme.block[1] * 4 or 128)
     matrix = hard_matrix(rows, cols, dtype).to(device)
+    if number.has_global_scale:
+        matrix[6] *= 2.0**-16  # block scales near 5e-6, which ModelOpt up to 0.47 drops on a GPU
     (height, width), (down, across) = scheme.block_in(rows, cols), scheme.grid(rows, cols)
     amax = None
     if not scheme.dynamic:

@@ -15,6 +15,7 @@ from modelopt.torch.quantization.nn import SequentialQuantizer, TensorQuantizer
 from torch import Tensor
 
 from qexport.compat import modelopt as compat
+from qexport.errors import UnsupportedError
 from qexport.formats import WHOLE, Scheme, codec
 from qexport.kernels.selfcheck import Probe
 
@@ -254,6 +255,11 @@ def needs_backend(quantizer: Quantizer) -> bool:
     return GROUP_SIZE in quantizer.backend_extra_args
 
 
+def loses_small_blocks(quantizer: Quantizer) -> bool:
+    """Whether ModelOpt's own GPU kernel would turn its smallest blocks into zeros."""
+    return compat.DROPS_SMALL_NVFP4_BLOCKS and _format_and_block(quantizer)[0] == "nvfp4"
+
+
 def passes_gradient(quantizer: Quantizer) -> bool:
     """Whether clipped values get a gradient too."""
     return quantizer._pass_through_bwd
@@ -417,6 +423,12 @@ def _forward(twin: Quantizer, tensor: Tensor) -> Tensor:
     if twin.backend is None and not tensor.is_cuda and not twin._disabled:
         scheme = weight_scheme(twin)
         if isinstance(scheme, Scheme) and scheme.format in _MICROSCALED_FORMATS.values():
+            if loses_small_blocks(twin):
+                raise UnsupportedError(
+                    "ModelOpt before 0.48 rounds small NVFP4 blocks in a way that only its GPU"
+                    " kernel repeats, and the weights are on the CPU. Move them to the GPU,"
+                    " quantize with qexport.quantize, or install 'nvidia-modelopt>=0.48'."
+                )
             # ModelOpt has these formats on CUDA only, and a trainer may offload its weights.
             folded = codec.fold(tensor.reshape(-1, tensor.shape[-1]), scheme, stored_range(twin))
             return folded.to(tensor.dtype).reshape(tensor.shape)

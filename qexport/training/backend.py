@@ -6,6 +6,7 @@ import torch
 from modelopt.torch.quantization.nn import is_registered_quant_backend, register_quant_backend
 from torch import Tensor
 
+from qexport.compat.transformers import keep_experts_quantized
 from qexport.formats import Scheme
 from qexport.kernels.fake import fake_quantize
 from qexport.sources import quantizers
@@ -19,6 +20,7 @@ def register_backend() -> None:
     """
     if not is_registered_quant_backend(BACKEND):
         register_quant_backend(BACKEND, _fake_quantize)
+        keep_experts_quantized()
 
 
 def install(quantizer: Quantizer, device: torch.device, *, is_weight: bool) -> None:
@@ -27,13 +29,16 @@ def install(quantizer: Quantizer, device: torch.device, *, is_weight: bool) -> N
     for stage in quantizers.stages(quantizer):
         if not is_weight and (size := quantizers.dynamic_group_size(stage)) is not None:
             quantizers.use_backend(stage, group_size=size)
-        elif device.type != "cuda" and quantizers.has_format(stage):
+        elif quantizers.has_format(stage) and (
+            device.type != "cuda" or quantizers.loses_small_blocks(stage)
+        ):
             quantizers.use_backend(stage)
 
 
 def _fake_quantize(inputs: Tensor, quantizer: Quantizer) -> Tensor:
     found = None
-    if not inputs.is_cuda or quantizers.needs_backend(quantizer):
+    own = quantizers.needs_backend(quantizer) or quantizers.loses_small_blocks(quantizer)
+    if own or not inputs.is_cuda:
         found = quantizers.as_matrix(quantizer, inputs)
     if found is None:
         return quantizers.without_backend(quantizer, inputs)

@@ -16,6 +16,9 @@ def misfit(content: dict[Any, Any]) -> str | None:
         return "it has no section quantize, which holds quant_cfg and algorithm."
     if not isinstance(metadata, dict):
         return "metadata must be a mapping, with a description."
+    for key in metadata:
+        if key not in (known := ["recipe_type", "description"]):
+            return _unknown(key, known, "metadata")
     if (kind := metadata.get("recipe_type") or "ptq") != "ptq":
         return f"metadata.recipe_type is {kind!r}, and qexport takes 'ptq'."
     return None

@@ -15,6 +15,12 @@ TEXT = (FOLDER / "fp8_block.yaml").read_text()
 RULES = "quant_cfg:\n  - {quantizer_name: '*weight_quantizer', cfg: {num_bits: e4m3}}\n"
 SNIPPET = "# modelopt-schema: modelopt.torch.quantization.config.QuantizerCfgListConfig\n"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(25))
+IMPORTING = "imports: {fp8: configs/numerics/fp8}\n" + TEXT.replace(
+    "num_bits: e4m3", "$import: fp8"
+)
+HAS_PARTS = (modelopt_folder() / "configs").is_dir()
+needs_parts = pytest.mark.skipif(not HAS_PARTS, reason="ModelOpt 0.44 ships no parts to import")
+FP8_KV = "fp8_default-kv_fp8" if HAS_PARTS else "fp8_default-fp8_kv"
 THEIRS = sorted(
     str(path.relative_to(modelopt_folder()).with_suffix(""))
     for pattern in ("**/ptq/*.yaml", "**/qad/*.yaml", "configs/ptq/presets/*/*.yaml")
@@ -24,13 +30,14 @@ THEIRS = sorted(
 
 def content(recipe):
     loaded = load_recipe(recipe)
-    return [rule.model_dump() for rule in loaded.rules], loaded.algorithm
+    rules = [rule if isinstance(rule, dict) else rule.model_dump() for rule in loaded.rules]
+    return rules, loaded.algorithm
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_modelopt_reads_our_recipes_as_we_do(name):
     theirs = modelopt.recipe.load_recipe(FOLDER / f"{name}.yaml")
-    assert theirs.metadata.description == shipped_recipes()[name]
+    assert theirs.description == shipped_recipes()[name]
     assert content(name) == content(theirs)
     assert "backend" not in (FOLDER / f"{name}.yaml").read_text()
 
@@ -44,8 +51,37 @@ def test_listing_recipes_loads_no_large_library():
 
 
 def test_modelopts_recipes_go_by_their_names():
-    expected = content(modelopt.recipe.load_recipe("general/ptq/fp8_default-kv_fp8"))
-    assert content("general/ptq/fp8_default-kv_fp8") == content("fp8_default-kv_fp8") == expected
+    expected = content(modelopt.recipe.load_recipe(f"general/ptq/{FP8_KV}"))
+    assert content(f"general/ptq/{FP8_KV}") == content(FP8_KV) == expected
+
+
+def test_imports_expand_as_in_modelopts_own_loader():
+    for path in modelopt_folder().glob("general/ptq/*.yaml"):
+        if "export" not in path.name:
+            assert content(path) == content(modelopt.recipe.load_recipe(path)), path.name
+
+
+@needs_parts
+@pytest.mark.parametrize("family", ["gpt2", "mixtral", "deepseek_v3"])
+def test_shipped_recipes_leave_out_what_modelopts_own_do(tmp_path, family):
+    others = ("*embed*", "*.gate.*", "*conv[123]d*", "*vision*")
+    (tmp_path / "r.yaml").write_text(
+        "imports: {usual: configs/ptq/units/default_disabled_quantizers}\n"
+        + TEXT.partition("    # The head")[0]
+        + "    - $import: usual\n"
+        + "".join(f"    - {{quantizer_name: '{each}', enable: false}}\n" for each in others)
+    )
+
+    def enabled(recipe):
+        modules = qexport.quantize(tiny(family), recipe).named_modules()
+        return {name for name, each in modules if getattr(each, "is_enabled", False)}
+
+    assert enabled("fp8_block") == enabled(tmp_path / "r.yaml")
+
+
+def test_shipped_recipes_end_with_the_same_exclusions():
+    texts = [(FOLDER / f"{name}.yaml").read_text() for name in shipped_recipes()]
+    assert len({text[text.index("# The head") :] for text in texts}) == 1
 
 
 def test_a_config_is_not_changed():
@@ -92,11 +128,20 @@ def test_imports_are_found_beside_the_recipe_in_any_encoding(tmp_path):
         (TEXT.replace("algorithm: max", "algorithm: awq_light"), "Did you mean 'awq_lite'"),
         (RULES + "algorithm: {method: awq_lite, alpha_stp: 1}", "Did you mean 'alpha_step'"),
         (RULES + "algorithm: {alpha_step: 1}", "no algorithm"),
-        (TEXT.replace("$import: fp8", "$import: fp_8"), "Did you mean 'fp8'"),
-        (TEXT.replace("numerics/fp8", "numeric/fp8"), "Did you mean 'configs/numerics/fp8'"),
+        pytest.param(
+            IMPORTING.replace("$import: fp8", "$import: fp_8"),
+            "Did you mean 'fp8'",
+            marks=needs_parts,
+        ),
+        (
+            IMPORTING.replace("numerics/fp8", "numeric/fp8"),
+            "Did you mean 'configs/numerics/fp8'" if HAS_PARTS else "Write its rules in place",
+        ),
+        (TEXT.replace("recipe_type: ptq", "recipe_type: qat"), "recipe_type is 'qat'"),
+        (TEXT + "---\n" + TEXT + "---\n" + TEXT, "several YAML documents"),
         (TEXT.replace("'*weight_quantizer'", "*weight_quantizer"), r"line \d+: .*Put quotes"),
         (RULES.replace("  -", "\t-"), "line 2: .*not tabs"),
-        (TEXT.replace("disable_all: ", "disable_all:\xa0"), "no-break space"),
+        (TEXT.replace("algorithm: ", "algorithm:\xa0"), "no-break space"),
         (RULES.replace("e4m3", "e9m9"), "num_bits|FPx"),
         (RULES + RULES, "line 3: the key 'quant_cfg' appears twice"),
         (RULES[:-4], "line [23]: not valid YAML"),
@@ -138,7 +183,7 @@ def test_imports_that_multiply_are_refused(tmp_path):
     [
         ("nvfp4-w4a16", "Did you mean 'nvfp4_w4a16'"),
         ("FP8", "Did you mean 'fp8'"),
-        ("general/ptq/fp8_default_kv_fp8", "Did you mean 'general/ptq/fp8_default-kv_fp8'"),
+        (f"general/ptq/{FP8_KV.replace('-', '_')}", f"Did you mean 'general/ptq/{FP8_KV}'"),
         (str(FOLDER / "mxfp.yaml"), r"Did you mean '.*mxfp[48]\.yaml'"),
         ("", "qexport's recipes are fp8, "),
         ("x" * 5000, "no recipe or file"),
@@ -151,6 +196,9 @@ def test_imports_that_multiply_are_refused(tmp_path):
     ids=lambda value: str(value)[-24:],
 )
 def test_what_is_no_recipe_is_refused(recipe, message):
+    theirs = message in ("a search for formats", "export_dir")
+    if theirs and not (modelopt_folder() / f"{recipe}.yaml").exists():
+        pytest.skip(f"this ModelOpt has no {recipe}")
     with pytest.raises(qexport.QExportError, match=message):
         load_recipe(recipe)
 
@@ -173,4 +221,4 @@ def test_every_ptq_recipe_of_modelopts_trains_or_is_refused_with_the_reason(capl
             assert model(tokens()).logits.isfinite().all(), name
             trained.add(name)
     assert len(trained) > len(THEIRS) / 2
-    assert "general/ptq/nvfp4_default-kv_fp8" in trained
+    assert f"general/ptq/{FP8_KV.replace('fp8_default', 'nvfp4_default')}" in trained

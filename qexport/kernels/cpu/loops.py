@@ -11,7 +11,11 @@ from typing import Any
 import llvmlite.binding
 from numba import njit
 
+from qexport.compat.releases import warn_if_untested
+from qexport.formats.fp8 import SMALLEST_RANGE
+
 logger = logging.getLogger(__name__)
+warn_if_untested("numba")
 
 Loop = Callable[..., tuple[int, int]]
 """Takes a range of rows and raw addresses. Returns the largest magnitude's fp32 bits, and the
@@ -31,7 +35,8 @@ def _stamp() -> str:
     """A digest of everything compiled in. Numba's cache watches only the loop's own file."""
     here = Path(__file__).parent
     files = sorted([*here.glob("*.py"), *(here.parents[1] / "formats").glob("*.py")])
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    sources = b"".join(file.read_bytes() for file in files)
+    return hashlib.sha256(sources + SMALLEST_RANGE.hex().encode()).hexdigest()
 
 
 @functools.cache
