@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,7 @@ class Flat:
         storage: This rank's elements of the vector, as they are now.
     """
 
+    trainer: Literal["FSDP1", "ZeRO-3"]
     shape: tuple[int, ...]
     dtype: torch.dtype
     compute_device: torch.device
@@ -102,8 +103,12 @@ def find(model: nn.Module) -> Flats:
 
 
 def is_partitioned(parameter: Tensor) -> bool:
-    """Whether ZeRO-3 has taken its values away. Inside `GatheredParameters` it has not."""
-    return getattr(parameter, "ds_shape", parameter.shape) != parameter.shape
+    """Whether its values are in ZeRO-3's shards. Inside `GatheredParameters` they are its own.
+
+    Outside, it may have a gathered copy as well, which ZeRO-3 drops when it likes.
+    """
+    gathered = getattr(parameter, "_ds_z3_gathered_param_context_depth", 0)
+    return hasattr(parameter, "ds_tensor") and not gathered
 
 
 def is_fsdp1(module: object) -> bool:
@@ -151,7 +156,7 @@ def _fsdp1(handle: Any) -> Iterator[tuple[nn.Module, str, Flat]]:
     for numel, is_padding in zip(vector._numels_with_padding, vector._is_padding_mask, strict=True):
         if not is_padding:
             info, shape = next(infos)
-            flat = Flat(tuple(shape), dtype, handle.device, offset, *shared)
+            flat = Flat("FSDP1", tuple(shape), dtype, handle.device, offset, *shared)
             own[info.module, info.param_name] = flat
             yield info.module, info.param_name, flat
         offset += numel
@@ -179,6 +184,7 @@ def _zero3(name: str, parameter: Any) -> Flat:
             f" of {name}. Turn that setting off, and train with bf16 enabled."
         )
     return Flat(
-        tuple(parameter.ds_shape), shard.dtype, parameter.device, 0, max(1, shard.ds_numel),
-        dist.get_rank(group), dist.get_world_size(group), group, lambda: parameter.ds_tensor,
+        "ZeRO-3", tuple(parameter.ds_shape), shard.dtype, parameter.device, 0,
+        max(1, shard.ds_numel), dist.get_rank(group), dist.get_world_size(group), group,
+        lambda: parameter.ds_tensor,
     )  # fmt: skip

@@ -56,7 +56,7 @@ def autocast_dtype(model: nn.Module) -> torch.dtype | None:
     """The dtype of an autocast that Accelerate or DeepSpeed enters around the forward pass."""
     module: Any
     for module in reversed(layers_of(model)):
-        if is_deepspeed(module) and module._config.__dict__.get("torch_autocast_enabled"):
+        if is_deepspeed(module) and getattr(module._config, "torch_autocast_enabled", False):
             return module.torch_autocast_dtype()
         forward = vars(module).get("forward")
         while forward is not None:

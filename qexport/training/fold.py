@@ -117,7 +117,7 @@ def _items(model: Any) -> tuple[nn.Module, list[Stored | Site]]:
 
 
 def _require_writable(stored: Stored) -> None:
-    zero3 = stored.flat is not None and hasattr(stored.module._parameters.get(stored.attr), "ds_id")
+    zero3 = stored.flat is not None and stored.flat.trainer == "ZeRO-3"
     if zero3 or stored.offload_hook is not None:
         keeper = "ZeRO-3" if zero3 else "Accelerate's offloading"
         raise UnsupportedError(

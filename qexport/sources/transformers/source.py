@@ -221,8 +221,8 @@ def _require_readable(stored: Stored) -> None:
             f"{stored.name} has the shape {list(stored.shape)}: something that qexport does not"
             " know has partitioned it. Gather the model's weights before exporting."
         )
-    lost = stored.flat and not hasattr(stored.module._parameters.get(stored.attr), "ds_tensor")
-    lost = lost and not stored.adapted_first and fsdp1_hooks.skips_quantizer(stored.module)
+    fsdp1 = stored.flat is not None and stored.flat.trainer == "FSDP1"
+    lost = fsdp1 and not stored.adapted_first and fsdp1_hooks.skips_quantizer(stored.module)
     if lost and stored.changes(absorb=False):
         raise UnsupportedError(
             f"{stored.name} has a quantizer that its forward pass skips, as ModelOpt's layers do"
