@@ -18,8 +18,8 @@ StaticBlockScaleQuantizer = (
     nn.StaticBlockScaleQuantizer if RELEASE >= (0, 46) else nn.NVFP4StaticQuantizer
 )
 
-CALIBRATES_UNREACHED_WEIGHTS = RELEASE >= (0, 45)
-"""Whether calibration on data gives a range to the weights of an expert that got no token."""
+CALIBRATES_UNREACHED_WEIGHTS = RELEASE >= (0, 49)
+"""Whether every algorithm gives a range to the weights of an expert that got no token."""
 
 DROPS_SMALL_NVFP4_BLOCKS = RELEASE < (0, 48) and hasattr(
     tensor_quant.triton_kernel, "fp4_fake_quant_block"
@@ -111,6 +111,12 @@ def reading_weights(
     return utils.enable_weight_access_and_writeback(module, model, names, **options)
 
 
+def run_experts_as_if_quantized(model: torch_nn.Module) -> None:
+    """Up to 0.48 a quantized model runs its experts one by one, which sums in another order."""
+    if RELEASE < (0, 49):
+        huggingface.force_eager_experts_impl_on_the_fly(model)
+
+
 def _expert_weights(experts: Any) -> Iterator[tuple[Tensor, Any]]:
     for name in ("gate_up_proj", "down_proj"):
         yield from zip(
@@ -118,9 +124,16 @@ def _expert_weights(experts: Any) -> Iterator[tuple[Tensor, Any]]:
         )
 
 
+def _transposed_weights(experts: Any) -> Iterator[tuple[Tensor, Any]]:
+    for name in ("gate_up_proj", "down_proj"):
+        yield getattr(experts, name).mT, getattr(experts, f"{name}_weight_quantizer")
+
+
 if RELEASE < (0, 45):
-    # The method that stacked experts inherit raises, so none could be calibrated without data.
+    # The method that stacked experts inherit raises, or measures them along the wrong axis.
     huggingface._QuantFusedExperts.iter_weights_for_calibration = _expert_weights
+    huggingface._QuantGptOssExperts.iter_weights_for_calibration = _transposed_weights
+    huggingface._QuantLlama4TextExperts.iter_weights_for_calibration = _transposed_weights
 
 # Up to 0.45, ModelOpt registers vLLM's `FusedMoE` as a layer. It is a function since vLLM 0.24,
 # which makes every look-up in the registry raise, and so no model could be quantized beside it.

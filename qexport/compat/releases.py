@@ -19,7 +19,7 @@ class Tested(NamedTuple):
 
 TESTED = {
     "torch": Tested("torch", (2, 11), (2, 15)),
-    "transformers": Tested("transformers", (5, 9), (5, 27)),
+    "transformers": Tested("transformers", (5, 8), (5, 27)),
     "modelopt": Tested("nvidia-modelopt", (0, 44), (0, 49)),
     "megatron.core": Tested("megatron-core", (0, 16), (0, 21)),
     "peft": Tested("peft", (0, 20), (0, 22)),

@@ -11,6 +11,7 @@ from modelopt.torch.quantization.conversion import replace_quant_module
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
+from qexport.compat.modelopt import run_experts_as_if_quantized
 from qexport.decoder import decode_weight
 from qexport.dtypes import dtype_named
 from qexport.errors import UnsupportedError
@@ -124,6 +125,8 @@ def _build(plan: Plan, device: torch.device, with_quantizers: bool) -> Any:
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]), no_init_weights():
         model = kind._from_config(config, dtype=dtype_named(plan.dtype)).to(device)
     model.tie_weights()
+    if plan.schemes:
+        run_experts_as_if_quantized(model)
     if with_quantizers:
         replace_quant_module(model)
         for module in model.modules():

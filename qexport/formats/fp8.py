@@ -8,7 +8,7 @@ from qexport.formats.base import Format, Scales
 from qexport.formats.elements import E4M3_MAX, e4m3_from_codes, e4m3_to_codes, round_e4m3
 
 SMALLEST_RANGE = (
-    E4M3_MAX / torch.finfo(torch.float32).max if installed("modelopt") >= (0, 49) else 2.0**-24
+    E4M3_MAX / torch.finfo(torch.float32).max if installed("modelopt") >= (0, 48) else 2.0**-24
 )
 """A range up to this counts as 1, as it does in the trainer. Only encoding depends on it."""
 

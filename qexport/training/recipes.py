@@ -3,7 +3,6 @@
 import copy
 import importlib.util
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,11 +75,11 @@ def load_recipe(recipe: Any) -> Recipe:
         name = os.fspath(recipe)
         return _checked(name, _load_file(name, _locate(name)))
     recipe = getattr(recipe, "quantize", recipe)  # what `modelopt.recipe.load_recipe` returns
-    if not isinstance(recipe, Mapping):
+    if not hasattr(recipe, "items"):  # in 0.44, ModelOpt's config classes are no mappings
         raise InputError(
             f"A recipe is a name, a YAML path or an mtq config, not a {type(recipe).__name__}."
         )
-    return _checked("the recipe", copy.deepcopy(dict(recipe)))
+    return _checked("the recipe", copy.deepcopy(dict(recipe.items())))
 
 
 def modelopt_folder() -> Path:

@@ -45,9 +45,9 @@ def test_requirements_start_at_the_oldest_tested_release_and_never_end():
         assert wanted[name] == f">={major}.{minor}"
 
 
-def test_every_requirement_is_imported():
+def test_every_requirement_is_imported_by_qexport_or_for_modelopt():
     source = "\n".join(path.read_text() for path in (ROOT / "qexport").rglob("*.py"))
     modules = set(re.findall(r"^\s*(?:from|import) (\w+)", source, re.MULTILINE))
     owners = importlib.metadata.packages_distributions()
     used = {canonicalize_name(name) for module in modules for name in owners.get(module, ())}
-    assert {Requirement(line).name for line in PROJECT["dependencies"]} - used == set()
+    assert {Requirement(line).name for line in PROJECT["dependencies"]} - used == {"requests"}

@@ -115,6 +115,7 @@ def test_names_are_the_checkpoints_and_the_engine_equals_the_trainer(family, tmp
     assert {n: t.shape for n, t in export} == {n: t.shape for n, t in theirs.items()}
     export.save(tmp_path / "ours")
     loaded = type(build(family)).from_pretrained(tmp_path / "ours")
+    loaded.config._experts_implementation = model.config._experts_implementation
     # Transposed storage sums in another order, which costs a bf16 rounding.
     exact = {"atol": 0.04 if family in ("gpt2", "gpt_oss", "llama4_text") else 0, "rtol": 0}
     for engine in (loaded, qexport.LocalEngine(tmp_path / "ours").model):

@@ -8,6 +8,7 @@ import modelopt.torch.quantization as mtq
 import pytest
 
 import qexport
+from qexport.compat.modelopt import RELEASE
 from qexport.training.recipes import FOLDER, load_recipe, modelopt_folder, shipped_recipes
 from tests.support.models import tiny, tokens, train
 
@@ -18,7 +19,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
 IMPORTING = "imports: {fp8: configs/numerics/fp8}\n" + TEXT.replace(
     "num_bits: e4m3", "$import: fp8"
 )
-HAS_PARTS = (modelopt_folder() / "configs").is_dir()
+HAS_PARTS = (modelopt_folder() / "configs/numerics/fp8.yaml").exists()
 needs_parts = pytest.mark.skipif(not HAS_PARTS, reason="ModelOpt 0.44 ships no parts to import")
 FP8_KV = "fp8_default-kv_fp8" if HAS_PARTS else "fp8_default-fp8_kv"
 THEIRS = sorted(
@@ -61,7 +62,7 @@ def test_imports_expand_as_in_modelopts_own_loader():
             assert content(path) == content(modelopt.recipe.load_recipe(path)), path.name
 
 
-@needs_parts
+@pytest.mark.skipif(RELEASE < (0, 49), reason="the shipped exclusions are those of ModelOpt 0.49")
 @pytest.mark.parametrize("family", ["gpt2", "mixtral", "deepseek_v3"])
 def test_shipped_recipes_leave_out_what_modelopts_own_do(tmp_path, family):
     others = ("*embed*", "*.gate.*", "*conv[123]d*", "*vision*")
