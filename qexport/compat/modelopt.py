@@ -1,6 +1,7 @@
 """ModelOpt 0.44 to 0.49, behind the behaviour of 0.49."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -128,6 +129,27 @@ def _transposed_weights(experts: Any) -> Iterator[tuple[Tensor, Any]]:
     for name in ("gate_up_proj", "down_proj"):
         yield getattr(experts, name).mT, getattr(experts, f"{name}_weight_quantizer")
 
+
+@contextlib.contextmanager
+def _replace_function(
+    package: Any, name: str, new_func: Any, og_func_cache_name: str | None = None
+) -> Iterator[None]:
+    """ModelOpt's own, made to clean up after an exception too."""
+    replaced = _REPLACE_FUNCTION(package, name, new_func, og_func_cache_name)
+    replaced.__enter__()
+    try:
+        yield
+    finally:
+        replaced.__exit__(None, None, None)
+
+
+_REPLACE_FUNCTION = utils.replace_function
+if RELEASE < (0, 49):
+    # Activation checkpointing ends a recomputation by raising. That would leave one layer's
+    # quantizers in `F.linear`, for every model of the process.
+    for _name, _module in list(sys.modules.items()):
+        if _name.startswith("modelopt.") and "replace_function" in getattr(_module, "__dict__", ()):
+            vars(_module)["replace_function"] = _replace_function
 
 if RELEASE < (0, 45):
     # The method that stacked experts inherit raises, or measures them along the wrong axis.

@@ -17,8 +17,11 @@ def with_wrapper(model: nn.Module) -> nn.Module:
         return model
     if model in _found and (known := _found[model]()) is not None:
         return known
-    # A wrapped module has no reference to its wrapper.
-    around = [it for it in gc.get_objects() if flat.is_fsdp1(it) and model in it.modules()]
+    from torch.distributed.fsdp import FullyShardedDataParallel as Wrapper
+
+    # A module has no reference to its wrapper, but every wrapper has one to its class.
+    wrappers = filter(flat.is_fsdp1, gc.get_referrers(Wrapper, *Wrapper.__subclasses__()))
+    around = [each for each in wrappers if model in each.modules()]
     root = max(around, key=lambda it: len(flat.fsdp1_units(it)), default=None)
     if root is None or _lacks_wrapper(root):
         raise UnsupportedError(

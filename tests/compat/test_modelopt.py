@@ -7,7 +7,7 @@ from qexport.formats import Scheme, codec
 from qexport.kernels import selfcheck
 from qexport.sources import quantizers
 from qexport.training import backend
-from tests.support.exports import by_modelopt, rule
+from tests.support.exports import by_modelopt, quantized, rule
 from tests.support.models import tiny, tokens
 from tests.support.quantizers import modelopt_quantizer
 
@@ -36,6 +36,16 @@ def test_a_shipped_recipe_has_one_plan_on_every_release(recipe):
     layouts = ("folded", "compressed-tensors")
     plans = [qexport.export_for_rollout(model, layout=layout).plan for layout in layouts]
     assert tuple(plan.fingerprint[:12] for plan in plans) == FINGERPRINTS[recipe]
+
+
+def test_checkpointed_experts_get_the_same_gradients_and_leave_torch_as_it_was():
+    linear, models = torch.nn.functional.linear, [quantized("int4_w4a16", "qwen3_moe") for _ in "ab"]
+    models[0].gradient_checkpointing_enable({"use_reentrant": False})
+    for model in models:
+        model.train()(tokens(), labels=tokens(), use_cache=False).loss.backward()
+    assert torch.nn.functional.linear is linear
+    for ours, plain in zip(*(model.parameters() for model in models), strict=True):
+        assert torch.equal(ours.grad, plain.grad)
 
 
 def test_modelopts_own_ranges_per_token_are_known_after_a_forward_pass():

@@ -67,5 +67,5 @@ def test_the_default_executor_is_refused_before_it_sleeps(tmp_path):
     with serve(tmp_path, "uni") as server:
         with pytest.raises(UnsupportedError, match="--distributed-executor-backend ray"):
             qexport.connect("lmdeploy", server.url, device="cpu")
-        assert "NotImplementedError" in server.log()
+        server.wait_until(lambda: "NotImplementedError" in server.log(), 30)
         assert server.get("/record")["events"] == []

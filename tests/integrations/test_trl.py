@@ -4,8 +4,10 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+import trl
 from accelerate.state import AcceleratorState
 from datasets import Dataset
+from packaging.version import Version
 from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
@@ -13,6 +15,7 @@ from trl import GRPOConfig, GRPOTrainer, chat_template_utils
 
 import qexport
 from qexport.integrations.trl import EngineRollouts
+from qexport.integrations.trl.settings import OLDEST_FOR_TOOLS
 from tests.support.engines import serve_vllm, why_missing
 from tests.support.exports import by_modelopt, calibrate, logits, quantized, rule
 from tests.support.models import VOCABULARY, smollm_folder, tiny
@@ -117,9 +120,10 @@ def test_conversations_accumulation_and_evaluation(tmp_path, model):
     )
     trainer.train()
     assert engine.version == 2
-    results = trainer.evaluate(trainer.train_dataset.select(range(2)))
+    trainer.evaluate(trainer.train_dataset.select(range(2)))
     assert engine.version == 3
-    assert results["eval_qexport/mismatch_kl"] < 1e-9
+    (kl,) = logged(trainer, "eval_qexport/mismatch_kl")
+    assert kl < 1e-9
     assert trainer.rollout_func(chats[3:4], trainer)["prompt_ids"] == [[3, 13, 14, 4]]
     with pytest.raises(qexport.UnsupportedError, match="text only"):
         trainer.rollout_func([[{"role": "user", "content": [{"type": "image"}]}]], trainer)
@@ -267,6 +271,7 @@ def test_a_head_in_fp32(tmp_path, tied):
     assert torch.equal(engine.model.lm_head.weight, model.lm_head.weight.bfloat16())
 
 
+@pytest.mark.skipif(Version(trl.__version__) < OLDEST_FOR_TOOLS, reason="TRL is too old")
 def test_the_turn_after_a_tool_call_comes_from_the_engine(tmp_path, monkeypatch):
     def double(number: int) -> int:
         """Doubles a number.

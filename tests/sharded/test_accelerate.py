@@ -106,6 +106,29 @@ def test_prepared_models(deepspeed, quantize_first):
     run_ranks(2, lambda: [check(kind, quantize_first) for kind in KINDS], timeout=240)
 
 
+def test_only_the_first_rank_reads_the_checkpoint(tmp_path):
+    """Transformers gives the others zeros or meta tensors, until `prepare` broadcasts."""
+    tiny(**ONE).save_pretrained(tmp_path)
+    alone = qexport.quantize(tiny(**ONE), "fp8", calibration=[tokens()])
+
+    def work():
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "true"
+        accelerator = start("FSDPLlamaForCausalLM")
+        os.environ["ACCELERATE_USE_FSDP"] = "true"
+        assert accelerator.state.fsdp_plugin.cpu_ram_efficient_loading
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        qexport.quantize(model, "fp8", calibration=[tokens()])
+        model, _ = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        assert qexport.export_for_rollout(model, layout="modelopt").verify().ok
+        found = ranges_of(model)
+        weights = {name: it for name, it in ranges_of(alone).items() if "weight" in name}
+        assert_same_tensors({name: found[name] for name in weights}, weights)
+        for name, expected in ranges_of(alone).items():  # under autocast, activations round apart
+            torch.testing.assert_close(found[name], expected, rtol=0.02, atol=0)
+
+    run_ranks(2, work)
+
+
 def test_layers_that_a_device_map_offloads(tmp_path):
     tiny().save_pretrained(tmp_path)
     load = transformers.AutoModelForCausalLM.from_pretrained

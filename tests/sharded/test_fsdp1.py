@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffload, MixedPrecision, ShardingStrategy, _init_utils
+from torch.distributed.fsdp import CPUOffload, MixedPrecision, ShardingStrategy, StateDictType, _init_utils
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
@@ -78,7 +78,7 @@ def flat_shards(model):
     [
         (3, "qwen2", "fp8_block", False),
         (3, "qwen3_moe", "int4_w4a16", True),
-        (1, "llama", "nvfp4", False),
+        (1, "llama", "int4_w4a16", False),
         *(pytest.param(3, "qwen3_moe", it, False, marks=pytest.mark.slow) for it in LAYOUTS),
     ],
 )
@@ -132,6 +132,32 @@ def test_quantized_before_wrapping_it_trains_on_quantized_weights(options, tmp_p
         peaks = wrapped.state_dict()[name].to(BF16).abs().view(-1, 32).amax(1, keepdim=True)
         assert torch.equal(ranges_of(wrapped)[f"{name}_quantizer._amax"], peaks.float())
         assert not torch.equal(ranges[f"{name}_quantizer._amax"], peaks.float())
+
+    run_ranks(2, work)
+
+
+def test_deltas_and_resuming_from_a_sharded_checkpoint(tmp_path):
+    def start():
+        wrapped = qexport.quantize(wrap(masters()), "int4_w4a16")
+        FSDP.set_state_dict_type(wrapped, StateDictType.SHARDED_STATE_DICT)
+        return wrapped, qexport.export_for_rollout(wrapped, layout=CT[0])
+
+    def work():
+        wrapped, export = start()
+        export.save(tmp_path)
+        engine = qexport.LocalEngine(tmp_path) if dist.get_rank() else None
+        full = export.send(engine, delta=True)
+        qexport.recalibrate(train(wrapped, lr=1e-5))
+        delta = export.send(engine, delta=True)
+        export.save(tmp_path)
+        if engine is not None:
+            assert 0 < delta.bytes_sent < full.bytes_sent / 4
+            cold = qexport.LocalEngine(tmp_path).model
+            assert torch.equal(logits_of(engine.model), logits_of(cold))
+
+        resumed, again = start()
+        resumed.load_state_dict(wrapped.state_dict())
+        assert_same_tensors(dict(again), dict(export))
 
     run_ranks(2, work)
 

@@ -9,7 +9,7 @@ PROMPTS = [[5, 77, 130, 41, 8], [9, 18]]
 
 @torch.no_grad()
 def assert_samples_as_asked(engine, model, tolerance, **more):
-    options = {"max_tokens": 4, "samples": 6, "seed": 0, "temperature": 0.5, **more}
+    options = {"max_tokens": 4, "samples": 6, "seed": 0, "temperature": 2.0, **more}
     for cuts in ({}, {"top_k": 4, "top_p": 0.9, "min_p": 0.05}, {"top_k": 1}):
         rollouts = qexport.sample(engine, PROMPTS, **options, **cuts)
         logits = model(rollouts.inputs).logits

@@ -2,6 +2,7 @@
 
 import copy
 
+import modelopt.torch.opt as mto
 import modelopt.torch.quantization as mtq
 import pytest
 import torch
@@ -90,6 +91,17 @@ def test_restored_ranges_are_kept_and_the_others_measured():
     model.load_state_dict(state)
     logits_of(model.to("cpu"))
     assert_same_tensors(ranges_of(model), expected)
+
+
+def test_a_copy_is_calibrated_apart_and_modelopt_restores_it(tmp_path):
+    plain, expected = real(), by_modelopt(ROWS)
+    model = emptied(qexport.quantize(on_meta(), ROWS), plain)
+    twin = copy.deepcopy(model)
+    twin.load_state_dict(plain.state_dict())
+    assert torch.equal(logits_of(twin), logits_of(expected))
+    assert all(each.isnan().all() for each in ranges_of(model).values())
+    mto.save(twin, tmp_path / "model.pt")
+    assert torch.equal(logits_of(mto.restore(real(), tmp_path / "model.pt")), logits_of(expected))
 
 
 def test_what_cannot_be_measured_is_refused():
