@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import qexport
-from tests.support.engines.processes import LIBRARIES, on_test_bed, why_missing
+from tests.support.engines.processes import LIBRARIES, on_test_bed, vllm_release, why_missing
 from tests.support.engines.programs.without_cuda import describe
 from tests.support.engines.servers import PROMPT
 from tests.support.exports import calibrate
@@ -20,6 +20,16 @@ SMALL_BUCKETS = 200_000
 def needs(engine):
     reason = why_missing(engine)
     return [pytest.mark.engine, pytest.mark.skipif(reason is not None, reason=str(reason))]
+
+
+def needs_release(*oldest):
+    if vllm_release() < oldest:
+        pytest.skip("needs vLLM {}.{}".format(*oldest))
+
+
+def packed_for_two_workers():
+    """A recipe whose packed form this vLLM can reload on a CPU, split by rows and by columns."""
+    return "int8_w8a8" if vllm_release() >= (0, 35) else "int4_w4a16"
 
 
 @torch.no_grad()

@@ -39,7 +39,7 @@ _IMPORTS = {"vllm": ["vllm_imports"], "sglang": ["sglang_imports"]}
 def interpreter(engine):
     """The Python that has this engine, or `None`."""
     if named := os.environ.get(f"QEXPORT_{engine.upper()}_PYTHON"):
-        return Path(named)
+        return Path(named).absolute()
     if torch.cuda.is_available() and importlib.util.find_spec(engine):
         return Path(sys.executable)
     folder = INSTALLED / engine
@@ -47,7 +47,16 @@ def interpreter(engine):
 
 
 def on_test_bed(engine):
-    return interpreter(engine) == INSTALLED / engine / "bin/python"
+    python = interpreter(engine)
+    return python is not None and python.parents[2] == INSTALLED
+
+
+@functools.cache
+def vllm_release():
+    """Such as `(0, 35)`."""
+    code = "import importlib.metadata as it; print(it.version('vllm'))"
+    version = subprocess.check_output([interpreter("vllm"), "-c", code], text=True)
+    return tuple(map(int, version.split(".")[:2]))
 
 
 def why_missing(engine):
@@ -55,8 +64,8 @@ def why_missing(engine):
     if interpreter(engine):
         return None
     cpu = Path("/proc/cpuinfo")
-    if not cpu.is_file() or "avx512dq" not in cpu.read_text():
-        return f"{engine} needs a GPU, or an x86-64 CPU with AVX-512"
+    if not cpu.is_file() or "avx2" not in cpu.read_text():
+        return f"{engine} needs a GPU, or an x86-64 CPU with AVX2"
     return f"{engine} is not installed; run `make engines`"
 
 

@@ -7,6 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
+from qexport.engines.vllm import LABEL_METHOD
+
 REFUSAL = "the disk is on fire"
 
 
@@ -20,8 +22,12 @@ class Request:
         if handler.path.startswith(("/sleep?level=0", "/wake_up?tags=scheduling")):
             self.stage = "pause" if self.stage == "sleep" else "resume"
         if self.stage == "collective_rpc":
-            self.message = json.loads(json.loads(self.body)["args"][0])
-            self.stage = self.message["op"]
+            call = json.loads(self.body)
+            if call["method"] == LABEL_METHOD:  # in place of routes that an older vLLM lacks
+                self.stage = "update_weight_version" if call["args"][0] else "weight_info"
+            else:
+                self.message = json.loads(call["args"][0])
+                self.stage = self.message["op"]
 
     def forward(self):
         handler = self._handler

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.engines.processes import Process, free_port, on_test_bed
+from qexport.engines.vllm import LABEL_METHOD
+from tests.support.engines.processes import Process, free_port, on_test_bed, vllm_release
 
 PROMPT = [5, 77, 130, 41, 9, 201, 18, 64, 150, 33, 98, 7, 240, 55, 12, 171]
 VLLM_OPTIONS = {
@@ -91,6 +92,9 @@ class Vllm(Server):
 
     @property
     def version(self):
+        if vllm_release() < (0, 27):
+            body = {"method": LABEL_METHOD, "args": [""]}
+            return self.post("/collective_rpc", body)["results"][0]
         return self.get("/weight_info")["weight_version"]
 
 
@@ -134,8 +138,14 @@ class HeldVllm(Process):
         self._connection = Client(str(self.folder / "socket"))
         return self
 
+    @property
+    def version(self):
+        if vllm_release() < (0, 27):
+            return self.collective_rpc(LABEL_METHOD, args=("",))[0]
+        return self.get_weight_version()
+
     def __getattr__(self, name):
-        if name not in self._METHODS:
+        if name not in self._METHODS or ("version" in name and vllm_release() < (0, 27)):
             raise AttributeError(name)
 
         def call(*args, **kwargs):

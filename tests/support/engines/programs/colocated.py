@@ -14,6 +14,7 @@ from results import hand_back
 
 import qexport
 from qexport import checkpoint
+from qexport.engines.vllm import LABEL_METHOD
 from qexport.transfer.bucket import frames
 
 folder, arguments, saved = Path(sys.argv[1]), json.loads(sys.argv[2]), Path(sys.argv[3])
@@ -41,7 +42,11 @@ def exercise(engine, call):
         call("sleep", 1)
         found["notes"] = send(sender).notes
         call("wake_up")
-        found["after"], found["version"] = call("logprobs", prompt), call("get_weight_version")
+        found["after"] = call("logprobs", prompt)
+        if hasattr(LLM, "get_weight_version"):
+            found["version"] = call("get_weight_version")
+        else:
+            (found["version"],) = call("collective_rpc", LABEL_METHOD, None, ("",))
         (found["transport"],) = sender.transports.values()
         send(sender, only_first=True)
     try:
@@ -75,7 +80,7 @@ def in_ray():
         _temp_dir=str(folder / "ray"),
     )
     actor = ray.remote(num_gpus=gpus)(LLM).remote(**arguments)
-    ray.get(actor.get_weight_version.remote())
+    ray.get(actor.reset_prefix_cache.remote())
     try:
         return exercise(actor, lambda name, *args: ray.get(getattr(actor, name).remote(*args)))
     finally:

@@ -1,0 +1,62 @@
+"""Matrix products in plain torch, for formats that no kernel of vLLM's runs on this CPU.
+
+Weights are still loaded and laid out by vLLM.
+"""
+
+import torch
+import torch.nn.functional as F
+from vllm.model_executor.kernels import linear
+
+FP8_BLOCK = 128
+MXFP4_GROUP = 32
+E2M1_MAGNITUDES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+
+
+class Anywhere:
+    @classmethod
+    def is_supported(cls, compute_capability=None):
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config):
+        return True, None
+
+
+class DequantBlockFp8Kernel(Anywhere, linear.Fp8BlockScaledMMLinearKernel):
+    """vLLM's own CPU kernel needs AMX."""
+
+    def apply_block_scaled_mm(self, A, B, As, Bs):
+        inputs = A.float() * As.repeat_interleave(FP8_BLOCK, dim=1)
+        row_scales = Bs.repeat_interleave(FP8_BLOCK, dim=0)[: B.shape[0]]
+        weight = B.float() * row_scales.repeat_interleave(FP8_BLOCK, dim=1)
+        return (inputs @ weight.t()).to(self.config.out_dtype)
+
+
+class DequantMxfp4Kernel(Anywhere, linear.MxFp4LinearKernel):
+    """vLLM's own emulation needs amd-quark."""
+
+    def process_weights_after_loading(self, layer):
+        pass
+
+    def apply_weights(self, layer, x, bias=None):
+        magnitudes = torch.tensor(E2M1_MAGNITUDES)
+        values = torch.cat([magnitudes, -magnitudes])
+        packed = layer.weight.long()
+        codes = torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(1)
+        scales = 2.0 ** (layer.weight_scale.float() - 127)
+        weight = values[codes] * scales.repeat_interleave(MXFP4_GROUP, dim=1)
+        return F.linear(x, weight.to(x.dtype), bias)
+
+
+def int4_gemm(input, q_weight, scales, zeros, bias, **ignored):
+    """In place of `cpu_gemm_wna16`, which needs AVX-512.
+
+    q_weight: int32 [outputs / 16, inputs, 2], eight outputs to a word, each code plus 8.
+    scales: [groups, outputs].
+    """
+    assert zeros is None
+    groups, outputs = scales.shape
+    words = q_weight.view(outputs // 16, -1, 2)
+    codes = torch.stack([(words >> shift) & 0xF for shift in range(0, 32, 4)], dim=-1) - 8
+    by_output = codes.flatten(2).transpose(1, 2).reshape(outputs, groups, -1)
+    return F.linear(input, (by_output * scales.t()[..., None]).flatten(1), bias)
