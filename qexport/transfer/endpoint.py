@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, Protocol
 
 import pydantic
+import torch
 from torch import Tensor
 
 from qexport.errors import QExportError, TransferError, UnsupportedError
@@ -18,7 +19,7 @@ from qexport.transfer.bucket import Bucket, aligned
 from qexport.transfer.digest import check_digest
 from qexport.transfer.receiver import Receiver
 from qexport.transfer.transports.base import Reader, Seat, Ticket
-from qexport.transfer.transports.broadcast import BroadcastReader
+from qexport.transfer.transports.broadcast import BroadcastReader, nccl_version
 from qexport.transfer.transports.cuda_ipc import CudaIpcReader
 from qexport.transfer.transports.direct import DirectReader
 from qexport.transfer.transports.files import DirectoryReader, SharedMemoryReader
@@ -34,6 +35,9 @@ READERS: dict[str, Callable[[Ticket, Seat], Reader]] = {
     "broadcast": BroadcastReader,
 }
 _LARGEST_PROBE = 4096
+_MAKE_ROOM = (
+    " Send with a smaller `bucket_size`, or start the engine with a lower --gpu-memory-utilization."
+)
 
 Reply = dict[str, Any]
 
@@ -111,6 +115,8 @@ class Endpoint:
                 "error": f"{type(error).__name__}: {error}" if foreign else str(error),
                 "refused": isinstance(error, UnsupportedError),
             }
+            if isinstance(error, torch.OutOfMemoryError):
+                reply["error"] += _MAKE_ROOM
         return {**reply, "mixed": self.mixed}
 
     def close(self) -> None:
@@ -124,6 +130,7 @@ class Endpoint:
             "known": known,
             "attached": known and self._reader is not None,
             "device": self._seat.device.type,
+            "nccl": nccl_version(self._seat.device),
         }
 
     def _check(self, message: Message) -> Reply:
@@ -142,13 +149,14 @@ class Endpoint:
         if message.transport not in READERS:
             raise TransferError(f"The engine has no transport {message.transport!r:.50}.")
         address = {**message.address, "seconds": message.seconds}
-        self._reader = READERS[message.transport](address, self._seat)
-        if message.shipment is not None:
-            try:
-                self._fetch(message, _LARGEST_PROBE)
-            except Exception:
-                self.close()
-                raise
+        with self._seat.joining():
+            self._reader = READERS[message.transport](address, self._seat)
+            if message.shipment is not None:
+                try:
+                    self._fetch(message, _LARGEST_PROBE)
+                except Exception:
+                    self.close()
+                    raise
 
     def _start(self, message: Message) -> None:
         if message.update <= self._newest:

@@ -8,15 +8,16 @@ import torch
 import qexport
 from tests.support.deltas import is_full
 from tests.support.engines import serve_vllm
-from tests.support.engines.cases import needs
+from tests.support.engines.cases import needs, packed_for_two_workers
 from tests.support.exports import quantized
 from tests.support.models import train
 
 pytestmark = needs("vllm")
 
 
-@pytest.mark.parametrize(("recipe", "workers"), [("int4_w4a16", 1), ("int8_w8a8", 2)])
-def test_a_chain_of_deltas_gives_the_logprobs_of_a_cold_load(recipe, workers, tmp_path):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_chain_of_deltas_gives_the_logprobs_of_a_cold_load(workers, tmp_path):
+    recipe = "int4_w4a16" if workers == 1 else packed_for_two_workers()
     model = quantized(recipe, dtype=torch.float32)
     export = qexport.export_for_rollout(model, layout="compressed-tensors", dtype=torch.bfloat16)
     directory = qexport.VersionDirectory(tmp_path / "versions")

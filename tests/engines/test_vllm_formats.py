@@ -9,7 +9,15 @@ import torch
 
 import qexport
 from tests.support.engines import held_vllm
-from tests.support.engines.cases import SMALL_BUCKETS, changed, distance, needs, trainer_logprobs
+from tests.support.engines.cases import (
+    SMALL_BUCKETS,
+    changed,
+    distance,
+    needs,
+    needs_release,
+    trainer_logprobs,
+)
+from tests.support.engines.processes import on_test_bed, vllm_release
 from tests.support.engines.servers import PROMPT
 from tests.support.exports import PACKED_LAYOUTS, calibrate, quantized, rule
 from tests.support.models import smollm, tiny
@@ -48,6 +56,8 @@ def cold_loads(exports, folder, **options):
 
 @pytest.mark.parametrize(("recipe", "layout"), CASES)
 def test_updates_equal_cold_loads_and_follow_the_trainer(recipe, layout, tmp_path):
+    if (recipe, layout) == ("int8_w8a8", "compressed-tensors"):
+        needs_release(0, 35)
     models = versions(recipe)
     exports = [qexport.export_for_rollout(model, layout=layout) for model in models]
     with cold_loads(exports, tmp_path) as engines, qexport.connect("vllm", engines[0]) as sender:
@@ -55,11 +65,36 @@ def test_updates_equal_cold_loads_and_follow_the_trainer(recipe, layout, tmp_pat
         for which in (0, 1, 0):
             exports[which].send(sender, bucket_size=SMALL_BUCKETS)
             assert engines[0].logprobs(PROMPT) == cold[which]
-        assert engines[0].get_weight_version() == "3"
+        assert engines[0].version == "3"
     trained = [trainer_logprobs(model) for model in models]
     apart = distance(*trained)
     assert distance(cold[0], trained[0]) < apart / 3
     assert distance(cold[1], trained[1]) < apart / 3
+
+
+def test_a_format_that_would_be_wrong_after_an_update_is_refused_at_connect(tmp_path):
+    if not on_test_bed("vllm") or vllm_release() >= (0, 34):
+        pytest.skip("only an older vLLM's CPU kernel is at fault")
+    export = qexport.export_for_rollout(quantized("int8_w8a8"), layout="compressed-tensors")
+    with cold_loads([export], tmp_path) as (engine,):
+        with pytest.raises(qexport.UnsupportedError, match=r"INT8.*Use vLLM 0\.35 or later"):
+            qexport.connect("vllm", engine)
+        assert all(torch.tensor(engine.logprobs(PROMPT)).isfinite())
+
+
+def test_experts_that_a_failed_update_left_half_loaded(tmp_path):
+    a = quantized("int4_w4a16", "qwen3_moe")
+    exports = [qexport.export_for_rollout(model) for model in (a, changed(a))]
+    with cold_loads(exports[:1], tmp_path) as (engine,), qexport.connect("vllm", engine) as sender:
+        cold = engine.logprobs(PROMPT)
+        sender.begin(exports[1].plan, 1)
+        for bucket in exports[1].buckets(1):
+            sender.send(bucket)
+            if ".experts.2." in bucket.entries[0]["name"]:
+                break
+        sender.abort(KeyboardInterrupt())
+        exports[0].send(sender, bucket_size=SMALL_BUCKETS)
+        assert engine.logprobs(PROMPT) == cold
 
 
 def own_ranges():

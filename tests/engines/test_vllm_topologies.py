@@ -11,8 +11,16 @@ import qexport
 from qexport import TransferError, UnsupportedError
 from qexport.transfer.transports import nccl
 from tests.support.engines import serve_vllm
-from tests.support.engines.cases import SMALL_BUCKETS, changed, distance, needs, trainer_logprobs
-from tests.support.engines.processes import on_test_bed, run_program
+from tests.support.engines.cases import (
+    SMALL_BUCKETS,
+    changed,
+    distance,
+    needs,
+    needs_release,
+    packed_for_two_workers,
+    trainer_logprobs,
+)
+from tests.support.engines.processes import on_test_bed, run_program, vllm_release
 from tests.support.engines.programs.without_cuda import TrainerCommunicator
 from tests.support.engines.proxy import Proxy
 from tests.support.engines.servers import PROMPT, VLLM_OPTIONS
@@ -26,7 +34,7 @@ pytestmark = needs("vllm")
 
 
 def test_an_engine_at_tp_2(tmp_path):
-    a = quantized("int8_w8a8")
+    a = quantized(packed_for_two_workers())
     exports = [
         qexport.export_for_rollout(it, layout="compressed-tensors") for it in (a, changed(a))
     ]
@@ -102,12 +110,14 @@ def test_an_engine_that_a_framework_holds(where, transports, tmp_path):
     assert distance(found["before"], trainer_logprobs(a)) < 1e-3
     assert distance(found["after"], trainer_logprobs(b)) < 1e-3
     assert (found["version"], found["transport"]) == ("7", transports)
-    assert "asleep" in found["notes"][0]
+    if where == "process" or vllm_release() >= (0, 32):  # an older actor does not say
+        assert "asleep" in found["notes"][0]
     assert "holds part of an update" in found["mixed"]
 
 
 @pytest.mark.skipif(not on_test_bed("vllm"), reason="gloo stands in for NCCL on a CPU only")
 def test_the_builtin_nccl_backend_over_gloo(tmp_path, monkeypatch):
+    needs_release(0, 30)
     monkeypatch.setattr(nccl, "Communicator", TrainerCommunicator)
     a = quantized("fp8")
     b = changed(a)
@@ -132,6 +142,17 @@ def test_the_builtin_nccl_backend_over_gloo(tmp_path, monkeypatch):
         assert (server.logprobs(), server.version) == (cold, "2")
         with pytest.raises(UnsupportedError, match=r"cannot apply .*input_quantizer.*keep_attrs"):
             qexport.export_for_rollout(a).send(sender)
+
+
+def test_an_older_builtin_backend_is_refused_at_connect(tmp_path):
+    if vllm_release() >= (0, 30):
+        pytest.skip("this vLLM's own backend works")
+    folder = qexport.export_for_rollout(tiny()).save(tmp_path)
+    with (
+        serve_vllm(folder, weight_transfer_config={"backend": "nccl"}) as server,
+        pytest.raises(UnsupportedError, match=r"take vLLM 0\.30 or later.*this one will do"),
+    ):
+        qexport.connect("vllm", server.url)
 
 
 def test_nccl_is_declared_as_vllm_declares_it():

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
 from qexport.dtypes import dtype_named
 from qexport.engines.checks import WAYS_OUT
+from qexport.engines.vllm import releases
 from qexport.errors import UnsupportedError
 from qexport.formats import FORMATS, WHOLE, Scheme, codec
 from qexport.plan import Plan
@@ -85,6 +86,12 @@ class Part:
         return out
 
 
+def applies_quantizers(plan: Plan) -> bool:
+    """Whether vLLM must be given the plan when it starts, to quantize activations by it."""
+    attributes = any(spec.role == "attr" for spec in plan.tensors)
+    return plan.layout == "folded" and (attributes or bool(plan.activations))
+
+
 class Activations:
     """Installs a plan's quantizers. Their attributes never move, so captured graphs stay valid."""
 
@@ -127,9 +134,8 @@ class Activations:
         return modules
 
     def _rename(self, module: str) -> str:
-        mapper = getattr(self._model, "hf_to_vllm_mapper", None)
-        names = mapper.get_rename_mapper().apply_list([f"{module}.weight"]) if mapper else []
-        return names[0].removesuffix(".weight") if names else module
+        name = releases.renamed(self._model, f"{module}.weight")
+        return name.removesuffix(".weight") if name else module
 
     def _on_another_stage(self, name: str) -> bool:
         while name and name not in self._modules:

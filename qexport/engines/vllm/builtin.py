@@ -91,7 +91,8 @@ class BuiltinNccl(Engine):
         with contextlib.closing(self._control):
             if self._communicator is not None:
                 self._leave()
-                self._server.post("/shutdown_weight_transfer_engine")
+                with contextlib.suppress(RefusedError):  # the route is there from vLLM 0.32
+                    self._server.post("/shutdown_weight_transfer_engine")
 
     def _start_writing(self) -> None:
         """vLLM's start already undoes the weights' repacking, so it counts as a write."""

@@ -11,7 +11,7 @@ import httpx
 import torch
 
 from qexport.engines import plain
-from qexport.engines.vllm import BACKEND, WORKER_METHOD
+from qexport.engines.vllm import BACKEND, LABEL_METHOD, WORKER_METHOD
 from qexport.engines.vllm.builtin import BuiltinNccl
 from qexport.engines.vllm.control import Control, HeldControl, ServerControl
 from qexport.errors import TransferError, UnsupportedError
@@ -22,7 +22,7 @@ from qexport.transfer.endpoint import PROTOCOL_VERSION, READERS, Reply
 from qexport.transfer.outbox import Outbox, Parcel
 from qexport.transfer.replica import Engine, Settings, Status
 from qexport.transfer.transports.base import Medium, Ticket
-from qexport.transfer.transports.broadcast import Host
+from qexport.transfer.transports.broadcast import Host, nccl_version
 from qexport.transfer.transports.cuda_ipc import CudaIpc
 from qexport.transfer.transports.direct import Direct
 from qexport.transfer.transports.files import Directory, SharedMemory, shared_memory_free
@@ -30,6 +30,8 @@ from qexport.transfer.transports.files import Directory, SharedMemory, shared_me
 log = logging.getLogger(__name__)
 
 _START = """Start it with weight_transfer_config {"backend": "qexport"}"""
+# Before 0.30, vLLM's own backend meets a trainer through pickles in a store.
+_OLDEST = {BACKEND: (0, 24), "nccl": (0, 30)}
 
 
 def open_engine(
@@ -41,11 +43,19 @@ def open_engine(
     backend = (control.config.get("weight_transfer_config") or {}).get("backend")
     kinds: dict[str | None, Any] = {BACKEND: plugin, "nccl": BuiltinNccl}
     if backend not in kinds:
-        control.close()
-        raise UnsupportedError(
-            f'{control.name} has the weight-transfer backend {backend!r}. {_START}, or "nccl".'
+        problem = f'has the weight-transfer backend {backend!r}. {_START}, or "nccl".'
+    elif control.release and control.release < _OLDEST[backend]:
+        problem = (
+            "is vLLM {}.{}. Updates through the backend {!r} take vLLM {}.{} or later.".format(
+                *control.release, backend, *_OLDEST[backend]
+            )
         )
-    return kinds[backend](control, settings, outbox, clock)
+        if control.release >= _OLDEST[BACKEND]:
+            problem += f" With qexport installed beside it, this one will do. {_START}."
+    else:
+        return kinds[backend](control, settings, outbox, clock)
+    control.close()
+    raise UnsupportedError(f"{control.name} {problem}")
 
 
 class Plugin(Engine):
@@ -63,11 +73,11 @@ class Plugin(Engine):
         self._readers = 0
 
     def status(self) -> Status:
-        status = self._control.status()
         try:
+            status = self._control.status()
             self._workers = self._ask("status")
         except TransferError as error:
-            if WORKER_METHOD not in str(error):
+            if WORKER_METHOD not in str(error) and LABEL_METHOD not in str(error):
                 raise
             raise UnsupportedError(f"It does not run qexport's plugin. {_START}.") from error
         return Status(status.version, status.halted or self._any("mixed"))
@@ -156,11 +166,16 @@ class Plugin(Engine):
 
     def _attach_by(self, name: str) -> None:
         if name == "broadcast":
+            self._check_nccl()
             address = self.settings.address or self._control.own_address()
             seconds = self.clock.left("the invitation")
             self._group = Host(address, self.settings.port, self._readers, self.device, seconds)
+            parcel = self.outbox.probe()
+            fields = {"transport": name, "shipment": self._shipment(parcel, None)}
             self._group.gather(
-                self.clock, lambda ticket: self._ask("attach", transport=name, address=ticket)
+                self.clock,
+                lambda ticket: self._ask("attach", address=ticket, **fields),
+                parcel.bucket.data,
             )
             return
         if name == "cuda-ipc" and self.outbox.device.type != "cuda":
@@ -175,6 +190,14 @@ class Plugin(Engine):
         probe = self._shipment(self.outbox.probe(), medium)
         self._ask("attach", transport=name, address=medium.address(), shipment=probe)
         self.medium = medium
+
+    def _check_nccl(self) -> None:
+        ours, theirs = nccl_version(self.device), self._workers[0].get("nccl")
+        if ours and theirs and ours != theirs:
+            raise UnsupportedError(
+                f"It has NCCL {theirs} and the trainer {ours}, and a broadcast needs the same on"
+                ' both sides. Install the same torch, or connect with device="cpu" to use gloo.'
+            )
 
     def _leave(self) -> None:
         if self._group is not None:

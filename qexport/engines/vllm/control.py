@@ -1,16 +1,24 @@
 """Pausing, flushing and calling the workers of a vLLM: a server, or an engine held in Python."""
 
 import inspect
+import re
 from typing import Any, Protocol
 
 from qexport.engines import plain
 from qexport.engines.http import RefusedError, Server
+from qexport.engines.vllm import LABEL_METHOD
 from qexport.errors import InputError, QExportError, TransferError, UnsupportedError
 from qexport.transfer.clock import Clock, in_background
 from qexport.transfer.replica import Settings, Status
 from qexport.transfer.transports.broadcast import local_address
 
 ASLEEP = "vLLM was asleep. Its weights were woken; wake the rest when you want it to generate."
+_NO_ROUTES = (
+    "It has no update routes. Start vLLM 0.24 or later with VLLM_SERVER_DEV_MODE=1 and"
+    """ --weight-transfer-config '{"backend": "qexport"}'."""
+)
+# The first /server_info runs pip and more, which takes minutes on a busy host.
+_SYSTEM_REPORT_SECONDS = 300.0
 
 
 class Control(Protocol):
@@ -33,6 +41,7 @@ class ServerControl:
     """Attributes:
     config: The server's `VllmConfig`, as JSON.
     label: Its `weight_version` at the last `status`.
+    release: Its major and minor version, unless it was built from a branch.
     """
 
     pausable = True
@@ -41,30 +50,23 @@ class ServerControl:
         self.server = Server(url, settings.api_key, clock)
         self.name, self.label = self.server.name, ""
         self._settings = settings
-        self._paused = False
+        self._paused, self._keeps_label = False, True
         try:
-            self.config = self.read_config()
+            self.release = _release(_get_if_there(self.server, "/version"))
+            seconds = max(clock.left("/server_info"), _SYSTEM_REPORT_SECONDS)
+            self.config = _read_config(self.server.within(seconds))
         except QExportError as error:
             self.server.close()
             kind = UnsupportedError if isinstance(error, UnsupportedError) else TransferError
             raise kind(f"Cannot connect to {self.name}: {error}") from None
 
     def read_config(self) -> dict[str, Any]:
-        try:
-            info = self.server.get("/server_info", config_format="json")
-        except RefusedError as error:
-            if error.status != 404:
-                raise
-            info = None
-        if not isinstance(info, dict) or "vllm_config" not in info:
-            raise UnsupportedError(
-                "It has no update routes. Start vLLM with VLLM_SERVER_DEV_MODE=1 and"
-                """ --weight-transfer-config '{"backend": "qexport"}'."""
-            )
-        return dict(info["vllm_config"])
+        return _read_config(self.server)
 
     def status(self) -> Status:
-        self.label = self.server.get("/weight_info")["weight_version"]
+        info = _get_if_there(self.server, "/weight_info") if self._keeps_label else None
+        self._keeps_label = info is not None  # from vLLM 0.27
+        self.label = info["weight_version"] if info else self.call_workers(LABEL_METHOD, "")[0]
         self._paused = self.server.get("/is_sleeping")["is_sleeping"]  # paused counts too
         return plain.status_from(self.label, self._paused)
 
@@ -83,7 +85,8 @@ class ServerControl:
             )
         if not any(levels):
             return []
-        if self.server.post("/wake_up", tags="weights")["status"] == "awake":  # nothing else slept
+        self.server.post("/wake_up", tags="weights")
+        if not self.server.get("/is_sleeping")["is_sleeping"]:  # nothing else slept
             self.server.post("/pause", mode="keep", clear_cache=False)
             return []
         return [ASLEEP]
@@ -114,7 +117,10 @@ class ServerControl:
             self.server.post("/reset_encoder_cache")
 
     def set_label(self, label: str) -> None:
-        self.server.post("/update_weight_version", {"new_version": label})
+        if self._keeps_label:
+            self.server.post("/update_weight_version", {"new_version": label})
+        else:
+            self.call_workers(LABEL_METHOD, label)
 
     def resume(self) -> None:
         """Unlike /resume, this leaves a server stopped while any of its memory sleeps."""
@@ -128,13 +134,7 @@ class HeldControl:
     """A `vllm.LLM`, or a Ray actor that has its methods. It runs only inside its own calls."""
 
     pausable = False
-    _NEEDED = (
-        "collective_rpc",
-        "reset_prefix_cache",
-        "wake_up",
-        "get_weight_version",
-        "update_weight_version",
-    )
+    _NEEDED = ("collective_rpc", "reset_prefix_cache", "wake_up")
 
     def __init__(self, engine: Any, clock: Clock) -> None:
         self._engine, self._clock = engine, clock
@@ -146,18 +146,23 @@ class HeldControl:
                 f" This {type(engine).__name__} {flaw}."
             )
         self._is_actor = hasattr(engine.collective_rpc, "remote")
+        self._keeps_label = hasattr(engine, "get_weight_version")  # from vLLM 0.27
         self.name = (
             repr(engine) if self._is_actor else f"{type(engine).__name__} at {id(engine):#x}"
         )
 
     def status(self) -> Status:
-        return plain.status_from(self._call("get_weight_version"))
+        if self._keeps_label:
+            return plain.status_from(self._call("get_weight_version"))
+        return plain.status_from(self.call_workers(LABEL_METHOD, "")[0])
 
     def wake_weights(self) -> list[str]:
         core = None if self._is_actor else getattr(self._engine, "llm_engine", None)
         if core is not None and not core.is_sleeping():
             return []
-        return [] if self._call("wake_up", ["weights"]) else [ASLEEP]
+        awake = self._call("wake_up", ["weights"])  # None before vLLM 0.32
+        asleep = awake is False if core is None else core.is_sleeping()
+        return [ASLEEP] * asleep
 
     def call_workers(self, method: str, argument: str) -> list[Any]:
         return list(self._call("collective_rpc", method, args=(argument,)))
@@ -180,7 +185,10 @@ class HeldControl:
             raise TransferError("Its prefix cache could not be flushed.")
 
     def set_label(self, label: str) -> None:
-        self._call("update_weight_version", label)
+        if self._keeps_label:
+            self._call("update_weight_version", label)
+        else:
+            self.call_workers(LABEL_METHOD, label)
 
     def resume(self) -> None:
         """There is nothing to set going."""
@@ -201,3 +209,25 @@ class HeldControl:
             raise
         except Exception as error:
             raise TransferError(f"{name} failed: {type(error).__name__}: {error}") from error
+
+
+def _get_if_there(server: Server, route: str, **query: Any) -> Any:
+    try:
+        return server.get(route, **query)
+    except RefusedError as error:
+        if error.status != 404:
+            raise
+        return None
+
+
+def _read_config(server: Server) -> dict[str, Any]:
+    info = _get_if_there(server, "/server_info", config_format="json")
+    if not isinstance(info, dict) or "vllm_config" not in info:
+        raise UnsupportedError(_NO_ROUTES)
+    return dict(info["vllm_config"])
+
+
+def _release(reply: Any) -> tuple[int, int] | None:
+    version = reply.get("version") if isinstance(reply, dict) else None
+    found = re.fullmatch(r"(\d{1,4})\.(\d{1,4})\.\d+(\.post\d+)?(\+.*)?", str(version))
+    return (int(found[1]), int(found[2])) if found else None

@@ -12,21 +12,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
     WeightTransferInitInfo,
     WeightTransferUpdateInfo,
 )
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
-from vllm.model_executor.model_loader.reload import finish_reload, start_reload
-from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from vllm.v1.worker.worker_base import WorkerBase
 
 from qexport import checkpoint
 from qexport.delta.endpoint import StagingEndpoint
 from qexport.engines import checks
-from qexport.engines.vllm import BACKEND, WORKER_METHOD
-from qexport.engines.vllm.activations import Activations
+from qexport.engines.vllm import (
+    BACKEND,
+    LABEL_METHOD,
+    PLAN_OPTION,
+    WORKER_METHOD,
+    releases,
+)
+from qexport.engines.vllm.activations import Activations, applies_quantizers
+from qexport.engines.vllm.addresses import Addresses
 from qexport.errors import TransferError, UnsupportedError
 from qexport.plan import ATTRIBUTE_ROLES, Plan
 from qexport.transfer.endpoint import Endpoint, Reply
@@ -52,6 +58,7 @@ class _Checked(list[tuple[str, Tensor]]):
 class Backend(WeightTransferEngine):
     """Attributes:
     started_from: The plan of the saved export that vLLM loaded, if it loaded one.
+    label: The `weight_version`, for a vLLM before 0.27, which keeps none.
     """
 
     init_info_cls, update_info_cls = InitInfo, UpdateInfo
@@ -59,21 +66,30 @@ class Backend(WeightTransferEngine):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if not hasattr(self, "vllm_config"):
+            worker = releases.calling_worker()
+            self.vllm_config, self.device = worker.vllm_config, worker.device
+            self.model_config = worker.model_config
+        self.label = "default"
         self.endpoint: Endpoint | None = None
         self.started_from: Plan | None = None
         self.activations: Activations | None = None
         self._guards: list[Any] = []
-        folder = Path(self.model_config.model)
-        if (folder / checkpoint.PLAN_FILE).is_file():
-            self.started_from = plan = checkpoint.read_plan(folder)
-            needed = [spec for spec in plan.tensors if spec.role == "attr"]
-            if plan.layout == "folded" and (needed or plan.activations):
-                # Now, before vLLM compiles the model and captures its graphs.
-                self.activations = Activations(self.model, plan, self.device)
-                only = dataclasses.replace(plan, tensors=tuple(needed))
+        self._addresses = Addresses(self.model)
+        folder, extra = Path(self.model_config.model), self.vllm_config.additional_config
+        extra = extra if isinstance(extra, dict) else {}  # it keys vLLM's cache of graphs
+        if PLAN_OPTION in extra:
+            self.started_from = Plan.from_json(Path(extra.pop(PLAN_OPTION)).read_bytes())
+        elif (folder / checkpoint.PLAN_FILE).is_file():
+            self.started_from = checkpoint.read_plan(folder)
+        if (plan := self.started_from) is not None and applies_quantizers(plan):
+            # Now, before vLLM compiles the model and captures its graphs.
+            self.activations = Activations(self.model, plan, self.device)
+            extra[BACKEND] = plan.fingerprint
+            if self.vllm_config.load_config.load_format != "dummy":
+                needed = tuple(spec for spec in plan.tensors if spec.role == "attr")
+                only = dataclasses.replace(plan, tensors=needed)
                 self.activations.load(list(checkpoint.read_tensors(folder, only)))
-                if isinstance(self.vllm_config.additional_config, dict):  # keys vLLM's graph cache
-                    self.vllm_config.additional_config[BACKEND] = plan.fingerprint
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         """The trainer attaches through the worker method."""
@@ -85,24 +101,27 @@ class Backend(WeightTransferEngine):
             self._guards = [
                 each.register_forward_pre_hook(_refuse) for each in (self.model, *heads)
             ]
-        start_reload(self.model)
+        if not releases.reloads_directly(self.model):
+            self._addresses.note()
+        releases.start_reload(self.model, self.device)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         self.receive_weights(self.parse_update_info(update_info))
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
 
-    def receive_weights(self, update_info: UpdateInfo) -> None:
+    def receive_weights(self, update_info: UpdateInfo, load_weights: object = None) -> None:
         if not isinstance(update_info.tensors, _Checked):
             raise TransferError("The qexport backend takes weights from qexport.connect only.")
-        if reloads_directly(self.model):
+        if releases.reloads_directly(self.model):
             self.model.load_weights(update_info.tensors)
         else:
             # A layerwise reload keeps tensors until their layer is whole, past the bucket's life.
             self.model.load_weights([(name, it.clone()) for name, it in update_info.tensors])
 
     def finish_weight_update(self) -> None:
-        finish_reload(self.model, self.model_config, self.device)
+        releases.finish_reload(self.model, self.model_config, self.device)
+        self._addresses.restore()
         while self._guards:
             self._guards.pop().remove()
 
@@ -110,13 +129,18 @@ class Backend(WeightTransferEngine):
         if self.endpoint is not None:
             self.endpoint.close()
 
+    @staticmethod
+    def trainer_send_weights(iterator: object, trainer_args: object) -> None:
+        """Abstract up to vLLM 0.27."""
+        raise UnsupportedError("Send to the qexport backend with qexport.connect and Export.send.")
+
 
 class _Worker:
     """A vLLM worker, as the `Model` of an endpoint."""
 
     def __init__(self, worker: Any) -> None:
-        self._worker = worker
         self._backend: Backend = worker.weight_transfer_engine
+        self._worker = worker if releases.WORKER_CALLS_BACKEND else self._backend
 
     def check(self, plan: Plan) -> list[str]:
         backend = self._backend
@@ -132,6 +156,7 @@ class _Worker:
         else:
             checks.check_config(plan, config.hf_config.to_dict())
             checks.check_no_activations(plan, "A vLLM that was not started from `Export.save`")
+        self._check_memory()
         self._roles = {spec.name: spec.role for spec in plan.tensors}
         return ["vLLM's draft model was not updated."] * bool(
             backend.vllm_config.speculative_config
@@ -159,6 +184,21 @@ class _Worker:
     def seal(self) -> None:
         self._worker.finish_weight_update()
 
+    def _check_memory(self) -> None:
+        """A layerwise reload builds a second copy of each layer in turn."""
+        model, device = self._backend.model, self._backend.device
+        lends = getattr(self._worker, "_kv_cache_reclaimable", False)
+        if device.type != "cuda" or lends or releases.reloads_directly(model):
+            return
+        sizes = (sum(it.nbytes for it in layer.parameters(False)) for layer in model.modules())
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        needed, free = max(sizes), torch.cuda.mem_get_info(device)[0] + cached
+        if needed > free:
+            raise UnsupportedError(
+                f"Reloading its largest layer takes {needed >> 20:,} MiB of GPU memory, and"
+                f" {free >> 20:,} MiB are free. Start it with a lower --gpu-memory-utilization."
+            )
+
 
 def _served(plan: Plan) -> Plan:
     """The plan without the attributes that the engine does not need."""
@@ -171,18 +211,32 @@ def _refuse(module: object, arguments: object) -> None:
     )
 
 
-def _update(worker: Any, message: str) -> Reply:
-    backend, parallel = worker.weight_transfer_engine, worker.vllm_config.parallel_config
-    if not isinstance(backend, Backend):
+def _backend_of(worker: Any) -> Backend:
+    if not isinstance(worker.weight_transfer_engine, Backend):
         raise UnsupportedError(f"{WORKER_METHOD} needs the weight-transfer backend {BACKEND!r}.")
+    return worker.weight_transfer_engine
+
+
+def _label(worker: Any, label: str) -> str:
+    """Sets the version unless `label` is empty, and returns it."""
+    backend = _backend_of(worker)
+    backend.label = label or backend.label
+    return backend.label
+
+
+def _update(worker: Any, message: str) -> Reply:
+    backend, parallel = _backend_of(worker), worker.vllm_config.parallel_config
     if backend.endpoint is None:
+        if problem := releases.why_no_reload(backend.model):
+            return {"error": problem, "refused": True}
         rank = parallel.data_parallel_index * parallel.world_size + parallel.rank
         if parallel.distributed_executor_backend == "external_launcher":
             rank = 0  # each trainer rank drives the one worker in its own process
         alone = parallel.world_size == parallel.data_parallel_size == 1
-        seat = Seat(rank, torch.device(backend.device))
+        seat = Seat(rank, torch.device(backend.device), releases.unpinned_nccl_env)
         backend.endpoint = StagingEndpoint(_Worker(worker), seat, alone=alone)
-    reply = backend.endpoint.handle(message)
+    with set_current_vllm_config(worker.vllm_config):  # a worker's own methods do so from 0.27
+        reply = backend.endpoint.handle(message)
     # vLLM returns the first data-parallel engine's answers only. The others must raise to be heard.
     unheard = parallel.data_parallel_index > 0
     unheard &= parallel.distributed_executor_backend != "external_launcher"
@@ -192,3 +246,4 @@ def _update(worker: Any, message: str) -> Reply:
 
 
 setattr(WorkerBase, WORKER_METHOD, _update)
+setattr(WorkerBase, LABEL_METHOD, _label)

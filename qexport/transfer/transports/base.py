@@ -1,6 +1,8 @@
 """What transports have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -96,7 +98,8 @@ class Reader(ABC):
 
 
 class Seat(NamedTuple):
-    """A worker's place in its engine."""
+    """A worker's place in its engine. It joins a trainer's group inside `joining`."""
 
     rank: int
     device: torch.device
+    joining: Callable[[], AbstractContextManager[object]] = nullcontext

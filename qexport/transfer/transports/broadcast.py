@@ -38,6 +38,11 @@ def local_address(peer: str) -> str:
         return str(probe.getsockname()[0])
 
 
+def nccl_version(device: torch.device) -> str | None:
+    """That of the library which a group on `device` would use."""
+    return ".".join(map(str, torch.cuda.nccl.version())) if device.type == "cuda" else None
+
+
 def together(clock: Clock, request: Callable[[], T], collective: Callable[[], object]) -> T:
     """Make a request, and take part in the collective that it starts in the engine.
 
@@ -148,12 +153,19 @@ class Host(Group):
             "backend": "nccl" if self.device.type == "cuda" else "gloo",
         }
 
-    def gather(self, clock: Clock, invite: Callable[[Ticket], object]) -> None:
+    def gather(
+        self, clock: Clock, invite: Callable[[Ticket], object], probe: Tensor | None = None
+    ) -> None:
+        """`probe` is broadcast at once, to workers that expect it: NCCL connects only then."""
         seconds = clock.left("the invitation")
+
+        def join() -> None:
+            self.join(self.address, seconds)
+            if probe is not None:
+                self.broadcast(probe.to(self.device), seconds)
+
         with self._closed_on_error():
-            together(
-                clock, lambda: invite(self.invitation), lambda: self.join(self.address, seconds)
-            )
+            together(clock, lambda: invite(self.invitation), join)
 
     def send(self, clock: Clock, request: Callable[[], T], data: Tensor) -> T:
         data, seconds = data.to(self.device), clock.left("the broadcast")

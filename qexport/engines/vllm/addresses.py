@@ -1,0 +1,98 @@
+"""Keeps the tensors that a CUDA graph has captured where they are, across a layerwise reload.
+
+vLLM copies reloaded parameters and buffers into their old storage. But its kernels also make
+plain tensors, such as Marlin's workspace and the scales that fused experts derive, and make them
+anew at each reload. A captured graph would go on reading the old ones: stale, or freed.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Path = tuple[str | int, ...]
+"""A module's name, and then attribute names, keys and indices."""
+
+_KERNELS_HOME = "vllm.model_executor."
+_DEEPEST = 8
+_MODULE_STATE = frozenset(vars(nn.Module()))
+
+
+class Addresses:
+    """Call `note` before a reload and `restore` after it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._paths: list[Path] | None = None
+        self._noted: dict[Path, Tensor] | None = None
+        self._orphans: list[Tensor] | None = None
+
+    def note(self) -> None:
+        if self._noted is not None:  # a reload that failed has moved some already
+            return
+        modules = dict(self._model.named_modules())
+        if self._paths is None:
+            self._paths = [path for name, it in modules.items() for path in _walk(it, (name,))]
+        found = ((path, _find(modules, path)[1]) for path in self._paths)
+        # Detached, since a kernel may point a tensor that it keeps at other storage.
+        self._noted = {path: it.detach() for path, it in found if isinstance(it, Tensor)}
+
+    @torch.inference_mode()
+    def restore(self) -> None:
+        """Copy each new tensor into its predecessor, and put that back in its place."""
+        modules, orphans = dict(self._model.named_modules()), []
+        for path, old in (self._noted or {}).items():
+            holder, new = _find(modules, path)
+            if not isinstance(new, Tensor) or _kind(new) != _kind(old):
+                orphans.append(old)
+            elif new.data_ptr() != old.data_ptr():
+                # An expanded tensor has one element for a whole dimension.
+                stored = tuple(slice(None if step else 1) for step in old.stride())
+                old[stored].copy_(new[stored])
+                if isinstance(holder, dict | list):
+                    holder[path[-1]] = old  # type: ignore[index]
+        if self._orphans is None:  # graphs are captured before the first reload only
+            self._orphans = orphans
+        self._noted = None
+
+
+def _kind(tensor: Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _walk(owner: Any, path: Path) -> Iterator[Path]:
+    if isinstance(owner, list | tuple):
+        members: Any = enumerate(owner)
+    else:
+        members = (owner if isinstance(owner, dict) else vars(owner)).items()
+    for key, value in members:
+        if key in _MODULE_STATE:
+            continue
+        if isinstance(value, Tensor):
+            if value.numel() and not value.is_meta:
+                yield (*path, key)
+        elif len(path) < _DEEPEST and _may_hold_tensors(value):
+            yield from _walk(value, (*path, key))
+
+
+def _may_hold_tensors(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        first = next(iter(value.values() if isinstance(value, dict) else value), None)
+        return isinstance(first, Tensor)
+    is_layer = isinstance(value, nn.Module) and next(value.parameters(), None) is not None
+    of_a_kernel = type(value).__module__.startswith(_KERNELS_HOME)
+    return of_a_kernel and hasattr(value, "__dict__") and not is_layer
+
+
+def _find(modules: dict[str, nn.Module], path: Path) -> tuple[Any, Any]:
+    """What is at `path`, or `None`, and the container that holds it."""
+    holder: Any = None
+    value: Any = modules
+    for key in path:
+        holder = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", {})
+        try:
+            value = holder[key]
+        except (LookupError, TypeError):
+            return None, None
+    return holder, value

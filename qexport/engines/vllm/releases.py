@@ -1,0 +1,85 @@
+"""What differs inside a worker between vLLM 0.24 and 0.35. Each difference is found by looking."""
+
+import contextlib
+import inspect
+from typing import Any
+
+import torch
+import vllm
+from torch import nn
+from vllm.distributed.weight_transfer.base import WeightTransferEngine
+from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.utils import nccl
+from vllm.v1.worker.worker_base import WorkerBase
+
+VERSION: str = vllm.__version__
+
+WORKER_CALLS_BACKEND = hasattr(WeightTransferEngine, "start_weight_update")
+"""From 0.25, a worker leaves the start and the finish of an update to its backend."""
+
+unpinned_nccl_env = getattr(nccl, "unpinned_nccl_env", contextlib.nullcontext)
+"""From 0.32, vLLM pins NCCL settings that a trainer does not have."""
+
+
+def calling_worker() -> Any:
+    """0.24 gives a backend neither its config nor its device. The worker that makes it has both."""
+    callers = (each.frame.f_locals.get("self") for each in inspect.stack(context=0))
+    return next(each for each in callers if isinstance(each, WorkerBase))
+
+
+def reloads_directly(model: nn.Module) -> bool:
+    """From 0.34, weights may be loaded in place. Otherwise each layer is built anew and copied."""
+    direct = getattr(reload, "direct", None)
+    if direct is None:
+        return False
+    if hasattr(direct, "reloads_directly"):
+        return bool(direct.reloads_directly(model))
+    return bool(direct.direct_reload_enabled())
+
+
+def why_no_reload(model: nn.Module) -> str | None:
+    """Why this vLLM serves the model's format but would be wrong after an update."""
+    if reloads_directly(model):
+        return None
+    for name, layer in model.named_modules():
+        kernel = getattr(getattr(layer, "scheme", None), "kernel", None)
+        # oneDNN would keep the address of scales that a layerwise reload then frees.
+        if hasattr(kernel, "dnnl_handler"):
+            return (
+                f"vLLM {VERSION} reloads this model layer by layer, which its INT8 kernel for CPUs"
+                f" does not survive ({name}). Use vLLM 0.35 or later with its default reload mode,"
+                ' or layout="folded".'
+            )
+    return None
+
+
+def start_reload(model: nn.Module, device: torch.device) -> None:
+    if not reloads_directly(model):
+        # A layer that a failed update left half loaded would count those tensors as the next's,
+        # and be built before the last of the new ones has come.
+        for info in map(get_layerwise_info, model.modules()):
+            info.loaded_weights.clear()
+            info.load_numel = 0
+    with torch.device(device):
+        getattr(reload, "start_reload", reload.initialize_layerwise_reload)(model)
+
+
+def finish_reload(model: nn.Module, model_config: Any, device: torch.device) -> None:
+    if hasattr(reload, "finish_reload"):
+        reload.finish_reload(model, model_config, device)
+        return
+    with torch.device(device):
+        reload.finalize_layerwise_reload(model, model_config)
+
+
+def renamed(model: nn.Module, name: str) -> str | None:
+    """A checkpoint's tensor under the model's own prefixes, but not fused with others."""
+    mapper = getattr(model, "hf_to_vllm_mapper", None)
+    if mapper is None:
+        return name
+    for method in ("get_rename_mapper", "get_unstacked_mapper"):  # from 0.29, and from 0.25
+        if hasattr(mapper, method):
+            mapper = getattr(mapper, method)()
+            break
+    return next(iter(mapper.apply_list([name])), None)
