@@ -1,0 +1,79 @@
+"""Runs verl's own `main_ppo` on the CPU: GRPO on a tiny Llama, with Ray, gloo and real vLLM."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from tests.support.engines.processes import INSTALLED
+
+HERE = Path(__file__).parent
+VERL = INSTALLED / "verl"
+TIMEOUT = 900
+MODEL, ACTOR, REF, ROLLOUT = (
+    f"actor_rollout_ref.{part}" for part in ("model", "actor", "ref", "rollout")
+)
+
+
+def plugin(**settings):
+    """The overrides that switch qexport on."""
+    given = {f"+{MODEL}.override_config.qexport_{name}": it for name, it in settings.items()}
+    return {f"{MODEL}.external_lib": "qexport.integrations.verl", **given}
+
+
+def run_job(folder, overrides, *, steps, ranks=2, tp=2, strategy="fsdp2"):
+    """verl's metrics for each step."""
+    task = folder / "task"
+    settings = {
+        "algorithm.adv_estimator": "grpo",
+        "data.train_files": task / "prompts.parquet",
+        "data.val_files": task / "prompts.parquet",
+        "data.train_batch_size": 8,
+        "data.max_prompt_length": 32,
+        "data.max_response_length": 16,
+        "data.dataloader_num_workers": 0,
+        "data.filter_overlong_prompts": False,
+        "reward.custom_reward_function.path": HERE / "task.py",
+        "reward.num_workers": 1,
+        f"{MODEL}.path": task / "model",
+        f"{MODEL}.use_remove_padding": False,
+        f"{MODEL}.enable_gradient_checkpointing": False,
+        f"+{MODEL}.override_config.attn_implementation": "sdpa",
+        f"{ACTOR}.strategy": strategy,
+        f"{ACTOR}.optim.lr": 3e-4,
+        f"{ACTOR}.ppo_mini_batch_size": 8,
+        f"{ACTOR}.ppo_micro_batch_size_per_gpu": 16,
+        f"{ACTOR}.use_torch_compile": False,
+        f"{ACTOR}.fsdp_config.use_torch_compile": False,
+        f"{REF}.strategy": strategy,
+        f"{REF}.log_prob_micro_batch_size_per_gpu": 16,
+        f"{ROLLOUT}.name": "vllm",
+        f"{ROLLOUT}.n": 4,
+        f"{ROLLOUT}.tensor_model_parallel_size": tp,
+        f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": 16,
+        f"{ROLLOUT}.agent.num_workers": 1,
+        f"{ROLLOUT}.enforce_eager": True,
+        f"+{ROLLOUT}.enable_sleep_mode": False,
+        f"{ROLLOUT}.max_num_seqs": 32,
+        f"{ROLLOUT}.max_num_batched_tokens": 256,
+        f"{ROLLOUT}.gpu_memory_utilization": 0.02,
+        f"+{ROLLOUT}.engine_kwargs.vllm.kv_cache_memory_bytes": 32 << 20,
+        f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 8,
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
+        "trainer.device": "cpu",
+        "trainer.nnodes": 1,
+        "trainer.n_gpus_per_node": ranks,
+        "+ray_kwargs.ray_init.num_gpus": ranks,
+        "trainer.total_training_steps": steps,
+        "trainer.val_before_train": False,
+        "trainer.logger": "[console,file]",
+        "trainer.resume_mode": "disable",
+        **overrides,
+    }
+    command = [HERE / "run", VERL, folder, *(f"{key}={it}" for key, it in settings.items())]
+    folder.mkdir(exist_ok=True)
+    log = folder / "log"
+    with log.open("w") as output:
+        ended = subprocess.run(command, stdout=output, stderr=output, timeout=TIMEOUT)
+    if ended.returncode:
+        raise RuntimeError(f"The job failed. {log} ends:\n{log.read_text()[-12000:]}")
+    return [json.loads(line)["data"] for line in (folder / "metrics.jsonl").open()]
