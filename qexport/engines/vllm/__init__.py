@@ -1,5 +1,7 @@
 """vLLM: the trainer's clients, and the plugin that runs in its workers."""
 
+from importlib.metadata import version
+
 BACKEND = "qexport"
 WORKER_METHOD = "qexport_update"
 LABEL_METHOD = "qexport_weight_version"
@@ -14,3 +16,13 @@ def register() -> None:
     except ImportError:  # a vLLM too old for updates must still start
         return
     WeightTransferEngineFactory.register_engine(BACKEND, "qexport.engines.vllm.plugin", "Backend")
+    if version("vllm").startswith("0.24."):
+        _allow_tied_heads()
+
+
+def _allow_tied_heads() -> None:
+    """0.24 cannot tie a head that a ModelOpt config excludes, so such a model would not start."""
+    from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+    QuantizeMethodBase.tie_weights = UnquantizedEmbeddingMethod.tie_weights

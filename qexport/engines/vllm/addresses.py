@@ -24,44 +24,33 @@ class Addresses:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._paths: list[Path] | None = None
-        self._noted: dict[Path, Tensor] | None = None
-        self._orphans: list[Tensor] | None = None
+        self._captured: dict[Path, Tensor] | None = None
 
     def note(self) -> None:
-        if self._noted is not None:  # a reload that failed has moved some already
-            return
-        modules = dict(self._model.named_modules())
-        if self._paths is None:
-            self._paths = [path for name, it in modules.items() for path in _walk(it, (name,))]
-        found = ((path, _find(modules, path)[1]) for path in self._paths)
-        # Detached, since a kernel may point a tensor that it keeps at other storage.
-        self._noted = {path: it.detach() for path, it in found if isinstance(it, Tensor)}
+        if self._captured is None:  # graphs are captured before the first reload only
+            modules = self._model.named_modules()
+            self._captured = dict(each for name, it in modules for each in _walk(it, (name,)))
 
     @torch.inference_mode()
     def restore(self) -> None:
-        """Copy each new tensor into its predecessor, and put that back in its place."""
-        modules, orphans = dict(self._model.named_modules()), []
-        for path, old in (self._noted or {}).items():
+        """Copy each new tensor into the captured one, and put that back in its place."""
+        modules = dict(self._model.named_modules())
+        for path, old in (self._captured or {}).items():
             holder, new = _find(modules, path)
-            if not isinstance(new, Tensor) or _kind(new) != _kind(old):
-                orphans.append(old)
-            elif new.data_ptr() != old.data_ptr():
+            alike = isinstance(new, Tensor) and _kind(new) == _kind(old)
+            if alike and new.data_ptr() != old.data_ptr():
                 # An expanded tensor has one element for a whole dimension.
                 stored = tuple(slice(None if step else 1) for step in old.stride())
                 old[stored].copy_(new[stored])
                 if isinstance(holder, dict | list):
-                    holder[path[-1]] = old  # type: ignore[index]
-        if self._orphans is None:  # graphs are captured before the first reload only
-            self._orphans = orphans
-        self._noted = None
+                    holder[path[-1]] = old.detach()  # type: ignore[index]
 
 
 def _kind(tensor: Tensor) -> object:
     return tensor.shape, tensor.dtype, tensor.device
 
 
-def _walk(owner: Any, path: Path) -> Iterator[Path]:
+def _walk(owner: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:
     if isinstance(owner, list | tuple):
         members: Any = enumerate(owner)
     else:
@@ -71,7 +60,8 @@ def _walk(owner: Any, path: Path) -> Iterator[Path]:
             continue
         if isinstance(value, Tensor):
             if value.numel() and not value.is_meta:
-                yield (*path, key)
+                # Detached, since a kernel may point a tensor that it keeps at other storage.
+                yield (*path, key), value.detach()
         elif len(path) < _DEEPEST and _may_hold_tensors(value):
             yield from _walk(value, (*path, key))
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from vllm.model_executor.kernels import linear
 
 FP8_BLOCK = 128
+FP8_MAX = 448.0
 MXFP4_GROUP = 32
 E2M1_MAGNITUDES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 
@@ -60,3 +61,8 @@ def int4_gemm(input, q_weight, scales, zeros, bias, **ignored):
     codes = torch.stack([(words >> shift) & 0xF for shift in range(0, 32, 4)], dim=-1) - 8
     by_output = codes.flatten(2).transpose(1, 2).reshape(outputs, groups, -1)
     return F.linear(input, (by_output * scales.t()[..., None]).flatten(1), bias)
+
+
+def static_fp8_quant(input, scale):
+    """In place of `scaled_fp8_quant`, with which 0.24 gives fused layers one scale."""
+    return (input.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn), scale

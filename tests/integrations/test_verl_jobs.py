@@ -1,0 +1,135 @@
+"""verl's own `main_ppo` with the plug-in. The mismatch is verl's own metric, too."""
+
+import json
+import statistics
+
+import pytest
+from safetensors.torch import load_file
+
+import qexport
+from tests.support.verl import ACTOR, MODEL, REF, VERL, plugin, run_job
+
+pytestmark = [
+    pytest.mark.verl,
+    pytest.mark.skipif(not (VERL / ".installed").is_file(), reason="run `make test-verl`"),
+]
+
+KL = "rollout_corr/k3_kl"
+INT4_DELTAS = plugin(recipe="int4_w4a16", layout="compressed-tensors", delta=True)
+# Between bf16's own mismatch, 2e-4, and that of unquantized weights, 0.1.
+SMALL = 1e-3
+
+
+def column(steps, name):
+    return [step[name] for step in steps]
+
+
+def show(job, steps):
+    print(f"\n{job}: {KL} = {', '.join(f'{each:.2g}' for each in column(steps, KL))}")
+
+
+def test_two_steps(tmp_path):
+    steps = run_job(tmp_path, INT4_DELTAS, steps=2)
+
+    assert max(column(steps, KL)) < SMALL
+    assert min(column(steps, "actor/grad_norm")) > 0
+    assert column(steps, "actor/qexport/version") == [1, 2]
+    whole, delta = column(steps, "actor/qexport/bytes_sent")
+    assert 0 < delta < whole
+    routes = json.loads((tmp_path / "home/routes.json").read_text())
+    assert routes.pop("/health") == 200
+    assert set(routes.values()) == {404}
+
+
+@pytest.fixture(scope="module")
+def unquantized(tmp_path_factory):
+    steps = run_job(tmp_path_factory.mktemp("unquantized"), {}, steps=3)
+    show("verl alone", steps)
+    return statistics.mean(column(steps, KL))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("overrides", "ranks"),
+    [
+        pytest.param(INT4_DELTAS, {}, id="int4-deltas-fsdp2-tp2"),
+        pytest.param(
+            plugin(recipe="mxfp4", layout="compressed-tensors"),
+            {"strategy": "fsdp", "tp": 1},
+            id="mxfp4-fsdp-two-replicas",
+        ),
+    ],
+)
+def test_the_mismatch_is_that_of_an_unquantized_job(
+    overrides, ranks, unquantized, tmp_path, request
+):
+    steps = run_job(tmp_path, overrides, steps=3, **ranks)
+    show(request.node.callspec.id, steps)
+    assert len(steps) == 3
+    assert max(column(steps, KL)) <= 3 * unquantized
+
+
+@pytest.mark.slow
+def test_unquantized_weights_are_far_from_the_trainer(unquantized, tmp_path):
+    steps = run_job(tmp_path, {f"{MODEL}.external_lib": "unquantized_rollout"}, steps=3)
+    show("control", steps)
+    assert min(column(steps, KL)) >= 100 * unquantized
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["fsdp2", "fsdp"])
+def test_a_reference_policy_offloading_and_resuming(strategy, tmp_path):
+    saved = tmp_path / "checkpoints"
+    overrides = {
+        **INT4_DELTAS,
+        f"{ACTOR}.use_kl_loss": True,
+        f"{ACTOR}.fsdp_config.param_offload": True,
+        f"{ACTOR}.fsdp_config.optimizer_offload": True,
+        f"{REF}.fsdp_config.param_offload": True,
+        "trainer.save_freq": 1,
+        "trainer.default_local_dir": saved,
+    }
+    whole = run_job(tmp_path / "whole", overrides, steps=2, strategy=strategy)
+    assert max(column(whole, KL)) < SMALL
+    first, second = column(whole, "actor/kl_loss")
+    assert first < 1e-6 < second  # the reference is quantized as the actor was
+
+    # At a rate of 0, the resumed job must end with the weights that it began with.
+    overrides |= {
+        "trainer.resume_mode": "resume_path",
+        "trainer.resume_from_path": saved / "global_step_1",
+        "trainer.default_local_dir": tmp_path / "again",
+        f"{ACTOR}.checkpoint.load_contents": "[model]",
+        f"{ACTOR}.optim.lr": 0,
+    }
+    (resumed,) = run_job(tmp_path / "resumed", overrides, steps=2, strategy=strategy)
+    assert resumed[KL] < SMALL
+    assert resumed["actor/kl_loss"] > 1e-6
+    exports = [
+        folder / f"global_step_{step}/actor/quantized"
+        for folder, step in ((saved, 1), (tmp_path / "again", 2), (saved, 2))
+    ]
+    before, after, trained = ((it / "model.safetensors").read_bytes() for it in exports)
+    assert before == after != trained
+    qexport.LocalEngine(exports[0]).close()
+
+
+@pytest.mark.slow
+def test_lora_with_calibrated_activations_in_a_folded_export(tmp_path):
+    overrides = {
+        **plugin(recipe="fp8", calibration=tmp_path / "task/prompts.parquet"),
+        f"{MODEL}.lora_rank": 8,
+        f"{MODEL}.lora.merge": True,
+        f"{ACTOR}.optim.lr": 1e-2,
+        "trainer.save_freq": 1,
+        "trainer.default_local_dir": tmp_path / "checkpoints",
+    }
+    steps = run_job(tmp_path, overrides, steps=2, tp=1, ranks=1)
+    show("lora", steps)
+    first, second = (
+        load_file(tmp_path / f"checkpoints/global_step_{step}/actor/quantized/model.safetensors")
+        for step in (1, 2)
+    )
+    assert not [name for name in first if "lora" in name]
+    name = "model.layers.0.mlp.down_proj.weight"
+    assert not first[name].equal(second[name])
