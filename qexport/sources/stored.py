@@ -238,7 +238,8 @@ def _weight_sites(prefix: str, owner: Any, attr: str) -> tuple[tuple[Site, ...],
     if isinstance(grouped, nn.ModuleList) and (index := attr.removeprefix("weight")).isdigit():
         # Transformer Engine's grouped linear: `weight0`, `weight1` and so on.
         return (Site(join(prefix, "weight_quantizer"), grouped, index),), False
-    single = "weight_quantizer" if attr == "weight" else f"{attr}_weight_quantizer"
+    # Older ModelOpt gives the experts of such a layer one quantizer.
+    single = "weight_quantizer" if attr.rstrip(digits) == "weight" else f"{attr}_weight_quantizer"
     if quantizers.is_quantizer(owner._modules.get(single)):
         return (Site(prefix, owner, single),), False
     experts = owner._modules.get(f"{single}s")
