@@ -10,6 +10,7 @@ import transformers
 from modelopt.torch.quantization.conversion import replace_quant_module
 from torch import Tensor
 from transformers.initialization import no_init_weights
+from transformers.modeling_utils import set_zero3_state
 
 from qexport.compat.modelopt import run_experts_as_if_quantized
 from qexport.decoder import decode_weight
@@ -123,7 +124,9 @@ def _build(plan: Plan, device: torch.device, with_quantizers: bool) -> Any:
         kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     config = kind.config_class.from_dict(settings)
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]), no_init_weights():
-        model = kind._from_config(config, dtype=dtype_named(plan.dtype)).to(device)
+        with set_zero3_state():  # or a trainer's ZeRO-3 config would partition this model too
+            model = kind._from_config(config, dtype=dtype_named(plan.dtype))
+        model = model.to(device)
     model.tie_weights()
     if plan.schemes:
         run_experts_as_if_quantized(model)
