@@ -187,13 +187,15 @@ def _walk(model: nn.Module, prefix: str, flats: Flats) -> Iterator[Stored | Site
 
 
 def stamp(model: nn.Module) -> list[object]:
-    """A cheap value that changes with the model's structure and its quantizers' settings."""
+    """A cheap value that changes with the model's structure, sharding and quantizers' settings."""
     marks: list[object] = []
     pending: list[Any] = [model]
-    partitioned = False
+    sharded = False
     while pending:
         module = pending.pop()
-        marks.append(id(module))
+        marks += id(module), type(module)
+        # FSDP2's parameters are DTensors only while it has not gathered them.
+        sharded = sharded or hasattr(type(module), "_get_fsdp_state")
         if quantizers.is_quantizer(module):
             marks.append(quantizers.stamp(module))
             continue
@@ -205,9 +207,9 @@ def stamp(model: nn.Module) -> list[object]:
             # The shapes that FSDP1 and ZeRO-3 show change as they gather.
             if not hasattr(tensor, "_fsdp_flattened"):
                 marks.append((attr, getattr(tensor, "ds_shape", tensor.shape), tensor.dtype))
-                partitioned = partitioned or flat.is_partitioned(tensor)
+                sharded = sharded or flat.is_partitioned(tensor) or hasattr(tensor, "placements")
         pending += [child for child in module._modules.values() if child is not None]
-    return [*marks, partitioned]
+    return [*marks, sharded]
 
 
 def join(prefix: str, name: str) -> str:

@@ -202,6 +202,18 @@ def test_wrappers_leave_no_trace_in_the_names():
     run_ranks(2, work)
 
 
+def test_an_export_follows_a_model_that_is_sharded_later():
+    def work():
+        for sharded in (shard, lambda model: tensor_parallel(model, mesh(tp=2))):
+            model = tiny()
+            export = qexport.export_for_rollout(model)
+            expected = dict(export)
+            sharded(model)
+            assert_same_tensors(dict(export), expected)
+
+    run_ranks(2, work)
+
+
 def test_fsdp_with_tensor_parallelism():
     """Each tensor-parallel rank's quantizer sees its own shard, gathered across FSDP2."""
     expected = {
