@@ -6,23 +6,19 @@ import torch
 import torch.distributed as dist
 import trl
 from accelerate.state import AcceleratorState
-from datasets import Dataset
 from packaging.version import Version
 from peft import LoraConfig
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
-from trl import GRPOConfig, GRPOTrainer, chat_template_utils
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import chat_template_utils
 
 import qexport
 from qexport.integrations.trl import EngineRollouts
 from qexport.integrations.trl.settings import OLDEST_FOR_TOOLS
 from tests.support.engines import serve_vllm, why_missing
-from tests.support.exports import by_modelopt, calibrate, logits, quantized, rule
-from tests.support.models import VOCABULARY, smollm_folder, tiny
+from tests.support.exports import by_modelopt, logits, quantized, rule
+from tests.support.grpo import GAP, PROMPTS, RATIO, from_folder, logged, make_trainer
+from tests.support.models import smollm_folder, tiny
 from tests.support.ranks import run_ranks
-
-PROMPTS = [" ".join(map(str, range(10 + index, 12 + index + index % 3))) for index in range(32)]
-GAP, RATIO = "sampling/sampling_logp_difference/max", "sampling/importance_sampling_ratio/mean"
 
 
 @pytest.fixture(autouse=True)
@@ -31,60 +27,6 @@ def fresh_accelerate(monkeypatch):
     monkeypatch.setattr(os, "environ", {**os.environ, "TRL_EXPERIMENTAL_SILENCE": "1"})
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
-
-
-def tokenizer():
-    """The token for a number is that number."""
-    words = Tokenizer(models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    template = (
-        "{% for m in messages %}3 {{ m.content }} {% endfor %}{{ '4' if add_generation_prompt }}"
-    )
-    return PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="0", eos_token="2", chat_template=template
-    )
-
-
-def small_numbers(completion_ids, **_):
-    return [sum(token < VOCABULARY // 4 for token in ids) / len(ids) for ids in completion_ids]
-
-
-def from_folder(folder, recipe, family="llama", dtype=torch.float32, **changes):
-    """TRL loads the reference from where the policy came from."""
-    tiny(family, dtype, **changes).save_pretrained(folder / "base")
-    model = AutoModelForCausalLM.from_pretrained(folder / "base")
-    return qexport.quantize(model, recipe, calibration=calibrate)
-
-
-def make_trainer(
-    folder, model, prompts=PROMPTS, layout="compressed-tensors", trainer_options=None, **changes
-):
-    settings = {
-        "max_steps": 2,
-        "num_generations": 8,
-        "per_device_train_batch_size": 32,
-        "max_completion_length": 3,
-        "learning_rate": 2e-3,
-        "lr_scheduler_type": "constant",
-        "logging_steps": 1,
-        "bf16": False,
-        "use_cpu": True,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-    config = GRPOConfig(output_dir=folder / "trl", **settings | changes)
-    export = qexport.export_for_rollout(model, layout=layout)
-    start = export.save(folder / "start")
-    engine = qexport.LocalEngine(start) if config.process_index == 0 else None
-    data = Dataset.from_dict({"prompt": prompts})
-    rollouts = EngineRollouts(export, engine)
-    options = {"processing_class": tokenizer(), "rollout_func": rollouts, **(trainer_options or {})}
-    return GRPOTrainer(model, small_numbers, config, data, **options), engine
-
-
-def logged(trainer, key):
-    return [row[key] for row in trainer.state.log_history if key in row]
 
 
 @pytest.fixture
@@ -166,6 +108,15 @@ def test_the_correction_weighs_the_rollouts_of_an_engine_that_lags(tmp_path, mod
         assert [gap > 0.01 for gap in logged(trainer, GAP)] == [False, True] * corrects
     assert norms[0][0] == pytest.approx(norms[1][0], rel=1e-3)
     assert norms[0][1] != pytest.approx(norms[1][1], rel=1e-2)
+
+
+@pytest.mark.parametrize(("mode", "corrected"), [("sequence_mask", 0), ("token_truncate", 1)])
+def test_vespo_is_corrected_by_token_only(tmp_path, model, caplog, mode, corrected):
+    change = {"loss_type": "vespo", "vllm_importance_sampling_mode": mode, "max_steps": 1}
+    trainer, _ = make_trainer(tmp_path, model, **change)
+    trainer.train()
+    assert len(logged(trainer, RATIO)) == corrected
+    assert ("correction is off" in caplog.text) != corrected
 
 
 @pytest.mark.parametrize(

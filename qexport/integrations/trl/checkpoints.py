@@ -1,8 +1,6 @@
 """Checkpoints that keep a model's quantizers."""
 
-from modelopt.torch.opt.plugins.huggingface import patch_pretrained_methods
-from modelopt.torch.opt.plugins.transformers import pretrained_model_patch_methods
-from transformers import PreTrainedModel
+from modelopt.torch.opt.plugins import huggingface
 
 from qexport.training.backend import register_backend
 
@@ -14,4 +12,6 @@ def enable_checkpointing() -> None:
     """
     register_backend()
     # ModelOpt's own switch also patches peft, which then cannot resume a quantized model.
-    patch_pretrained_methods(PreTrainedModel, pretrained_model_patch_methods)
+    patches = huggingface._LIBRARY_CLASSES_FOR_PATCHING["transformers"]
+    for owner, methods in zip(*patches, strict=True):
+        huggingface.patch_pretrained_methods(owner, methods)

@@ -4,12 +4,13 @@ import copy
 from typing import Any
 
 import modelopt.torch.opt as mto
-from modelopt.torch.quantization.nn import QuantModuleRegistry
+from modelopt.torch.quantization.nn import QuantModuleRegistry, TensorQuantizer
 from torch import nn
 
 from qexport.errors import UnsupportedError
 from qexport.sources import quantizers, wrappers
 from qexport.sources.transformers.config import ROUNDED
+from qexport.training import flattened, units
 from qexport.training.quiet import quiet
 from qexport.training.sites import is_adapter
 
@@ -49,32 +50,37 @@ def reference_of(trainer: Any) -> Any:
     """The one that TRL loaded from the policy's folder. One that the user put there is theirs."""
     if trainer.ref_model is None:
         return None
-    reference = trainer.accelerator.unwrap_model(trainer.ref_model)
-    return reference if reference.name_or_path == trainer.model.name_or_path else None
+    folders = {wrappers.unwrap(each).name_or_path for each in (trainer.ref_model, trainer.model)}
+    return trainer.ref_model if len(folders) == 1 else None
 
 
-def quantize_reference(reference: Any, policy: Any, resumed: bool) -> None:
-    """Give it the policy's quantizers, so that their KL starts at 0."""
+def quantize_reference(reference: nn.Module, policy: nn.Module, resumed: bool) -> None:
+    """Give it the policy's quantizers, so that their KL starts at 0. Both may be sharded."""
     if is_quantized(reference) or not is_quantized(policy):
         return
-    state = copy.deepcopy(mto.modelopt_state(policy))
+    state = copy.deepcopy(mto.modelopt_state(wrappers.unwrap(policy)))
     searches = [mode for mode, _ in state["modelopt_state_dict"] if mode not in _MEASURING]
-    if searches and resumed:
+    if searches and (resumed or units.is_sharded(reference)):
         raise UnsupportedError(
-            f"The reference cannot be rebuilt on resuming, since {searches[0]} changed the model"
-            f" that TRL loads it from. {_FROM_A_FOLDER}"
+            f"{searches[0]} changed the model that TRL loads the reference from, and a resumed or"
+            f" sharded job cannot rebuild it. {_FROM_A_FOLDER}"
         )
-    with quiet():
-        mto.restore_from_modelopt_state(reference, state)
-    values = policy.state_dict()
-    wanted = {name: value for name, value in values.items() if searches or "quantizer" in name}
-    if lost := reference.load_state_dict(wanted, strict=False).unexpected_keys:
-        raise UnsupportedError(
-            f"The reference has no {lost[0]}, so it cannot be quantized like the policy."
-            f" {_FROM_A_FOLDER}"
-        )
+    device = units.compute_device(reference)
+    with quiet(), flattened.as_built(reference) as built:
+        mto.restore_from_modelopt_state(wrappers.unwrap(built), state)
+    # Not the whole model's `state_dict`, for which FSDP1 would gather every weight.
+    for own, policys in zip(*map(_quantizers, (reference, policy)), strict=True):
+        if any(buffer.is_meta for buffer in own.buffers()):
+            own.to_empty(device=device)
+        own.to(device).load_state_dict(policys.state_dict())
+    if searches:
+        wrappers.unwrap(reference).load_state_dict(wrappers.unwrap(policy).state_dict())
     reference.eval()
 
 
 def is_quantized(model: nn.Module) -> bool:
     return any(map(quantizers.is_quantizer, model.modules()))
+
+
+def _quantizers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, TensorQuantizer)]

@@ -18,6 +18,7 @@ from qexport.layouts import FOLDED
 from qexport.mismatch.distribution import Sampling
 from qexport.mismatch.rollouts import Completion, Rollouts
 from qexport.mismatch.sampling import sample
+from qexport.sources import fsdp1_hooks
 from qexport.training.guards import evaluating
 from qexport.training.quantize import recalibrate
 from qexport.transfer.sender import Report
@@ -88,12 +89,15 @@ class EngineRollouts:
     def _attach(self, trainer: Any) -> None:
         """TRL calls nothing of a `rollout_func` before the first rollout."""
         settings.check(trainer)
+        settings.drop_unusable_correction(trainer)
         if not self._holds_added_lora:
             models.quantize_adapters(trainer.model)
         if trainer.args.cast_lm_head_to_fp32:
             models.round_head_on_export(trainer.model)
         if (reference := models.reference_of(trainer)) is not None:
             models.quantize_reference(reference, trainer.model, trainer.state.global_step > 0)
+            fsdp1_hooks.install(reference)
+        fsdp1_hooks.install(trainer.model)
         self._step = None
         # Its importance-sampling correction and its tool loop go by these.
         trainer.vllm_generation, trainer._last_loaded_step = _Generation(self, trainer), -1

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 from typing import Any
 
 from packaging.version import Version
@@ -9,6 +10,8 @@ from packaging.version import Version
 from qexport.errors import UnsupportedError
 from qexport.mismatch.distribution import Sampling
 from qexport.sources import quantizers
+
+log = logging.getLogger(__name__)
 
 OLDEST = Version("0.29.1")
 """Before it, TRL ignores a `rollout_func` unless it runs vLLM itself."""
@@ -41,12 +44,6 @@ def check(trainer: Any) -> None:
             "GRPOConfig has vllm_structured_outputs_regex, and EngineRollouts samples without a"
             " grammar. Leave it at None."
         )
-    token_level = trainer.vllm_importance_sampling_mode.startswith("token")
-    if trainer.loss_type == "vespo" and corrects(trainer) and not token_level:
-        raise UnsupportedError(
-            "TRL's VESPO loss corrects by token. Set vllm_importance_sampling_mode to"
-            " 'token_truncate' or 'token_mask', or vllm_importance_sampling_correction to False."
-        )
     if trainer.tools:
         require_release(OLDEST_FOR_TOOLS, "EngineRollouts with tools")
     head = getattr(trainer.model.get_output_embeddings(), "weight_quantizer", None)
@@ -56,6 +53,17 @@ def check(trainer: Any) -> None:
             " another head than the engine serves. Leave the head unquantized."
         )
     sample_options(trainer)
+
+
+def drop_unusable_correction(trainer: Any) -> None:
+    """TRL's default mode is by sequence, which it refuses beside VESPO only under `use_vllm`."""
+    token_level = trainer.vllm_importance_sampling_mode.startswith("token")
+    if trainer.loss_type == "vespo" and corrects(trainer) and not token_level:
+        trainer.vllm_importance_sampling_correction = False
+        log.warning(
+            "The importance-sampling correction is off, since TRL's VESPO loss corrects by token."
+            " For it, set vllm_importance_sampling_mode to 'token_truncate' or 'token_mask'."
+        )
 
 
 def corrects(trainer: Any) -> bool:

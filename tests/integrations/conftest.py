@@ -1,0 +1,3 @@
+from tests.sharded.conftest import deepspeed
+
+__all__ = ["deepspeed"]
