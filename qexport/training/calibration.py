@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ ForwardLoop = Callable[[nn.Module], Any]
 MAX_TOKENS = 2048
 """A text is cut to this many tokens, or to the model's context. Token ids are never cut."""
 
+_FILE = re.compile(r"(\S+|[/~].*)\.(jsonl?(\.gz)?|parquet|parq|pq)", re.IGNORECASE)
 _Samples = Callable[[], Iterable[tuple[str, Sample]]]
 
 
@@ -54,6 +57,9 @@ def forward_loop(model: nn.Module, calibration: Any, tokenizer: Any = None) -> F
 
 def _samples(calibration: Any) -> _Samples:
     name = "calibration"
+    if isinstance(calibration, Sequence) and calibration and all(map(_names_a_file, calibration)):
+        files = [_samples(each) for each in calibration]
+        return lambda: itertools.chain.from_iterable(each() for each in files)
     if isinstance(calibration, str | os.PathLike):
         path = _file(calibration)
         if not tables.is_parquet(path):
@@ -78,6 +84,11 @@ def _samples(calibration: Any) -> _Samples:
             yield place, to_sample(place, row)
 
     return samples
+
+
+def _names_a_file(row: Any) -> bool:
+    """RL configs list their files, and such a list would pass for texts."""
+    return isinstance(row, os.PathLike) or (isinstance(row, str) and bool(_FILE.fullmatch(row)))
 
 
 def _file(name: str | os.PathLike[str]) -> Path:

@@ -16,6 +16,7 @@ from qexport.training.rows import FIELDS, no_field
 log = logging.getLogger(__name__)
 
 MAX_ROWS = 512
+_READ = MAX_ROWS + 1  # to tell whether any are left out
 _COLUMNS = (*FIELDS, "attention_mask")
 _READ_AHEAD = 1 << 20  # without it, Arrow reads a column's whole row group at once
 
@@ -33,7 +34,7 @@ def read_parquet(path: Path) -> list[Any]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=_READ_AHEAD, pre_buffer=False) as file:
             columns = _columns(str(path), file.schema_arrow.names)
-            batches = file.iter_batches(MAX_ROWS, columns=columns)
+            batches = file.iter_batches(_READ, columns=columns)
             return _first(row for batch in batches for row in batch.to_pylist())
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(
@@ -51,10 +52,10 @@ def first_rows(table: Any) -> list[Any] | None:
 
 
 def _first(rows: Iterable[Any]) -> list[Any]:
-    found = list(itertools.islice(rows, MAX_ROWS))
-    if len(found) == MAX_ROWS:
-        log.info("Calibrating on the first %d rows. For more, pass a list of rows.", MAX_ROWS)
-    return found
+    found = list(itertools.islice(rows, _READ))
+    if len(found) > MAX_ROWS:
+        log.warning("Calibrating on the first %d rows. For more, pass a list of rows.", MAX_ROWS)
+    return found[:MAX_ROWS]
 
 
 def _columns(place: str, names: Iterable[Any]) -> list[str]:
@@ -68,13 +69,13 @@ def _columns(place: str, names: Iterable[Any]) -> list[str]:
 
 
 def _of_frame(frame: Any) -> list[Any]:
-    cells = frame.head(MAX_ROWS)[_columns("calibration", frame.columns)].astype(object)
+    cells = frame.head(_READ)[_columns("calibration", frame.columns)].astype(object)
     return list(cells.where(cells.notna(), None).to_dict("records"))
 
 
 def _of_arrow(table: Any) -> list[Any]:
     columns = _columns("calibration", table.column_names)
-    return list(table.slice(0, MAX_ROWS).select(columns).to_pylist())
+    return list(table.slice(0, _READ).select(columns).to_pylist())
 
 
 def _of_dataset(dataset: Any) -> Iterator[Any]:
@@ -105,7 +106,7 @@ _ROW_TABLES: tuple[_Kind, ...] = (
 )
 _TABLES: tuple[_Kind, ...] = (
     *_ROW_TABLES,
-    ("pandas", "Series", lambda column: column.head(MAX_ROWS).dropna()),
+    ("pandas", "Series", lambda column: column.head(_READ).dropna()),
     ("datasets", "Dataset", _of_dataset),
     ("datasets", "IterableDataset", _of_dataset),
     ("datasets", "Column", iter),

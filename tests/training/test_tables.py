@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from pathlib import Path
 
 import datasets
 import pandas as pd
@@ -109,7 +110,17 @@ def test_token_ids_lose_their_padding(tmp_path):
     assert fed(tmp_path / "c.parquet") == fed(table.to_pandas()) == [[5, 6], [7, 8]]
 
 
-def test_only_the_first_rows_are_read(tmp_path):
+def test_a_list_of_files_is_not_taken_for_texts(parquet, tmp_path):
+    (tmp_path / "more rows.jsonl").write_text('{"input_ids": [5, 6]}')
+    for kind in (str, Path):
+        files = [kind(parquet), kind(tmp_path / "more rows.jsonl")]
+        assert fed(files) == [*asked(*CHATS), [5, 6]]
+    with pytest.raises(qexport.InputError, match=r"'data/train\.parquet' does not exist"):
+        fed(["data/train.parquet"])
+    assert fed(["Open train.parquet"]) == [tokenizer()("Open train.parquet").input_ids]
+
+
+def test_only_the_first_rows_are_read(tmp_path, caplog):
     made = []
 
     def endless():
@@ -119,7 +130,9 @@ def test_only_the_first_rows_are_read(tmp_path):
 
     expected = [[number] for number in range(MAX_ROWS)]
     assert fed(datasets.IterableDataset.from_generator(endless)) == expected
-    assert len(made) == MAX_ROWS
+    assert len(made) == MAX_ROWS + 1
+    assert fed(pa.table({"input_ids": expected})) == expected
+    assert caplog.text.count("Calibrating on the first 512 rows") == 1
 
     path, table = tmp_path / "c.parquet", pa.table({"input_ids": [[n] for n in range(3000)]})
     pq.write_table(table, path, row_group_size=200)
