@@ -63,7 +63,7 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
     flattened.require_support(bare, loaded)
     loop = _loop(model, bare, calibration, tokenizer)
     measures = bool(loaded.methods) and not is_megatron(bare)
-    if measures and unloaded.on_any_rank(unloaded.lacks_weights(bare)):
+    if measures and unloaded.any_rank_lacks_weights(bare):
         _quantize_unloaded(bare, loaded, loop)
         return model
     if not unloaded.is_on_meta(bare):

@@ -30,20 +30,24 @@ def is_on_meta(model: nn.Module) -> bool:
     return not offloads and any(parameter.is_meta for parameter in model.parameters())
 
 
-def lacks_weights(model: nn.Module) -> bool:
+def _lacks_weights(model: nn.Module) -> bool:
     """Whether it is on the meta device, or Transformers has left its loading to FSDP."""
     loader: Any = sys.modules.get("transformers.modeling_utils")
     left = loader is not None and loader.is_fsdp_enabled() and not loader.is_local_dist_rank_0()
     return is_on_meta(model) or (left and not units.is_sharded(model))
 
 
-def on_any_rank(value: bool) -> bool:
+def any_rank_lacks_weights(model: nn.Module) -> bool:
     """Among the ranks that ModelOpt's calibration waits for, which are all."""
+    lacks = _lacks_weights(model)
     if not dist.is_initialized() or dist.get_world_size() == 1:
-        return value
-    flag = torch.tensor(
-        [int(value)], device="cuda" if "nccl" in dist.get_backend_config() else "cpu"
-    )
+        return lacks
+    device = torch.device("cpu")
+    if "cpu:" not in dist.get_backend_config():
+        # A script may have moved its model without making that GPU the current one.
+        device = units.compute_device(model)
+        device = torch.device("cuda") if device.type == "cpu" else device
+    flag = torch.tensor([int(lacks)], device=device)
     dist.all_reduce(flag)
     return bool(flag)
 
