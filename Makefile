@@ -1,9 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 QEXPORT_ENGINES ?= .engines
+export QEXPORT_ENGINES
 BIN := $(VENV)/bin
+OLDEST := $(QEXPORT_ENGINES)/verl
+ON_OLDEST_VLLM := QEXPORT_VLLM_PYTHON="$(OLDEST)/bin/python"
 
-.PHONY: setup demo rl test engines test-engines lint bench
+.PHONY: setup demo rl test engines test-engines oldest test-oldest test-verl test-slow test-stacks
+.PHONY: lint bench
 
 setup: $(VENV)/.installed
 
@@ -20,7 +24,7 @@ rl: setup
 	$(BIN)/python examples/grpo.py
 
 test: setup
-	$(BIN)/pytest -m 'not engine'
+	$(BIN)/pytest -m 'not engine and not verl and not slow'
 
 # Exit code 77 means that this CPU cannot run an engine; its tests then skip with that reason.
 engines: setup
@@ -30,7 +34,26 @@ engines: setup
 	fi
 
 test-engines: engines
-	QEXPORT_ENGINES="$(QEXPORT_ENGINES)" $(BIN)/pytest -m engine -rs
+	$(BIN)/pytest -m 'engine and not slow' -rs
+
+# verl with its vLLM 0.24, torch 2.11, Transformers 5.9 and ModelOpt 0.44.
+oldest: setup
+	tests/support/engines/install-verl "$(OLDEST)"
+
+test-oldest: oldest
+	"$(OLDEST)/venv/bin/python" -m pytest -q @tests/stacks/core.txt
+	$(ON_OLDEST_VLLM) $(BIN)/pytest -q @tests/stacks/vllm.txt
+	$(BIN)/pytest -q -m 'verl and not slow'
+
+test-verl: oldest
+	$(BIN)/pytest -m verl -s
+
+test-slow: engines oldest
+	$(BIN)/pytest -m 'slow and not verl' -rs
+	$(ON_OLDEST_VLLM) $(BIN)/pytest -m engine -k vllm -rs
+
+test-stacks:
+	$(PYTHON) tests/stacks/run.py
 
 lint: setup
 	$(BIN)/ruff check .

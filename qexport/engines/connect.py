@@ -62,7 +62,8 @@ def connect(
         port: The port where a broadcast's ranks meet; further replicas take the next ones. By
             default, any that is free.
         device: The trainer's device. By default, the current GPU if this process uses one.
-        timeout: Seconds for the first contact. An update has the timeout of its `send`.
+        timeout: Seconds for the first contact. A vLLM server that has answered gets five minutes
+            for its system report. An update has the timeout of its `send`.
 
     Raises:
         TransferError: An engine does not answer.

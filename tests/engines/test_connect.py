@@ -4,6 +4,7 @@ import logging
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 import qexport
 from qexport import InputError, TransferError, UnsupportedError
 from tests.support.engines.processes import free_port
-from tests.support.engines.workers import Workers
+from tests.support.engines.workers import Workers, send
 
 ENGINES = ["vllm", "sglang", "lmdeploy", "ms-swift"]
 
@@ -92,6 +93,44 @@ def test_vllm_without_its_update_routes_or_with_another_backend():
         pytest.raises(UnsupportedError, match="backend 'ipc'"),
     ):
         qexport.connect("vllm", url)
+
+
+def vllm_routes(version, backend, delay=0):
+    def reply(request):
+        if request.path == "/version":
+            return json.dumps({"version": version})
+        time.sleep(delay)
+        return json.dumps({"vllm_config": {"weight_transfer_config": {"backend": backend}}})
+
+    return reply
+
+
+def test_a_vllm_that_is_too_old():
+    with (
+        answering(200, vllm_routes("0.23.1", "qexport")) as url,
+        pytest.raises(UnsupportedError, match=r"is vLLM 0\.23\. .* take vLLM 0\.24 or later"),
+    ):
+        qexport.connect("vllm", url)
+
+
+def test_vllms_system_report_may_outlast_the_timeout():
+    with (
+        answering(200, vllm_routes("0.35.0", "ipc", delay=3)) as url,
+        pytest.raises(UnsupportedError, match="backend 'ipc'"),  # so the report was read
+    ):
+        qexport.connect("vllm", url, timeout=2)
+
+
+def test_another_nccl_is_refused_before_the_pause(monkeypatch):
+    monkeypatch.setattr("qexport.engines.vllm.client.nccl_version", lambda device: "2.28.9")
+    monkeypatch.setattr("qexport.transfer.endpoint.nccl_version", lambda device: "2.27.5")
+    workers = Workers()
+    with (
+        qexport.connect("vllm", workers, transport="broadcast") as engine,
+        pytest.raises(UnsupportedError, match=r'NCCL 2\.27\.5 and the trainer 2\.28\.9.*"cpu"'),
+    ):
+        send(engine)
+    assert workers.models[0].events == []
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -1,13 +1,19 @@
 """verl's own `main_ppo` with the plug-in. The mismatch is verl's own metric, too."""
 
 import json
+import os
 import statistics
+import subprocess
+from http import HTTPStatus
+from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import qexport
-from tests.support.verl import ACTOR, MODEL, REF, VERL, plugin, run_job
+from tests.support.models import smollm_folder
+from tests.support.verl import ACTOR, MODEL, REF, ROLLOUT, VERL, plugin, run_job
 
 pytestmark = [
     pytest.mark.verl,
@@ -28,6 +34,17 @@ def show(job, steps):
     print(f"\n{job}: {KL} = {', '.join(f'{each:.2g}' for each in column(steps, KL))}")
 
 
+def update_routes(folder):
+    routes = json.loads((folder / "home/routes.json").read_text())
+    assert routes.pop("/health") == HTTPStatus.OK
+    return set(routes.values())
+
+
+def weights(checkpoints, step):
+    (file,) = (checkpoints / f"global_step_{step}/actor/quantized").glob("model*.safetensors")
+    return file
+
+
 def test_two_steps(tmp_path):
     steps = run_job(tmp_path, INT4_DELTAS, steps=2)
 
@@ -36,15 +53,15 @@ def test_two_steps(tmp_path):
     assert column(steps, "actor/qexport/version") == [1, 2]
     whole, delta = column(steps, "actor/qexport/bytes_sent")
     assert 0 < delta < whole
-    routes = json.loads((tmp_path / "home/routes.json").read_text())
-    assert routes.pop("/health") == 200
-    assert set(routes.values()) == {404}
+    assert update_routes(tmp_path) == {HTTPStatus.NOT_FOUND}
 
 
 @pytest.fixture(scope="module")
 def unquantized(tmp_path_factory):
-    steps = run_job(tmp_path_factory.mktemp("unquantized"), {}, steps=3)
+    folder = tmp_path_factory.mktemp("unquantized")
+    steps = run_job(folder, {}, steps=3)
     show("verl alone", steps)
+    assert update_routes(folder) == {HTTPStatus.METHOD_NOT_ALLOWED}  # verl itself opens them
     return statistics.mean(column(steps, KL))
 
 
@@ -105,13 +122,16 @@ def test_a_reference_policy_offloading_and_resuming(strategy, tmp_path):
     (resumed,) = run_job(tmp_path / "resumed", overrides, steps=2, strategy=strategy)
     assert resumed[KL] < SMALL
     assert resumed["actor/kl_loss"] > 1e-6
-    exports = [
-        folder / f"global_step_{step}/actor/quantized"
-        for folder, step in ((saved, 1), (tmp_path / "again", 2), (saved, 2))
-    ]
-    before, after, trained = ((it / "model.safetensors").read_bytes() for it in exports)
-    assert before == after != trained
-    qexport.LocalEngine(exports[0]).close()
+    before, after, trained = weights(saved, 1), weights(tmp_path / "again", 2), weights(saved, 2)
+    assert before.read_bytes() == after.read_bytes() != trained.read_bytes()
+    with qexport.LocalEngine(before.parent) as engine:
+        assert engine.model(torch.tensor([[1, 2]])).logits.isfinite().all()
+
+    # verl's own merger gives the unquantized model.
+    merge = ["-m", "verl.model_merger", "merge", "--backend", "fsdp", "--target_dir", tmp_path]
+    subprocess.run([VERL / "bin/python", *merge, "--local_dir", before.parents[1]], check=True)
+    original = load_file(tmp_path / "whole/task/model/model.safetensors")
+    assert load_file(tmp_path / "model.safetensors").keys() == original.keys()
 
 
 @pytest.mark.slow
@@ -126,10 +146,34 @@ def test_lora_with_calibrated_activations_in_a_folded_export(tmp_path):
     }
     steps = run_job(tmp_path, overrides, steps=2, tp=1, ranks=1)
     show("lora", steps)
-    first, second = (
-        load_file(tmp_path / f"checkpoints/global_step_{step}/actor/quantized/model.safetensors")
-        for step in (1, 2)
-    )
+    assert max(column(steps, KL)) < 10 * SMALL  # FP8 activations magnify bf16's own mismatch
+    first, second = (load_file(weights(tmp_path / "checkpoints", step)) for step in (1, 2))
     assert not [name for name in first if "lora" in name]
     name = "model.layers.0.mlp.down_proj.weight"
     assert not first[name].equal(second[name])
+
+
+@pytest.mark.slow
+def test_the_example_with_a_real_model(tmp_path):
+    script = Path(__file__).parents[2] / "examples/verl/grpo.sh"
+    printed = subprocess.check_output(script, env={**os.environ, "PYTHON": "echo"}, text=True)
+    assert printed.startswith("-m verl.trainer.main_ppo ")
+    smaller = {
+        f"{MODEL}.path": smollm_folder(),
+        f"{ACTOR}.optim.lr": 1e-6,
+        f"{ROLLOUT}.max_model_len": 128,
+        "data.max_prompt_length": 48,
+        "data.train_batch_size": 4,
+        f"{ACTOR}.ppo_mini_batch_size": 4,
+        "trainer.save_freq": -1,
+    }
+    arguments = printed.split()[2:]
+    options = {"steps": 2, "ranks": 1, "tp": 1}
+    steps = run_job(tmp_path / "int4", smaller, before=arguments, **options)
+    without = [each for each in arguments if "qexport" not in each]
+    plain = run_job(tmp_path / "plain", smaller, before=without, **options)
+    show("SmolLM2, verl alone", plain)
+    show("SmolLM2, int4", steps)
+    assert column(steps, "actor/qexport/version") == [1, 2]
+    # Some 250 tokens a step make a noisy estimate.
+    assert statistics.mean(column(steps, KL)) <= 5 * statistics.mean(column(plain, KL))

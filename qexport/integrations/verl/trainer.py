@@ -43,7 +43,7 @@ class QuantizedEngine(FSDPEngineWithLMHead):
             delattr(model_config.hf_config, key)
         if self._qat_enabled:
             raise UnsupportedError(
-                "verl's own QAT is on too. Set actor_rollout_ref.actor.fsdp_config.qat.enable=False."
+                "verl's QAT is on too. Set actor_rollout_ref.actor.fsdp_config.qat.enable=False."
             )
         if self._is_lora and not model_config.lora.get("merge"):
             raise UnsupportedError(

@@ -20,8 +20,8 @@ def plugin(**settings):
     return {f"{MODEL}.external_lib": "qexport.integrations.verl", **given}
 
 
-def run_job(folder, overrides, *, steps, ranks=2, tp=2, strategy="fsdp2"):
-    """verl's metrics for each step."""
+def run_job(folder, overrides, *, steps, ranks=2, tp=2, strategy="fsdp2", before=()):
+    """verl's metrics for each step. What a CPU needs overrides the arguments `before`."""
     task = folder / "task"
     settings = {
         "algorithm.adv_estimator": "grpo",
@@ -36,7 +36,6 @@ def run_job(folder, overrides, *, steps, ranks=2, tp=2, strategy="fsdp2"):
         "reward.num_workers": 1,
         f"{MODEL}.path": task / "model",
         f"{MODEL}.use_remove_padding": False,
-        f"{MODEL}.enable_gradient_checkpointing": False,
         f"+{MODEL}.override_config.attn_implementation": "sdpa",
         f"{ACTOR}.strategy": strategy,
         f"{ACTOR}.optim.lr": 3e-4,
@@ -69,7 +68,8 @@ def run_job(folder, overrides, *, steps, ranks=2, tp=2, strategy="fsdp2"):
         "trainer.resume_mode": "disable",
         **overrides,
     }
-    command = [HERE / "run", VERL, folder, *(f"{key}={it}" for key, it in settings.items())]
+    arguments = (f"{key}={it}" for key, it in settings.items())
+    command = [HERE / "run", VERL, folder, *before, *arguments]
     folder.mkdir(exist_ok=True)
     log = folder / "log"
     with log.open("w") as output:
