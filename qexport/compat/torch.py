@@ -15,7 +15,7 @@ def fsdp_parameters(module: Any) -> Iterator[tuple[Any, torch.dtype | None]]:
         groups = [] if state._fsdp_param_group is None else [state._fsdp_param_group]
     for group in groups:
         for parameter in group.fsdp_params:
-            yield parameter, group.mp_policy.param_dtype
+            yield parameter, parameter.mp_policy.param_dtype  # from 2.15 each has its own
 
 
 def unsharded_spec(parameter: Any) -> Any:
