@@ -22,10 +22,13 @@ StaticBlockScaleQuantizer = (
 CALIBRATES_UNREACHED_WEIGHTS = RELEASE >= (0, 49)
 """Whether every algorithm gives a range to the weights of an expert that got no token."""
 
-DROPS_SMALL_NVFP4_BLOCKS = RELEASE < (0, 48) and hasattr(
+KERNEL_HAS_SCALE_FLOOR = RELEASE < (0, 48)
+"""Whether the Triton kernel for NVFP4 takes a block scale under 1e-5 as 1, and so gives zeros."""
+
+DROPS_SMALL_NVFP4_BLOCKS = KERNEL_HAS_SCALE_FLOOR and hasattr(
     tensor_quant.triton_kernel, "fp4_fake_quant_block"
 )
-"""Whether this GPU gets the kernel that takes a block scale under 1e-5 as 1, and so gives zeros."""
+"""Whether this machine's GPU gets that kernel, as it does from compute capability 8.9."""
 
 _ATTRIBUTES = config.QuantizerAttributeConfig.model_fields
 _COMMENTS = ("effective_bits",)

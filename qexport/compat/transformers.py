@@ -1,4 +1,4 @@
-"""Transformers 5.9 to 5.27, and Transformers 4 as the reader of a saved config."""
+"""Transformers 5.8 to 5.27, and Transformers 4 as the reader of a saved config."""
 
 import contextlib
 import inspect

@@ -39,7 +39,10 @@ def test_a_shipped_recipe_has_one_plan_on_every_release(recipe):
 
 
 def test_checkpointed_experts_get_the_same_gradients_and_leave_torch_as_it_was():
-    linear, models = torch.nn.functional.linear, [quantized("int4_w4a16", "qwen3_moe") for _ in "ab"]
+    linear, models = (
+        torch.nn.functional.linear,
+        [quantized("int4_w4a16", "qwen3_moe") for _ in "ab"],
+    )
     models[0].gradient_checkpointing_enable({"use_reentrant": False})
     for model in models:
         model.train()(tokens(), labels=tokens(), use_cache=False).loss.backward()

@@ -87,7 +87,7 @@ def single():
             model = tiny(family, **SIZES[family])
             for name, buffer in model.named_buffers():
                 if name.endswith("e_score_correction_bias"):
-                    buffer.copy_(1 + 0.001 * torch.arange(len(buffer)))
+                    buffer.data = 1 + 0.001 * torch.arange(len(buffer))  # fp32, as loading gives it
             for parameter in model.parameters():  # Megatron keeps a router's weight in bf16
                 parameter.data.copy_(parameter.bfloat16())
             trained = with_recipe(copy.deepcopy(model), recipe)
@@ -381,6 +381,8 @@ def test_prediction_layers_follow_the_others(single, sizes):
     ids=str,
 )
 def test_transformer_engine_names(single, family, sizes):
+    if family != "qwen2" and not hasattr(mtq.nn, "GroupedQuantizer"):
+        pytest.skip("this ModelOpt gives a grouped layer's experts one quantizer")
     model, expected = single(family, "nvfp4")
 
     def work():
@@ -395,6 +397,26 @@ def test_transformer_engine_names(single, family, sizes):
         assert_same_tensors(dict(export), plain)
 
     run_ranks(4 if "ep" in sizes else 2, work)
+
+
+@pytest.mark.parametrize("recipe", ["fp8_channel", "nvfp4_experts"])
+def test_grouped_experts_that_share_one_quantizer(recipe):
+    model = tiny("qwen3_moe", num_hidden_layers=1)
+
+    def work():
+        chunk = te.to_transformer_engine(quantized(model, recipe)[0], shared=True)
+        down = chunk.decoder.layers[0].mlp.experts.linear_fc2
+        trained = {
+            f"model.layers.0.mlp.experts.{name[6:]}.down_proj.weight": down.weight_quantizer(weight)
+            for name, weight in down.named_parameters()
+        }
+        assert len(trained) == 4
+        for _ in ("quantized", "folded in place"):
+            tensors = dict(qexport.export_for_rollout(chunk, hf_config=model.config))
+            assert_same_tensors({name: tensors[name] for name in trained}, trained)
+            qexport.fold_weights(chunk)
+
+    run_ranks(1, work)
 
 
 def test_the_ranges_of_the_cache_become_its_scales():
@@ -435,6 +457,8 @@ def test_a_plugin_that_failed_to_load_is_explained():
     from modelopt.torch.quantization.nn import QuantModuleRegistry
 
     model, plugins = tiny(), "modelopt.torch.quantization.plugins"
+    if f"{plugins}.transformer_engine" not in sys.modules:
+        pytest.skip("this ModelOpt's plugin loads without Transformer Engine")
 
     def work():
         (chunk,) = to_megatron(model)

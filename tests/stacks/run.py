@@ -21,9 +21,7 @@ STACKS = tomllib.loads(Path(__file__).with_name("stacks.toml").read_text())
 CORE = "@tests/stacks/core.txt"
 UV = "uv==0.13.15"
 TEST_TOOLS = ("pip", "pytest", "hypothesis", "psutil", "accelerate", "peft", "compressed-tensors")
-SHOWN = (
-    "torch transformers nvidia-modelopt megatron-core numba numpy triton peft vllm sglang".split()  # noqa: SIM905
-)
+SHOWN = "torch transformers nvidia-modelopt megatron-core numba numpy triton peft vllm sglang"
 ENVIRONMENT = {"UV_PYTHON_DOWNLOADS": "never", "UV_SYSTEM_CERTS": "1", "UV_NO_PROGRESS": "1"}
 
 
@@ -38,15 +36,16 @@ class Failed(Exception):
 class Stack:
     def __init__(self, name, folder):
         self.packages, self.version = STACKS[name]["packages"], STACKS[name]["python"]
+        self.more_tests = STACKS[name].get("more_tests", [])
         self.folder, self._uv = folder / name, folder / "uv/bin/uv"
         self.python = self.folder / "bin/python"
 
-    def uv(self, *arguments, error=Failed, lines=()):
+    def uv(self, *arguments, lines=()):
         command = [self._uv, *arguments, "--python", self.python]
         text, env = "\n".join(lines), os.environ | ENVIRONMENT
         done = subprocess.run(command, input=text, env=env, capture_output=True, text=True)
         if done.returncode:
-            raise error(done.stderr.strip())
+            raise Failed(done.stderr.strip())
         return done.stdout
 
     def create(self):
@@ -57,13 +56,15 @@ class Stack:
         """The stack's own versions, and those once qexport has joined them."""
         compile_ = ("pip", "compile", "--no-header", "--no-annotate", "-")
         try:
-            own = self.uv(*compile_, lines=self.packages, error=Unavailable).splitlines()
-        except Unavailable as error:
+            own = self.uv(*compile_, lines=self.packages).splitlines()
+        except Failed as error:
+            if "No solution found" not in str(error):
+                raise
             raise Unavailable(f"it does not resolve by itself\n{error}") from None
         return own, self.uv(*compile_, lines=[*own, str(ROOT)]).splitlines()
 
     def install(self, own):
-        self.uv("pip", "install", "--requirements", "-", lines=own, error=Unavailable)
+        self.uv("pip", "install", "--requirements", "-", lines=own)
         before = self.installed()
         self.uv("pip", "install", "--editable", ROOT)
         after = self.installed()
@@ -80,7 +81,7 @@ class Stack:
 
     def test(self, arguments):
         command = [self.python, "-m", "pytest", "-q", "-p", "no:cacheprovider", CORE]
-        if subprocess.run([*command, *arguments], cwd=ROOT).returncode:
+        if subprocess.run([*command, *self.more_tests, *arguments], cwd=ROOT).returncode:
             raise Failed("the core tests")
 
 
@@ -95,7 +96,7 @@ def find_python(version):
 
 def describe(stack, pins):
     versions = dict(re.findall(r"^([\w.-]+)==(\S+)", "\n".join(pins), re.MULTILINE))
-    shown = (f"{name} {versions[name]}" for name in SHOWN if name in versions)
+    shown = (f"{name} {versions[name]}" for name in SHOWN.split() if name in versions)
     return ", ".join([f"Python {stack.version}", *shown])
 
 

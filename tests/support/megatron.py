@@ -252,7 +252,7 @@ def mtp_tensor(key, hf):
     """Seeded values for the tensors of a prediction layer that Transformers has no place for."""
     shape = (hf.hidden_size, 2 * hf.hidden_size) if "eh_proj" in key else (hf.hidden_size,)
     generator = torch.Generator().manual_seed(sum(key.encode()))
-    return (0.05 * torch.randn(shape, generator=generator)).to(hf.dtype)
+    return (0.05 * torch.randn(shape, generator=generator)).to(hf.dtype or torch.bfloat16)
 
 
 def _load(chunk, tensors, hf):

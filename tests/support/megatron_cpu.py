@@ -32,6 +32,7 @@ def enable() -> None:
         _patch_devices()
         _patch_moe()
         _patch_latent_attention()
+        _patch_prediction_layers()
 
 
 def load_modelopt_plugin() -> None:
@@ -57,15 +58,17 @@ def load_modelopt_plugin() -> None:
 
 
 def _patch_devices() -> None:
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.pipeline_parallel import schedules
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda *args, **kwargs: None
+    torch.cuda.is_current_stream_capturing = lambda: False
     torch.Tensor.cuda = lambda self, *args, **kwargs: self
     CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
 
-    # Local to one module: wrapping torch's factories globally corrupts Transformers' RoPE.
+    # Local to two modules: wrapping torch's factories globally corrupts Transformers' RoPE.
     class CpuTorch:
         def __getattr__(self, name: str) -> Any:
             return getattr(torch, name)
@@ -73,7 +76,10 @@ def _patch_devices() -> None:
         def zeros(self, *args: Any, **kwargs: Any) -> torch.Tensor:
             return torch.zeros(*args, **{**kwargs, "device": "cpu"})
 
-    schedules.torch = CpuTorch()
+        def device(self, *args: Any) -> torch.device:
+            return torch.device("cpu")
+
+    schedules.torch = rotary_pos_embedding.torch = CpuTorch()
 
 
 def _patch_moe() -> None:
@@ -113,6 +119,7 @@ def _patch_latent_attention() -> None:
     from megatron.core.transformer.dot_product_attention import DotProductAttention
 
     multi_latent_attention.HAVE_TE = False  # it mistakes Megatron's placeholders for the library
+    multi_latent_attention.QuantizedTensor = ()  # and 0.21 checks tensors against one of them
     build = DotProductAttention.__init__
 
     def build_latent(
@@ -121,3 +128,10 @@ def _patch_latent_attention() -> None:
         build(self, *args, **kwargs)
 
     DotProductAttention.__init__ = build_latent
+
+
+def _patch_prediction_layers() -> None:
+    """0.21 checks a layer against classes that are mocks without Transformer Engine."""
+    from megatron.core.transformer import multi_token_prediction
+
+    multi_token_prediction.is_inference_column_parallel_linear = lambda module: False

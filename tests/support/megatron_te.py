@@ -47,7 +47,8 @@ _PLAIN = {
 }
 
 
-def to_transformer_engine(chunk):
+def to_transformer_engine(chunk, shared=False):
+    """With `shared`, a grouped layer's experts have one weight quantizer, as in older ModelOpt."""
     for layer in chunk.decoder.layers:
         modules = dict(layer.named_modules())
         for path, norm in _FUSED_NORMS.items():
@@ -60,7 +61,7 @@ def to_transformer_engine(chunk):
             if path in modules:
                 layer.set_submodule(path, _like(modules[path], kind))
         if "mlp.experts" in modules:
-            layer.mlp.experts = _grouped(layer.mlp.experts.local_experts)
+            layer.mlp.experts = _grouped(layer.mlp.experts.local_experts, shared)
     return chunk
 
 
@@ -104,7 +105,7 @@ def _like(linear, kind):
     return module
 
 
-def _grouped(experts):
+def _grouped(experts, shared):
     mlp = nn.Module()
     kinds = {"linear_fc1": TEColumnParallelGroupedLinear, "linear_fc2": TERowParallelGroupedLinear}
     for name, kind in kinds.items():
@@ -112,8 +113,7 @@ def _grouped(experts):
         for index, linear in enumerate(linears):
             grouped.register_parameter(f"weight{index}", linear.weight)
         grouped.input_quantizer = linears[0].input_quantizer
-        grouped.weight_quantizer = quantized.GroupedQuantizer(
-            *(it.weight_quantizer for it in linears)
-        )
+        each = [linear.weight_quantizer for linear in linears]
+        grouped.weight_quantizer = each[0] if shared else quantized.GroupedQuantizer(*each)
         mlp.add_module(name, grouped)
     return mlp
