@@ -1,5 +1,6 @@
 """Turns calibration data of any kind into a `forward_loop(model)`."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -24,6 +25,7 @@ MAX_TOKENS = 2048
 """A text is cut to this many tokens, or to the model's context. Token ids are never cut."""
 
 _FILE = re.compile(r"(\S+|[/~].*)\.(jsonl?(\.gz)?|parquet|parq|pq)", re.IGNORECASE)
+_NOT_NUMBERS = (TypeError, ValueError, RuntimeError, OverflowError)
 _Samples = Callable[[], Iterable[tuple[str, Sample]]]
 
 
@@ -145,9 +147,9 @@ def _batches(place: str, sample: Tokens, vocabulary: int | None) -> Iterator[Ten
     wrong = InputError(f"{place}: expected a text, or integer token ids of one or two dimensions.")
     try:
         ids = _tensor(sample.ids)
-        mask = None if sample.mask is None else _tensor(sample.mask).bool()
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+    except _NOT_NUMBERS as error:
         raise wrong from error
+    mask = None if sample.mask is None else _mask(place, sample.mask)
     if ids.numel() == 0:
         return
     if ids.is_floating_point() or ids.dtype == torch.bool or ids.ndim not in (1, 2):
@@ -168,6 +170,13 @@ def _batches(place: str, sample: Tokens, vocabulary: int | None) -> Iterator[Ten
                 "vocabulary; use the model's own tokenizer."
             )
         yield batch
+
+
+def _mask(place: str, values: Any) -> Tensor:
+    with contextlib.suppress(*_NOT_NUMBERS):
+        if (mask := _tensor(values)).isfinite().all():
+            return mask.bool()
+    raise InputError(f"{place}: attention_mask must hold 1 for a token and 0 for padding.")
 
 
 def _tensor(values: Any) -> Tensor:

@@ -161,6 +161,8 @@ def test_what_cannot_be_used_is_refused(parquet, tmp_path, monkeypatch):
         (tmp_path / "none.parquet", r"none\.parquet has no rows"),
         (pd.DataFrame([["a", "b"]], columns=["text", "text"]), "'text' appears twice"),
         (pd.DataFrame({"prompt": [4]}), r"calibration\[0\]: 'prompt' must be a string"),
+        ([{"input_ids": [5, 6], "attention_mask": [None, 1]}], "attention_mask must hold 1"),
+        ([{"input_ids": [5, 6], "attention_mask": [torch.nan, 1]}], "attention_mask must hold 1"),
         (datasets.DatasetDict(a=data, b=data), r"splits \['a', 'b'\]"),
     ]:
         with pytest.raises(qexport.InputError, match=message):
