@@ -190,9 +190,11 @@ def test_slime_and_nemo_rl(expected, monkeypatch):
             "Quantized", (run_snippet("NeMo RL", monkeypatch).QuantizedRefit, Worker), {}
         )()
         step(worker.model)
+        worker.model.draft_model = draft = torch.nn.Linear(2, 2)  # where NeMo RL hangs it
         scales = {"model.layers.0.self_attn.k_scale": torch.ones(1)}
         found = list(worker._iter_params_with_optional_kv_scales(kv_scales=scales))
         assert_same(found, expected | scales | {"draft.fc.weight": torch.ones(1)})
+        assert worker.model.draft_model is draft
         with pytest.raises(ValueError, match="nccl_reshard"):
             next(worker._iter_params_with_optional_kv_scales(conversion_tasks=["some"]))
 
