@@ -31,7 +31,8 @@ def require_forward(model: nn.Module) -> None:
     if not hooked and any(map(flat.is_partitioned, model.parameters())):
         raise UnsupportedError(
             "Calibration runs the model, which ZeRO-3 cannot do before deepspeed.initialize or"
-            " accelerator.prepare. Call qexport after that, with the engine."
+            " accelerator.prepare. Call qexport after that, with the engine, or load a model that"
+            " was quantized and saved beforehand."
         )
 
 
