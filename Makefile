@@ -41,7 +41,7 @@ oldest: setup
 	tests/support/engines/install-verl "$(OLDEST)"
 
 test-oldest: oldest
-	"$(OLDEST)/venv/bin/python" -m pytest -q @tests/stacks/core.txt
+	"$(OLDEST)/bin/python" -m pytest -q @tests/stacks/core.txt
 	$(ON_OLDEST_VLLM) $(BIN)/pytest -q @tests/stacks/vllm.txt
 	$(BIN)/pytest -q -m 'verl and not slow'
 

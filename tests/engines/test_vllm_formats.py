@@ -58,6 +58,8 @@ def cold_loads(exports, folder, **options):
 def test_updates_equal_cold_loads_and_follow_the_trainer(recipe, layout, tmp_path):
     if (recipe, layout) == ("int8_w8a8", "compressed-tensors"):
         needs_release(0, 35)
+    if (recipe, layout) == ("mxfp8", "modelopt"):
+        needs_release(0, 25)
     models = versions(recipe)
     exports = [qexport.export_for_rollout(model, layout=layout) for model in models]
     with cold_loads(exports, tmp_path) as engines, qexport.connect("vllm", engines[0]) as sender:
@@ -80,6 +82,36 @@ def test_a_format_that_would_be_wrong_after_an_update_is_refused_at_connect(tmp_
         with pytest.raises(qexport.UnsupportedError, match=r"INT8.*Use vLLM 0\.35 or later"):
             qexport.connect("vllm", engine)
         assert all(torch.tensor(engine.logprobs(PROMPT)).isfinite())
+
+
+def two_formats():
+    """FP8 per channel in the attention, and FP8 per tensor in the MLP."""
+    per_token = {"type": "dynamic", "block_sizes": {-1: None}}
+    rules = [
+        rule("*"),
+        rule("*attn*proj.weight_quantizer", num_bits=(4, 3), axis=0),
+        rule("*attn*proj.input_quantizer", num_bits=(4, 3), **per_token),
+        rule("*mlp*weight_quantizer", num_bits=(4, 3), axis=None),
+        rule("*mlp*input_quantizer", num_bits=(4, 3), axis=None),
+    ]
+    return qexport.quantize(tiny(), {"quant_cfg": rules, "algorithm": "max"}, calibration=calibrate)
+
+
+def test_an_older_vllm_names_the_release_that_takes_a_layout(tmp_path):
+    if vllm_release() >= (0, 25):
+        pytest.skip("this vLLM is not that old")
+    mixed = qexport.export_for_rollout(two_formats(), layout="modelopt")
+    mxfp8 = qexport.export_for_rollout(quantized("mxfp8"), layout="modelopt")
+    fp8 = qexport.export_for_rollout(quantized("fp8"), layout="modelopt")
+    with cold_loads([fp8], tmp_path) as (engine,), qexport.connect("vllm", engine) as sender:
+        for export, release in ((mxfp8, "0.25"), (mixed, "0.30")):
+            with pytest.raises(qexport.UnsupportedError, match=f"Use vLLM {release} or later"):
+                export.send(sender)
+    with (
+        cold_loads([mixed], tmp_path / "mixed", load_format="dummy") as (engine,),
+        pytest.raises(qexport.UnsupportedError, match=r"beside other formats.*Use vLLM 0\.30"),
+    ):
+        qexport.connect("vllm", engine)
 
 
 def test_experts_that_a_failed_update_left_half_loaded(tmp_path):

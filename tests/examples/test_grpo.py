@@ -207,9 +207,12 @@ def test_a_real_server(tmp_path, monkeypatch, name):
         stack.callback(lambda: print(server.log()[-8000:]))  # shown if the test fails
         monkeypatch.setenv("QEXPORT_API_KEY", server.key or "")
         arguments = ("--engine", name, "--url", server.url, "--samples=4", "--lr=1e-2")
+        untrained = server.logprobs()
         rows = train("grpo.py", folder, tmp_path / "run", *arguments)
         assert max(column(rows, "mismatch_kl")) < 2e-3
+        assert server.logprobs() != untrained
 
+        policy.model.norm.weight.data /= 2  # how far two steps went depends on the engine's samples
         prompts = [[5, 77, 130], [9, 201], [18]]
         with qexport.connect(name, server.url) as engine:
             behind = qexport.find_mismatch(policy, export, engine, prompts, max_tokens=8)

@@ -145,6 +145,8 @@ class _Worker:
     def check(self, plan: Plan) -> list[str]:
         backend = self._backend
         config = backend.model_config
+        if problem := releases.why_too_old(plan.config.get("quantization_config")):
+            raise UnsupportedError(problem)
         checks.check_quantization(plan, config.quantization)
         checks.check_dtype(plan, config.dtype)
         if backend.started_from is not None:
@@ -227,7 +229,8 @@ def _label(worker: Any, label: str) -> str:
 def _update(worker: Any, message: str) -> Reply:
     backend, parallel = _backend_of(worker), worker.vllm_config.parallel_config
     if backend.endpoint is None:
-        if problem := releases.why_no_reload(backend.model):
+        served = getattr(backend.model_config.hf_config, "quantization_config", None)
+        if problem := releases.why_too_old(served) or releases.why_no_reload(backend.model):
             return {"error": problem, "refused": True}
         rank = parallel.data_parallel_index * parallel.world_size + parallel.rank
         if parallel.distributed_executor_backend == "external_launcher":

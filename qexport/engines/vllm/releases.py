@@ -1,4 +1,4 @@
-"""What differs inside a worker between vLLM 0.24 and 0.35. Each difference is found by looking."""
+"""What differs inside vLLM between 0.24 and 0.35."""
 
 import contextlib
 import inspect
@@ -20,6 +20,30 @@ WORKER_CALLS_BACKEND = hasattr(WeightTransferEngine, "start_weight_update")
 
 unpinned_nccl_env = getattr(nccl, "unpinned_nccl_env", contextlib.nullcontext)
 """From 0.32, vLLM pins NCCL settings that a trainer does not have."""
+
+# The first release that serves each of ModelOpt's algorithms: alone, and mixed with others.
+_FIRST_TO_SERVE = {
+    "MXFP8": ((0, 25), (0, 25)),
+    "FP8_PB_WO": ((0, 24), (0, 29)),
+    "FP8_PER_CHANNEL_PER_TOKEN": ((0, 24), (0, 30)),
+}
+
+
+def why_too_old(quantization_config: dict[str, Any] | None) -> str | None:
+    """Why this vLLM cannot serve a checkpoint with that config, though a later one can."""
+    config, release = quantization_config or {}, vllm.__version_tuple__[:2]
+    if config.get("quant_method") != "modelopt" or release < (0, 24):  # built from a branch
+        return None
+    mixed = config.get("quantized_layers")
+    names = {each.get("quant_algo") for each in (mixed.values() if mixed else [config])}
+    needs = ((first[bool(mixed)], name) for name, first in _FIRST_TO_SERVE.items() if name in names)
+    first, name = max(needs, default=(release, None))
+    if first <= release:
+        return None
+    return (
+        f"vLLM {VERSION} cannot serve {name}{' beside other formats' * bool(mixed)} in the modelopt"
+        f' layout. Use vLLM {first[0]}.{first[1]} or later, or layout="compressed-tensors".'
+    )
 
 
 def calling_worker() -> Any:

@@ -11,6 +11,7 @@ from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, 
 
 from qexport.engines.vllm import BACKEND, PLAN_OPTION
 from qexport.engines.vllm.activations import applies_quantizers
+from qexport.engines.vllm.releases import why_too_old
 from qexport.errors import UnsupportedError
 from qexport.integrations.verl import trainer
 from qexport.plan import Plan
@@ -42,7 +43,10 @@ class Server(vLLMHttpServer):
         """vLLM needs no weights to start, since verl updates it before the first rollout."""
         super()._preprocess_engine_kwargs(engine_kwargs)
         plan = self._plan
-        if (plan.config.get("quantization_config") or {}).get("kv_cache_scheme"):
+        quantization = plan.config.get("quantization_config") or {}
+        if problem := why_too_old(quantization):
+            raise UnsupportedError(problem)
+        if quantization.get("kv_cache_scheme"):
             raise UnsupportedError(
                 "A vLLM that starts from dummy weights may keep their K/V scales in its CUDA"
                 " graphs. Use qexport_layout=folded, or a recipe that leaves K and V alone."
