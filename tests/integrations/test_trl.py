@@ -9,7 +9,7 @@ from accelerate.state import AcceleratorState
 from packaging.version import Version
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from trl import chat_template_utils
+from trl import GRPOConfig, chat_template_utils
 
 import qexport
 from qexport.integrations.trl import EngineRollouts
@@ -110,6 +110,7 @@ def test_the_correction_weighs_the_rollouts_of_an_engine_that_lags(tmp_path, mod
     assert norms[0][1] != pytest.approx(norms[1][1], rel=1e-2)
 
 
+@pytest.mark.skipif(not hasattr(GRPOConfig, "vespo_k_pos"), reason="TRL is too old")
 @pytest.mark.parametrize(("mode", "corrected"), [("sequence_mask", 0), ("token_truncate", 1)])
 def test_vespo_is_corrected_by_token_only(tmp_path, model, caplog, mode, corrected):
     change = {"loss_type": "vespo", "vllm_importance_sampling_mode": mode, "max_steps": 1}
@@ -213,7 +214,8 @@ def test_peft_config(tmp_path, model, layout):
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_head_in_fp32(tmp_path, tied):
     model = from_folder(tmp_path, "int4_w4a16", dtype=torch.bfloat16, tie_word_embeddings=tied)
-    trainer, engine = make_trainer(tmp_path, model, cast_lm_head_to_fp32=True, beta=0.04)
+    reference = {"beta": 0.04, "model_init_kwargs": {"dtype": "bfloat16"}}
+    trainer, engine = make_trainer(tmp_path, model, cast_lm_head_to_fp32=True, **reference)
     trainer.train()
     assert logged(trainer, "kl")[0] < 1e-9
     assert max(logged(trainer, "qexport/mismatch_kl")) < 1e-3

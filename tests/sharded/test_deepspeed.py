@@ -120,6 +120,41 @@ def test_other_ways_to_start(deepspeed, ranks):
     run(ranks, work)
 
 
+def test_what_zero3_computes_with_other_values_is_refused(deepspeed):
+    def work():
+        engine = qexport.quantize(start(deepspeed, tiny(**ONE)), "int4_w4a16")
+        expected = dict(qexport.export_for_rollout(engine))
+
+        # These three need a GPU or a disk to start, so their marks are set by hand.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(engine._config.zero_config, "zero_quantized_weights", True)
+            with pytest.raises(qexport.UnsupportedError, match="zero_quantized_weights"):
+                qexport.export_for_rollout(engine)
+        shard = engine.module.lm_head.weight.ds_tensor
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(shard, "ds_quant_scale", None, raising=False)
+            with pytest.raises(qexport.UnsupportedError, match="nontrainable_weights"):
+                qexport.export_for_rollout(engine)
+        shard.final_location = deepspeed.runtime.zero.offload_config.OffloadDeviceEnum.nvme
+        with pytest.raises(qexport.UnsupportedError, match=r"on NVMe.*GatheredParameters"):
+            qexport.export_for_rollout(engine)
+        shard.final_location = None
+        with deepspeed.zero.GatheredParameters(engine.parameters()):
+            shard.final_location = "nvme"
+            assert_same_tensors(dict(qexport.export_for_rollout(engine)), expected)
+            shard.final_location = None
+
+        model = tiny(dtype=torch.float32, **ONE)
+        autocast = {"enabled": True, "dtype": "bfloat16"}
+        config = settings(3) | {"bf16": {"enabled": False}, "torch_autocast": autocast}
+        optimizer = torch.optim.AdamW(model.parameters())
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        with pytest.raises(qexport.UnsupportedError, match="torch_autocast"):
+            qexport.export_for_rollout(engine)
+
+    run(1, work)
+
+
 def test_weights_that_something_else_has_emptied_never_replace_a_saved_export(tmp_path):
     model = tiny(**ONE)
     export = qexport.export_for_rollout(model)
