@@ -24,6 +24,22 @@ def misfit(content: dict[Any, Any]) -> str | None:
     return None
 
 
+def bits_as_text(rules: list[Any]) -> str | None:
+    """ModelOpt takes any text as a number of bits, which only a custom backend can read."""
+    for rule in rules:
+        stages = rule["cfg"] if isinstance(rule["cfg"], list) else [rule["cfg"]]
+        for stage in stages if rule["enable"] else ():
+            if stage is None or stage.get("backend"):
+                continue
+            for key, held in (("num_bits", stage), ("scale_bits", stage.get("block_sizes") or {})):
+                if isinstance(bits := held.get(key), str):
+                    return (
+                        f"{key} of {rule['quantizer_name']!r} is the text {bits!r}. Write a number"
+                        " without quotes, or exponent and mantissa bits such as [4, 3]."
+                    )
+    return None
+
+
 def explain(error: BaseException, content: dict[Any, Any], schema: Any) -> str:
     """`content` is what failed to load as the pydantic model `schema`."""
     from pydantic import ValidationError

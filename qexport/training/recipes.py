@@ -11,7 +11,7 @@ import yaml
 
 from qexport.errors import InputError, UnsupportedError
 from qexport.training import recipe_files
-from qexport.training.recipe_errors import explain, misfit
+from qexport.training.recipe_errors import bits_as_text, explain, misfit
 from qexport.training.textfiles import suggestion
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -140,6 +140,8 @@ def _checked(name: str, config: dict[str, Any]) -> Recipe:
         raise InputError(f"{name}: {explain(error, config, QuantizeConfig)}") from error
     if "quant_cfg" not in config:
         raise InputError(f"{name}: it has no quant_cfg, the list of rules that choose formats.")
+    if problem := bits_as_text(parsed.quant_cfg):
+        raise InputError(f"{name}: {problem}")
     recipe = Recipe(name, compat.applicable(parsed.quant_cfg), _plain(parsed.algorithm))
 
     known = [

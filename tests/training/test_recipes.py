@@ -144,6 +144,11 @@ def test_imports_are_found_beside_the_recipe_in_any_encoding(tmp_path):
         (RULES.replace("  -", "\t-"), "line 2: .*not tabs"),
         (TEXT.replace("algorithm: ", "algorithm:\xa0"), "no-break space"),
         (RULES.replace("e4m3", "e9m9"), "num_bits|FPx"),
+        (RULES.replace("e4m3", "'4'"), "num_bits of .* is the text '4'"),
+        (
+            RULES.replace("e4m3", "e4m3, block_sizes: {-1: 32, type: dynamic, scale_bits: '8'}"),
+            "scale_bits",
+        ),
         (RULES + RULES, "line 3: the key 'quant_cfg' appears twice"),
         (RULES[:-4], "line [23]: not valid YAML"),
         (RULES + "x: !!python/name:len", "not valid YAML"),
