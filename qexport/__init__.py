@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from qexport.compat.torchscript import keep_modelopt_importable
+
 if TYPE_CHECKING:
     from qexport.delta.directory import VersionDirectory
     from qexport.delta.history import list_versions, prune_versions, rebuild_version
@@ -79,6 +81,8 @@ _NAMES = {
     "transfer.receiver": ("Receiver",),
     "transfer.sender": ("Held", "Report", "Sender"),
 }
+
+keep_modelopt_importable()
 
 
 def __getattr__(name: str) -> Any:
