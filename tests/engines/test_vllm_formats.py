@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 
 import modelopt.torch.quantization as mtq
 import pytest
@@ -17,8 +18,8 @@ from tests.support.engines.cases import (
     needs_release,
     trainer_logprobs,
 )
-from tests.support.engines.processes import on_test_bed, vllm_release
-from tests.support.engines.servers import PROMPT
+from tests.support.engines.processes import on_test_bed, run_program, vllm_release
+from tests.support.engines.servers import PROMPT, VLLM_OPTIONS
 from tests.support.exports import PACKED_LAYOUTS, calibrate, quantized, rule
 from tests.support.models import smollm, tiny
 
@@ -127,6 +128,19 @@ def test_experts_that_a_failed_update_left_half_loaded(tmp_path):
         sender.abort(KeyboardInterrupt())
         exports[0].send(sender, bucket_size=SMALL_BUCKETS)
         assert engine.logprobs(PROMPT) == cold
+
+
+def test_what_a_layerwise_reload_from_dummy_weights_gets_wrong_by_itself(tmp_path):
+    if not on_test_bed("vllm") or vllm_release() != (0, 24):
+        pytest.skip("it replaces kernels of vLLM 0.24")
+    model = quantized("int4_w4a16", "qwen3_moe")
+    saved = qexport.export_for_rollout(model, layout="compressed-tensors").save(tmp_path)
+    arguments = json.dumps({**VLLM_OPTIONS, "model": str(saved)})
+    found = run_program("vllm", "dummy_start", arguments, saved)
+    assert found["scales"] == [1.0] * 4
+    assert found["constant"] == list(range(64))
+    assert found["waiting"] == []
+    assert found["captured"] == pytest.approx(found["sent"])
 
 
 def own_ranges():

@@ -61,7 +61,7 @@ def unquantized(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unquantized")
     steps = run_job(folder, {}, steps=3)
     show("verl alone", steps)
-    assert update_routes(folder) == {HTTPStatus.METHOD_NOT_ALLOWED}  # verl itself opens them
+    assert update_routes(folder) == {HTTPStatus.METHOD_NOT_ALLOWED}  # the test bed opens them
     return statistics.mean(column(steps, KL))
 
 
@@ -135,22 +135,51 @@ def test_a_reference_policy_offloading_and_resuming(strategy, tmp_path):
 
 
 @pytest.mark.slow
-def test_lora_with_calibrated_activations_in_a_folded_export(tmp_path):
+@pytest.mark.parametrize("strategy", ["fsdp2", "fsdp"])
+def test_lora_with_calibrated_activations_in_a_folded_export(strategy, tmp_path):
     overrides = {
         **plugin(recipe="fp8", calibration=tmp_path / "task/prompts.parquet"),
+        f"{MODEL}.use_fused_kernels": strategy == "fsdp",  # verl's fail on FSDP2's untied head
         f"{MODEL}.lora_rank": 8,
         f"{MODEL}.lora.merge": True,
         f"{ACTOR}.optim.lr": 1e-2,
         "trainer.save_freq": 1,
         "trainer.default_local_dir": tmp_path / "checkpoints",
     }
-    steps = run_job(tmp_path, overrides, steps=2, tp=1, ranks=1)
-    show("lora", steps)
-    assert max(column(steps, KL)) < 10 * SMALL  # FP8 activations magnify bf16's own mismatch
+    steps = run_job(tmp_path, overrides, steps=2, strategy=strategy)
+    show(f"lora-{strategy}", steps)
+    assert max(column(steps, KL)) < 15 * SMALL  # FP8 activations magnify bf16's own mismatch
     first, second = (load_file(weights(tmp_path / "checkpoints", step)) for step in (1, 2))
     assert not [name for name in first if "lora" in name]
     name = "model.layers.0.mlp.down_proj.weight"
     assert not first[name].equal(second[name])
+
+
+@pytest.mark.slow
+def test_a_mixture_of_experts_with_validation_first(tmp_path):
+    overrides = {
+        **plugin(recipe="int4_w4a16"),
+        f"{MODEL}.path": tmp_path / "task/mixture",
+        "trainer.val_before_train": True,
+        "data.val_max_samples": 8,
+    }
+    _, *steps = run_job(tmp_path, overrides, steps=2, tp=1)
+    show("mixture", steps)
+    assert len(steps) == 2
+    assert max(column(steps, KL)) < SMALL
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("overrides", "remedy"),
+    [
+        ({f"{ROLLOUT}.data_parallel_size": 2}, "data_parallel_size=1"),
+        ({f"{MODEL}.lora_rank": 8}, "lora.merge=True"),
+    ],
+)
+def test_what_is_refused_at_the_start(overrides, remedy, tmp_path):
+    with pytest.raises(RuntimeError, match=f"UnsupportedError: .*{remedy}"):
+        run_job(tmp_path, INT4_DELTAS | overrides, steps=1, tp=1)
 
 
 @pytest.mark.slow

@@ -156,7 +156,7 @@ class Plugin(Engine):
         if self.settings.transport != "auto":
             yield self.settings.transport
             return
-        if isinstance(self._control, HeldControl):
+        if isinstance(self._control, HeldControl) and not self._control.is_remote:
             yield "direct"
         if on_gpu:
             yield "cuda-ipc"

@@ -146,6 +146,7 @@ class HeldControl:
                 f" This {type(engine).__name__} {flaw}."
             )
         self._is_actor = hasattr(engine.collective_rpc, "remote")
+        self.is_remote = self._is_actor or getattr(engine, "is_remote", False)
         self._keeps_label = hasattr(engine, "get_weight_version")  # from vLLM 0.27
         self.name = (
             repr(engine) if self._is_actor else f"{type(engine).__name__} at {id(engine):#x}"

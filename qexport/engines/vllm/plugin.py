@@ -32,7 +32,7 @@ from qexport.engines.vllm import (
     releases,
 )
 from qexport.engines.vllm.activations import Activations, applies_quantizers
-from qexport.engines.vllm.addresses import Addresses
+from qexport.engines.vllm.reload import Reload
 from qexport.errors import TransferError, UnsupportedError
 from qexport.plan import ATTRIBUTE_ROLES, Plan
 from qexport.transfer.endpoint import Endpoint, Reply
@@ -75,7 +75,7 @@ class Backend(WeightTransferEngine):
         self.started_from: Plan | None = None
         self.activations: Activations | None = None
         self._guards: list[Any] = []
-        self._addresses = Addresses(self.model)
+        self._reload = Reload(self.model, self.vllm_config, self.device)
         folder, extra = Path(self.model_config.model), self.vllm_config.additional_config
         extra = extra if isinstance(extra, dict) else {}  # it keys vLLM's cache of graphs
         if PLAN_OPTION in extra:
@@ -101,9 +101,7 @@ class Backend(WeightTransferEngine):
             self._guards = [
                 each.register_forward_pre_hook(_refuse) for each in (self.model, *heads)
             ]
-        if not releases.reloads_directly(self.model):
-            self._addresses.note()
-        releases.start_reload(self.model, self.device)
+        self._reload.start()
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         self.receive_weights(self.parse_update_info(update_info))
@@ -113,15 +111,10 @@ class Backend(WeightTransferEngine):
     def receive_weights(self, update_info: UpdateInfo, load_weights: object = None) -> None:
         if not isinstance(update_info.tensors, _Checked):
             raise TransferError("The qexport backend takes weights from qexport.connect only.")
-        if releases.reloads_directly(self.model):
-            self.model.load_weights(update_info.tensors)
-        else:
-            # A layerwise reload keeps tensors until their layer is whole, past the bucket's life.
-            self.model.load_weights([(name, it.clone()) for name, it in update_info.tensors])
+        self._reload.load(update_info.tensors)
 
     def finish_weight_update(self) -> None:
-        releases.finish_reload(self.model, self.model_config, self.device)
-        self._addresses.restore()
+        self._reload.finish()
         while self._guards:
             self._guards.pop().remove()
 

@@ -9,7 +9,7 @@ import vllm
 from torch import nn
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.model_executor.model_loader import reload
-from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.types import LayerReloadingInfo
 from vllm.utils import nccl
 from vllm.v1.worker.worker_base import WorkerBase
 
@@ -17,6 +17,9 @@ VERSION: str = vllm.__version__
 
 WORKER_CALLS_BACKEND = hasattr(WeightTransferEngine, "start_weight_update")
 """From 0.25, a worker leaves the start and the finish of an update to its backend."""
+
+OVERWRITES_CONSTANTS = "kernel_non_persistent_buffers" not in LayerReloadingInfo.__annotations__
+"""Up to 0.25, a layerwise reload copies uninitialized memory over buffers that no file holds."""
 
 unpinned_nccl_env = getattr(nccl, "unpinned_nccl_env", contextlib.nullcontext)
 """From 0.32, vLLM pins NCCL settings that a trainer does not have."""
@@ -79,12 +82,6 @@ def why_no_reload(model: nn.Module) -> str | None:
 
 
 def start_reload(model: nn.Module, device: torch.device) -> None:
-    if not reloads_directly(model):
-        # A layer that a failed update left half loaded would count those tensors as the next's,
-        # and be built before the last of the new ones has come.
-        for info in map(get_layerwise_info, model.modules()):
-            info.loaded_weights.clear()
-            info.load_numel = 0
     with torch.device(device):
         getattr(reload, "start_reload", reload.initialize_layerwise_reload)(model)
 

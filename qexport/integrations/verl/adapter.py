@@ -9,7 +9,9 @@ from verl.workers.rollout.vllm_rollout import ServerAdapter
 from qexport.engines.connect import connect
 from qexport.errors import UnsupportedError
 from qexport.integrations.verl import trainer
+from qexport.transfer.bucket import DEFAULT_BUCKET_SIZE
 from qexport.transfer.connection import Connection
+from qexport.transfer.transports.files import shared_memory_free
 
 
 class Adapter(ServerAdapter):
@@ -38,7 +40,10 @@ class Adapter(ServerAdapter):
         )
 
     def _shares_memory(self, transport: str) -> bool:
-        return transport != "broadcast" and ray.get(self.server_handle.is_on_one_node.remote())
+        """Whether the transport is sure not to be a broadcast."""
+        if transport == "auto" and shared_memory_free() >= 3 * DEFAULT_BUCKET_SIZE:
+            return bool(ray.get(self.server_handle.is_on_one_node.remote()))
+        return transport in ("cuda-ipc", "shared-memory")
 
 
 class VerlServer:
@@ -46,6 +51,8 @@ class VerlServer:
 
     verl stops the requests and wakes the weights itself.
     """
+
+    is_remote = True
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle

@@ -19,16 +19,10 @@ from qexport.plan import Plan
 
 class Server(vLLMHttpServer):
     async def launch_server(self, *args: Any, **kwargs: Any) -> None:
-        if self.rollout_mode != RolloutMode.HYBRID:
-            raise UnsupportedError(trainer.ONLY_COLOCATED)
-        if self.config.quantization or (self.config.qat or {}).get("enable"):
-            raise UnsupportedError(
-                "verl would quantize the weights once more. Set"
-                " actor_rollout_ref.rollout.quantization=null, and leave its qat off."
-            )
+        self._refuse_what_cannot_be_updated()
         ask = self.workers[0].__ray_call__.remote(lambda _: trainer.actor().export.plan.to_json())
         self._plan = Plan.from_json(await ask)
-        # These routes ask for no key, and verl serves on the node's address.
+        # Whatever the environment says: its routes ask for no key, on the node's address.
         os.environ["VLLM_SERVER_DEV_MODE"] = "0"
         await super().launch_server(*args, **kwargs)
 
@@ -38,6 +32,27 @@ class Server(vLLMHttpServer):
 
     def is_on_one_node(self) -> bool:
         return bool(self.nnodes == 1)
+
+    def _refuse_what_cannot_be_updated(self) -> None:
+        config, flags = self.config, (self.config.engine_kwargs or {}).get("vllm") or {}
+        if self.rollout_mode != RolloutMode.HYBRID:
+            raise UnsupportedError(trainer.ONLY_COLOCATED)
+        if config.quantization or (config.qat or {}).get("enable"):
+            raise UnsupportedError(
+                "verl would quantize the weights once more. Set"
+                " actor_rollout_ref.rollout.quantization=null, and leave its qat off."
+            )
+        if config.data_parallel_size > 1:
+            raise UnsupportedError(
+                "Only the first of vLLM's data-parallel engines answers its Ray actor. Set"
+                " actor_rollout_ref.rollout.data_parallel_size=1: verl then starts more replicas."
+            )
+        drafts = config.mtp is not None and config.mtp.enable and config.mtp.enable_rollout
+        if drafts or flags.get("speculative_config"):
+            raise UnsupportedError(
+                "vLLM's draft model would keep its dummy weights. Set"
+                " actor_rollout_ref.model.mtp.enable_rollout=False, and no speculative_config."
+            )
 
     def _preprocess_engine_kwargs(self, engine_kwargs: dict[str, Any]) -> None:
         """vLLM needs no weights to start, since verl updates it before the first rollout."""

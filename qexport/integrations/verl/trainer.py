@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
+import torch
 import torch.distributed as dist
 from verl.utils.device import get_device_name
 from verl.workers.engine import FSDPEngineWithLMHead
@@ -50,22 +51,35 @@ class QuantizedEngine(FSDPEngineWithLMHead):
                 "The trainer quantizes the base weight and its LoRA adapter together, so vLLM must"
                 " get them merged. Set actor_rollout_ref.model.lora.merge=True."
             )
+        if self._is_lora and not self.options.quantize_reference:
+            raise UnsupportedError(
+                "With LoRA, verl's reference policy is the actor without its adapters, so it is"
+                " quantized. Leave qexport_quantize_reference at True."
+            )
 
     def _build_fsdp_module(self, module: Any) -> Any:
         """Quantizes after sharding. Before it, only rank 0 has weights, and on the host."""
         module, options = super()._build_fsdp_module(module), self.options
         is_actor = not self.engine_config.forward_only
         if options.recipe is not None and (is_actor or options.quantize_reference):
-            tokenizer = self.model_config.tokenizer
-            qexport.quantize(
-                module, options.recipe, calibration=options.calibration, tokenizer=tokenizer
-            )
+            data = {"calibration": options.calibration, "tokenizer": self.model_config.tokenizer}
+            with module.register_forward_pre_hook(self._as_verl_calls, with_kwargs=True):
+                qexport.quantize(module, options.recipe, **data)
         if is_actor:
             self.export = qexport.export_for_rollout(
                 module, options.keep_attrs, layout=options.layout, timeout=options.timeout
             )
             QuantizedEngine.actor = self
         return module
+
+    def _as_verl_calls(self, module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Adds what verl's own forward functions need to a calibration pass."""
+        ids = args[0] if args else kwargs["input_ids"]
+        positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        rope = getattr(self.model_config.hf_config.get_text_config(), "rope_parameters", None)
+        if "mrope_section" in (rope or {}):  # text, time, height and width
+            positions = positions.expand(4, -1, -1)
+        return (), {**kwargs, "input_ids": ids, "position_ids": positions, "return_dict": True}
 
     def get_per_tensor_param(self, **kwargs: Any) -> tuple[Any, None]:
         """verl hands the result to the rollout's adapter, which calls `send` instead."""

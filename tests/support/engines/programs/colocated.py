@@ -11,36 +11,20 @@ from pathlib import Path
 
 from held_llm import LLM
 from results import hand_back
+from saved_export import send
 
 import qexport
-from qexport import checkpoint
 from qexport.engines.vllm import LABEL_METHOD
-from qexport.transfer.bucket import frames
 
 folder, arguments, saved = Path(sys.argv[1]), json.loads(sys.argv[2]), Path(sys.argv[3])
-prompt, plan = arguments.pop("prompt"), checkpoint.read_plan(saved)
-
-
-def send(sender, only_first=False):
-    """What `Export.send` does. vLLM's environment has no ModelOpt to make an export with."""
-    tensors = checkpoint.read_tensors(saved, plan)
-    sender.begin(plan, 7)
-    runs = frames(plan.tensors, 200_000)
-    buffer = sender.allocate(max(frame.nbytes for frame in runs))
-    for frame in runs:
-        for view in frame.open(buffer):
-            view.copy_(next(tensors)[1])
-        sender.send(frame.bucket(buffer))
-        if only_first:
-            return sender.abort(KeyboardInterrupt())
-    return sender.commit()
+prompt = arguments.pop("prompt")
 
 
 def exercise(engine, call):
     found = {"before": call("logprobs", prompt)}
     with qexport.connect("vllm", engine) as sender:
         call("sleep", 1)
-        found["notes"] = send(sender).notes
+        found["notes"] = send(saved, sender).notes
         call("wake_up")
         found["after"] = call("logprobs", prompt)
         if hasattr(LLM, "get_weight_version"):
@@ -48,7 +32,7 @@ def exercise(engine, call):
         else:
             (found["version"],) = call("collective_rpc", LABEL_METHOD, None, ("",))
         (found["transport"],) = sender.transports.values()
-        send(sender, only_first=True)
+        send(saved, sender, only_first=True)
     try:
         found["mixed"] = call("logprobs", prompt)
     except Exception as error:

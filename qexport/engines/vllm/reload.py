@@ -1,0 +1,82 @@
+"""vLLM's reload of a worker's weights, and what it would get wrong by itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.attention.attention import set_default_quant_scales
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+from qexport.engines.vllm import releases
+from qexport.engines.vllm.addresses import Addresses
+
+
+class Reload:
+    """A direct reload writes in place. A layerwise one builds each layer anew and copies it."""
+
+    def __init__(self, model: nn.Module, vllm_config: Any, device: torch.device) -> None:
+        self._model, self._config, self._device = model, vllm_config.model_config, device
+        self._addresses = Addresses(model)
+        self._constants = [
+            (layer, name)
+            for layer in model.modules()
+            for name in layer._non_persistent_buffers_set
+            if releases.OVERWRITES_CONSTANTS
+        ]
+        quantization = getattr(self._config.hf_config, "quantization_config", None) or {}
+        dummy = vllm_config.load_config.load_format == "dummy"
+        self._lacks_kv_scales = dummy and not quantization.get("kv_cache_scheme")
+        self._reset_kv_scales()
+
+    def start(self) -> None:
+        if releases.reloads_directly(self._model):
+            releases.start_reload(self._model, self._device)
+            return
+        self._addresses.note()
+        constants = [(layer, name, layer._buffers.get(name)) for layer, name in self._constants]
+        infos = {layer: get_layerwise_info(layer) for layer in self._model.modules()}
+        begun = {layer for layer, info in infos.items() if info.can_load()}
+        releases.start_reload(self._model, self._device)
+        for layer, name, buffer in constants:
+            if name in layer._buffers:
+                layer._buffers[name] = buffer
+        for layer, info in infos.items():
+            if layer in begun:
+                # What a failed update left would count as this one's, and end the layer early.
+                info.loaded_weights.clear()
+                info.load_numel = 0
+            elif info.can_load():
+                info.load_numel_total += _miscounted(layer)
+
+    def load(self, tensors: list[tuple[str, Tensor]]) -> None:
+        if not releases.reloads_directly(self._model):
+            # They are kept until their layer is whole, past the bucket's life.
+            tensors = [(name, tensor.clone()) for name, tensor in tensors]
+        self._model.load_weights(tensors)  # type: ignore[operator]
+
+    def finish(self) -> None:
+        releases.finish_reload(self._model, self._config, self._device)
+        self._reset_kv_scales()
+        self._addresses.restore()
+
+    @torch.inference_mode()
+    def _reset_kv_scales(self) -> None:
+        """Dummy weights have random ones, and FlashInfer applies them even to a bf16 cache.
+
+        A deep sleep then discards those that are parameters.
+        """
+        for layer in self._model.modules() if self._lacks_kv_scales else ():
+            if hasattr(layer, "_k_scale_float"):
+                set_default_quant_scales(layer)
+
+
+def _miscounted(layer: nn.Module) -> int:
+    """Elements that INT4 experts get, less those that vLLM waits for.
+
+    It would hold every layer's tensors, unsharded, until the end of the update.
+    """
+    sizes = {name: each.numel() for name, each in layer.named_parameters(recurse=False)}
+    if "w13_weight_g_idx" not in sizes:
+        return 0
+    never_sent = sum(size for name, size in sizes.items() if "g_idx" in name)
+    return sizes.get("w13_weight_shape", 0) - never_sent  # gate and up each have a shape

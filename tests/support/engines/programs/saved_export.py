@@ -1,0 +1,19 @@
+"""What `Export.send` does. vLLM's environment has no ModelOpt to make an export with."""
+
+from qexport import checkpoint
+from qexport.transfer.bucket import frames
+
+
+def send(saved, sender, only_first=False):
+    plan = checkpoint.read_plan(saved)
+    tensors = checkpoint.read_tensors(saved, plan)
+    sender.begin(plan, 7)
+    runs = frames(plan.tensors, 200_000)
+    buffer = sender.allocate(max(frame.nbytes for frame in runs))
+    for frame in runs:
+        for view in frame.open(buffer):
+            view.copy_(next(tensors)[1])
+        sender.send(frame.bucket(buffer))
+        if only_first:
+            return sender.abort(KeyboardInterrupt())
+    return sender.commit()
