@@ -32,6 +32,7 @@ from tests.support.ranks_checks import (
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "num_hidden_layers": 1}
 FP8, CT = (4, 3), ("compressed-tensors",)
+BY_CONFIG = hasattr(DistributedConfig(), "tp_size")
 
 
 def shard(model, **options):
@@ -229,6 +230,7 @@ def test_fsdp_with_tensor_parallelism():
     run_ranks(4, work)
 
 
+@pytest.mark.skipif(not BY_CONFIG, reason="this Transformers shards by tp_plan")
 @pytest.mark.parametrize(
     ("family", "ranks", "sizes"),
     [
@@ -253,6 +255,25 @@ def test_models_that_transformers_shards(tmp_path, monkeypatch, family, ranks, s
             assert_same_exports(with_recipe(model, recipe), expected[recipe])
 
     run_ranks(ranks, work)
+
+
+def test_tp_plan_gives_the_whole_model_or_a_refusal(tmp_path, monkeypatch):
+    tiny(**WIDE).save_pretrained(tmp_path)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    expected = exports(load(tmp_path))
+    options = {"distributed_config": DistributedConfig(tp_size=2)} if BY_CONFIG else {}
+
+    def work():
+        for name, value in {"RANK": dist.get_rank(), "LOCAL_RANK": 0, "WORLD_SIZE": 2}.items():
+            monkeypatch.setenv(name, str(value))
+        model = load(tmp_path, **(options or {"tp_plan": "auto", "device_mesh": mesh(tp=2)}))
+        if isinstance(model.model.layers[0].mlp.up_proj.weight, DTensor):
+            assert_same_exports(model, expected)
+        else:
+            with pytest.raises(qexport.UnsupportedError, match="without DTensors"):
+                qexport.export_for_rollout(model)
+
+    run_ranks(2, work)
 
 
 def test_fsdp_over_experts_that_are_already_divided():

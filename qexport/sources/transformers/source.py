@@ -35,6 +35,7 @@ def read(wrapped: nn.Module, request: Request) -> Source:
     stored = [item for item in items if isinstance(item, Stored)]
     for each in stored:
         _require_readable(each)
+    _require_placements(model, stored)
     dtype, dtype_of = config.wire_dtypes(model, stored, request.dtype or autocast_dtype(wrapped))
     found = pieces(model, stored)
     renames = module_renames(found)
@@ -228,6 +229,17 @@ def _require_readable(stored: Stored) -> None:
             f"{stored.name} has a quantizer that its forward pass skips, as ModelOpt's layers do"
             " under FSDP1 unless qexport has prepared them. Call qexport.recalibrate(model) before"
             " training, or quantize with qexport.quantize."
+        )
+
+
+def _require_placements(model: Any, stored: list[Stored]) -> None:
+    """Older Transformers keep a rank's slices as plain tensors, which would pass for the whole."""
+    placed = any(isinstance(each, Sharded) and each.shard.spec is not None for each in stored)
+    if (getattr(model, "_tp_size", None) or 1) > 1 and not placed:
+        raise UnsupportedError(
+            "This Transformers shards a model for tensor parallelism without DTensors, so qexport"
+            " cannot place the shards. Load it without tp_plan and use parallelize_module or"
+            " fully_shard, or upgrade to Transformers 5.27."
         )
 
 
