@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 _START = """Start it with weight_transfer_config {"backend": "qexport"}"""
 # Before 0.30, vLLM's own backend meets a trainer through pickles in a store.
-_OLDEST = {BACKEND: (0, 24), "nccl": (0, 30)}
+_OLDEST: dict[str | None, tuple[int, int]] = {BACKEND: (0, 24), "nccl": (0, 30)}
 
 
 def open_engine(
