@@ -157,7 +157,8 @@ def _expand(path: Path, value: Any, parts: dict[str, File]) -> Any:
         return items
     if not isinstance(value, dict):
         return value
-    merged, names = {}, value.get("$import", [])
+    merged: dict[Any, Any] = {}
+    names = value.get("$import", [])
     for name in names if isinstance(names, list) else [names]:
         if not isinstance(parts[name].content, dict):
             raise InputError(
