@@ -73,7 +73,7 @@ class Deferred:
         for _, _, quantizer in self._sites:
             if not is_on_meta(model):
                 _materialize(quantizer, torch.device("cpu"))
-            vars(quantizer)["_apply"] = functools.partial(_apply, quantizer)
+            quantizer.__dict__["_apply"] = functools.partial(_apply, quantizer)
             self._handles.append(quantizer.register_load_state_dict_pre_hook(_before_load))
         # Not hooks, since FSDP2's come before any other. Trainers also call the decoder directly.
         inner = unwrap(model)
@@ -149,7 +149,7 @@ class Deferred:
         for handle in self._handles:
             handle.remove()
         for site in self._sites:
-            del vars(site.quantizer)["_apply"]
+            del site.quantizer.__dict__["_apply"]
         for module in self._entries:
             del vars(module)["_call_impl"]
             vars(module).pop(deferred.KEY, None)
