@@ -23,6 +23,7 @@ TESTED = {
     "modelopt": Tested("nvidia-modelopt", (0, 44), (0, 49)),
     "megatron.core": Tested("megatron-core", (0, 16), (0, 21)),
     "peft": Tested("peft", (0, 20), (0, 22)),
+    "deepspeed": Tested("deepspeed", (0, 20), (0, 20)),
     "numba": Tested("numba", (0, 65), (0, 68)),
     "triton": Tested("triton", (3, 6), (3, 9)),
 }

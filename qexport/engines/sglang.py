@@ -242,8 +242,14 @@ class SGLang(Engine):
             theirs = {"1"}
         else:
             launchers = filter(None, map(sglang_processes.environment, sglang_processes.find()))
-            # Where its environment cannot be read, a setting of the trainer's is taken on trust.
-            theirs = {each.get(_CUMEM, "0") for each in launchers} or {ours or "0"}
+            theirs = {each.get(_CUMEM, "0") for each in launchers}
+        if not theirs:  # its environment cannot be read, so the trainer's is taken on trust
+            if ours:
+                return
+            raise UnsupportedError(
+                f"A broadcast needs one {_CUMEM} on both sides, and SGLang's cannot be read. Start"
+                f" the trainer with {_CUMEM}=0, SGLang's default, or with what SGLang was given."
+            )
         if (ours or "1") not in theirs:  # left to itself, NCCL uses cuMem and SGLang does not
             raise UnsupportedError(
                 f"SGLang runs NCCL with {_CUMEM}={min(theirs)} and the trainer does not, so a"

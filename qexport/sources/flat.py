@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from qexport.compat.releases import warn_if_untested
 from qexport.errors import UnsupportedError
 
 
@@ -170,6 +171,7 @@ def _local_shard(vector: Any) -> Tensor:
 
 
 def _zero3(name: str, parameter: Any) -> Flat:
+    warn_if_untested("deepspeed")
     shard, group = parameter.ds_tensor, parameter.ds_process_group
     if shard.final_location == "nvme":
         raise UnsupportedError(

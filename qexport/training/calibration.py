@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from qexport.errors import InputError
 from qexport.sources.megatron.chunks import is_megatron
-from qexport.training import megatron, tables
+from qexport.training import megatron, tables, units
 from qexport.training.rows import Chat, Sample, Tokens, read_rows, to_sample
 from qexport.training.textfiles import suggestion
 
@@ -43,16 +43,25 @@ def forward_loop(model: nn.Module, calibration: Any, tokenizer: Any = None) -> F
     def find_tokenizer() -> Any:
         return _own_tokenizer(model) if tokenizer is None else tokenizer
 
-    def loop(model: nn.Module) -> None:
-        call, ran = _caller(model), False
+    def batches(model: nn.Module) -> Iterator[Tensor]:
         for place, sample in samples():
             if not isinstance(sample, Tokens):
                 sample = Tokens(_tokenize(place, sample, find_tokenizer(), _longest(model)))
-            for ids in _batches(place, sample, _setting(model, "vocab_size")):
-                call(ids)
-                ran = True
-        if not ran:
-            raise InputError("The calibration data has no tokens.")
+            yield from _batches(place, sample, _setting(model, "vocab_size"))
+
+    def loop(model: nn.Module) -> None:
+        call, left, last = _caller(model), batches(model), None
+        together = not is_megatron(model) and units.is_sharded(model)
+        while True:
+            ids = next(left, None)
+            if ids is None and last is None:
+                raise InputError("The calibration data has no tokens.")
+            more = ids is not None
+            if not (units.on_any_rank(more, model) if together else more):
+                return
+            # A sharded model's pass is collective, so a rank that has run out repeats its last.
+            last = last if ids is None else ids
+            call(cast(Tensor, last))
 
     return loop
 
@@ -192,7 +201,7 @@ def _caller(model: nn.Module) -> Callable[[Tensor], Any]:
     if device.type == "meta":  # offloaded: the model's hooks move its inputs
         device = torch.device("cpu")
     # A peft model takes any keyword and hands it on.
-    inner = model.get_base_model() if hasattr(model, "peft_config") else model  # type: ignore[operator]
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
     parameters = inspect.signature(inner.forward).parameters
     required = {name for name, each in parameters.items() if each.default is each.empty}
     uncached = "use_cache" in parameters or _setting(model, "use_cache") is not None

@@ -63,7 +63,7 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
     flattened.require_support(bare, loaded)
     loop = _loop(model, bare, calibration, tokenizer)
     measures = bool(loaded.methods) and not is_megatron(bare)
-    if measures and unloaded.any_rank_lacks_weights(bare):
+    if measures and unloaded.must_wait(bare, can_wait=set(loaded.methods) == {"max"}):
         _quantize_unloaded(bare, loaded, loop)
         return model
     if not unloaded.is_on_meta(bare):
@@ -147,7 +147,8 @@ def _quantize_unloaded(model: nn.Module, recipe: Recipe, loop: ForwardLoop | Non
     def refusal(cause: str) -> UnsupportedError:
         return UnsupportedError(
             f"{recipe.name}: {cause}, and the model has no weights yet on one rank or more. Load"
-            " them before quantize(), or choose a recipe such as int4_w4a16 or nvfp4."
+            " them before quantize(), with Accelerate's fsdp_cpu_ram_efficient_loading off, or"
+            " choose a recipe such as int4_w4a16 or nvfp4."
         )
 
     if others := [name for name in recipe.methods if name != "max"]:

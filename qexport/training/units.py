@@ -1,6 +1,7 @@
 """Folding and measuring sharded weights: one at a time is gathered as the forward pass has it."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -35,6 +36,23 @@ def compute_device(model: nn.Module) -> torch.device:
         elif hasattr(module, "_get_fsdp_state"):
             devices += [parameter.device for parameter, _ in fsdp_parameters(module)]
     return next((each for each in devices if each.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def on_any_rank(holds: bool, model: nn.Module) -> bool:
+    """Among the ranks that ModelOpt's calibration waits for, which are all."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return holds
+    device = torch.device("cpu")
+    if "cpu:" not in dist.get_backend_config():
+        # A script may have moved its model without making that GPU the current one, or neither.
+        device = compute_device(model)
+        if device.type == "cpu":
+            launched = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+            chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else launched
+            device = torch.device("cuda", chosen)
+    flag = torch.tensor([int(holds)], device=device)
+    dist.all_reduce(flag)
+    return bool(flag)
 
 
 def reshard(model: nn.Module) -> None:

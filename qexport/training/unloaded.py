@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from qexport.errors import InputError
@@ -17,7 +16,7 @@ from qexport.sources import deferred, quantizers
 from qexport.sources.outermost import with_wrapper
 from qexport.sources.quantizers import GLOBAL_RANGE, RANGE, Quantizer
 from qexport.sources.wrappers import unwrap
-from qexport.training import units
+from qexport.training import ranges, units
 from qexport.training.calibration import ForwardLoop
 from qexport.training.sites import Site, find_sites, listed
 
@@ -30,26 +29,28 @@ def is_on_meta(model: nn.Module) -> bool:
     return not offloads and any(parameter.is_meta for parameter in model.parameters())
 
 
-def _lacks_weights(model: nn.Module) -> bool:
-    """Whether it is on the meta device, or Transformers has left its loading to FSDP."""
+def _loads_on_first_rank() -> bool:
     loader: Any = sys.modules.get("transformers.modeling_utils")
-    left = loader is not None and loader.is_fsdp_enabled() and not loader.is_local_dist_rank_0()
-    return is_on_meta(model) or (left and not units.is_sharded(model))
+    return loader is not None and loader.is_fsdp_enabled()
 
 
-def any_rank_lacks_weights(model: nn.Module) -> bool:
-    """Among the ranks that ModelOpt's calibration waits for, which are all."""
-    lacks = _lacks_weights(model)
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return lacks
-    device = torch.device("cpu")
-    if "cpu:" not in dist.get_backend_config():
-        # A script may have moved its model without making that GPU the current one.
-        device = units.compute_device(model)
-        device = torch.device("cuda") if device.type == "cpu" else device
-    flag = torch.tensor([int(lacks)], device=device)
-    dist.all_reduce(flag)
-    return bool(flag)
+def _awaits_broadcast(model: nn.Module) -> bool:
+    """Whether Transformers has left its weights, or only its buffers, for FSDP to bring."""
+    if not _loads_on_first_rank() or units.is_sharded(model):
+        return False
+    return not sys.modules["transformers.modeling_utils"].is_local_dist_rank_0()
+
+
+def _has_zeros(model: nn.Module) -> bool:
+    """In place of its weights, as older Transformers leaves them."""
+    matrices = (each for each in model.parameters() if each.ndim > 1)
+    return _awaits_broadcast(model) and not next(matrices).any()
+
+
+def must_wait(model: nn.Module, can_wait: bool) -> bool:
+    """Whether any rank lacks its weights, or lacks buffers that calibration `can_wait` for."""
+    lacks = is_on_meta(model) or (_awaits_broadcast(model) if can_wait else _has_zeros(model))
+    return units.on_any_rank(lacks, model)
 
 
 def due(model: nn.Module) -> "Deferred | None":
@@ -69,7 +70,7 @@ class Deferred:
     def __init__(self, model: nn.Module, loop: ForwardLoop | None, measure: Measure) -> None:
         self._model, self._loop, self._measure, self._running = model, loop, measure, False
         self._sites = [site for site in find_sites(model) if _range(site.quantizer) is not None]
-        self._handles = []
+        self._handles, self._finished = [], False
         for _, _, quantizer in self._sites:
             if not is_on_meta(model):
                 _materialize(quantizer, torch.device("cpu"))
@@ -84,7 +85,7 @@ class Deferred:
 
     def __call__(self, entry: nn.Module | None = None) -> None:
         """Measure the ranges that no checkpoint has restored. `entry` is about to be run."""
-        if self._running:
+        if self._running or self._finished:  # a compiled module goes on calling this
             return
         model = self._loaded()
         unset = self._unset(model)
@@ -114,13 +115,19 @@ class Deferred:
         model = with_wrapper(self._model)
         if is_on_meta(model):
             raise InputError("The model is still on the meta device. Load its weights first.")
+        if _loads_on_first_rank() and units.on_any_rank(_has_zeros(model), model):
+            raise InputError(
+                "Only the first rank has weights, until FSDP broadcasts them. Make this call after"
+                " accelerator.prepare, or set fsdp_cpu_ram_efficient_loading: false."
+            )
         return model
 
     def _unset(self, model: nn.Module) -> list[Site]:
         device = units.compute_device(model)
         for site in self._sites:
             _materialize(site.quantizer, device)
-        flags = [_range(site.quantizer).isnan().any().to(device) for site in self._sites]
+        ranges.move(self._sites, device)
+        flags = [_range(site.quantizer).isnan().any() for site in self._sites]
         found = torch.stack(flags).tolist() if flags else []
         return [site for site, unset in zip(self._sites, found, strict=True) if unset]
 
@@ -146,6 +153,7 @@ class Deferred:
             self._running = False
 
     def _finish(self) -> None:
+        self._finished = True
         for handle in self._handles:
             handle.remove()
         for site in self._sites:

@@ -191,6 +191,7 @@ def test_the_example_with_a_real_model(tmp_path):
         f"{MODEL}.path": smollm_folder(),
         f"{ACTOR}.optim.lr": 1e-6,
         f"{ROLLOUT}.max_model_len": 128,
+        f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 128,
         "data.max_prompt_length": 48,
         "data.train_batch_size": 4,
         f"{ACTOR}.ppo_mini_batch_size": 4,

@@ -107,7 +107,7 @@ def test_prepared_models(deepspeed, quantize_first):
 
 
 def test_only_the_first_rank_reads_the_checkpoint(tmp_path):
-    """Transformers gives the others zeros or meta tensors, until `prepare` broadcasts."""
+    """The others lack weights or buffers, until `prepare` broadcasts."""
     tiny(**ONE).save_pretrained(tmp_path)
     alone = qexport.quantize(tiny(**ONE), "fp8", calibration=[tokens()])
 

@@ -1,6 +1,7 @@
 """Quantized on the meta device. Expected ranges are those of ModelOpt on the loaded model."""
 
 import copy
+import os
 
 import modelopt.torch.opt as mto
 import modelopt.torch.quantization as mtq
@@ -8,8 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from peft import LoraConfig, get_peft_model
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM
 
 import qexport
 from tests.support.models import tiny, tokens, train
@@ -148,5 +151,61 @@ def test_loaded_after_fully_shard(tmp_path):
         set_model_state_dict(fresh, plain.state_dict() if first else {}, options=options)
         assert qexport.export_for_rollout(fresh).verify().ok
         assert_same_tensors(ranges_of(fresh), ranges_of(expected))
+
+    run_ranks(2, work)
+
+
+def loaded(config, **options):
+    plain = real()
+    model = emptied(qexport.quantize(on_meta(), config, **options), plain)
+    model.load_state_dict(plain.state_dict())
+    return model
+
+
+def test_a_model_that_is_compiled_before_its_first_pass():
+    model, expected = loaded(ROWS), logits_of(by_modelopt(ROWS))
+    model.compile(backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        assert all(torch.equal(logits_of(model), expected) for _ in range(2))
+
+
+def test_adapters_that_are_added_before_the_first_pass():
+    model = get_peft_model(loaded(STATIC, calibration=DATA), LoraConfig(target_modules=["q_proj"]))
+    qexport.recalibrate(model)
+    assert torch.equal(logits_of(model), logits_of(by_modelopt(STATIC)))
+
+
+def test_ranks_whose_data_takes_more_passes_or_fewer():
+    rows = [tokens(seed=seed) for seed in range(3)]
+    expected = ranges_of(qexport.quantize(real(), STATIC, calibration=rows))
+
+    def work():
+        model = real()
+        fully_shard(model.model.layers[0])
+        fully_shard(model)
+        qexport.quantize(model, STATIC, calibration=rows[1:] if dist.get_rank() else rows[:1])
+        assert_same_tensors(ranges_of(model), expected)
+
+    run_ranks(2, work)
+
+
+def test_before_fsdp_broadcasts_what_the_first_rank_has_read(tmp_path):
+    real().save_pretrained(tmp_path)
+
+    def work():
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = os.environ["ACCELERATE_USE_FSDP"] = "true"
+        os.environ["LOCAL_RANK"] = str(dist.get_rank())
+        searched, plain = (AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
+        zeros = torch.tensor(int(not plain.lm_head.weight.any()))
+        dist.all_reduce(zeros)
+        qexport.quantize(plain, "fp8", calibration=DATA)
+        if not zeros:  # which it is depends on Transformers' release
+            qexport.quantize(searched, "int4_awq", calibration=DATA)
+            assert qexport.export_for_rollout(plain, layout="modelopt").verify().ok
+            return
+        with pytest.raises(qexport.UnsupportedError, match="fsdp_cpu_ram_efficient_loading off"):
+            qexport.quantize(searched, "int4_awq", calibration=DATA)
+        with pytest.raises(qexport.InputError, match="fsdp_cpu_ram_efficient_loading: false"):
+            qexport.export_for_rollout(plain, layout="modelopt")
 
     run_ranks(2, work)
