@@ -206,6 +206,6 @@ def test_before_fsdp_broadcasts_what_the_first_rank_has_read(tmp_path):
         with pytest.raises(qexport.UnsupportedError, match="fsdp_cpu_ram_efficient_loading off"):
             qexport.quantize(searched, "int4_awq", calibration=DATA)
         with pytest.raises(qexport.InputError, match="fsdp_cpu_ram_efficient_loading: false"):
-            qexport.export_for_rollout(plain, layout="modelopt")
+            qexport.export_for_rollout(plain, layout="modelopt").save(tmp_path / "saved")
 
     run_ranks(2, work)
