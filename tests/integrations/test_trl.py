@@ -7,7 +7,7 @@ import torch.distributed as dist
 import trl
 from accelerate.state import AcceleratorState
 from packaging.version import Version
-from peft import LoraConfig
+from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, chat_template_utils
 
@@ -19,6 +19,13 @@ from tests.support.exports import by_modelopt, logits, quantized, rule
 from tests.support.grpo import GAP, PROMPTS, RATIO, from_folder, logged, make_trainer
 from tests.support.models import smollm_folder, tiny
 from tests.support.ranks import run_ranks
+
+
+@pytest.fixture(autouse=True)
+def unpatched_peft(monkeypatch):
+    """The command line's tests switch on ModelOpt's own checkpointing, for the whole process."""
+    for name, method in getattr(PeftModel, "_modelopt_cache", {}).items():
+        monkeypatch.setattr(PeftModel, name, method)
 
 
 @pytest.fixture(autouse=True)

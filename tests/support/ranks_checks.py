@@ -1,10 +1,12 @@
 """Comparisons that the tests of sharded exports share."""
 
 import copy
+import tempfile
 
 import modelopt.torch.quantization as mtq
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import qexport
 from tests.support.models import tokens
@@ -92,7 +94,10 @@ def served(export):
     config = transformers.AutoConfig.for_model(**export.config)
     kind = getattr(transformers, config.architectures[0])
     state = {name: tensor for name, tensor in export if "_quantizer" not in name}
-    return kind.from_pretrained(None, config=config, state_dict=state, dtype=config.dtype)
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        save_file(state, f"{folder}/model.safetensors", {"format": "pt"})
+        return kind.from_pretrained(folder, config=config, dtype=config.dtype)
 
 
 def assert_serves_what_it_computes(model):
