@@ -9,12 +9,13 @@ import io
 import time
 from collections.abc import Callable
 
+import qexport  # isort: skip  # before ModelOpt, which torch 2.16 cannot import by itself
+
 import modelopt.torch.quantization as mtq
 import torch
 from modelopt.torch.quantization.model_calib import max_calibrate
 from torch import nn
 
-import qexport
 from qexport.training.recipes import load_recipe
 
 RECIPES = ("fp8", "fp8_channel", "fp8_block", "int8_w8a8", "int4_w4a16", "nvfp4_w4a16", "mxfp4")

@@ -76,8 +76,8 @@ def _samples(calibration: Any) -> _Samples:
         if not tables.is_parquet(path):
             return functools.partial(read_rows, path)
         name, calibration = str(path), tables.read_parquet(path)
-    elif (first := tables.first_rows(calibration)) is not None:
-        calibration = first
+    elif (table := tables.rows_of(calibration)) is not None:
+        calibration = table
     elif isinstance(calibration, np.ndarray) and calibration.dtype.kind in "OUT":
         calibration = calibration.tolist()
     elif isinstance(calibration, Mapping) or hasattr(calibration, "__array__"):

@@ -1,6 +1,7 @@
-"""The first rows of a table: a Parquet file, or one of Arrow's, pandas' or Hugging Face's.
+"""The rows of a table: a Parquet file, or one of Arrow's, pandas' or Hugging Face's.
 
-A table is usually the whole training set, of which calibration needs little.
+A table is usually the whole training set, of which calibration needs little, so its first rows
+are taken. Hugging Face's data sets are iterables of rows, and like any iterable are used whole.
 """
 
 import itertools
@@ -43,11 +44,15 @@ def read_parquet(path: Path) -> list[Any]:
         ) from error
 
 
-def first_rows(table: Any) -> list[Any] | None:
-    """`None` if it is no table."""
+def rows_of(table: Any) -> Iterable[Any] | None:
+    """Rows that can be read many times, or `None` if it is no table."""
     for package, name, rows in _TABLES:
         if _is_a(table, package, name):
             return _first(rows(table))
+    if any(_is_a(table, "datasets", name) for name in _SPLITS):
+        return _DatasetRows(_training_split(table))
+    if any(_is_a(table, "datasets", name) for name in _DATASETS):
+        return _DatasetRows(table)
     return None
 
 
@@ -78,20 +83,35 @@ def _of_arrow(table: Any) -> list[Any]:
     return list(table.slice(0, _READ).select(columns).to_pylist())
 
 
-def _of_dataset(dataset: Any) -> Iterator[Any]:
-    for row in dataset:
-        # In the pandas and Arrow formats, each row is a table.
-        own = next((rows for *kind, rows in _ROW_TABLES if _is_a(row, *kind)), None)
-        yield from [row] if own is None else own(row)
+class _DatasetRows:
+    """Read anew in each pass, since a data set may be larger than memory."""
+
+    def __init__(self, dataset: Iterable[Any]) -> None:
+        self.dataset = dataset
+        self.warned = False
+
+    def __iter__(self) -> Iterator[Any]:
+        for index, row in enumerate(self.dataset):
+            if index == MAX_ROWS and not self.warned:
+                self.warned = True
+                log.warning(
+                    "Calibrating on every row of a data set of more than %d. For fewer, pass "
+                    "dataset.take(%d).",
+                    MAX_ROWS,
+                    MAX_ROWS,
+                )
+            # In the pandas and Arrow formats, each row is a table.
+            own = next((rows for *kind, rows in _ROW_TABLES if _is_a(row, *kind)), None)
+            yield from [row] if own is None else own(row)
 
 
-def _of_splits(splits: Any) -> Iterator[Any]:
+def _training_split(splits: Any) -> Any:
     if "train" not in splits and len(splits) != 1:
         raise InputError(
             f"The calibration data has the splits {list(map(str, splits))}, and none is 'train'. "
             "Pass one of them."
         )
-    return _of_dataset(splits["train"] if "train" in splits else next(iter(splits.values())))
+    return splits["train"] if "train" in splits else next(iter(splits.values()))
 
 
 def _is_a(value: Any, package: str, name: str) -> bool:
@@ -107,10 +127,6 @@ _ROW_TABLES: tuple[_Kind, ...] = (
 _TABLES: tuple[_Kind, ...] = (
     *_ROW_TABLES,
     ("pandas", "Series", lambda column: column.head(_READ).dropna()),
-    ("datasets", "Dataset", _of_dataset),
-    ("datasets", "IterableDataset", _of_dataset),
-    ("datasets", "Column", iter),
-    ("datasets", "IterableColumn", iter),
-    ("datasets", "DatasetDict", _of_splits),
-    ("datasets", "IterableDatasetDict", _of_splits),
 )
+_DATASETS = ("Dataset", "IterableDataset", "Column", "IterableColumn")
+_SPLITS = ("DatasetDict", "IterableDatasetDict")

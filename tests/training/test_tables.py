@@ -120,19 +120,21 @@ def test_a_list_of_files_is_not_taken_for_texts(parquet, tmp_path):
     assert fed(["Open train.parquet"]) == [tokenizer()("Open train.parquet").input_ids]
 
 
-def test_only_the_first_rows_are_read(tmp_path, caplog):
-    made = []
+def test_a_data_set_is_used_whole(caplog):
+    expected = [[number] for number in range(MAX_ROWS + 40)]
+    data = datasets.Dataset.from_dict({"input_ids": expected})
+    assert fed(data.take(MAX_ROWS)) == expected[:MAX_ROWS]
+    assert not caplog.text
+    kinds = (data, data.to_iterable_dataset(), data["input_ids"], datasets.DatasetDict(train=data))
+    for given in kinds:
+        assert fed(given) == expected
+    assert caplog.text.count("For fewer, pass dataset.take(512)") == len(kinds)
 
-    def endless():
-        for number in itertools.count():
-            made.append(number)
-            yield {"input_ids": [number]}
 
+def test_only_the_first_rows_of_a_table_are_read(tmp_path, caplog):
     expected = [[number] for number in range(MAX_ROWS)]
-    assert fed(datasets.IterableDataset.from_generator(endless)) == expected
-    assert len(made) == MAX_ROWS + 1
     assert fed(pa.table({"input_ids": expected})) == expected
-    assert caplog.text.count("Calibrating on the first 512 rows") == 1
+    assert not caplog.text
 
     path, table = tmp_path / "c.parquet", pa.table({"input_ids": [[n] for n in range(3000)]})
     pq.write_table(table, path, row_group_size=200)
@@ -142,7 +144,8 @@ def test_only_the_first_rows_are_read(tmp_path, caplog):
         file.write(b"\xff" * last.total_compressed_size)
     with pytest.raises(OSError, match="page header"):
         pq.read_table(path)
-    assert fed(path) == fed(table.to_pandas()) == fed(datasets.Dataset(table)) == expected
+    assert fed(path) == fed(table.to_pandas()) == fed(table) == expected
+    assert caplog.text.count("Calibrating on the first 512 rows") == 3
 
 
 def test_what_cannot_be_used_is_refused(parquet, tmp_path, monkeypatch):
