@@ -130,6 +130,24 @@ def test_experts_that_a_failed_update_left_half_loaded(tmp_path):
         assert engine.logprobs(PROMPT) == cold
 
 
+@pytest.mark.parametrize(
+    ("recipe", "layout"), [("int4_w4a16", "compressed-tensors"), ("fp8", "modelopt")]
+)
+def test_an_engine_started_from_dummy_weights_serves_what_a_cold_load_does(
+    recipe, layout, tmp_path
+):
+    export = qexport.export_for_rollout(quantized(recipe), layout=layout)
+    with (
+        cold_loads([export], tmp_path / "cold") as (cold,),
+        cold_loads([export], tmp_path / "dummy", load_format="dummy") as (engine,),
+        qexport.connect("vllm", engine) as sender,
+    ):
+        assert engine.logprobs(PROMPT) != cold.logprobs(PROMPT)
+        for _ in range(2):
+            export.send(sender, bucket_size=SMALL_BUCKETS)
+            assert engine.logprobs(PROMPT) == cold.logprobs(PROMPT)
+
+
 def test_what_a_layerwise_reload_from_dummy_weights_gets_wrong_by_itself(tmp_path):
     if not on_test_bed("vllm") or vllm_release() != (0, 24):
         pytest.skip("it replaces kernels of vLLM 0.24")

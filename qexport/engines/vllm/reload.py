@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.attention.attention import set_default_quant_scales
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 from qexport.engines.vllm import releases
@@ -34,19 +33,16 @@ class Reload:
             return
         self._addresses.note()
         constants = [(layer, name, layer._buffers.get(name)) for layer, name in self._constants]
-        infos = {layer: get_layerwise_info(layer) for layer in self._model.modules()}
-        begun = {layer for layer, info in infos.items() if info.can_load()}
         releases.start_reload(self._model, self._device)
         for layer, name, buffer in constants:
             if name in layer._buffers:
                 layer._buffers[name] = buffer
-        for layer, info in infos.items():
-            if layer in begun:
+        for layer in self._model.modules():
+            if (info := get_layerwise_info(layer)).can_load():
                 # What a failed update left would count as this one's, and end the layer early.
                 info.loaded_weights.clear()
-                info.load_numel = 0
-            elif info.can_load():
-                info.load_numel_total += _miscounted(layer)
+                # Not taken off the total, which vLLM from 0.25 counts again at every tensor.
+                info.load_numel = _missing_elements(layer)
 
     def load(self, tensors: list[tuple[str, Tensor]]) -> None:
         if not releases.reloads_directly(self._model):
@@ -55,6 +51,10 @@ class Reload:
         self._model.load_weights(tensors)  # type: ignore[operator]
 
     def finish(self) -> None:
+        if not releases.reloads_directly(self._model):
+            for info in map(get_layerwise_info, self._model.modules()):
+                if not info.loaded_weights:
+                    info.load_numel = 0  # so that a layer that got nothing keeps its weights
         releases.finish_reload(self._model, self._config, self._device)
         self._reset_kv_scales()
         self._addresses.restore()
@@ -63,15 +63,22 @@ class Reload:
     def _reset_kv_scales(self) -> None:
         """Dummy weights have random ones, and FlashInfer applies them even to a bf16 cache.
 
-        A deep sleep then discards those that are parameters.
+        A deep sleep then discards those that are parameters. They are set in place: vLLM's own
+        function makes new tensors, which it could not write to outside inference mode.
         """
-        for layer in self._model.modules() if self._lacks_kv_scales else ():
+        if not self._lacks_kv_scales:
+            return
+        for layer in self._model.modules():
             if hasattr(layer, "_k_scale_float"):
-                set_default_quant_scales(layer)
+                for name in ("_q_scale", "_k_scale", "_v_scale", "_prob_scale"):
+                    getattr(layer, name).fill_(1.0)
+                    setattr(layer, f"{name}_float", 1.0)
+                    if hasattr(layer, f"{name}_cpu"):
+                        getattr(layer, f"{name}_cpu").fill_(1.0)
 
 
-def _miscounted(layer: nn.Module) -> int:
-    """Elements that INT4 experts get, less those that vLLM waits for.
+def _missing_elements(layer: nn.Module) -> int:
+    """Elements that vLLM waits for in a layer of INT4 experts, less those that it gets.
 
     It would hold every layer's tensors, unsharded, until the end of the update.
     """
@@ -79,4 +86,4 @@ def _miscounted(layer: nn.Module) -> int:
     if "w13_weight_g_idx" not in sizes:
         return 0
     never_sent = sum(size for name, size in sizes.items() if "g_idx" in name)
-    return sizes.get("w13_weight_shape", 0) - never_sent  # gate and up each have a shape
+    return never_sent - sizes.get("w13_weight_shape", 0)  # gate and up each have a shape

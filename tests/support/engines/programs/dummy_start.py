@@ -15,11 +15,12 @@ from results import hand_back
 from safetensors.torch import load_file
 from saved_export import send
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.layerwise import get_layer_size, get_layerwise_info
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeSparseMoeBlock
 
 import qexport
 from qexport.engines.vllm import releases
+from qexport.engines.vllm.reload import Reload
 
 arguments, saved = json.loads(sys.argv[2]), Path(sys.argv[3])
 PACKAGE = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe"
@@ -41,6 +42,14 @@ def with_a_constant(self, *args, **kwargs):
     self.register_buffer("constant", torch.arange(64), persistent=False)
 
 
+def start(self):
+    """From 0.25, vLLM counts a layer's elements again at every tensor."""
+    plain_start(self)
+    for layer in self._model.modules():
+        if (info := get_layerwise_info(layer)).can_load():
+            info.load_numel_total = get_layer_size(layer)
+
+
 def finish_reload(model, *rest):
     infos = {name: get_layerwise_info(it) for name, it in model.named_modules()}
     waiting.extend(name for name, it in infos.items() if it.loaded_weights and "experts" in name)
@@ -48,6 +57,7 @@ def finish_reload(model, *rest):
 
 
 waiting, plain_norm, plain_finish = [], RMSNorm.__init__, releases.finish_reload
+plain_start, Reload.start = Reload.start, start
 Method.process_weights_after_loading = derive
 RMSNorm.__init__, releases.finish_reload = with_a_constant, finish_reload
 
