@@ -148,13 +148,15 @@ def test_an_engine_started_from_dummy_weights_serves_what_a_cold_load_does(
             assert engine.logprobs(PROMPT) == cold.logprobs(PROMPT)
 
 
-def test_what_a_layerwise_reload_from_dummy_weights_gets_wrong_by_itself(tmp_path):
+@pytest.mark.parametrize("flags", [(), ("--no-g-idx",)], ids=["g_idx", "no_g_idx"])
+def test_what_a_layerwise_reload_from_dummy_weights_gets_wrong_by_itself(flags, tmp_path):
     if not on_test_bed("vllm") or vllm_release() != (0, 24):
         pytest.skip("it replaces kernels of vLLM 0.24")
-    model = quantized("int4_w4a16", "qwen3_moe")
+    # With so many experts, their shapes have more elements than the last one's scales.
+    model = quantized("int4_w4a16", "qwen3_moe", num_experts=288, num_hidden_layers=1)
     saved = qexport.export_for_rollout(model, layout="compressed-tensors").save(tmp_path)
     arguments = json.dumps({**VLLM_OPTIONS, "model": str(saved)})
-    found = run_program("vllm", "dummy_start", arguments, saved)
+    found = run_program("vllm", "dummy_start", arguments, saved, *flags)
     assert found["scales"] == [1.0] * 4
     assert found["constant"] == list(range(64))
     assert found["waiting"] == []

@@ -53,8 +53,8 @@ class Reload:
     def finish(self) -> None:
         if not releases.reloads_directly(self._model):
             for info in map(get_layerwise_info, self._model.modules()):
-                if not info.loaded_weights:
-                    info.load_numel = 0  # so that a layer that got nothing keeps its weights
+                # A positive count is what tells vLLM that a layer got tensors.
+                info.load_numel = max(info.load_numel, 1) if info.loaded_weights else 0
         releases.finish_reload(self._model, self._config, self._device)
         self._reset_kv_scales()
         self._addresses.restore()
@@ -80,10 +80,11 @@ class Reload:
 def _missing_elements(layer: nn.Module) -> int:
     """Elements that vLLM waits for in a layer of INT4 experts, less those that it gets.
 
-    It would hold every layer's tensors, unsharded, until the end of the update.
+    With too few, it would hold every layer's tensors, unsharded, until the end of the update. With
+    too many, it could build a layer before its last scales have come.
     """
     sizes = {name: each.numel() for name, each in layer.named_parameters(recurse=False)}
-    if "w13_weight_g_idx" not in sizes:
+    if "w13_weight_shape" not in sizes:
         return 0
     never_sent = sum(size for name, size in sizes.items() if "g_idx" in name)
-    return never_sent - sizes.get("w13_weight_shape", 0)  # gate and up each have a shape
+    return never_sent - sizes["w13_weight_shape"]  # gate and up each have a shape

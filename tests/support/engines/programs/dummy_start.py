@@ -1,4 +1,4 @@
-"""Usage: dummy_start FOLDER ARGUMENTS EXPORT
+"""Usage: dummy_start FOLDER ARGUMENTS EXPORT [--no-g-idx]
 
 Starts vLLM from dummy weights, sends it packed INT4 experts twice, and looks into its model. The
 experts have vLLM's own parameters and loaders. They compute nothing, for lack of a CPU kernel.
@@ -36,6 +36,13 @@ def derive(self, layer):
     layer.derived = layer.w2_weight_scale.float().sum((1, 2))
 
 
+def without_g_idx(self, layer, *args, **kwargs):
+    """As from vLLM 0.31."""
+    plain_create(self, layer, *args, **kwargs)
+    for name in [name for name in layer._parameters if "g_idx" in name]:
+        delattr(layer, name)
+
+
 def with_a_constant(self, *args, **kwargs):
     """As Gemma 4's router and CLIP's embeddings have."""
     plain_norm(self, *args, **kwargs)
@@ -59,6 +66,8 @@ def finish_reload(model, *rest):
 waiting, plain_norm, plain_finish = [], RMSNorm.__init__, releases.finish_reload
 plain_start, Reload.start = Reload.start, start
 Method.process_weights_after_loading = derive
+if "--no-g-idx" in sys.argv:
+    plain_create, Method.create_weights = Method.create_weights, without_g_idx
 RMSNorm.__init__, releases.finish_reload = with_a_constant, finish_reload
 
 llm = vllm.LLM(**arguments, load_format="dummy")
