@@ -87,4 +87,6 @@ def _missing_elements(layer: nn.Module) -> int:
     if "w13_weight_shape" not in sizes:
         return 0
     never_sent = sum(size for name, size in sizes.items() if "g_idx" in name)
-    return never_sent - sizes["w13_weight_shape"]  # gate and up each have a shape
+    # Gate and up each have a shape, and vLLM has room for one. Some experts have no gate.
+    gated = layer.moe_config.is_act_and_mul  # type: ignore[union-attr]
+    return never_sent - (sizes["w13_weight_shape"] if gated else 0)
