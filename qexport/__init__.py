@@ -27,12 +27,15 @@ if TYPE_CHECKING:
     from qexport.training.fold import fold_weights, folded
     from qexport.training.quantize import quantize, recalibrate
     from qexport.transfer.bucket import Bucket
+    from qexport.transfer.connection import Connection
     from qexport.transfer.receiver import Receiver
-    from qexport.transfer.sender import Held, Report, Sender
+    from qexport.transfer.sender import Held, Receipt, Report, Sender
+    from qexport.verify import Verification
 
 __all__ = [
     "BadValueError",
     "Bucket",
+    "Connection",
     "Export",
     "Held",
     "InputError",
@@ -40,12 +43,14 @@ __all__ = [
     "Mismatch",
     "Plan",
     "QExportError",
+    "Receipt",
     "Receiver",
     "Report",
     "Rollouts",
     "Sender",
     "TransferError",
     "UnsupportedError",
+    "Verification",
     "VersionDirectory",
     "connect",
     "export_for_rollout",
@@ -79,7 +84,9 @@ _NAMES = {
     "training.quantize": ("quantize", "recalibrate"),
     "transfer.bucket": ("Bucket",),
     "transfer.receiver": ("Receiver",),
-    "transfer.sender": ("Held", "Report", "Sender"),
+    "transfer.sender": ("Held", "Receipt", "Report", "Sender"),
+    "transfer.connection": ("Connection",),
+    "verify": ("Verification",),
 }
 
 keep_modelopt_importable()

@@ -1,7 +1,6 @@
 """What an export sends. One plan drives the tensors, the engine's config and the buckets."""
 
 import functools
-import hashlib
 import json
 import math
 from collections import Counter
@@ -12,6 +11,7 @@ import pydantic
 
 from qexport.dtypes import dtype_named
 from qexport.errors import InputError
+from qexport.fingerprint import CONFIG_KEYS, fingerprint
 from qexport.formats import FORMATS, Scheme
 from qexport.layouts import FOLDED, LAYOUTS
 from qexport.layouts.base import Role
@@ -19,9 +19,6 @@ from qexport.layouts.base import Role
 FORMAT_VERSION = 1
 
 ATTRIBUTE_ROLES = ("attr", "baked")
-
-# Settings that make the same tensors another model.
-_MEANING_KEYS = ("num_attention_heads", "hidden_act", "rope_parameters", "num_experts_per_tok")
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +91,13 @@ class Plan:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for two plans whose buckets are interchangeable, whichever trainer made them."""
-        return hashlib.sha256(json.dumps(self._contract(), sort_keys=True).encode()).hexdigest()
+        return fingerprint(self)
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's part of `config`."""
+        nested = self.config.get("text_config")
+        return nested if isinstance(nested, dict) else self.config
 
     def difference(
         self, other: "Plan", names: tuple[str, str] = ("the engine", "the update")
@@ -102,7 +105,7 @@ class Plan:
         """Why an engine that holds this plan cannot take `other`, or `None` if it can."""
         if other is self or other.fingerprint == self.fingerprint:
             return None
-        held, sent = self._contract(), other._contract()
+        held, sent = _terms(self), _terms(other)
         name = next(key for key in (*held, *sent) if held.get(key) != sent.get(key))
         return (
             f"{name} is {held.get(name, 'absent')} in {names[0]}"
@@ -170,16 +173,15 @@ class Plan:
     def __repr__(self) -> str:
         return f"<Plan: {self.summary().splitlines()[0]}>"
 
-    def _contract(self) -> dict[str, str]:
-        terms = {"the layout": self.layout, "the model type": str(self.config.get("model_type"))}
-        settings = self.config.get("text_config")
-        settings = settings if isinstance(settings, dict) else self.config
-        terms |= {key: json.dumps(settings.get(key), sort_keys=True) for key in _MEANING_KEYS}
-        if self.layout != FOLDED:
-            terms |= {f"the format of {name}": str(it) for name, it in self.schemes.items()}
-        terms |= {name: _describe(it) for name, it in self.activations.items()}
-        # A baked attribute changes nothing in the engine, but it does take room in a bucket.
-        return terms | {spec.name: f"{spec.dtype}{list(spec.shape)}" for spec in self.tensors}
+
+def _terms(plan: Plan) -> dict[str, str]:
+    """What the fingerprint covers, in words for a message."""
+    terms = {"the layout": plan.layout, "the model type": str(plan.config.get("model_type"))}
+    terms |= {key: json.dumps(plan.text_config.get(key), sort_keys=True) for key in CONFIG_KEYS}
+    if plan.layout != FOLDED:
+        terms |= {f"the format of {name}": str(it) for name, it in plan.schemes.items()}
+    terms |= {name: _describe(it) for name, it in plan.activations.items()}
+    return terms | {spec.name: f"{spec.dtype}{list(spec.shape)}" for spec in plan.tensors}
 
 
 def _describe(activation: Activation) -> str:

@@ -13,7 +13,7 @@ from qexport.dtypes import dtype_named
 from qexport.errors import UnsupportedError
 from qexport.export import Export
 from qexport.layouts import FOLDED
-from qexport.plan import TensorSpec
+from qexport.plan import Plan, TensorSpec
 from qexport.planner import Job, Program, make_program
 from qexport.sources import read_source
 from qexport.sources.base import Kind, Request, Source, Weight, whole
@@ -25,20 +25,29 @@ def open_saved(directory: Path) -> Export:
     """An export whose tensors come from the files, a bucket at a time. NaN is still refused."""
     plan = checkpoint.read_plan(directory)
     read = checkpoint.tensor_reader(directory, plan)
-    jobs = [Job(_as_weight(spec, read), (spec,)) for spec in plan.tensors]
 
     def require_files() -> None:
         for spec in plan.tensors:
             read(spec)  # maps it, and reads none of its data
 
+    return export_of(
+        plan,
+        read,
+        require_storage=require_files,
+        companions=lambda: dict(companions_in(directory, "auto_map" in plan.config)),
+    )
+
+
+def export_of(plan: Plan, read: Callable[[TensorSpec], Tensor], **fields: Any) -> Export:
+    """An export of tensors that are already as `plan` has them. `fields` are its `Source`'s."""
+    jobs = [Job(_as_weight(spec, read), (spec,)) for spec in plan.tensors]
     source = Source(
         config=plan.config,
         dtype=dtype_named(plan.dtype),
         device=lambda: torch.device("cpu"),
         weights=[job.weight for job in jobs],
         changed=lambda: False,
-        require_storage=require_files,
-        companions=lambda: dict(companions_in(directory, "auto_map" in plan.config)),
+        **fields,
     )
     return Export(lambda: Program(source, plan, jobs, []))
 

@@ -16,7 +16,7 @@ LEVELS = [
     "errors fusion progress",
     "compat dtypes",
     "formats",
-    "kernels layouts",
+    "fingerprint kernels layouts",
     "plan",
     "decoder sources transfer",
     "checkpoint packing training",

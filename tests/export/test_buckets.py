@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qexport
-from tests.support.exports import quantized
+from qexport import progress
+from tests.support.exports import Recorder, quantized
 from tests.support.models import tiny
 from tests.support.numbers import same_bits
 
@@ -111,3 +112,39 @@ def test_two_passes_at_once_do_not_share_memory():
 def test_a_bad_bucket_size_is_refused_at_once(size):
     with pytest.raises(qexport.InputError, match="bucket_size must be a positive number"):
         qexport.export_for_rollout(tiny()).buckets(size)
+
+
+def test_one_process_fills_buckets_to_the_size_asked_for():
+    """Several ranks send buckets of half that size, since they need room for their exchange."""
+    export, sizes = qexport.export_for_rollout(tiny()), []
+    export.send(Recorder(lambda bucket: sizes.append(len(bucket.data))), bucket_size=300_000)
+    assert sizes == [len(bucket.data) for bucket in export.buckets(300_000)]
+    assert 150_000 < max(sizes) <= 300_000
+
+
+def test_one_process_encodes_each_iterated_tensor_into_memory_of_its_own(monkeypatch):
+    export = qexport.export_for_rollout(quantized("int4_w4a16"), layout="compressed-tensors")
+    expected = received(export, 100_000)
+    monkeypatch.setattr(torch.Tensor, "clone", lambda *_: pytest.fail("a needless copy"))
+    tensors = dict(export)
+    monkeypatch.undo()
+    assert all(same_bits(tensors[name], it) for name, it in expected.items())
+    assert all(it.untyped_storage().nbytes() == it.nbytes for it in tensors.values())
+
+
+def test_one_process_is_refused_before_it_iterates():
+    model = quantized("fp8")
+    export = qexport.export_for_rollout(model, layout="modelopt")
+    model.model.layers[0].self_attn.q_proj.weight_quantizer.amax *= 2
+    for call in (iter, qexport.Export.buckets):
+        with pytest.raises(qexport.UnsupportedError, match="under one scale"):
+            call(export)
+
+
+def test_one_process_is_rank_0_and_reports_its_progress():
+    export, seen = qexport.export_for_rollout(tiny()), []
+    with progress.watching(lambda done, total: seen.append(done / total)):
+        count = len(list(export.buckets(100_000, ranks={0})))
+    assert (len(seen), seen[-1], sorted(seen)) == (count, 1, seen)
+    with pytest.raises(qexport.InputError, match="ranks"):
+        export.buckets(ranks=[1])

@@ -68,3 +68,14 @@ def test_a_damaged_plan_is_a_named_error(spoil, message):
     plan = json.loads(qexport.export_for_rollout(tiny()).plan.to_json())
     with pytest.raises(qexport.InputError, match=message):
         qexport.Plan.from_json(spoil(plan))
+
+
+def test_in_one_process_reading_the_plan_plans_again():
+    model = quantized("int4_w4a16")
+    export = qexport.export_for_rollout(model)
+    before = export.plan
+    assert export.plan is before
+    model.model.layers[0].mlp.up_proj.weight_quantizer.disable()
+    assert before.schemes.keys() - export.plan.schemes.keys() == {
+        "model.layers.0.mlp.up_proj.weight"
+    }

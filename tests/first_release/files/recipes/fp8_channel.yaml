@@ -1,0 +1,31 @@
+# modelopt-schema: modelopt.recipe.config.ModelOptPTQRecipe
+imports:
+  disable_all: configs/ptq/units/base_disable_all
+  usual_exclusions: configs/ptq/units/default_disabled_quantizers
+  fp8: configs/numerics/fp8
+
+metadata:
+  recipe_type: ptq
+  description: >-
+    FP8 weights per output channel, and FP8 activations per token. The usual first choice: close
+    to full precision, and it needs no data.
+
+quantize:
+  algorithm: max
+  quant_cfg:
+    - $import: disable_all
+    - quantizer_name: '*weight_quantizer'
+      cfg:
+        $import: fp8
+        axis: 0
+    - quantizer_name: '*input_quantizer'
+      cfg:
+        $import: fp8
+        type: dynamic
+        block_sizes: {-1: null}
+    # The head, embeddings, routers, convolutions and vision towers stay unquantized.
+    - $import: usual_exclusions
+    - {quantizer_name: '*embed*', enable: false}
+    - {quantizer_name: '*.gate.*', enable: false}
+    - {quantizer_name: '*conv[123]d*', enable: false}
+    - {quantizer_name: '*vision*', enable: false}

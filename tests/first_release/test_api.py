@@ -1,0 +1,43 @@
+"""Every name, argument and flag of the first release is still taken."""
+
+import functools
+import importlib.metadata
+import inspect
+
+import pytest
+import typer
+
+import qexport
+import qexport.integrations.trl
+from qexport.cli.commands import app
+from tests.first_release import lines
+
+BY_NAME = ("KEYWORD_ONLY", "VAR_KEYWORD")
+
+
+@pytest.mark.parametrize(("name", "parameters"), lines("api.jsonl"), ids=lambda it: str(it)[:40])
+def test_a_call_keeps_its_parameters_and_their_defaults(name, parameters):
+    found = functools.reduce(getattr, name.split("."), qexport)
+    if parameters is None:
+        assert found is not None
+        return
+    now = {
+        it.name: [it.name, it.kind.name, None if it.default is it.empty else repr(it.default)]
+        for it in inspect.signature(found).parameters.values()
+    }
+    positional = [each for each in parameters if each[1] not in BY_NAME]
+    assert list(now.values())[: len(positional)] == positional
+    assert [now.pop(each[0], None) for each in parameters] == parameters
+    assert [added for added, _, default in now.values() if default is None] == []
+
+
+@pytest.mark.parametrize(("command", "flags"), lines("flags.jsonl"), ids=lambda it: str(it)[:10])
+def test_a_command_keeps_its_flags(command, flags):
+    parameters = typer.main.get_command(app).commands[command].params
+    now = {it.name: [*it.opts, *it.secondary_opts] for it in parameters}
+    assert {name: now.get(name) for name in flags} == flags
+
+
+def test_an_installed_entry_point_still_leads_to_the_plugin():
+    point = importlib.metadata.EntryPoint("qexport", "qexport.engines.vllm:register", "")
+    assert callable(point.load())
