@@ -21,10 +21,10 @@ import torch
 import transformers
 
 import qexport
-from qexport.delta.sender import Deltas
-from qexport.delta.staged import StagedEngine
-from qexport.transfer.bucket import DEFAULT_BUCKET_SIZE, Bucket
-from qexport.transfer.sender import Receipt
+from qexport.export.delta import Deltas
+from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket
+from qexport.wire.sender import Receipt
+from qexport.worker.staged import StagedEngine
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = {

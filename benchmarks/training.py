@@ -16,7 +16,7 @@ import torch
 from modelopt.torch.quantization.model_calib import max_calibrate
 from torch import nn
 
-from qexport.training.recipes import load_recipe
+from qexport.training.loaders.recipes import load_recipe
 
 RECIPES = ("fp8", "fp8_channel", "fp8_block", "int8_w8a8", "int4_w4a16", "nvfp4_w4a16", "mxfp4")
 SHAPE = (12288, 4096)  # up_proj of an 8B model

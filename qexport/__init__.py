@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 from qexport.compat.torchscript import keep_modelopt_importable
 
 if TYPE_CHECKING:
-    from qexport.delta.directory import VersionDirectory
-    from qexport.delta.history import list_versions, prune_versions, rebuild_version
     from qexport.engines.connect import connect
-    from qexport.engines.local import LocalEngine
+    from qexport.engines.connection import Connection
+    from qexport.engines.local.engine import LocalEngine
     from qexport.errors import (
         BadValueError,
         InputError,
@@ -18,19 +17,20 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from qexport.export import Export, export_for_rollout
+    from qexport.export.verify import Verification
     from qexport.mismatch.find import find_mismatch
     from qexport.mismatch.report import Mismatch
     from qexport.mismatch.rollouts import Rollouts
     from qexport.mismatch.sampling import sample
-    from qexport.plan import Plan
     from qexport.training.backend import register_backend
     from qexport.training.fold import fold_weights, folded
     from qexport.training.quantize import quantize, recalibrate
-    from qexport.transfer.bucket import Bucket
-    from qexport.transfer.connection import Connection
-    from qexport.transfer.receiver import Receiver
-    from qexport.transfer.sender import Held, Receipt, Report, Sender
-    from qexport.verify import Verification
+    from qexport.versions.directory import VersionDirectory
+    from qexport.versions.history import list_versions, prune_versions, rebuild_version
+    from qexport.wire.bucket import Bucket
+    from qexport.wire.plan import Plan
+    from qexport.wire.sender import Held, Receipt, Report, Sender
+    from qexport.worker.receiver import Receiver
 
 __all__ = [
     "BadValueError",
@@ -68,25 +68,25 @@ __all__ = [
 
 # Names load on first use: an engine's process has no ModelOpt, and the command line starts fast.
 _NAMES = {
-    "delta.directory": ("VersionDirectory",),
-    "delta.history": ("list_versions", "prune_versions", "rebuild_version"),
+    "versions.directory": ("VersionDirectory",),
+    "versions.history": ("list_versions", "prune_versions", "rebuild_version"),
     "engines.connect": ("connect",),
-    "engines.local": ("LocalEngine",),
+    "engines.local.engine": ("LocalEngine",),
     "errors": ("BadValueError", "InputError", "QExportError", "TransferError", "UnsupportedError"),
     "export": ("Export", "export_for_rollout"),
     "mismatch.find": ("find_mismatch",),
     "mismatch.report": ("Mismatch",),
     "mismatch.rollouts": ("Rollouts",),
     "mismatch.sampling": ("sample",),
-    "plan": ("Plan",),
+    "wire.plan": ("Plan",),
     "training.backend": ("register_backend",),
     "training.fold": ("fold_weights", "folded"),
     "training.quantize": ("quantize", "recalibrate"),
-    "transfer.bucket": ("Bucket",),
-    "transfer.receiver": ("Receiver",),
-    "transfer.sender": ("Held", "Receipt", "Report", "Sender"),
-    "transfer.connection": ("Connection",),
-    "verify": ("Verification",),
+    "wire.bucket": ("Bucket",),
+    "worker.receiver": ("Receiver",),
+    "wire.sender": ("Held", "Receipt", "Report", "Sender"),
+    "engines.connection": ("Connection",),
+    "export.verify": ("Verification",),
 }
 
 keep_modelopt_importable()

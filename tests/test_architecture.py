@@ -13,19 +13,16 @@ PACKAGE = Path(qexport.__file__).parent
 
 # A part may import only from the rows above its own.
 LEVELS = [
-    "errors fusion progress",
-    "compat dtypes",
-    "formats",
-    "fingerprint kernels layouts",
-    "plan",
-    "decoder sources transfer",
-    "checkpoint packing training",
-    "delta planner",
-    "encoder engines preflight",
-    "stream verify",
-    "sharded",
+    "errors progress",
+    "arguments compat",
+    "formats transport",
+    "kernels layouts",
+    "wire",
+    "sources worker",
+    "planning training versions",
+    "engines",
     "export",
-    "mismatch saved",
+    "mismatch",
     "cli integrations",
     "__init__ __main__",
 ]
@@ -56,7 +53,7 @@ def test_imports_go_one_way():
 
 
 def test_numbers_and_transfer_know_nothing_of_trainers():
-    parts = {"formats", "kernels", "layouts", "plan", "decoder", "transfer", "delta"}
+    parts = {"formats", "kernels", "layouts", "wire", "transport", "worker", "versions"}
     found = {(part, module.split(".")[0]) for _, part, module in imports()}
     assert {(part, name) for part, name in found if part in parts and name in TRAINERS} == set()
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import qexport
-from qexport import checkpoint
 from qexport.cli.terminal import Outcome, Terminal
 from qexport.errors import InputError
-from qexport.plan import Plan
-from qexport.training.recipes import load_recipe
+from qexport.training.loaders.recipes import load_recipe
+from qexport.wire import checkpoint
+from qexport.wire.plan import Plan
 
 
 def export(
@@ -67,7 +67,7 @@ def send(
 
 
 def verify(terminal: Terminal, export: Path, model: str | None, **model_options: Any) -> Outcome:
-    from qexport.saved import open_saved, verify_saved
+    from qexport.export.saved import open_saved, verify_saved
 
     if model is None and (model_options["recipe"] or model_options["calibration"]):
         raise InputError("--recipe and --calibration describe a model. Name it with --model.")
@@ -133,7 +133,7 @@ def _quantized(
 
 def _opened(terminal: Terminal, name: str) -> Any:
     """A saved export as it is. Any other model is loaded, and exported folded."""
-    from qexport.saved import open_saved
+    from qexport.export.saved import open_saved
 
     if (Path(name) / checkpoint.PLAN_FILE).is_file():
         return open_saved(Path(name))

@@ -177,7 +177,7 @@ def recipes(as_json: Json = False) -> None:
     """List the recipes that come with qexport, and when to choose each."""
 
     def work(terminal: Terminal) -> Outcome:
-        from qexport.training.recipes import shipped_recipes
+        from qexport.training.loaders.recipes import shipped_recipes
 
         found = shipped_recipes()
         lines = (

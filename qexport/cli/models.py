@@ -12,8 +12,8 @@ from huggingface_hub import snapshot_download
 from modelopt.torch.opt import enable_huggingface_checkpointing
 from safetensors import SafetensorError
 
-from qexport.dtypes import dtype_named
 from qexport.errors import InputError, QExportError
+from qexport.formats.dtypes import dtype_named
 from qexport.training.backend import register_backend
 from qexport.training.quiet import quiet
 

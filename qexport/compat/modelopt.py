@@ -98,7 +98,7 @@ def is_nvfp4_static(quantizer: Any) -> bool:
     return quantizer.num_bits == (2, 1) and blocks.get("scale_bits") == (4, 3)
 
 
-def has_constant_range(quantizer: Any) -> bool:
+def has_constant_amax(quantizer: Any) -> bool:
     return quantizer._use_constant_amax or getattr(quantizer, "_constant_amax", None) is not None
 
 

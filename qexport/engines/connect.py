@@ -9,16 +9,16 @@ from typing import Any, get_args
 
 import torch
 
-from qexport.delta.connection import StagingConnection
 from qexport.engines import lmdeploy, sglang, swift
+from qexport.engines.connection import Connection
+from qexport.engines.outgoing import Transports
+from qexport.engines.replica import EngineRoutes, InFlight, Settings
+from qexport.engines.staging_connection import StagingConnection
 from qexport.engines.vllm import staging as vllm
 from qexport.errors import InputError, QExportError
-from qexport.transfer.clock import Clock
-from qexport.transfer.connection import Connection
-from qexport.transfer.outbox import Outbox
-from qexport.transfer.replica import Engine, InFlight, Settings
+from qexport.transport.deadline import Deadline
 
-ENGINES: dict[str, Callable[[Any, Settings, Outbox, Clock], Engine]] = {
+ENGINES: dict[str, Callable[[Any, Settings, Transports, Deadline], EngineRoutes]] = {
     "vllm": vllm.open_engine,
     "sglang": sglang.SGLang,
     "lmdeploy": lmdeploy.LMDeploy,
@@ -87,20 +87,22 @@ def connect(
         raise InputError('`directory` and transport="directory" go together.')
 
     key = _api_key(api_key)
-    outbox = Outbox(_device(device), None if directory is None else Path(directory).expanduser())
-    engines: list[Engine] = []
+    transports = Transports(
+        _device(device), None if directory is None else Path(directory).expanduser()
+    )
+    engines: list[EngineRoutes] = []
     try:
         for index, target in enumerate(targets):
             own_port = port and port + index
             settings = Settings(in_flight, pause, flush_cache, transport, key, address, own_port)
-            engines.append(ENGINES[engine](target, settings, outbox, Clock(timeout)))
+            engines.append(ENGINES[engine](target, settings, transports, Deadline(timeout)))
             if engines[-1].name in (other.name for other in engines[:-1]):
                 raise InputError(f"{engines[-1].name} is listed twice.")
     except QExportError:
         for opened in engines:
             opened.close()
         raise
-    return StagingConnection(engines, outbox, timeout, staged=staged)
+    return StagingConnection(engines, transports, timeout, staged=staged)
 
 
 def _choose(what: str, value: object, choices: Collection[str]) -> None:

@@ -7,7 +7,7 @@ import urllib.request
 
 import httpx
 
-from qexport.transfer.transports.broadcast import local_address
+from qexport.transport.broadcast import local_address
 
 
 def is_this_host(host: str) -> bool:

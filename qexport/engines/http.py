@@ -8,8 +8,8 @@ import httpx
 
 from qexport.engines import hosts
 from qexport.errors import InputError, TransferError
-from qexport.transfer.clock import Clock
-from qexport.transfer.transports.broadcast import local_address
+from qexport.transport.broadcast import local_address
+from qexport.transport.deadline import Deadline
 
 _LONGEST_MESSAGE = 2000
 # Below uvicorn's 5 s, or a request could meet a connection that the server is closing.
@@ -29,12 +29,12 @@ class Server:
     name: The URL, without any password in it.
     """
 
-    def __init__(self, url: object, api_key: str | None, clock: Clock) -> None:
+    def __init__(self, url: object, api_key: str | None, deadline: Deadline) -> None:
         parsed = _parse(url)
         bare = parsed.copy_with(userinfo=b"", query=None, fragment=None)
         self.name = str(bare).rstrip("/").removesuffix("/v1")
         self.host = parsed.host
-        self._clock = clock
+        self._deadline = deadline
         self._secrets = [each for each in (api_key, parsed.password) if each]
         self._client = httpx.Client(
             base_url=self.name,
@@ -48,7 +48,7 @@ class Server:
     def within(self, seconds: float) -> "Server":
         """The same server under a deadline of its own, for requests outside an update."""
         other = copy.copy(self)
-        other._clock = Clock(seconds)
+        other._deadline = Deadline(seconds)
         return other
 
     def get(self, route: str, **query: Any) -> Any:
@@ -78,13 +78,13 @@ class Server:
         self._client.close()
 
     def _request(self, method: str, route: str, query: dict[str, Any], body: Any) -> Any:
-        seconds = self._clock.left(route)
+        seconds = self._deadline.left(route)
         try:
             reply = self._client.request(
                 method, route, params=query, json=body, timeout=seconds, follow_redirects=False
             )
         except httpx.TimeoutException:
-            raise self._clock.expired(route) from None
+            raise self._deadline.expired(route) from None
         except httpx.HTTPError as error:
             cause = self._redact(str(error) or type(error).__name__)
             raise TransferError(f"{route} did not get through ({cause}). Is it up?") from None

@@ -15,35 +15,38 @@ import torch
 from torch import Tensor
 from torch.multiprocessing import reductions
 
-from qexport.dtypes import dtype_named
 from qexport.engines import checks, plain
 from qexport.engines.http import RefusedError, Server
+from qexport.engines.outgoing import OutgoingBucket, Transports
+from qexport.engines.replica import EngineRoutes, Settings, Status
 from qexport.errors import UnsupportedError
-from qexport.plan import Plan
-from qexport.transfer.bucket import Bucket
-from qexport.transfer.clock import Clock
-from qexport.transfer.outbox import Outbox, Parcel
-from qexport.transfer.replica import Engine, Settings, Status
-from qexport.transfer.transports import cuda_ipc
-from qexport.transfer.transports.broadcast import Host
+from qexport.formats.dtypes import dtype_named
+from qexport.transport import cuda_ipc
+from qexport.transport.broadcast import BroadcastRoot
+from qexport.transport.deadline import Deadline
+from qexport.wire.bucket import Bucket
+from qexport.wire.config import check_no_activations
+from qexport.wire.plan import Plan
 
 TRANSPORTS = ("cuda-ipc", "broadcast")
 DEVICE_TYPE = "cuda"
 _RUNNING = "lmdeploy:num_requests_running"
 
 
-class LMDeploy(Engine):
-    def __init__(self, url: object, settings: Settings, outbox: Outbox, clock: Clock) -> None:
-        super().__init__(settings, outbox, clock)
+class LMDeploy(EngineRoutes):
+    def __init__(
+        self, url: object, settings: Settings, transports: Transports, deadline: Deadline
+    ) -> None:
+        super().__init__(settings, transports, deadline)
         plain.check_transport(settings, "LMDeploy", TRANSPORTS)
         if settings.pause and (settings.in_flight == "keep" or not settings.flush_cache):
             raise UnsupportedError(
                 "LMDeploy is paused by sleeping, which ends its requests and drops its cache."
                 ' It has neither in_flight="keep" nor flush_cache=False.'
             )
-        self._server = Server(url, settings.api_key, clock)
-        self.name, self.device = self._server.name, outbox.device
-        self._group: Host | None = None
+        self._server = Server(url, settings.api_key, deadline)
+        self.name, self.device = self._server.name, transports.device
+        self._group: BroadcastRoot | None = None
         self._state: dict[str, Any] = {}
         self._version: int | None = None
         self._weights_ready = False
@@ -61,7 +64,7 @@ class LMDeploy(Engine):
 
     def prepare(self, plan: Plan) -> list[str]:
         checks.check_layout(plan, "LMDeploy")
-        checks.check_no_activations(plan, "LMDeploy")
+        check_no_activations(plan, "LMDeploy")
         models = self._server.get("/v1/models")["data"]
         self._plan, notes = plan, checks.check_folder(plan, [each["id"] for each in models])
         self._weights_ready = "weights" not in self._state["sleeping_tags"]
@@ -71,15 +74,15 @@ class LMDeploy(Engine):
         if waits and not self._state["is_sleeping"] and self._server.gauge(_RUNNING) is None:
             notes.append("LMDeploy has no /metrics to wait on, so running requests were ended.")
         self._ranks = len(self._state["worker_ranks"])
-        self.transport = self._choose_transport()
-        if self.transport == "broadcast":
+        self.transport_name = self._choose_transport()
+        if self.transport_name == "broadcast":
             self._join()
         return notes
 
     def pause(self) -> None:
         if not self._state["is_sleeping"]:
             while self.settings.in_flight == "wait" and self._server.gauge(_RUNNING):
-                time.sleep(min(0.1, self.clock.left("the running requests")))
+                time.sleep(min(0.1, self.deadline.left("the running requests")))
             self._server.post("/sleep", level=1)
         elif self._weights_ready:
             return
@@ -93,9 +96,9 @@ class LMDeploy(Engine):
     def start(self, version: int) -> None:
         """LMDeploy has no such step."""
 
-    def load(self, parcel: Parcel) -> None:
-        bucket = plain.checkpoint_part(parcel.bucket, self._plan)
-        for part in parcel.once("by dtype", lambda: _by_dtype(bucket, self.device)):
+    def load(self, outgoing: OutgoingBucket) -> None:
+        bucket = plain.checkpoint_part(outgoing.bucket, self._plan)
+        for part in outgoing.once("by dtype", lambda: _by_dtype(bucket, self.device)):
             data = part.data.view(dtype_named(part.entries[0]["dtype"]))
             if self._group is None:
                 data = cuda_ipc.shareable(data)
@@ -151,16 +154,16 @@ class LMDeploy(Engine):
         own = self.device.type == "cuda" and torch.cuda.get_device_properties(self.device).uuid
         return "cuda-ipc" if f"GPU-{own}" in self._state["device_uuids"] else "broadcast"
 
-    def _broadcast(self, group: Host, part: Bucket) -> None:
+    def _broadcast(self, group: BroadcastRoot, part: Bucket) -> None:
         request = functools.partial(self._post_manifest, group, part, finished=False)
         with plain.nccl_advice(self.device, untried=self._version is None):
-            group.send(self.clock, request, part.data)
+            group.send(self.deadline, request, part.data)
 
     def _post_tensors(self, payloads: str | list[str], finished: bool) -> None:
         body = {"load_format": "flattened_bucket", "finished": finished}
         self._server.post("/update_weights", {"serialized_named_tensors": payloads, **body})
 
-    def _post_manifest(self, group: Host, part: Bucket, finished: bool) -> None:
+    def _post_manifest(self, group: BroadcastRoot, part: Bucket, finished: bool) -> None:
         body = {"load_format": "flattened_bucket", "finished": finished, "group_name": group.name}
         self._server.post("/update_weights_from_distributed", {**plain.manifest(part), **body})
 
@@ -174,11 +177,11 @@ class LMDeploy(Engine):
                 pass
         self._leave()
         address = self.settings.address or self._server.own_address()
-        seconds = self.clock.left("the invitation")
-        self._group = Host(address, self.settings.port, self._ranks, self.device, seconds)
+        seconds = self.deadline.left("the invitation")
+        self._group = BroadcastRoot(address, self.settings.port, self._ranks, self.device, seconds)
         with plain.nccl_advice(self.device):
             self._group.gather(
-                self.clock, lambda body: self._server.post("/init_weights_update_group", body)
+                self.deadline, lambda body: self._server.post("/init_weights_update_group", body)
             )
 
     def _leave(self) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qexport.dtypes import dtype_named
+from qexport.engines.replica import Settings, Status
 from qexport.errors import TransferError, UnsupportedError
-from qexport.plan import Plan
-from qexport.transfer.bucket import Bucket
-from qexport.transfer.replica import Settings, Status
+from qexport.formats.dtypes import dtype_named
+from qexport.wire.bucket import Bucket
+from qexport.wire.plan import Plan
 
 _INCOMPLETE = "incomplete after "
 
@@ -91,7 +91,7 @@ def nccl_advice(device: torch.device, untried: bool = True) -> Iterator[None]:
         ) from error
 
 
-class Call:
+class PickledCall:
     """Unpickles as `function(*arguments)`."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:

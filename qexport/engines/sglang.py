@@ -14,26 +14,27 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.multiprocessing import reductions
 
-from qexport.dtypes import dtype_named
 from qexport.engines import checks, plain, sglang_processes
 from qexport.engines.http import RefusedError, Server
+from qexport.engines.outgoing import OutgoingBucket, Transports
+from qexport.engines.replica import EngineRoutes, Settings, Status
 from qexport.errors import TransferError, UnsupportedError
-from qexport.plan import Plan
-from qexport.transfer.bucket import DEFAULT_BUCKET_SIZE, Bucket
-from qexport.transfer.clock import Clock
-from qexport.transfer.outbox import Outbox, Parcel
-from qexport.transfer.replica import Engine, Settings, Status
-from qexport.transfer.staging import StagingFolder
-from qexport.transfer.transports.base import Pool, Slot
-from qexport.transfer.transports.broadcast import Host
-from qexport.transfer.transports.cuda_ipc import CudaIpc, for_older_torch
-from qexport.transfer.transports.files import SHARED_MEMORY, shared_memory_free
+from qexport.formats.dtypes import dtype_named
+from qexport.transport.base import BufferTransport, Slot
+from qexport.transport.broadcast import BroadcastRoot
+from qexport.transport.cuda_ipc import CudaIpc, for_older_torch
+from qexport.transport.deadline import Deadline
+from qexport.transport.files import SHARED_MEMORY, shared_memory_free
+from qexport.transport.tempdir import TempFolder
+from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket
+from qexport.wire.config import check_config, check_dtype, check_no_activations, check_quantization
+from qexport.wire.plan import Plan
 
 TRANSPORTS = ("cuda-ipc", "shared-memory", "broadcast", "directory", "http")
 _CUMEM = "NCCL_CUMEM_ENABLE"
 
 
-class TorchSharedMemory(Pool):
+class TorchSharedMemory(BufferTransport):
     """torch's own segments, the one kind that SGLang's unpickler maps by name.
 
     They are private to the user, and torch's manager process removes them after a crash.
@@ -58,14 +59,16 @@ class TorchSharedMemory(Pool):
         slot.handle.unlink(missing_ok=True)
 
 
-class SGLang(Engine):
-    def __init__(self, url: object, settings: Settings, outbox: Outbox, clock: Clock) -> None:
-        super().__init__(settings, outbox, clock)
+class SGLang(EngineRoutes):
+    def __init__(
+        self, url: object, settings: Settings, transports: Transports, deadline: Deadline
+    ) -> None:
+        super().__init__(settings, transports, deadline)
         plain.check_transport(settings, "SGLang", TRANSPORTS)
-        self._server = Server(url, settings.api_key, clock)
+        self._server = Server(url, settings.api_key, deadline)
         self.name = self._server.name
         self.staged = settings.transport == "directory"
-        self._group: Host | None = None
+        self._group: BroadcastRoot | None = None
         self._checkpoints: _Checkpoints | None = None
         self._model: dict[str, Any] = {}
         self._label = ""
@@ -80,24 +83,24 @@ class SGLang(Engine):
 
     def prepare(self, plan: Plan) -> list[str]:
         checks.check_layout(plan, "SGLang")
-        checks.check_no_activations(plan, "SGLang")
+        check_no_activations(plan, "SGLang")
         info = self._server.get("/server_info")
         notes = self._check_model(plan, info)
         self._plan, self._ranks = plan, info["tp_size"] * info.get("pp_size", 1)
-        self.transport = self._choose_transport(plan, info)
-        on_gpu = info.get("device") == self.outbox.device.type == "cuda"
-        self.device = self.outbox.device if on_gpu else torch.device("cpu")
-        if self.transport == "cuda-ipc":
-            self.medium = self.outbox.medium(CudaIpc, self.outbox.device)
-        elif self.transport == "shared-memory":
-            self.medium = self.outbox.medium(TorchSharedMemory)
-        elif self.transport == "broadcast":
+        self.transport_name = self._choose_transport(plan, info)
+        on_gpu = info.get("device") == self.transports.device.type == "cuda"
+        self.device = self.transports.device if on_gpu else torch.device("cpu")
+        if self.transport_name == "cuda-ipc":
+            self.transport = self.transports.transport(CudaIpc, self.transports.device)
+        elif self.transport_name == "shared-memory":
+            self.transport = self.transports.transport(TorchSharedMemory)
+        elif self.transport_name == "broadcast":
             if on_gpu:
                 self._check_cumem(info)
             self._join(str(info.get("startup_time")))
-        elif self.transport == "directory" and self._checkpoints is None:
-            assert self.outbox.directory is not None
-            self._checkpoints = _Checkpoints(self.outbox.directory)
+        elif self.transport_name == "directory" and self._checkpoints is None:
+            assert self.transports.directory is not None
+            self._checkpoints = _Checkpoints(self.transports.directory)
         if info.get("speculative_algorithm"):
             notes.append("SGLang's draft model takes only the tensors that the export has for it.")
         return notes
@@ -125,8 +128,8 @@ class SGLang(Engine):
             self._server.post("/begin_weight_update")
         self._mark()
 
-    def load(self, parcel: Parcel) -> None:
-        bucket = plain.checkpoint_part(parcel.bucket, self._plan)
+    def load(self, outgoing: OutgoingBucket) -> None:
+        bucket = plain.checkpoint_part(outgoing.bucket, self._plan)
         common = {"load_format": "flattened_bucket", "flush_cache": False}
         if not bucket.entries:
             return
@@ -138,14 +141,14 @@ class SGLang(Engine):
             entry["name"] = model_name(self._plan, entry["name"])
         bucket = Bucket(bucket.data, entries)
         if self._group is not None:
-            packed = parcel.once("without gaps", lambda: plain.without_gaps(bucket))
+            packed = outgoing.once("without gaps", lambda: plain.without_gaps(bucket))
             body = {**plain.manifest(packed), "group_name": self._group.name, **common}
             route = "/update_weights_from_distributed"
             with plain.nccl_advice(self.device, untried=not self._has_broadcast):
-                self._group.send(self.clock, lambda: self._server.post(route, body), packed.data)
+                self._group.send(self.deadline, lambda: self._server.post(route, body), packed.data)
             self._has_broadcast = True
         else:
-            payloads = [self._payload(parcel, bucket) for _ in range(self._ranks)]
+            payloads = [self._payload(outgoing, bucket) for _ in range(self._ranks)]
             body = {"serialized_named_tensors": payloads, **common}
             self._server.post("/update_weights_from_tensor", body)
 
@@ -163,7 +166,7 @@ class SGLang(Engine):
         # Aborted requests may take a moment to leave. But given a timeout, SGLang also waits for
         # retracted ones, which cannot end while it is paused.
         waits = self.settings.in_flight == "abort"
-        self._server.post("/flush_cache", timeout=waits * 0.9 * self.clock.left("/flush_cache"))
+        self._server.post("/flush_cache", timeout=waits * 0.9 * self.deadline.left("/flush_cache"))
 
     def set_version(self, version: int) -> None:
         self._set_label(str(version))
@@ -189,17 +192,17 @@ class SGLang(Engine):
             self._leave()
 
     def _check_model(self, plan: Plan, info: dict[str, Any]) -> list[str]:
-        checks.check_config(plan, {**plan.config, "model_type": self._model.get("model_type")})
+        check_config(plan, {**plan.config, "model_type": self._model.get("model_type")})
         if info.get("quantization"):
-            checks.check_quantization(plan, info["quantization"])
+            check_quantization(plan, info["quantization"])
         if info.get("dtype", "auto") != "auto":
-            checks.check_dtype(plan, info["dtype"])
+            check_dtype(plan, info["dtype"])
         # After a load from disk, `model_path` names a staging folder that may be gone.
         folders = (self._model["model_path"], info.get("model_path"))
         notes = checks.check_folder(plan, folders)
         if info.get("dtype") == "auto" and (config := checks.read_config(info.get("model_path"))):
             dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
-            checks.check_dtype(plan, "float16" if dtype == "float32" else dtype)  # SGLang's rule
+            check_dtype(plan, "float16" if dtype == "float32" else dtype)  # SGLang's rule
         return notes
 
     def _choose_transport(self, plan: Plan, info: dict[str, Any]) -> str:
@@ -218,7 +221,7 @@ class SGLang(Engine):
         room = shared_memory_free() >= min(plan.total_bytes, 2 * DEFAULT_BUCKET_SIZE)
         on_gpu = info.get("device") == "cuda"
         works = {
-            "cuda-ipc": near and on_gpu and self.outbox.device.type == "cuda",
+            "cuda-ipc": near and on_gpu and self.transports.device.type == "cuda",
             "shared-memory": near,
             "broadcast": info.get("pp_size", 1) == 1,
             "http": True,
@@ -230,7 +233,7 @@ class SGLang(Engine):
             return asked
         # A handle is opened on the GPU that it names, which every rank must be able to see.
         works["cuda-ipc"] &= all(map(sglang_processes.sees_our_gpus, schedulers))
-        works["shared-memory"] &= room or self.transport == "shared-memory"
+        works["shared-memory"] &= room or self.transport_name == "shared-memory"
         return next(name for name, holds in works.items() if holds)
 
     def _check_cumem(self, info: dict[str, Any]) -> None:
@@ -257,14 +260,14 @@ class SGLang(Engine):
                 " both the same setting."
             )
 
-    def _payload(self, parcel: Parcel, bucket: Bucket) -> str:
+    def _payload(self, outgoing: OutgoingBucket, bucket: Bucket) -> str:
         """One rank's pickle. Each counts as one reader of the memory that it names."""
         offset = 0
-        if self.medium is None:
-            data: object = parcel.once("inline", lambda: bucket.data.to("cpu", copy=True))
+        if self.transport is None:
+            data: object = outgoing.once("inline", lambda: bucket.data.to("cpu", copy=True))
         else:
-            medium = self.medium
-            slot, offset = parcel.once(medium, lambda: medium.place(bucket.data))
+            transport = self.transport
+            slot, offset = outgoing.once(transport, lambda: transport.place(bucket.data))
             data = _handle(slot.memory)
         metadata = [
             SimpleNamespace(
@@ -285,12 +288,12 @@ class SGLang(Engine):
             return
         self._leave()
         address = self.settings.address or self._server.own_address()
-        seconds = self.clock.left("the invitation")
-        self._group = Host(address, self.settings.port, self._ranks, self.device, seconds)
+        seconds = self.deadline.left("the invitation")
+        self._group = BroadcastRoot(address, self.settings.port, self._ranks, self.device, seconds)
         self._started: str = started
         self._has_broadcast = False
         self._group.gather(
-            self.clock, lambda body: self._server.post("/init_weights_update_group", body)
+            self.deadline, lambda body: self._server.post("/init_weights_update_group", body)
         )
 
     def _leave(self) -> None:
@@ -320,7 +323,7 @@ class _Checkpoints:
     """Checkpoints for SGLang to load. The last stays, since SGLang rolls back to it."""
 
     def __init__(self, root: Path) -> None:
-        self._staging = StagingFolder(root)
+        self._staging = TempFolder(root)
         self._count = 0
         self._kept: Path | None = None
         self._open: Path | None = None
@@ -368,7 +371,7 @@ def model_name(plan: Plan, name: str) -> str:
     return f"{name}_inv" if mxfp8 and name.endswith(".weight_scale") else name
 
 
-def _handle(memory: Tensor) -> plain.Call:
+def _handle(memory: Tensor) -> plain.PickledCall:
     """What unpickles, in SGLang, as a view of `memory`."""
     if memory.is_cuda:
         # SGLang numbers GPUs in its own way, and its `rebuild_cuda_tensor` takes a UUID.
@@ -376,10 +379,12 @@ def _handle(memory: Tensor) -> plain.Call:
         rebuild, arguments = reduce(memory)
         arguments = for_older_torch(arguments)
         uuid = str(torch.cuda.get_device_properties(memory.device).uuid)
-        return plain.Call(rebuild, *arguments[:6], uuid, *arguments[7:])
+        return plain.PickledCall(rebuild, *arguments[:6], uuid, *arguments[7:])
     storage = memory.untyped_storage()
     name = storage._share_filename_cpu_()
     storage._shared_incref()  # the reader takes this count over
-    mapped = plain.Call(reductions.rebuild_storage_filename, torch.UntypedStorage, *name)
-    typed = plain.Call(reductions.rebuild_typed_storage, mapped, torch.uint8)
-    return plain.Call(reductions.rebuild_tensor, Tensor, typed, (0, memory.shape, (1,), False))
+    mapped = plain.PickledCall(reductions.rebuild_storage_filename, torch.UntypedStorage, *name)
+    typed = plain.PickledCall(reductions.rebuild_typed_storage, mapped, torch.uint8)
+    return plain.PickledCall(
+        reductions.rebuild_tensor, Tensor, typed, (0, memory.shape, (1,), False)
+    )

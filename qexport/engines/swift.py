@@ -15,13 +15,14 @@ import torch.distributed as dist
 
 from qexport.engines import checks, plain
 from qexport.engines.http import Server
+from qexport.engines.outgoing import OutgoingBucket, Transports
+from qexport.engines.replica import EngineRoutes, Settings, Status
 from qexport.errors import TransferError, UnsupportedError
-from qexport.plan import Plan
-from qexport.transfer.bucket import Bucket
-from qexport.transfer.clock import Clock, in_background
-from qexport.transfer.outbox import Outbox, Parcel
-from qexport.transfer.replica import Engine, Settings, Status
-from qexport.transfer.transports import nccl
+from qexport.transport import nccl
+from qexport.transport.deadline import Deadline, in_background
+from qexport.wire.bucket import Bucket
+from qexport.wire.config import RESTART, check_no_activations, other_model
+from qexport.wire.plan import Plan
 
 T = TypeVar("T")
 DEFAULT_PORT = 51216
@@ -29,15 +30,17 @@ DEFAULT_PORT = 51216
 _OF_PACKED_LAYERS = re.compile(r"(weight_\w*scale\w*|weight_packed|qweight)$")
 
 
-class Swift(Engine):
+class Swift(EngineRoutes):
     pausable = False
-    transport = "broadcast"
+    transport_name = "broadcast"
 
-    def __init__(self, url: object, settings: Settings, outbox: Outbox, clock: Clock) -> None:
-        super().__init__(settings, outbox, clock)
+    def __init__(
+        self, url: object, settings: Settings, transports: Transports, deadline: Deadline
+    ) -> None:
+        super().__init__(settings, transports, deadline)
         plain.check_transport(settings, "ms-swift", ("broadcast",))
-        self._server = Server(url, settings.api_key, clock)
-        self.name, self.device = self._server.name, outbox.device
+        self._server = Server(url, settings.api_key, deadline)
+        self.name, self.device = self._server.name, transports.device
         self._communicator: nccl.Communicator | None = None
         self._version: int | None = None
 
@@ -47,7 +50,7 @@ class Swift(Engine):
 
     def prepare(self, plan: Plan) -> list[str]:
         checks.check_layout(plan, "ms-swift")
-        checks.check_no_activations(plan, "ms-swift")
+        check_no_activations(plan, "ms-swift")
         _check_parameters(plan, self._server.get("/get_model_state_keys/")["keys"])
         self._plan = plan
         if self._communicator is None:
@@ -65,17 +68,17 @@ class Swift(Engine):
     def start(self, version: int) -> None:
         """ms-swift has no such step."""
 
-    def load(self, parcel: Parcel) -> None:
-        bucket = plain.checkpoint_part(parcel.bucket, self._plan)
+    def load(self, outgoing: OutgoingBucket) -> None:
+        bucket = plain.checkpoint_part(outgoing.bucket, self._plan)
         if not bucket.entries:
             return
         assert self._communicator is not None
         self._server.post("/update_flattened_params/", {"metadatas": _metadata(bucket)})
         end = bucket.entries[-1]["offset"] + bucket.entries[-1]["nbytes"]
-        data, seconds = bucket.data[:end].to(self.device), self.clock.left("the broadcast")
+        data, seconds = bucket.data[:end].to(self.device), self.deadline.left("the broadcast")
         sent = in_background(self._communicator.broadcast, [data], seconds)
-        self.clock.wait(sent, "the broadcast")
-        self.clock.wait(in_background(self._barrier), "the barrier")
+        self.deadline.wait(sent, "the broadcast")
+        self.deadline.wait(in_background(self._barrier), "the barrier")
 
     def finish(self) -> None:
         self._server.post("/process_weights_after_loading/")
@@ -110,7 +113,7 @@ class Swift(Engine):
         body = {"host": host, "port": port, "world_size": self._rank + 1}
         self._server.get("/get_model_state_keys/")  # answered once the old store is closed
         self._server.post("/init_communicator/", body)
-        seconds = self.clock.left("the invitation")
+        seconds = self.deadline.left("the invitation")
 
         def join() -> None:
             timeout = timedelta(seconds=seconds)
@@ -119,7 +122,7 @@ class Swift(Engine):
             unique_id = self._next_from_first_rank(bytes, nccl.UNIQUE_ID_BYTES)
             communicator.join(unique_id, self._rank, self._rank + 1, seconds)
 
-        self.clock.wait(in_background(join), "the invitation")
+        self.deadline.wait(in_background(join), "the invitation")
 
     def _leave(self) -> None:
         communicator, self._communicator = self._communicator, None
@@ -127,7 +130,7 @@ class Swift(Engine):
             communicator.close()
 
     def _barrier(self) -> None:
-        self._store.set_timeout(timedelta(seconds=self.clock.left("the barrier")))
+        self._store.set_timeout(timedelta(seconds=self.deadline.left("the barrier")))
         name = self._next_from_first_rank(str, len("barrier_") + 36)
         self._store.set(f"arrival_{name}_{self._rank}", "1")
         self._store.wait([f"arrival_{name}_{rank}" for rank in range(self._rank)])
@@ -162,7 +165,7 @@ def _check_parameters(plan: Plan, names: list[str]) -> None:
     if packed := next(filter(_OF_PACKED_LAYERS.search, names), None):
         raise UnsupportedError(
             f"The server is quantized: it has {packed}, and a folded update would corrupt that"
-            f" layer. {checks.RESTART} Leave --vllm_quantization out."
+            f" layer. {RESTART} Leave --vllm_quantization out."
         )
 
     def depth(names: list[str]) -> int:
@@ -171,4 +174,4 @@ def _check_parameters(plan: Plan, names: list[str]) -> None:
 
     layers = (plan.config.get("text_config") or plan.config).get("num_hidden_layers")
     if layers and depth(names) and depth(names) != layers and "vision_config" not in plan.config:
-        raise checks.mismatch("num_hidden_layers", depth(names), layers)
+        raise other_model("num_hidden_layers", depth(names), layers)

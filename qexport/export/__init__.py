@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from qexport.dtypes import COMPUTE_DTYPES
 from qexport.errors import InputError
-from qexport.export.base import Export, check_timeout
+from qexport.export.export import Export, check_timeout
 from qexport.export.sharded import ShardedExport
+from qexport.export.update import DEFAULT_TIMEOUT
+from qexport.formats.dtypes import COMPUTE_DTYPES
 from qexport.layouts import FOLDED, LAYOUTS
-from qexport.planner import make_program
-from qexport.sharded.assemble import alone
-from qexport.sharded.team import team_of
+from qexport.planning.planner import bind_plan
+from qexport.planning.shard_map import alone
 from qexport.sources import read_source
-from qexport.sources.base import Request
-from qexport.transfer.update import DEFAULT_TIMEOUT
+from qexport.sources.source import ReadOptions
+from qexport.transport.ranks import team_of
 
 __all__ = ["Export", "export_for_rollout"]
 
@@ -56,10 +56,12 @@ def export_for_rollout(
         raise InputError(f"There is no layout {layout!r}.{hint} Layouts: {', '.join(LAYOUTS)}.")
     if dtype is not None and dtype not in COMPUTE_DTYPES:
         raise InputError(f"dtype must be one of {COMPUTE_DTYPES}, not {dtype!r}.")
-    request = Request(absorb=layout == FOLDED and not keep_attrs, dtype=dtype, hf_config=hf_config)
+    request = ReadOptions(
+        absorb=layout == FOLDED and not keep_attrs, dtype=dtype, hf_config=hf_config
+    )
     check_timeout(timeout)
     read = functools.partial(read_source, model, request)
-    plan = functools.partial(make_program, layout=layout, keep_attrs=keep_attrs)
+    plan = functools.partial(bind_plan, layout=layout, keep_attrs=keep_attrs)
     if (team := team_of(group)) is None:
         return Export(lambda: plan(alone(read())))
     return ShardedExport(team, read, plan, f"{layout=}, {keep_attrs=}, {dtype=}", timeout)

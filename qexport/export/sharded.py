@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qexport import checkpoint, preflight
-from qexport.delta.sender import Deltas
 from qexport.errors import InputError, QExportError, TransferError
-from qexport.export.base import Export, bucket_device, check_send_arguments
-from qexport.planner import Program
-from qexport.sharded import ranges
-from qexport.sharded.assemble import assemble, manifest
-from qexport.sharded.stream import ShardedStream
-from qexport.sharded.team import Call, Team
-from qexport.sharded.verify import verify
-from qexport.sources.base import Source
-from qexport.stream import Stream
-from qexport.transfer.bucket import DEFAULT_BUCKET_SIZE, Bucket, frames
-from qexport.transfer.buffers import Buffers, HostPool
-from qexport.transfer.sender import Receipt, Report, Sender
-from qexport.transfer.update import DEFAULT_TIMEOUT, Update
-from qexport.verify import Verification
+from qexport.export.delta import Deltas
+from qexport.export.export import Export, bucket_device, check_send_arguments
+from qexport.export.sharded_stream import ShardedStream
+from qexport.export.sharded_verify import verify
+from qexport.export.stream import Stream
+from qexport.export.update import DEFAULT_TIMEOUT, Update
+from qexport.export.verify import Verification
+from qexport.planning import amax, checks
+from qexport.planning.planner import BoundPlan
+from qexport.planning.shard_map import assemble, manifest
+from qexport.sources.source import Source
+from qexport.transport.buffers import Buffers, HostPool
+from qexport.transport.ranks import Call, Team
+from qexport.wire import checkpoint
+from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket, bucket_layouts
+from qexport.wire.sender import Receipt, Report, Sender
 
 _ITERATION_RUN = 64 << 20
 
@@ -38,7 +38,7 @@ class ShardedExport(Export):
         self,
         team: Team,
         read: Callable[[], Source],
-        plan: Callable[[Source], Program],
+        plan: Callable[[Source], BoundPlan],
         options: str,
         timeout: float,
     ) -> None:
@@ -48,7 +48,7 @@ class ShardedExport(Export):
         self._sending: ShardedStream | None = None
         with team.together("export_for_rollout", timeout) as call:
             self._agree_on_plan(call)
-            if self._sharded.program.source.is_loaded():
+            if self._sharded.bound.source.is_loaded():
                 self._check(call)
             call.meet("the end")
 
@@ -80,9 +80,9 @@ class ShardedExport(Export):
             self._begin(call, f"shard_size={shard_size!r}")
             stream, path = self._sharded.during(call, [0], shard_size), Path(directory)
             buffers = Buffers(HostPool().lease(torch.device("cpu")).allocate)
-            buckets, program = stream.buckets(shard_size, buffers), stream.program
+            buckets, bound = stream.buckets(shard_size, buffers), stream.bound
             if self._team.rank == 0:
-                path = checkpoint.write(path, program.plan, buckets, program.source.companions())
+                path = checkpoint.write(path, bound.plan, buckets, bound.source.tokenizer_files())
             else:
                 list(buckets)
             call.meet("the end")
@@ -101,7 +101,7 @@ class ShardedExport(Export):
         usable = isinstance(timeout, int | float) and 0 < timeout < float("inf")
         with self._team.together("send", timeout if usable else self._timeout) as call:
             check_send_arguments(_Nobody() if sender is None else sender, timeout, version)
-            frames((), bucket_size)
+            bucket_layouts((), bucket_size)
             last = max(self._version, getattr(sender, "version", None) or 0)
             options = f"bucket_size={bucket_size}, version={version}"
             said = self._begin(call, options, [sender is not None, last])
@@ -156,17 +156,17 @@ class ShardedExport(Export):
     def _agree_on_plan(self, call: Call) -> None:
         source = self._read()
         shared = call.share(f"the plan ({self._options})", manifest(source))
-        whole, atlas = assemble(source, shared, self._team.name)
-        program = self._plan(whole)
-        self._shared_ranges = ranges.SharedRanges(program, atlas)
-        self._stream = self._sharded = ShardedStream(program, atlas)
+        whole, shard_map = assemble(source, shared, self._team.name)
+        bound = self._plan(whole)
+        self._replicated_amax = amax.ReplicatedAmax(bound, shard_map)
+        self._stream = self._sharded = ShardedStream(bound, shard_map)
         self._stale = False
 
     def _begin(self, call: Call, options: str = "", say: Any = None) -> list[Any]:
         """Plan again if any rank's model has changed, and check. Returns what each rank said."""
-        program = self._sharded.program
-        label = f"plan {program.plan.fingerprint[:8]} ({options})"
-        said = call.meet(label, [self._stale or program.source.changed(), say])
+        bound = self._sharded.bound
+        label = f"plan {bound.plan.fingerprint[:8]} ({options})"
+        said = call.meet(label, [self._stale or bound.source.changed(), say])
         if any(changed for changed, _ in said):
             self._stale = True
             self._agree_on_plan(call)
@@ -174,11 +174,11 @@ class ShardedExport(Export):
         return [each for _, each in said]
 
     def _check(self, call: Call) -> None:
-        program, atlas = self._sharded.program, self._sharded.atlas
-        program.source.prepare()
-        ranges.measure_together(call, program, atlas)
-        preflight.check_shared_scales(program)
-        self._shared_ranges.require_equal(call)
+        bound, shard_map = self._sharded.bound, self._sharded.shard_map
+        bound.source.prepare()
+        amax.measure_together(call, bound, shard_map)
+        checks.check_shared_scales(bound)
+        self._replicated_amax.require_equal(call)
         call.meet("the checks")
 
     def _positions(self, ranks: Sequence[int] | None) -> list[int]:

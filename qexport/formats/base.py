@@ -77,7 +77,7 @@ class Format(ABC):
     has_global_scale = False
 
     @abstractmethod
-    def scales(self, peaks: Tensor, amax: Tensor) -> Scales:
+    def scales(self, block_amax: Tensor, amax: Tensor) -> Scales:
         """Scales from each block's largest magnitude and, for a global scale, the tensor's."""
 
     @abstractmethod

@@ -131,13 +131,13 @@ def _level_table(number: str, device: torch.device) -> Tensor:
 def _scales(blocks: Tensor, scheme: Scheme, amax: Tensor | None) -> tuple[Scales, Tensor | None]:
     number = FORMATS[scheme.format]
     if amax is None or number.scale_dtype is not None:
-        peaks = blocks.abs().amax(dim=(1, 3), keepdim=True)
+        block_amax = blocks.abs().amax(dim=(1, 3), keepdim=True)
     else:
-        peaks = _per_block(amax, blocks)
+        block_amax = _per_block(amax, blocks)
     if not number.has_global_scale:
-        return number.scales(peaks, peaks), None
-    whole = peaks.max() if amax is None else amax.float().reshape(())
-    return number.scales(peaks, whole), number.tensor_scale(whole)
+        return number.scales(block_amax, block_amax), None
+    whole = block_amax.max() if amax is None else amax.float().reshape(())
+    return number.scales(block_amax, whole), number.tensor_scale(whole)
 
 
 def _per_block(amax: Tensor, blocks: Tensor) -> Tensor:

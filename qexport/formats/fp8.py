@@ -7,7 +7,7 @@ from qexport.compat.releases import installed
 from qexport.formats.base import Format, Scales
 from qexport.formats.elements import E4M3_MAX, e4m3_from_codes, e4m3_to_codes, round_e4m3
 
-SMALLEST_RANGE = (
+SMALLEST_AMAX = (
     E4M3_MAX / torch.finfo(torch.float32).max if installed("modelopt") >= (0, 48) else 2.0**-24
 )
 """A range up to this counts as 1, as it does in the trainer. Only encoding depends on it."""
@@ -17,8 +17,8 @@ class Fp8(Format):
     bits = 8
     span = E4M3_MAX
 
-    def scales(self, peaks: Tensor, amax: Tensor) -> Scales:
-        factor = torch.where(peaks <= SMALLEST_RANGE, 1.0, peaks).reciprocal() * E4M3_MAX
+    def scales(self, block_amax: Tensor, amax: Tensor) -> Scales:
+        factor = torch.where(block_amax <= SMALLEST_AMAX, 1.0, block_amax).reciprocal() * E4M3_MAX
         return Scales(factor, factor.reciprocal())
 
     def levels(self, values: Tensor, factor: Tensor, narrow: bool) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from qexport.formats.base import Format, Scales
 from qexport.formats.elements import divide, pack_nibbles, unpack_nibbles
 
-SMALLEST_RANGE = 2.0**-24
+SMALLEST_AMAX = 2.0**-24
 """A block whose range is at most this is all zeros. Its stored scale is 1."""
 
 
@@ -20,11 +20,11 @@ class Integer(Format):
     def span(self) -> float:
         return 2.0 ** (self.bits - 1) - 1
 
-    def scales(self, peaks: Tensor, amax: Tensor) -> Scales:
-        dead = peaks <= SMALLEST_RANGE
+    def scales(self, block_amax: Tensor, amax: Tensor) -> Scales:
+        dead = block_amax <= SMALLEST_AMAX
         return Scales(
-            torch.where(dead, 0.0, divide(self.span, peaks)),
-            torch.where(dead, 1.0, divide(peaks, self.span)),
+            torch.where(dead, 0.0, divide(self.span, block_amax)),
+            torch.where(dead, 1.0, divide(block_amax, self.span)),
         )
 
     def levels(self, values: Tensor, factor: Tensor, narrow: bool) -> Tensor:

@@ -29,10 +29,10 @@ class Mx(Format):
     def span(self) -> float:
         return elements.E2M1_MAX if self.bits == 4 else elements.E4M3_MAX
 
-    def scales(self, peaks: Tensor, amax: Tensor) -> Scales:
-        ratio = elements.divide(peaks, self.span).view(torch.int32)
+    def scales(self, block_amax: Tensor, amax: Tensor) -> Scales:
+        ratio = elements.divide(block_amax, self.span).view(torch.int32)
         exponent = torch.where(ratio <= _SMALLEST_POWER, 0, (ratio + 0x7FFFFF) >> 23)
-        exponent = torch.where((peaks == 0) | ~peaks.isfinite(), _BIAS, exponent)
+        exponent = torch.where((block_amax == 0) | ~block_amax.isfinite(), _BIAS, exponent)
         return Scales(_power(exponent), exponent.to(torch.uint8))
 
     def levels(self, values: Tensor, factor: Tensor, narrow: bool) -> Tensor:

@@ -31,9 +31,9 @@ class Nvfp4(Format):
         scale = self.raw_global_scale(amax)
         return torch.where(scale == 0, 1.0, scale)
 
-    def scales(self, peaks: Tensor, amax: Tensor) -> Scales:
+    def scales(self, block_amax: Tensor, amax: Tensor) -> Scales:
         scale = self.tensor_scale(amax)
-        block = round_e4m3(peaks / (E2M1_MAX * scale))
+        block = round_e4m3(block_amax / (E2M1_MAX * scale))
         block = torch.where(self.raw_global_scale(amax) == 0, 1.0, block)
         return Scales(block * scale, block.clamp(min=SMALLEST_SCALE).to(self.scale_dtype))
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qexport.dtypes import COMPUTE_DTYPES
 from qexport.formats import FORMATS, Scheme, codec
+from qexport.formats.dtypes import COMPUTE_DTYPES
 
 INFINITY_BITS = 0x7F800000
 CHUNK = 32
@@ -20,12 +20,12 @@ class Tally(NamedTuple):
     """What a batch saw, one element per slot.
 
     Attributes:
-        peaks: The fp32 bits of the largest magnitude read. `INFINITY_BITS` means infinity. More
+        amax_bits: The fp32 bits of the largest magnitude read. `INFINITY_BITS` means infinity. More
             means NaN, or a negative range.
         clipped: The number of elements beyond their stored range.
     """
 
-    peaks: np.ndarray
+    amax_bits: np.ndarray
     clipped: np.ndarray
 
 
@@ -50,7 +50,7 @@ class Batch:
         """Add a tensor's largest magnitude to the tally."""
         if values.is_floating_point() and values.numel():
             values = values if values.dtype in COMPUTE_DTYPES else values.float()
-            self._note_peak(slot, torch.stack(values.aminmax()).abs())
+            self._note_amax(slot, torch.stack(values.aminmax()).abs())
 
     def quantize(
         self,
@@ -72,7 +72,7 @@ class Batch:
         source = source.to(dtype or source.dtype)
         self.inspect(slot, source)
         if amax is not None:
-            self._note_peak(slot, amax)
+            self._note_amax(slot, amax)
             self.tally[slot, 1] += codec.count_clipped(source, scheme, amax)
         if scales is None:
             self.copy(slot, codec.fold(source, scheme, amax).to(source.dtype), out)
@@ -90,24 +90,24 @@ class Batch:
         self.flush()
         pending = [self._write_scales(*kind, jobs) for kind, jobs in self._scales.items()]
         counts = torch.cat([self.tally.flatten(), *pending]).cpu().numpy()
-        tally, scale_peaks = np.split(counts, [self.tally.numel()])
-        peaks, clipped = tally.reshape(-1, 2).T
+        tally, scale_bits = np.split(counts, [self.tally.numel()])
+        amax_bits, clipped = tally.reshape(-1, 2).T
         slots = [slot for jobs in self._scales.values() for slot, _, _ in jobs]
-        np.maximum.at(peaks, np.array(slots, dtype=np.int64), scale_peaks)
-        return Tally(peaks, clipped)
+        np.maximum.at(amax_bits, np.array(slots, dtype=np.int64), scale_bits)
+        return Tally(amax_bits, clipped)
 
     def _write_scales(
         self, number: str, invert: bool, jobs: list[tuple[int, Tensor, Tensor]]
     ) -> Tensor:
         """All scales of one kind in a few operations, since a model has thousands of them."""
-        ranges = torch.stack([amax.view(()) if amax.ndim else amax for _, amax, _ in jobs]).float()
-        scales = FORMATS[number].tensor_scale(ranges)
+        amaxes = torch.stack([amax.view(()) if amax.ndim else amax for _, amax, _ in jobs]).float()
+        scales = FORMATS[number].tensor_scale(amaxes)
         scales = scales.reciprocal() if invert else scales
         outs = [out.view(()) if out.ndim else out for _, _, out in jobs]
         torch._foreach_copy_(outs, scales.unbind())
-        return torch.maximum(_bits(ranges), _bits(scales))
+        return torch.maximum(_bits(amaxes), _bits(scales))
 
-    def _note_peak(self, slot: int, values: Tensor) -> None:
+    def _note_amax(self, slot: int, values: Tensor) -> None:
         self.tally[slot, 0].clamp_(min=_bits(values).max())
 
 
@@ -142,7 +142,7 @@ def kernel_source(source: Tensor, dtype: torch.dtype) -> Tensor:
     return source.contiguous()
 
 
-def kernel_range(amax: Tensor, source: Tensor, scheme: Scheme) -> Tensor:
+def kernel_amax(amax: Tensor, source: Tensor, scheme: Scheme) -> Tensor:
     """`amax` as the kernels read it. They trust its size, so check that here."""
     down, across = scheme.grid(*source.shape)
     expected = 1 if FORMATS[scheme.format].has_global_scale else down * across
@@ -151,7 +151,7 @@ def kernel_range(amax: Tensor, source: Tensor, scheme: Scheme) -> Tensor:
     return (amax if amax.dtype in COMPUTE_DTYPES else amax.float()).contiguous()
 
 
-def whole_range(source: Tensor, dtype: torch.dtype) -> Tensor:
+def tensor_amax(source: Tensor, dtype: torch.dtype) -> Tensor:
     """A tensor's largest magnitude once it is cast to `dtype`, without a copy of it."""
     return torch.stack(source.aminmax()).abs().max().to(dtype)
 

@@ -31,7 +31,7 @@ def _fold_on_cpu(matrix: Tensor, scheme: Scheme, amax: Tensor | None) -> Tensor:
     batch = new_batch(matrix.device, 1)
     batch.quantize(0, matrix, scheme, amax, out)
     # The kernels only report NaN and infinity. The definition also passes them on.
-    if batch.finish().peaks[0] >= INFINITY_BITS:
+    if batch.finish().amax_bits[0] >= INFINITY_BITS:
         out.copy_(codec.fold(matrix, scheme, amax))
     return out
 

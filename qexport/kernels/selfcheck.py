@@ -9,18 +9,18 @@ from torch import Tensor
 from qexport.formats import FORMATS, Scheme, codec
 from qexport.kernels import new_batch
 
-Probe = Callable[[Tensor, Tensor | None], Tensor]
+Reference = Callable[[Tensor, Tensor | None], Tensor]
 """The trainer's quantizer, applied to another matrix under other ranges."""
 
 _verdicts: dict[tuple[torch.device, Scheme, torch.dtype], bool] = {}
 
 
-def agrees(device: torch.device, scheme: Scheme, dtype: torch.dtype, probe: Probe) -> bool:
-    """Whether folding and packing on `device` give what `probe` gives. Warns, once, if not."""
+def agrees(device: torch.device, scheme: Scheme, dtype: torch.dtype, reference: Reference) -> bool:
+    """Whether folding and packing on `device` give what `reference` gives. Warns, once, if not."""
     key = (device, scheme, dtype)
     if key not in _verdicts:
         try:
-            problem = _compare(device, scheme, dtype, probe)
+            problem = _compare(device, scheme, dtype, reference)
         except Exception as error:  # whatever stops a kernel, the trainer's quantizer still works
             problem = f"could not be checked ({type(error).__name__}: {error})"
         if problem:
@@ -43,7 +43,9 @@ def hard_matrix(rows: int, cols: int, dtype: torch.dtype) -> Tensor:
     return matrix.to(dtype)
 
 
-def _compare(device: torch.device, scheme: Scheme, dtype: torch.dtype, probe: Probe) -> str | None:
+def _compare(
+    device: torch.device, scheme: Scheme, dtype: torch.dtype, reference: Reference
+) -> str | None:
     number = FORMATS[scheme.format]
     rows, cols = max(64, 2 * scheme.block[0]), 2 * (scheme.block[1] * 4 or 128)
     matrix = hard_matrix(rows, cols, dtype).to(device)
@@ -52,8 +54,10 @@ def _compare(device: torch.device, scheme: Scheme, dtype: torch.dtype, probe: Pr
     (height, width), (down, across) = scheme.block_in(rows, cols), scheme.grid(rows, cols)
     amax = None
     if not scheme.dynamic:
-        peaks = matrix.view(down, height, across, width).abs().amax(dim=(1, 3))
-        amax = (peaks.max() if number.has_global_scale else peaks) * 0.875  # stale, so it clips
+        block_amax = matrix.view(down, height, across, width).abs().amax(dim=(1, 3))
+        amax = (
+            block_amax.max() if number.has_global_scale else block_amax
+        ) * 0.875  # stale, so it clips
 
     folded = torch.empty_like(matrix)
     codes = matrix.new_empty((rows, cols * number.bits // 8), dtype=torch.uint8)
@@ -63,9 +67,9 @@ def _compare(device: torch.device, scheme: Scheme, dtype: torch.dtype, probe: Pr
     batch.quantize(0, matrix, scheme, amax, codes, scales)
     batch.finish()
 
-    if not torch.equal(folded.view(torch.uint8), probe(matrix, amax).view(torch.uint8)):
+    if not torch.equal(folded.view(torch.uint8), reference(matrix, amax).view(torch.uint8)):
         return "folds differently from the trainer"
-    trained = probe(matrix.float(), amax)
+    trained = reference(matrix.float(), amax)
     expected = codec.encode_trained(matrix, scheme, amax, trained)
     if not torch.equal(codes, expected.codes) or not torch.equal(
         scales.view(torch.uint8), expected.scales.contiguous().view(torch.uint8)

@@ -67,7 +67,7 @@ class Contents:
         methods: By the name of each packed module.
         plain: The modules with a matrix that is not packed.
         plain_stacks: The modules with a stack of experts that is not packed.
-        module_names: As in `qexport.sources.base.Source`.
+        module_names: As in `qexport.sources.source.Source`.
     """
 
     methods: dict[str, Method]

@@ -32,7 +32,7 @@ _INPUTS: dict[Scheme, tuple[Scheme | None, ...]] = {
 }
 
 
-class CompressedTensors(Layout):
+class CompressedTensorsLayout(Layout):
     name = "compressed-tensors"
 
     def holds(self, method: Method) -> bool:

@@ -11,7 +11,7 @@ from qexport.layouts.base import Contents, Field, Layout, Method
 _BLOCKS = Method(base.FP8_BLOCK, base.FP8_PER_GROUP)
 
 
-class Fp8(Layout):
+class Fp8Layout(Layout):
     name = "fp8"
     mixes_methods = False
 

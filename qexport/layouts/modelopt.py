@@ -19,7 +19,7 @@ _ALGORITHMS = {
 }
 
 
-class ModelOpt(Layout):
+class ModelOptLayout(Layout):
     name = "modelopt"
     kv_scale_suffix = "{0}_proj.{0}_scale"
 

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qexport.dtypes import dtype_name
+from qexport.engines.connection import Connection
 from qexport.errors import InputError
 from qexport.export import Export
 from qexport.export.sharded import ShardedExport
+from qexport.export.verify import LayerCheck
+from qexport.formats.dtypes import dtype_name
 from qexport.mismatch import tensors
 from qexport.mismatch.report import REMEDIES, Finding, Layer, Mismatch
 from qexport.mismatch.rollouts import Completion, Rollouts
 from qexport.mismatch.sampling import is_local, sample, token_lists
-from qexport.plan import Activation, Plan
 from qexport.sources import read_source
-from qexport.sources.base import Request, Source
+from qexport.sources.source import ReadOptions, Source
 from qexport.training.guards import evaluating
-from qexport.transfer.connection import Connection
-from qexport.verify import LayerCheck
+from qexport.wire.plan import Activation, Plan
 
 _ROWS_AT_ONCE = 8
 _FP32_NOISE = 1e-5  # scale rounding below this is no more than arithmetic leaves
@@ -76,7 +76,7 @@ def find_mismatch(
     rollouts = Rollouts.of(repeated, [Completion(*each) for each in completions])
 
     checks = export.verify().layers
-    plan, source = export.plan, export._current().program.source
+    plan, source = export.plan, export._current().bound.source
     _, scored = _first_answer(
         export, "the scores", timeout, lambda: _score(model, rollouts, source)
     )
@@ -143,7 +143,7 @@ def _compare(export: Export, engine: Any, trainer: Source) -> Any:
         for _ in export:
             pass
         return None
-    held = read_source(engine.model, Request())
+    held = read_source(engine.model, ReadOptions())
     with contextlib.closing(iter(export)) as exported:  # type: ignore[type-var]
         differences = tensors.compare(export.plan, exported, held)
     return differences, _one_sided(trainer.activations, held.activations)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qexport.engines.distribution import Sampling
 from qexport.errors import InputError
-from qexport.mismatch.distribution import Sampling
 
 _UNALTERED = Sampling()
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qexport.engines.connection import Connection
+from qexport.engines.distribution import Sampling
 from qexport.errors import InputError
 from qexport.mismatch import servers
-from qexport.mismatch.distribution import Sampling
 from qexport.mismatch.rollouts import Completion, Rollouts
-from qexport.transfer.connection import Connection
 
 
 def sample(
@@ -57,7 +57,9 @@ def sample(
             f"stop_token_ids must be a list of token ids, not {stop_token_ids!r:.100}."
         )
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
-    request = servers.Request(max_tokens, samples, seed, timeout, sampling, list(stop_token_ids))
+    request = servers.SamplingRequest(
+        max_tokens, samples, seed, timeout, sampling, list(stop_token_ids)
+    )
     if isinstance(engine, Connection):
         completions, scoring = servers.complete(engine, rows, request)
     elif is_local(engine):
@@ -72,7 +74,7 @@ def sample(
 
 
 def is_local(engine: object) -> bool:
-    from qexport.engines.local import LocalEngine  # it imports Transformers and ModelOpt
+    from qexport.engines.local.engine import LocalEngine  # it imports Transformers and ModelOpt
 
     return isinstance(engine, LocalEngine)
 
@@ -99,7 +101,7 @@ def _is_token(value: object) -> bool:
 
 @torch.no_grad()
 def _complete_locally(
-    model: Any, prompts: list[list[int]], request: servers.Request
+    model: Any, prompts: list[list[int]], request: servers.SamplingRequest
 ) -> list[Completion]:
     """Each prompt is read once, however many samples it has."""
     from qexport.compat.transformers import cache_name

@@ -5,21 +5,21 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from qexport.engines.connection import Connection
+from qexport.engines.distribution import Sampling
 from qexport.engines.http import Server
+from qexport.engines.replica import EngineRoutes
 from qexport.engines.sglang import SGLang
 from qexport.engines.vllm.builtin import BuiltinNccl
 from qexport.engines.vllm.client import Plugin
 from qexport.engines.vllm.control import ServerControl
 from qexport.errors import TransferError, UnsupportedError
-from qexport.mismatch.distribution import Sampling
 from qexport.mismatch.rollouts import Completion
-from qexport.transfer.connection import Connection
-from qexport.transfer.replica import Engine
 
 _REQUESTS_AT_ONCE = 256
 
 
-class Request(NamedTuple):
+class SamplingRequest(NamedTuple):
     max_tokens: int
     samples: int
     seed: int
@@ -28,17 +28,17 @@ class Request(NamedTuple):
     stop_token_ids: list[int]
 
 
-class Route(NamedTuple):
+class Sampler(NamedTuple):
     """`scoring` is what the server's log-probs reflect of the settings that it samples with."""
 
     server: Server
-    ask: Callable[[Server, list[int], Request], list[Completion]]
+    ask: Callable[[Server, list[int], SamplingRequest], list[Completion]]
     sampling: Sampling
     scoring: Sampling
 
 
 def complete(
-    connection: Connection, prompts: list[list[int]], request: Request
+    connection: Connection, prompts: list[list[int]], request: SamplingRequest
 ) -> tuple[list[Completion], Sampling]:
     """Each prompt's completions, and the settings that their log-probs reflect."""
     routes = [_route(engine, request) for engine in connection.engines]
@@ -69,7 +69,7 @@ def complete(
     return completions, routes[0].scoring
 
 
-def _route(engine: Engine, request: Request) -> Route:
+def _route(engine: EngineRoutes, request: SamplingRequest) -> Sampler:
     sampling = request.sampling
     if isinstance(engine, SGLang):
         if sampling.repetition_penalty != 1:
@@ -80,7 +80,7 @@ def _route(engine: Engine, request: Request) -> Route:
         if sampling.top_k == 1:  # it then leaves the temperature out of some batches' log-probs
             sampling = Sampling(top_k=1)
         server = engine._server.within(request.timeout)
-        return Route(server, _ask_sglang, sampling, Sampling(sampling.temperature))
+        return Sampler(server, _ask_sglang, sampling, Sampling(sampling.temperature))
     if isinstance(engine, Plugin | BuiltinNccl) and isinstance(engine._control, ServerControl):
         mode = engine._control.config["model_config"]["logprobs_mode"]
         scoring = {"raw_logprobs": Sampling(), "processed_logprobs": sampling}.get(mode)
@@ -89,20 +89,20 @@ def _route(engine: Engine, request: Request) -> Route:
                 f"{engine.name} returns logits for log-probs. Start it with"
                 " --logprobs-mode processed_logprobs."
             )
-        return Route(engine._control.server.within(request.timeout), _ask_vllm, sampling, scoring)
+        return Sampler(engine._control.server.within(request.timeout), _ask_vllm, sampling, scoring)
     raise UnsupportedError(
         f"qexport samples from vLLM and SGLang servers, and {engine.name} is neither."
         " Sample through the engine's own API."
     )
 
 
-def _settings(request: Request) -> dict[str, Any]:
+def _settings(request: SamplingRequest) -> dict[str, Any]:
     """All are spelled out, since a server otherwise takes the model's generation config."""
     others = {"top_k": request.sampling.top_k or -1, "stop_token_ids": request.stop_token_ids}
     return dataclasses.asdict(request.sampling) | others
 
 
-def _ask_vllm(server: Server, prompt: list[int], request: Request) -> list[Completion]:
+def _ask_vllm(server: Server, prompt: list[int], request: SamplingRequest) -> list[Completion]:
     body = {
         **_settings(request),
         "prompt": prompt,
@@ -117,7 +117,7 @@ def _ask_vllm(server: Server, prompt: list[int], request: Request) -> list[Compl
     return [Completion(it["token_ids"], it["logprobs"]["token_logprobs"]) for it in choices]
 
 
-def _ask_sglang(server: Server, prompt: list[int], request: Request) -> list[Completion]:
+def _ask_sglang(server: Server, prompt: list[int], request: SamplingRequest) -> list[Completion]:
     # No seed: that takes a kernel which not every build has, and the server dies without it.
     sampling = {**_settings(request), "max_new_tokens": request.max_tokens, "n": request.samples}
     body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}

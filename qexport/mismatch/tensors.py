@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qexport.decoder import decode_weight
 from qexport.mismatch.report import Finding
-from qexport.plan import Plan
-from qexport.sources.base import Source, Weight
-from qexport.sources.quantizers import RANGE
+from qexport.sources.quantizers import AMAX
+from qexport.sources.source import Source, Weight
+from qexport.wire.decode import decode_weight
+from qexport.wire.plan import Plan
 
 _SKETCH = 1024  # elements by which a misplaced tensor is recognized
 # Relative errors. Training, even with 4-bit codes that flip, stays below this. Unrelated tensors
@@ -79,7 +79,7 @@ def _cause(
     name: str, sketch: Tensor, candidates: dict[str, Tensor], found: dict[str, Difference]
 ) -> Finding:
     error = found[name].error
-    if name.endswith(RANGE):
+    if name.endswith(AMAX):
         ours, theirs = candidates[name].max(), sketch.max()
         return Finding("stale range", f"{theirs:.4g} in the engine, {ours:.4g} in the trainer")
     distances = (torch.stack(list(candidates.values())) - sketch).norm(dim=1)

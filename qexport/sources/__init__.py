@@ -5,10 +5,10 @@ from typing import Any
 from torch import nn
 
 from qexport.errors import InputError
-from qexport.sources.base import Request, Source
+from qexport.sources.source import ReadOptions, Source
 
 
-def read_source(model: Any, request: Request) -> Source:
+def read_source(model: Any, request: ReadOptions) -> Source:
     from transformers import PreTrainedModel
 
     from qexport.sources.megatron.chunks import is_megatron

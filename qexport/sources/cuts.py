@@ -15,12 +15,12 @@ from torch import Tensor
 
 from qexport.errors import UnsupportedError
 from qexport.formats import FORMATS, WHOLE, Scheme
-from qexport.plan import Activation
 from qexport.sources import layer as layers
 from qexport.sources import quantizers
-from qexport.sources.base import Kind, Part, Weight
 from qexport.sources.layer import USE_FOLDED, Layer
-from qexport.sources.quantizers import LOW_RANK_A, LOW_RANK_B, PRE_QUANT_SCALE, RANGE, Quantizer
+from qexport.sources.quantizers import AMAX, LOW_RANK_A, LOW_RANK_B, PRE_QUANT_SCALE, Quantizer
+from qexport.sources.source import Kind, Part, Weight
+from qexport.wire.plan import Activation
 
 
 class Run(NamedTuple):
@@ -100,16 +100,20 @@ def cut_weight(
     for run, (part, _, _) in zip(cut.runs, found, strict=True):
         read = part.read if values is None else functools.partial(_rows, values, layer, run)
         parts.append(dataclasses.replace(part, start=(run.whole, *cut.offset), read=read))
-    obstacles = [each.obstacle for each in found if each.obstacle]
+    obstacles = [each.unpackable_reason for each in found if each.unpackable_reason]
     scheme = found[0].scheme if found and not obstacles else None
-    obstacle = None
+    unpackable_reason = None
     if layer.quantized:
         whole = layers.rows_of(layer, 0, layer.shape[0], absorb)
         if whole.scheme is not None:
-            obstacle = _obstacle(whole.scheme, cut, layer.origin)
-        obstacle = whole.obstacle or obstacle or next(iter(obstacles), None)
+            unpackable_reason = _obstacle(whole.scheme, cut, layer.origin)
+        unpackable_reason = (
+            whole.unpackable_reason or unpackable_reason or next(iter(obstacles), None)
+        )
         scheme = scheme if found else whole.scheme
-    return Weight(name, layer.origin, cut.shape, dtype, tuple(parts), kind, scheme, obstacle)
+    return Weight(
+        name, layer.origin, cut.shape, dtype, tuple(parts), kind, scheme, unpackable_reason
+    )
 
 
 def cut_attributes(layer: Layer, cut: Cut, name: str) -> tuple[list[Weight], dict[str, str]]:
@@ -227,7 +231,7 @@ def _coverage(attr: str, shape: tuple[int, ...], layer: Layer) -> tuple[tuple[in
     stage = quantizers.stages(layer.weight_quantizer)[int(index or 0)]
     blocks = stage.block_sizes or {}
     sizes = {axis % 2: size for axis, size in blocks.items() if isinstance(axis, int) and size}
-    if leaf == RANGE and sizes and blocks.get("type") != "dynamic":
+    if leaf == AMAX and sizes and blocks.get("type") != "dynamic":
         return (sizes.get(0, 1), sizes.get(1, 1)), 1
     rows, cols = layer.shape
     by_shape = {(rows, 1): (1, WHOLE), (1, cols): (WHOLE, 1)}

@@ -19,7 +19,7 @@ from qexport.errors import UnsupportedError
 from qexport.sources import flat
 from qexport.sources.cuts import Run
 from qexport.sources.flat import Flat
-from qexport.sources.stored import with_storage
+from qexport.sources.walk import with_storage
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]
 """A start and a shape."""

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qexport.formats import FORMATS, WHOLE, Scheme
-from qexport.kernels.batch import whole_range
+from qexport.kernels.batch import tensor_amax
 from qexport.sources import quantizers
-from qexport.sources.base import Part, Peaks, Unquantized, Weight
 from qexport.sources.cuts import Cut
 from qexport.sources.dtensors import Box
 from qexport.sources.layer import Layer
+from qexport.sources.source import DynamicAmax, Part, Unquantized, Weight
 
 
 class Held(NamedTuple):
@@ -34,7 +34,7 @@ def local_parts(
     cut: Cut,
     held: Held,
     absorb: bool,
-    peaks: dict[str, Peaks],
+    peaks: dict[str, DynamicAmax],
     key: str,
 ) -> tuple[Part, ...] | None:
     """The parts of `weight` in the held box, or `None` if they need the rest of the layer.
@@ -53,7 +53,7 @@ def local_parts(
     if scheme is not None and scheme.dynamic and _straddles(scheme, held.box, layer.shape):
         down, across = _grid(scheme, layer)
         measure = functools.partial(_measure, scheme, layer, held)
-        peaks.setdefault(key, Peaks(down * across, measure))
+        peaks.setdefault(key, DynamicAmax(down * across, measure))
     offset = tuple(a + b for a, b in zip(cut.offset, start[1:], strict=True))
     parts = []
     for run in cut.runs:
@@ -66,7 +66,9 @@ def local_parts(
                 continue
             box = ((first, start[1]), size)
             amax = functools.partial(_ranges, scheme, layer, box, peaks.get(key))
-            source = Unquantized(rows, amax, layer.dtype, quantizers.probe(layer.weight_quantizer))
+            source = Unquantized(
+                rows, amax, layer.dtype, quantizers.reference(layer.weight_quantizer)
+            )
             parts.append(Part(corner, size, functools.partial(_trained, source), source))
     return tuple(parts)
 
@@ -109,11 +111,11 @@ def _cast(read: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
 
 def _trained(source: Unquantized) -> Tensor:
     matrix, amax = source.matrix().to(source.dtype), source.amax()
-    return source.probe(matrix, None if amax is None else amax.to(matrix.device))
+    return source.reference(matrix, None if amax is None else amax.to(matrix.device))
 
 
-def _ranges(scheme: Scheme, layer: Layer, box: Box, peaks: Peaks | None) -> Tensor | None:
-    ranges = quantizers.stored_range(layer.weight_quantizer) if peaks is None else peaks.value
+def _ranges(scheme: Scheme, layer: Layer, box: Box, peaks: DynamicAmax | None) -> Tensor | None:
+    ranges = quantizers.stored_amax(layer.weight_quantizer) if peaks is None else peaks.value
     if ranges is None or ranges.numel() == 1:
         return ranges
     return ranges.reshape(_grid(scheme, layer))[_blocks(scheme, layer, box)]
@@ -123,7 +125,7 @@ def _measure(scheme: Scheme, layer: Layer, held: Held) -> Tensor:
     """The largest magnitude that this rank holds of each block, and zero for the others."""
     (top, left), (rows, cols) = held.box
     if (grid := _grid(scheme, layer)) == (1, 1):
-        return whole_range(held.local(), layer.dtype).float().reshape(1)
+        return tensor_amax(held.local(), layer.dtype).float().reshape(1)
     peaks = held.local().new_zeros(grid, dtype=torch.float32)
     height, width = scheme.block_in(*layer.shape)
     for first, last in _strips(top, top + rows, height):

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from qexport.errors import UnsupportedError
 from qexport.formats import FORMATS, WHOLE, Scheme
-from qexport.kernels.batch import whole_range
-from qexport.plan import Activation
+from qexport.kernels.batch import tensor_amax
 from qexport.sources import quantizers
-from qexport.sources.base import Part, Unquantized, Weight, whole
-from qexport.sources.quantizers import LOW_RANK_A, LOW_RANK_B, PRE_QUANT_SCALE, RANGE, Quantizer
+from qexport.sources.quantizers import AMAX, LOW_RANK_A, LOW_RANK_B, PRE_QUANT_SCALE, Quantizer
+from qexport.sources.source import Part, Unquantized, Weight, whole
+from qexport.wire.plan import Activation
 
 USE_FOLDED = 'Export with layout="folded"'
 
@@ -81,11 +81,11 @@ class Layer:
 
 
 class Rows(NamedTuple):
-    """Rows of a layer, with the `scheme` and `obstacle` of the weight that they make."""
+    """Rows of a layer, with the `scheme` and `unpackable_reason` of the weight that they make."""
 
     part: Part
     scheme: Scheme | None
-    obstacle: str | None
+    unpackable_reason: str | None
 
 
 def rows_of(layer: Layer, first: int, last: int, absorb: bool) -> Rows:
@@ -115,7 +115,7 @@ def weight_attributes(
     found = []
     for attr in _attribute_names(layer.weight_quantizer):
         read = _reader(layer.weight_quantizer, attr)
-        if rows is not None and attr.endswith((RANGE, LOW_RANK_B)):
+        if rows is not None and attr.endswith((AMAX, LOW_RANK_B)):
             read = _rows_reader(read, layer, *rows)
         baked = attr not in (LOW_RANK_A, LOW_RANK_B)
         found.append(_attribute(f"{name}.{attr}", f"{origin or layer.origin}:{attr}", read, baked))
@@ -163,7 +163,7 @@ def _scheme_of_rows(layer: Layer, first: int, last: int, absorb: bool) -> Scheme
     if isinstance(scheme, str):
         return f"{scheme}. {USE_FOLDED}"
     amax, (down, across) = (
-        quantizers.stored_range(layer.weight_quantizer),
+        quantizers.stored_amax(layer.weight_quantizer),
         scheme.grid(*layer.shape),
     )
     if amax is not None and amax.numel() not in (1, down * across):
@@ -180,10 +180,10 @@ def _scheme_of_rows(layer: Layer, first: int, last: int, absorb: bool) -> Scheme
 
 def _unquantized(layer: Layer, scheme: Scheme, first: int, last: int) -> Unquantized:
     quantizer, master = layer.weight_quantizer, layer.master
-    stored = functools.partial(quantizers.stored_range, quantizer)
-    probe = quantizers.probe(quantizer)
+    stored = functools.partial(quantizers.stored_amax, quantizer)
+    reference = quantizers.reference(quantizer)
     if (first, last) == (0, layer.shape[0]):
-        return Unquantized(master, stored, layer.dtype, probe)
+        return Unquantized(master, stored, layer.dtype, reference)
     spans_layer = scheme.block[0] == WHOLE or FORMATS[scheme.format].has_global_scale
     height, down = scheme.block_in(*layer.shape)[0], scheme.grid(*layer.shape)[0]
     strips = slice(first // height, -(-last // height))
@@ -191,10 +191,10 @@ def _unquantized(layer: Layer, scheme: Scheme, first: int, last: int) -> Unquant
     def amax() -> Tensor | None:
         ranges = stored()
         if ranges is None:
-            return whole_range(master(), layer.dtype) if spans_layer else None
+            return tensor_amax(master(), layer.dtype) if spans_layer else None
         return ranges if ranges.numel() == 1 else ranges.reshape(down, -1)[strips]
 
-    return Unquantized(lambda: master()[first:last], amax, layer.dtype, probe)
+    return Unquantized(lambda: master()[first:last], amax, layer.dtype, reference)
 
 
 def _attribute_names(quantizer: Quantizer | None) -> list[str]:
@@ -204,14 +204,14 @@ def _attribute_names(quantizer: Quantizer | None) -> list[str]:
     if quantizers.stages(quantizer)[0] is not quantizer:
         return names
     # A constant range is no buffer, and a format that measures its ranges may keep a stale one.
-    ranged = quantizers.stored_range(quantizer) is not None
-    return [RANGE] * ranged + [name for name in names if name != RANGE]
+    ranged = quantizers.stored_amax(quantizer) is not None
+    return [AMAX] * ranged + [name for name in names if name != AMAX]
 
 
 def _reader(quantizer: Quantizer, attr: str) -> Callable[[], Tensor]:
     def read() -> Tensor:
-        if attr == RANGE:
-            value = quantizers.stored_range(quantizer)
+        if attr == AMAX:
+            value = quantizers.stored_amax(quantizer)
         else:
             value = quantizers.attribute(quantizer, attr)
         if value is None:
@@ -236,5 +236,5 @@ def _attribute(name: str, origin: str, read: Callable[[], Tensor], baked: bool) 
     value = read()
     shape = tuple(value.shape)
     # Recalibration may store a range in another dtype, and fp32 holds them all.
-    dtype = torch.float32 if name.endswith(RANGE) else value.dtype
+    dtype = torch.float32 if name.endswith(AMAX) else value.dtype
     return Weight(name, origin, shape, dtype, whole(shape, read), "baked" if baked else "attr")

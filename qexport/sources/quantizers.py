@@ -17,7 +17,7 @@ from torch import Tensor
 from qexport.compat import modelopt as compat
 from qexport.errors import UnsupportedError
 from qexport.formats import WHOLE, Scheme, codec
-from qexport.kernels.selfcheck import Probe
+from qexport.kernels.selfcheck import Reference
 
 Quantizer = Any
 """A `TensorQuantizer`, or a `SequentialQuantizer` of them."""
@@ -26,7 +26,7 @@ BACKEND = "qexport"
 GROUP_SIZE = "group_size"
 """In `backend_extra_args`: measure a range per this many columns, or per token if it is 0."""
 
-RANGE, GLOBAL_RANGE, PRE_QUANT_SCALE = "_amax", "_global_amax", "_pre_quant_scale"
+AMAX, GLOBAL_RANGE, PRE_QUANT_SCALE = "_amax", "_global_amax", "_pre_quant_scale"
 LOW_RANK_A, LOW_RANK_B = "_svdquant_lora_a", "_svdquant_lora_b"
 
 _PLAIN_FORMATS = {(4, 3): "fp8", 8: "int8", 4: "int4"}
@@ -69,11 +69,11 @@ def is_real(quantizer: Quantizer) -> bool:
     return any(not stage._disabled and not stage._fake_quant for stage in stages(quantizer))
 
 
-def stored_range(quantizer: Quantizer) -> Tensor | None:
+def stored_amax(quantizer: Quantizer) -> Tensor | None:
     """The range that the forward pass uses, or `None` where it measures one."""
     if quantizer._use_constant_amax:
         return torch.tensor(torch.finfo(torch.float8_e4m3fn).max)
-    return None if quantizer.is_mx_format else attribute(quantizer, RANGE)
+    return None if quantizer.is_mx_format else attribute(quantizer, AMAX)
 
 
 def attribute(quantizer: Quantizer, name: str) -> Tensor | None:
@@ -146,7 +146,7 @@ def activation_scheme(quantizer: Quantizer) -> Scheme | None:
     if block is None and quantizer._axis is not None:
         return None
     scheme = _scheme(quantizer, number, block or (WHOLE, WHOLE))
-    stored = stored_range(quantizer)
+    stored = stored_amax(quantizer)
     by_position = stored is not None and stored.numel() > 1
     return None if by_position or scheme.granularity == "block" else scheme
 
@@ -158,7 +158,7 @@ def apply(quantizer: Quantizer, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def probe(quantizer: Quantizer) -> Probe:
+def reference(quantizer: Quantizer) -> Reference:
     """The quantizer, for a matrix of another shape under other ranges."""
     return functools.partial(_probe, quantizer)
 
@@ -286,7 +286,7 @@ def as_matrix(quantizer: Quantizer, inputs: Tensor) -> tuple[Tensor, Scheme, Ten
         cols, block = shape[2] * shape[3], (shape[1], shape[3])
     else:
         return None
-    amax = stored_range(quantizer)
+    amax = stored_amax(quantizer)
     amax = None if amax is None else amax.to(inputs.device)
     return inputs.reshape(-1, cols), _scheme(quantizer, number, block), amax
 
@@ -300,7 +300,7 @@ def without_backend(quantizer: Quantizer, inputs: Tensor) -> Tensor:
 
 def calibrates(quantizer: Quantizer) -> bool:
     """Whether calibration gives it a range."""
-    fixed = compat.has_constant_range(quantizer)
+    fixed = compat.has_constant_amax(quantizer)
     learnt = quantizer.__dict__.get("_lsq", False)
     return not (quantizer._dynamic or quantizer.is_mx_format or fixed or learnt)
 
@@ -321,7 +321,7 @@ def measure(quantizer: Quantizer, tensor: Tensor) -> Tensor:
         ranges.append(twin._get_amax(inputs))
         return inputs
 
-    twin._buffers.pop(RANGE, None)
+    twin._buffers.pop(AMAX, None)
     twin.__dict__["_fake_quantize"] = note
     twin.forward(tensor)
     return ranges[0]
@@ -334,7 +334,7 @@ def set_placeholder_range(quantizer: Quantizer, weight: Tensor) -> None:
         _PLACEHOLDERS[key] = measure(quantizer, weight).shape
     integer = quantizer.is_static_block_quant and isinstance(quantizer._num_bits, int)
     dtype = torch.float32 if integer or compat.is_nvfp4_static(quantizer) else weight.dtype
-    set_attribute(quantizer, RANGE, torch.empty(_PLACEHOLDERS[key], dtype=dtype, device="meta"))
+    set_attribute(quantizer, AMAX, torch.empty(_PLACEHOLDERS[key], dtype=dtype, device="meta"))
 
 
 def rehearse(quantizer: Quantizer, tensor: Tensor) -> None:
@@ -404,7 +404,7 @@ def _format_and_block(quantizer: Quantizer) -> tuple[str, tuple[int, int] | None
 
 def _scheme(quantizer: Quantizer, number: str, block: tuple[int, int]) -> Scheme:
     narrow = number.startswith("int") and bool(quantizer._narrow_range)
-    return Scheme(number, block, dynamic=stored_range(quantizer) is None, narrow=narrow)
+    return Scheme(number, block, dynamic=stored_amax(quantizer) is None, narrow=narrow)
 
 
 def _twin(quantizer: Quantizer, device: torch.device) -> Quantizer:
@@ -430,7 +430,7 @@ def _forward(twin: Quantizer, tensor: Tensor) -> Tensor:
                     " quantize with qexport.quantize, or install 'nvidia-modelopt>=0.48'."
                 )
             # ModelOpt has these formats on CUDA only, and a trainer may offload its weights.
-            folded = codec.fold(tensor.reshape(-1, tensor.shape[-1]), scheme, stored_range(twin))
+            folded = codec.fold(tensor.reshape(-1, tensor.shape[-1]), scheme, stored_amax(twin))
             return folded.to(tensor.dtype).reshape(tensor.shape)
     return twin.forward(tensor)
 
@@ -440,11 +440,11 @@ def _probe(quantizer: Quantizer, matrix: Tensor, amax: Tensor | None) -> Tensor:
     assert isinstance(scheme, Scheme)
     for cached in ("_block_reshape_size", "_original_shape", "_padding", "_slices"):
         twin.__dict__.pop(cached, None)
-    twin._buffers.pop(RANGE, None)
+    twin._buffers.pop(AMAX, None)
     if amax is not None:
         down, across = scheme.grid(*matrix.shape)
         shape = (down, 1, across, 1) if scheme.granularity == "block" else (-1, 1)
-        twin._buffers[RANGE] = amax.reshape(() if amax.numel() == 1 else shape)
+        twin._buffers[AMAX] = amax.reshape(() if amax.numel() == 1 else shape)
     return _forward(twin, matrix)
 
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from qexport.formats import FORMATS
-from qexport.sources.base import Gather, Part, Sharding, Weight
 from qexport.sources.cuts import Cut
 from qexport.sources.flat import Flat
 from qexport.sources.fragments import Held, local_parts
 from qexport.sources.layer import Layer
+from qexport.sources.source import Gather, Part, Sharding, Weight
 
 
 def flat_parts(
@@ -41,7 +41,7 @@ def flat_parts(
 
     def parts_of(top: int, count: int, read: functools.partial[Tensor]) -> tuple[Part, ...]:
         held = Held(((top, *(0 for _ in rest)), (count, *rest)), read)
-        parts = local_parts(weight, layer, cut, held, absorb, sharding.peaks, key)
+        parts = local_parts(weight, layer, cut, held, absorb, sharding.dynamic_amax, key)
         assert parts is not None
         return parts
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from qexport.sources import quantizers
 from qexport.training import dataflow
 from qexport.training.dataflow import Call, Link
-from qexport.training.recipes import Recipe
+from qexport.training.loaders.recipes import Recipe
 from qexport.training.sites import Site, find_sites, listed
 
 logger = logging.getLogger(__name__)

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from qexport.errors import InputError
 from qexport.sources.megatron.chunks import is_megatron
-from qexport.training import megatron, tables, units
-from qexport.training.rows import Chat, Sample, Tokens, read_rows, to_sample
-from qexport.training.textfiles import suggestion
+from qexport.training import megatron, units
+from qexport.training.loaders import tables
+from qexport.training.loaders.rows import Chat, Sample, Tokens, read_rows, to_sample
+from qexport.training.loaders.textfiles import suggestion
 
 ForwardLoop = Callable[[nn.Module], Any]
 MAX_TOKENS = 2048

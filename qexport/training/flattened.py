@@ -13,7 +13,7 @@ from qexport.sources import flat
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.transformers.sharded import Sharded
 from qexport.training import units
-from qexport.training.recipes import Recipe
+from qexport.training.loaders.recipes import Recipe
 
 
 def require_support(model: nn.Module, recipe: Recipe) -> None:

@@ -14,8 +14,8 @@ from qexport.sources import deferred, flat, quantizers, wrappers
 from qexport.sources.layer import require_absorbable
 from qexport.sources.megatron.chunks import borrows_embedding, is_megatron, wrapped_chunks
 from qexport.sources.outermost import with_wrapper
-from qexport.sources.stored import Site, Stored, walk
 from qexport.sources.transformers.sharded import Sharded, attach
+from qexport.sources.walk import Param, QuantizerRef, walk
 from qexport.training import units
 from qexport.training.megatron import as_module
 
@@ -37,7 +37,7 @@ def fold_weights(model: Model, keep_attrs: bool = False) -> Model:
             f"{next(iter(tied.values()))} is quantized and shares the embedding's weight, and this"
             " trainer cannot untie the two. Leave it unquantized, or use qexport.folded."
         )
-    stored = [item for item in items if isinstance(item, Stored)]
+    stored = [item for item in items if isinstance(item, Param)]
     if not keep_attrs:
         _require_absorbable(items)
     changing = [each for each in stored if each.changes(absorb=not keep_attrs)]
@@ -82,7 +82,7 @@ def folded(model: Model) -> Iterator[Model]:
         tied = _tied_for_good(root, items, absorb=False)  # these go on quantizing
         with torch.no_grad():
             for each in items:
-                if isinstance(each, Site) or not each.changes(absorb=False):
+                if isinstance(each, QuantizerRef) or not each.changes(absorb=False):
                     continue
                 if each.weights[0].quantizer in tied:
                     continue
@@ -103,7 +103,7 @@ def folded(model: Model) -> Iterator[Model]:
         yield model
 
 
-def _items(model: Any) -> tuple[nn.Module, list[Stored | Site]]:
+def _items(model: Any) -> tuple[nn.Module, list[Param | QuantizerRef]]:
     root = with_wrapper(as_module(model))
     if calibrate := deferred.calibration_of(wrappers.unwrap(root)):
         calibrate()
@@ -111,12 +111,12 @@ def _items(model: Any) -> tuple[nn.Module, list[Stored | Site]]:
     flat.cast_buffers(root)
     items = attach(root, list(walk(root)))[0]
     for each in items:
-        if isinstance(each, Stored) and each.changes(absorb=True):
+        if isinstance(each, Param) and each.changes(absorb=True):
             _require_writable(each)
     return root, items
 
 
-def _require_writable(stored: Stored) -> None:
+def _require_writable(stored: Param) -> None:
     zero3 = stored.flat is not None and stored.flat.trainer == "ZeRO-3"
     if zero3 or stored.offload_hook is not None:
         keeper = "ZeRO-3" if zero3 else "Accelerate's offloading"
@@ -126,7 +126,9 @@ def _require_writable(stored: Stored) -> None:
         )
 
 
-def _tied_for_good(root: nn.Module, items: list[Stored | Site], absorb: bool) -> dict[Any, str]:
+def _tied_for_good(
+    root: nn.Module, items: list[Param | QuantizerRef], absorb: bool
+) -> dict[Any, str]:
     """The quantizers and names of heads whose weight FSDP2 or Megatron shares with an embedding."""
     sharded = [each for each in items if isinstance(each, Sharded)]
     uses = Counter(id(each.slots[each.attr]) for each in sharded)
@@ -150,7 +152,7 @@ def _fold_shard(stored: Sharded, absorb: bool) -> None:
     units.store(stored, _folded_values(unit, absorb, out))
 
 
-def _folded_values(stored: Stored, absorb: bool, out: Tensor) -> Tensor:
+def _folded_values(stored: Param, absorb: bool, out: Tensor) -> Tensor:
     """One expert at a time. An adapter that joins after quantization stays an adapter."""
     for expert, layer in enumerate(stored.layers()):
         values = dataclasses.replace(layer, added=None).values(absorb)
@@ -169,19 +171,19 @@ def _quantizers(model: nn.Module, weights_only: bool) -> list[Any]:
     ]
 
 
-def _require_absorbable(items: list[Stored | Site]) -> None:
+def _require_absorbable(items: list[Param | QuantizerRef]) -> None:
     for item in items:
-        if isinstance(item, Site):
+        if isinstance(item, QuantizerRef):
             require_absorbable(item.quantizer, item.name, before_weight=False)
         elif item.inputs is not None:
             require_absorbable(item.inputs.quantizer, item.inputs.name, item.is_linear)
 
 
-def _require_finite(stored: list[Stored]) -> None:
+def _require_finite(stored: list[Param]) -> None:
     """Folding cannot be undone, so look before the first weight is overwritten."""
     for each in map(units.unit_of, stored):
         ranges = [
-            quantizers.stored_range(stage)
+            quantizers.stored_amax(stage)
             for site in each.weights
             for stage in quantizers.stages(site.quantizer)
         ]

@@ -12,7 +12,7 @@ from qexport.errors import InputError, UnsupportedError
 from qexport.sources import quantizers
 from qexport.sources.megatron import health
 from qexport.sources.megatron.chunks import bare, is_megatron, wrapped_chunks
-from qexport.training.recipes import Recipe
+from qexport.training.loaders.recipes import Recipe
 
 _Loop = Callable[[nn.Module], Any]
 

@@ -35,8 +35,8 @@ from qexport.training import (
 )
 from qexport.training.calibration import ForwardLoop, forward_loop
 from qexport.training.guards import evaluating, undone_on_error
+from qexport.training.loaders.recipes import Recipe, load_recipe
 from qexport.training.quiet import quiet
-from qexport.training.recipes import Recipe, load_recipe
 from qexport.training.sites import Site, find_sites, is_adapter, weights
 
 Model = TypeVar("Model")

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from qexport.errors import BadValueError
 from qexport.formats import FORMATS, Scheme
-from qexport.fusion import fusion_key
-from qexport.kernels.peaks import block_peaks
+from qexport.kernels.amax import measure_amax
+from qexport.layouts.fusion import fusion_key
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
-from qexport.sources.stored import await_offload
+from qexport.sources.walk import await_offload
 from qexport.training import units
 from qexport.training.sites import Site, listed, weights
 
@@ -35,7 +35,7 @@ def measure_weights(model: nn.Module, every: list[Site]) -> dict[Quantizer, Tens
     owners = {}
     await_offload(parameter.device for parameter in model.parameters())
     for module, weight, quantizer in weights(model):
-        if quantizers.calibrates(quantizer) and quantizers.stored_range(quantizer) is not None:
+        if quantizers.calibrates(quantizer) and quantizers.stored_amax(quantizer) is not None:
             peaks = _measure(quantizer, weight)
             earlier = measured.get(quantizer)  # some experts share one quantizer
             measured[quantizer] = peaks if earlier is None else torch.maximum(earlier, peaks)
@@ -52,7 +52,7 @@ def measure_weights(model: nn.Module, every: list[Site]) -> dict[Quantizer, Tens
 @torch.no_grad()
 def store(measured: dict[Quantizer, Tensor]) -> None:
     """Write in place, so that compiled graphs and CUDA graphs see the new ranges."""
-    stored: list[Any] = [quantizers.stored_range(quantizer) for quantizer in measured]
+    stored: list[Any] = [quantizers.stored_amax(quantizer) for quantizer in measured]
     if stored:
         fresh = [new.view(old.shape) for new, old in zip(measured.values(), stored, strict=True)]
         torch._foreach_copy_(stored, fresh)
@@ -98,7 +98,7 @@ def fill_unreached(every: list[Site]) -> None:
                 peers[kin].append(stored)
     borrowed, left = [], []
     for site in inputs:
-        if quantizers.stored_range(site.quantizer) is not None:
+        if quantizers.stored_amax(site.quantizer) is not None:
             continue
         nearest = next((peers[kin] for kin in _kin(site) if kin in peers), None)
         if nearest is None or site.quantizer.axis is not None:
@@ -125,7 +125,7 @@ def fill_unreached(every: list[Site]) -> None:
 def fill_unreached_weights(model: nn.Module) -> None:
     """Measure the weights that calibration left without a range, as a rare expert's."""
     for _, weight, quantizer in weights(model):
-        if quantizers.calibrates(quantizer) and quantizers.stored_range(quantizer) is None:
+        if quantizers.calibrates(quantizer) and quantizers.stored_amax(quantizer) is None:
             quantizer.amax = quantizers.measure(quantizer, weight)
 
 
@@ -148,7 +148,7 @@ def _whole_range(quantizer: Quantizer) -> Tensor | None:
     whole = quantizers.attribute(quantizer, quantizers.GLOBAL_RANGE)
     if whole is not None or quantizer.is_static_block_quant or quantizer.axis is not None:
         return whole
-    return quantizers.stored_range(quantizer)
+    return quantizers.stored_amax(quantizer)
 
 
 def _largest(ranges: Sequence[Tensor]) -> Tensor:
@@ -160,7 +160,7 @@ def _measure(quantizer: Quantizer, weight: Tensor) -> Tensor:
     if not isinstance(scheme, Scheme) or weight.ndim != 2:
         return quantizers.measure(quantizer, weight)
     whole = FORMATS[scheme.format].has_global_scale
-    return block_peaks(weight, Scheme(scheme.format) if whole else scheme)
+    return measure_amax(weight, Scheme(scheme.format) if whole else scheme)
 
 
 def _split_over(module: Any, quantizer: Quantizer) -> Any:

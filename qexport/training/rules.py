@@ -12,10 +12,10 @@ from torch import nn
 from qexport.compat.modelopt import usual_exclusions
 from qexport.errors import UnsupportedError
 from qexport.sources import quantizers
+from qexport.training.loaders.recipes import FOLDER, Recipe
+from qexport.training.loaders.textfiles import suggestion
 from qexport.training.quiet import quiet
-from qexport.training.recipes import FOLDER, Recipe
 from qexport.training.sites import Site, listed
-from qexport.training.textfiles import suggestion
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from qexport.formats import FORMATS, Scheme
 from qexport.sources import flat, quantizers, wrappers
 from qexport.sources.dtensors import Shard
 from qexport.sources.quantizers import Quantizer
-from qexport.sources.stored import Stored, walk
 from qexport.sources.transformers.sharded import Sharded, attach
+from qexport.sources.walk import Param, walk
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -78,18 +78,18 @@ def reshard_fsdp1(model: nn.Module) -> None:
             handle.reshard(free_unsharded_flat_param=True)
 
 
-def unit_of(stored: Stored) -> Stored:
+def unit_of(stored: Param) -> Param:
     """The tensor as its quantizers see it. Every rank that shares it must ask at the same time."""
     if not isinstance(stored, Sharded):
         return stored
-    fields = {field.name: getattr(stored, field.name) for field in dataclasses.fields(Stored)}
+    fields = {field.name: getattr(stored, field.name) for field in dataclasses.fields(Param)}
     slots = {stored.attr: _gathered(stored.shard)}
     fields["module"] = SimpleNamespace(_parameters=slots, _buffers=slots)
     fields["shape"], fields["flat"] = stored.shard.unit, None
     if stored.factors:
         whole = {name: (_gathered(a), _gathered(b)) for name, (a, b) in stored.factors.items()}
         fields["adapter"] = wrappers.Factors(stored.adapter.scaling, whole.__getitem__)
-    return Stored(**fields)
+    return Param(**fields)
 
 
 def sharded_tensors(model: nn.Module) -> list[Sharded]:

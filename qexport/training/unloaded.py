@@ -14,7 +14,7 @@ from torch import nn
 from qexport.errors import InputError
 from qexport.sources import deferred, quantizers
 from qexport.sources.outermost import with_wrapper
-from qexport.sources.quantizers import GLOBAL_RANGE, RANGE, Quantizer
+from qexport.sources.quantizers import AMAX, GLOBAL_RANGE, Quantizer
 from qexport.sources.wrappers import unwrap
 from qexport.training import ranges, units
 from qexport.training.calibration import ForwardLoop
@@ -141,13 +141,13 @@ class Deferred:
                 " and measuring them takes data. Call qexport.recalibrate(model, calibration=...)."
             )
         # Without a range, one that the data does not reach gets that of its peers.
-        blanks = {site.quantizer: site.quantizer._buffers.pop(RANGE) for site in static}
+        blanks = {site.quantizer: site.quantizer._buffers.pop(AMAX) for site in static}
         self._running = True
         try:
             self._measure(model, None if loop is None else lambda _: loop(entry))
         except BaseException:
             for quantizer, blank in blanks.items():
-                quantizers.set_attribute(quantizer, RANGE, blank)
+                quantizers.set_attribute(quantizer, AMAX, blank)
             raise
         finally:
             self._running = False
@@ -174,14 +174,12 @@ def _outside_inference(calibrate: Deferred, module: nn.Module) -> None:
 
 
 def _range(quantizer: Quantizer) -> Any:
-    return quantizers.attribute(quantizer, RANGE) if quantizers.calibrates(quantizer) else None
+    return quantizers.attribute(quantizer, AMAX) if quantizers.calibrates(quantizer) else None
 
 
 def _materialize(quantizer: Quantizer, device: torch.device) -> None:
     if (stored := _range(quantizer)).is_meta:
-        quantizers.set_attribute(
-            quantizer, RANGE, torch.full_like(stored, torch.nan, device=device)
-        )
+        quantizers.set_attribute(quantizer, AMAX, torch.full_like(stored, torch.nan, device=device))
 
 
 def _apply(quantizer: Quantizer, function: Any, recurse: bool = True) -> Quantizer:
@@ -197,5 +195,5 @@ def _apply(quantizer: Quantizer, function: Any, recurse: bool = True) -> Quantiz
 def _before_load(quantizer: Quantizer, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A checkpoint of the unquantized model is complete, and loads with `strict=True`."""
     _materialize(quantizer, torch.device("cpu"))
-    state.setdefault(prefix + RANGE, _range(quantizer))
+    state.setdefault(prefix + AMAX, _range(quantizer))
     state.pop(prefix + GLOBAL_RANGE, None)  # ModelOpt's integer formats save one and never read it

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 import qexport
 from qexport.cli import commands, main
+from qexport.export.saved import open_saved
 from qexport.layouts import LAYOUTS
-from qexport.saved import open_saved
 from tests.support.exports import PACKED_LAYOUTS, logits, quantized
 from tests.support.models import SMOLLM, smollm_folder, tiny, tiny_config, train
 from tests.support.numbers import same_bits

@@ -6,8 +6,9 @@ import torch
 import qexport
 from qexport import UnsupportedError
 from qexport.engines import checks, plain, swift
-from qexport.plan import TensorSpec
-from qexport.transfer.bucket import Frame
+from qexport.wire.bucket import BucketLayout
+from qexport.wire.config import check_config, check_no_activations
+from qexport.wire.plan import TensorSpec
 from tests.support.exports import by_modelopt, quantized, rule
 from tests.support.models import tiny
 
@@ -67,15 +68,15 @@ def test_ms_swift_refuses_a_quantized_server(name):
 @pytest.mark.parametrize("recipe", ["fp8", "mxfp8"])
 def test_static_and_dynamic_activations_are_refused_unless_dropped(recipe):
     with pytest.raises(UnsupportedError, match="packed layout, or keep_attrs=False"):
-        checks.check_no_activations(plan(recipe), "SGLang")
-    checks.check_no_activations(plan(recipe, keep_attrs=False), "SGLang")
+        check_no_activations(plan(recipe), "SGLang")
+    check_no_activations(plan(recipe, keep_attrs=False), "SGLang")
 
 
 def test_a_config_of_another_format():
     ours = plan("fp8", "compressed-tensors")
-    checks.check_config(ours, json.loads(json.dumps(ours.config)))
+    check_config(ours, json.loads(json.dumps(ours.config)))
     with pytest.raises(UnsupportedError, match="config_groups"):
-        checks.check_config(ours, plan("fp8_channel", "compressed-tensors").config)
+        check_config(ours, plan("fp8_channel", "compressed-tensors").config)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def test_closing_gaps_keeps_every_tensor_aligned_and_whole():
         TensorSpec(name, tuple(it.shape), str(it.dtype)[6:], "", name, 0)
         for name, it in tensors.items()
     ]
-    frame, buffer = Frame(specs), torch.empty(256, dtype=torch.uint8)
+    frame, buffer = BucketLayout(specs), torch.empty(256, dtype=torch.uint8)
     for view, tensor in zip(frame.open(buffer), tensors.values(), strict=True):
         view.copy_(tensor)
     packed = plain.without_gaps(frame.bucket(buffer))

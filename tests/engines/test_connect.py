@@ -123,7 +123,7 @@ def test_vllms_system_report_may_outlast_the_timeout():
 
 def test_another_nccl_is_refused_before_the_pause(monkeypatch):
     monkeypatch.setattr("qexport.engines.vllm.client.nccl_version", lambda device: "2.28.9")
-    monkeypatch.setattr("qexport.transfer.endpoint.nccl_version", lambda device: "2.27.5")
+    monkeypatch.setattr("qexport.worker.handler.nccl_version", lambda device: "2.27.5")
     workers = Workers()
     with (
         qexport.connect("vllm", workers, transport="broadcast") as engine,
@@ -153,7 +153,7 @@ def test_a_secret_reaches_the_server_and_no_log_or_error(engine, way, caplog, mo
 
 def test_the_engines_side_imports_only_torch_and_small_libraries():
     code = (
-        "import sys, qexport.transfer.endpoint, qexport.engines.checks, qexport.checkpoint;"
+        "import sys, qexport.worker.handler, qexport.engines.checks, qexport.wire.checkpoint;"
         "print(*{'modelopt', 'transformers', 'numba', 'megatron'} & set(sys.modules))"
     )
     assert not subprocess.check_output([sys.executable, "-c", code], text=True).strip()

@@ -9,10 +9,10 @@ import torch
 import qexport
 from qexport import TransferError, UnsupportedError
 from qexport.engines import plain, sglang, sglang_processes
-from qexport.transfer.clock import Clock
-from qexport.transfer.outbox import Outbox
-from qexport.transfer.replica import Settings
-from qexport.transfer.transports import cuda_ipc
+from qexport.engines.outgoing import Transports
+from qexport.engines.replica import Settings
+from qexport.transport import cuda_ipc
+from qexport.transport.deadline import Deadline
 from tests.support.models import tiny
 
 GPU = torch.device("cuda", 0)
@@ -39,7 +39,7 @@ def test_sglangs_cumem_setting_is_checked_first(trainer, launcher, flags, advice
     settings = None if launcher is None else {"PATH": "", **launcher}
     monkeypatch.setattr(sglang_processes, "environment", lambda scheduler: settings)
     options, joined = Settings(transport="broadcast"), []
-    engine = sglang.SGLang("http://127.0.0.1:1", options, Outbox(GPU, None), Clock(1))
+    engine = sglang.SGLang("http://127.0.0.1:1", options, Transports(GPU, None), Deadline(1))
     answer = {"model_path": "", "model_type": "llama", "tp_size": 1, "device": "cuda", **flags}
     engine._server.get, engine._join = lambda route: answer, joined.append
     engine.status()
@@ -90,7 +90,7 @@ def test_handles_are_plain_under_expandable_segments(monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     code = """
 import torch
-from qexport.transfer.transports.cuda_ipc import CudaIpc, shareable
+from qexport.transport.cuda_ipc import CudaIpc, shareable
 own = torch.zeros(1 << 22, device="cuda")
 for each in (own, CudaIpc(own.device).allocate(1 << 22), shareable(own)):
     print(chr(each.untyped_storage()._share_cuda_()[1][1]), end="")

@@ -10,7 +10,7 @@ import pytest
 
 from qexport.engines import hosts
 from qexport.engines.http import Server
-from qexport.transfer.clock import Clock
+from qexport.transport.deadline import Deadline
 
 NAMES = {"trainer": "10.1.0.5", "debian": "127.0.1.1", "engine.cluster": "10.1.0.6"}
 
@@ -32,13 +32,13 @@ def network(monkeypatch):
 @pytest.mark.parametrize("host", ["trainer", "10.1.0.5", "debian", "127.0.0.1", "0.0.0.0", "[::1]"])
 def test_this_host_by_any_of_its_names(host, monkeypatch):
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:3128")
-    assert Server(f"http://{host}:8000", None, Clock(1)).is_on_this_host()
+    assert Server(f"http://{host}:8000", None, Deadline(1)).is_on_this_host()
     assert hosts.proxy_for(httpx.URL(f"http://{host}:8000")) is None
 
 
 @pytest.mark.parametrize("host", ["engine.cluster", "10.1.0.6", "unknown"])
 def test_other_hosts(host):
-    assert not Server(f"http://{host}:8000", None, Clock(1)).is_on_this_host()
+    assert not Server(f"http://{host}:8000", None, Deadline(1)).is_on_this_host()
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,6 @@ def test_requests_take_the_way_that_was_chosen(monkeypatch):
             # A proxy is asked for the whole URL, and a server for the path.
             for ranges, asked in (("fd00::/8", f"{url}/health"), ("127.0.0.0/8", "/health")):
                 monkeypatch.setenv("no_proxy", ranges)
-                assert Server(url, None, Clock(30)).get("/health") == asked
+                assert Server(url, None, Deadline(30)).get("/health") == asked
         finally:
             echo.shutdown()

@@ -12,9 +12,9 @@ import pytest
 
 import qexport
 from qexport import TransferError, UnsupportedError
-from qexport.dtypes import dtype_named
 from qexport.engines import checks
 from qexport.engines.sglang import model_name
+from qexport.formats.dtypes import dtype_named
 from tests.support.engines import serve_sglang
 from tests.support.engines.cases import changed, distance, needs, trainer_logprobs, watching
 from tests.support.engines.processes import run_program

@@ -4,7 +4,7 @@ import pytest
 
 import qexport
 from qexport import UnsupportedError
-from qexport.transfer.transports import nccl
+from qexport.transport import nccl
 from tests.support.engines.cases import SMALL_BUCKETS, changed, needs_classes, saved_tensors
 from tests.support.engines.processes import LIBRARIES, free_port
 from tests.support.engines.programs.without_cuda import TrainerCommunicator

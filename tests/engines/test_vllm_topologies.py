@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import qexport
 from qexport import TransferError, UnsupportedError
-from qexport.transfer.transports import nccl
+from qexport.transport import nccl
 from tests.support.engines import serve_vllm
 from tests.support.engines.cases import (
     SMALL_BUCKETS,

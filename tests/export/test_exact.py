@@ -225,7 +225,7 @@ def test_a_wrong_kernel_is_caught_and_replaced(recipe, layout, monkeypatch):
             super().quantize(slot, source * 1.01, *args, **kwargs)
 
     monkeypatch.setattr(selfcheck, "_verdicts", {})
-    for module in ("qexport.kernels.selfcheck", "qexport.encoder"):
+    for module in ("qexport.kernels.selfcheck", "qexport.export.encoder"):
         monkeypatch.setattr(f"{module}.new_batch", Faulty)
     with pytest.warns(UserWarning, match="uses the output of the trainer's quantizer"):
         tensors = dict(export)

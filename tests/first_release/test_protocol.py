@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import qexport
-from qexport import checkpoint
-from qexport.delta.endpoint import StagingEndpoint
-from qexport.saved import export_of
-from qexport.transfer.transports.base import Seat
+from qexport.export.saved import export_of
+from qexport.transport.base import WorkerInfo
+from qexport.wire import checkpoint
+from qexport.worker.staging_handler import StagingEndpoint
 from tests.first_release import FILES, digests, lines
 from tests.support.engines.workers import Workers
 
@@ -41,7 +41,7 @@ class Loader:
 
 def test_todays_worker_answers_the_first_releases_trainer(tmp_path):
     loader = Loader()
-    handler = StagingEndpoint(loader, Seat(0, torch.device("cpu")), alone=True)
+    handler = StagingEndpoint(loader, WorkerInfo(0, torch.device("cpu")), alone=True)
     for line in lines("protocol.jsonl"):
         message, loader.fails = line["message"], line["fails"]
         if address := message.get("address"):

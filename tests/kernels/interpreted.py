@@ -55,7 +55,12 @@ def test_bad_values_reach_the_tally(scheme, bad):
     batch.copy(2, spoiled, torch.empty_like(good))
     if amax is not None:
         batch.quantize(3, good, scheme, torch.full_like(amax, bad), torch.empty_like(good))
-    assert (batch.finish().peaks >= INFINITY_BITS).tolist() == [False, True, True, amax is not None]
+    assert (batch.finish().amax_bits >= INFINITY_BITS).tolist() == [
+        False,
+        True,
+        True,
+        amax is not None,
+    ]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -84,7 +84,12 @@ def test_bad_values_reach_the_tally(scheme, bad, kind):
     batch.quantize(2, spoiled.float(), scheme, amax, torch.empty_like(good), dtype=good.dtype)
     if amax is not None:
         batch.quantize(3, good, scheme, torch.full_like(amax, bad), torch.empty_like(good))
-    assert (batch.finish().peaks >= INFINITY_BITS).tolist() == [False, True, True, amax is not None]
+    assert (batch.finish().amax_bits >= INFINITY_BITS).tolist() == [
+        False,
+        True,
+        True,
+        amax is not None,
+    ]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -95,7 +100,7 @@ def test_copy_is_exact_at_any_length(count, dtype, three_threads):
     out = torch.full((count + 40,), 7, dtype=dtype)
     batch = CpuBatch(CPU, 1)
     batch.copy(0, source, out[:count])
-    peak = batch.finish().peaks[0]
+    peak = batch.finish().amax_bits[0]
     assert same_bits(out[:count], source)
     assert (out[count:] == 7).all()
     assert peak == torch.tensor(50.0 if count else 0.0).view(torch.int32)
@@ -107,7 +112,7 @@ def test_tensor_scales_are_written_together():
     batch.tensor_scale(0, "fp8", torch.tensor(896.0).bfloat16(), outs[0], False)
     batch.tensor_scale(1, "nvfp4", torch.tensor([1344.0]), outs[1], True)
     batch.tensor_scale(2, "fp8", torch.tensor(torch.nan), outs[2], False)
-    assert (batch.finish().peaks > INFINITY_BITS).tolist() == [False, False, True]
+    assert (batch.finish().amax_bits > INFINITY_BITS).tolist() == [False, False, True]
     assert [out.item() for out in outs[:2]] == pytest.approx([2.0, 2.0])
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import qexport
-from qexport.mismatch.distribution import Sampling
+from qexport.engines.distribution import Sampling
 from qexport.mismatch.rollouts import Completion
 from tests.support.exports import served
 from tests.support.models import VOCABULARY, tiny

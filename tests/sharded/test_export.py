@@ -13,7 +13,8 @@ import transformers
 from torch.distributed.fsdp import fully_shard
 
 import qexport
-from qexport.sharded import link, route
+from qexport.export import route
+from qexport.transport.process_group import ProcessGroup
 from tests.support.models import tiny, tokens
 from tests.support.ranks import run_ranks
 from tests.support.ranks_checks import Recorder, assert_same_tensors, with_recipe
@@ -38,13 +39,13 @@ def sharded(model, **options):
 
 def record_messages():
     """The messages that this rank sends, a list for each exchange."""
-    exchanges, exchange = [], link.Link.exchange
+    exchanges, exchange = [], ProcessGroup.exchange
 
     def recording(self, sends, takes, timeout):
         exchanges.append([(peer, len(data)) for peer, data in sends])
         exchange(self, sends, takes, timeout)
 
-    link.Link.exchange = recording
+    ProcessGroup.exchange = recording
     return exchanges
 
 
@@ -167,7 +168,7 @@ def test_clipping_is_counted_over_all_ranks(model):
 
 def test_verify_sees_bytes_that_were_damaged_between_ranks(model):
     def work():
-        export, exchange = sharded(model), link.Link.exchange
+        export, exchange = sharded(model), ProcessGroup.exchange
 
         def damaging(self, sends, takes, timeout):
             exchange(self, sends, takes, timeout)
@@ -175,7 +176,7 @@ def test_verify_sees_bytes_that_were_damaged_between_ranks(model):
                 takes[0].data[0] ^= 1
 
         assert export.verify().ok
-        link.Link.exchange = damaging
+        ProcessGroup.exchange = damaging
         return [layer.name for layer in export.verify().layers if not layer.ok]
 
     first, second = run_ranks(2, work)
@@ -301,10 +302,12 @@ def test_nan_on_a_rank_without_a_sender(model, expected):
 @pytest.mark.parametrize("when", ["before the call", "while encoding", "during an exchange"])
 def test_a_stalled_rank_is_named(model, expected, when):
     def work():
-        from qexport.encoder import Encoder
+        from qexport.export.encoder import Encoder
 
         export, rank = sharded(model), dist.get_rank()
-        owner, name = (Encoder, "finish") if when == "while encoding" else (link.Link, "exchange")
+        owner, name = (
+            (Encoder, "finish") if when == "while encoding" else (ProcessGroup, "exchange")
+        )
         method, sender = getattr(owner, name), None if rank else Recorder()
 
         def stalling(*args):
@@ -329,13 +332,13 @@ def test_a_stalled_rank_is_named(model, expected, when):
 @pytest.mark.parametrize("when", ["while encoding", "during an exchange"])
 def test_a_dead_rank_raises_on_the_survivors(model, when):
     def work():
-        from qexport.encoder import Encoder
+        from qexport.export.encoder import Encoder
 
         export, rank = sharded(model), dist.get_rank()
         dict(export)
         if rank == 2:
             owner, name = (
-                (Encoder, "finish") if when == "while encoding" else (link.Link, "exchange")
+                (Encoder, "finish") if when == "while encoding" else (ProcessGroup, "exchange")
             )
             setattr(owner, name, lambda *_: os._exit(9))
         sender = None if rank else Recorder()

@@ -36,7 +36,7 @@ def test_a_scheme_is_read_back_before_and_after_a_forward_pass(scheme):
     other = awkward(256, 256, torch.bfloat16, seed=1)
     amax = ranges(other, scheme)
     assert same_bits(
-        quantizers.probe(each)(other, amax), codec.fold(other, scheme, amax).bfloat16()
+        quantizers.reference(each)(other, amax), codec.fold(other, scheme, amax).bfloat16()
     )
 
 

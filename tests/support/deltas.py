@@ -5,13 +5,13 @@ import signal
 
 import torch
 
-from qexport.delta.sender import Deltas
-from qexport.delta.staged import StagedEngine
-from qexport.dtypes import dtype_named
+from qexport.export.delta import Deltas
+from qexport.export.update import Update
 from qexport.formats import Scheme
-from qexport.plan import Plan, TensorSpec
-from qexport.transfer.bucket import frames
-from qexport.transfer.update import Update
+from qexport.formats.dtypes import dtype_named
+from qexport.wire.bucket import bucket_layouts
+from qexport.wire.plan import Plan, TensorSpec
+from qexport.worker.staged import StagedEngine
 from tests.support.numbers import same_bits
 
 # name, shape, dtype, group, role. `embed` spans three blocks.
@@ -67,11 +67,11 @@ class Trainer:
 
     def buckets(self, bucket_size=BUCKET_SIZE):
         weights = self.weights()
-        for frame in frames(self.plan.tensors, bucket_size):
-            buffer = torch.full((frame.nbytes,), 0xAA, dtype=torch.uint8)
-            for out, spec in zip(frame.open(buffer), frame.specs, strict=True):
+        for layout in bucket_layouts(self.plan.tensors, bucket_size):
+            buffer = torch.full((layout.nbytes,), 0xAA, dtype=torch.uint8)
+            for out, spec in zip(layout.open(buffer), layout.specs, strict=True):
                 out.copy_(weights[spec.name])
-            yield frame.bucket(buffer)
+            yield layout.bucket(buffer)
 
     def send(self, sender, *, delta=True, bucket_size=BUCKET_SIZE, version=None, timeout=30):
         """As `Export.send` does it. Returns the sender's receipt."""

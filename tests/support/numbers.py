@@ -79,4 +79,4 @@ def check_batch(kind, matrix, scheme, amax, *, dtype=None, scale_dtype=None, zer
     assert all((spare[-1].float() == 7).all() for spare in (folded, codes, scales))
     clipped = 0 if amax is None else int(codec.count_clipped(quantized, scheme, amax))
     assert tally.clipped.tolist() == [clipped, clipped]
-    assert tally.peaks.max() < 0x7F800000
+    assert tally.amax_bits.max() < 0x7F800000

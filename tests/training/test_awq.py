@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import qexport
-from qexport.training.recipes import load_recipe
+from qexport.training.loaders.recipes import load_recipe
 from tests.support.models import tiny, tokens
 
 SHARED_EXPERT = {

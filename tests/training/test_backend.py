@@ -11,7 +11,7 @@ import qexport
 from qexport.formats import Scheme, codec
 from qexport.sources import quantizers
 from qexport.training import backend
-from qexport.training.recipes import load_recipe
+from qexport.training.loaders.recipes import load_recipe
 from tests.support.models import tiny, tokens
 from tests.support.numbers import DTYPES, awkward, same_bits
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import qexport
 from qexport.training.calibration import MAX_TOKENS, forward_loop
-from qexport.training.rows import MAX_LINE, read_rows
+from qexport.training.loaders.rows import MAX_LINE, read_rows
 from tests.support.calibration import Recorder, fed, tokenizer
 from tests.support.models import smollm, tiny
 

@@ -13,8 +13,8 @@ from torch import nn
 
 import qexport
 from qexport.sources import quantizers
+from qexport.training.loaders.recipes import shipped_recipes
 from qexport.training.quantize import quantize_on_meta
-from qexport.training.recipes import shipped_recipes
 from tests.support.models import FAMILIES, tiny, tokens, train
 from tests.support.numbers import same_bits
 

@@ -9,7 +9,7 @@ import pytest
 
 import qexport
 from qexport.compat.modelopt import RELEASE
-from qexport.training.recipes import FOLDER, load_recipe, modelopt_folder, shipped_recipes
+from qexport.training.loaders.recipes import FOLDER, load_recipe, modelopt_folder, shipped_recipes
 from tests.support.models import tiny, tokens, train
 
 TEXT = (FOLDER / "fp8_block.yaml").read_text()
@@ -45,7 +45,7 @@ def test_modelopt_reads_our_recipes_as_we_do(name):
 
 def test_listing_recipes_loads_no_large_library():
     code = (
-        "import sys; from qexport.training.recipes import shipped_recipes as names;"
+        "import sys; from qexport.training.loaders.recipes import shipped_recipes as names;"
         "print(len(names()), sorted({'torch', 'modelopt'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "12 []\n"

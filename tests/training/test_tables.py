@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import qexport
-from qexport.training.tables import MAX_ROWS
+from qexport.training.loaders.tables import MAX_ROWS
 from tests.support.calibration import fed, tokenizer
 from tests.support.models import smollm
 

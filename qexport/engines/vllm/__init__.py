@@ -1,28 +1,5 @@
-"""vLLM: the trainer's clients, and the plugin that runs in its workers."""
+"""The trainer's side of vLLM."""
 
-from importlib.metadata import version
+from qexport.worker.vllm import register
 
-BACKEND = "qexport"
-WORKER_METHOD = "qexport_update"
-LABEL_METHOD = "qexport_weight_version"
-PLAN_OPTION = "qexport_plan"
-"""In `additional_config`: a plan's file, for a vLLM that starts from dummy weights."""
-
-
-def register() -> None:
-    """The entry point that vLLM calls in each of its processes."""
-    try:
-        from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-    except ImportError:  # a vLLM too old for updates must still start
-        return
-    WeightTransferEngineFactory.register_engine(BACKEND, "qexport.engines.vllm.plugin", "Backend")
-    if version("vllm").startswith("0.24."):
-        _allow_tied_heads()
-
-
-def _allow_tied_heads() -> None:
-    """0.24 cannot tie a head that a ModelOpt config excludes, so such a model would not start."""
-    from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
-
-    QuantizeMethodBase.tie_weights = UnquantizedEmbeddingMethod.tie_weights
+__all__ = ["register"]  # installed entry points name it here

@@ -5,27 +5,28 @@ import contextlib
 
 from qexport.engines import checks, plain
 from qexport.engines.http import RefusedError
+from qexport.engines.outgoing import OutgoingBucket, Transports
+from qexport.engines.replica import EngineRoutes, Settings, Status
 from qexport.engines.vllm.control import ServerControl
-from qexport.plan import Plan
-from qexport.transfer.bucket import Bucket
-from qexport.transfer.clock import Clock
-from qexport.transfer.outbox import Outbox, Parcel
-from qexport.transfer.replica import Engine, Settings, Status
-from qexport.transfer.transports import nccl
-from qexport.transfer.transports.broadcast import together
+from qexport.transport import nccl
+from qexport.transport.broadcast import together
+from qexport.transport.deadline import Deadline
+from qexport.wire.bucket import Bucket
+from qexport.wire.config import check_dtype, check_no_activations, check_quantization
+from qexport.wire.plan import Plan
 
 _NAME = "vLLM without qexport's plugin"
 
 
-class BuiltinNccl(Engine):
-    transport = "broadcast"
+class BuiltinNccl(EngineRoutes):
+    transport_name = "broadcast"
 
     def __init__(
-        self, control: ServerControl, settings: Settings, outbox: Outbox, clock: Clock
+        self, control: ServerControl, settings: Settings, transports: Transports, deadline: Deadline
     ) -> None:
-        super().__init__(settings, outbox, clock)
+        super().__init__(settings, transports, deadline)
         plain.check_transport(settings, _NAME, ("broadcast",))
-        self.name, self.device = control.name, outbox.device
+        self.name, self.device = control.name, transports.device
         self._control, self._server = control, control.server
         self._communicator: nccl.Communicator | None = None
         self._instance: object = None
@@ -35,11 +36,11 @@ class BuiltinNccl(Engine):
         return self._control.status()
 
     def prepare(self, plan: Plan) -> list[str]:
-        checks.check_no_activations(plan, _NAME)
+        check_no_activations(plan, _NAME)
         config = self._control.read_config()
         model = config["model_config"]
-        checks.check_quantization(plan, model.get("quantization"))
-        checks.check_dtype(plan, model["dtype"])
+        check_quantization(plan, model.get("quantization"))
+        check_dtype(plan, model["dtype"])
         notes = checks.check_folder(plan, [model["model"]])
         self._plan = plan
         if self._communicator is None or config["instance_id"] != self._instance:
@@ -54,8 +55,11 @@ class BuiltinNccl(Engine):
     def start(self, version: int) -> None:
         self._started = False
 
-    def load(self, parcel: Parcel) -> None:
-        bucket, communicator = plain.checkpoint_part(parcel.bucket, self._plan), self._communicator
+    def load(self, outgoing: OutgoingBucket) -> None:
+        bucket, communicator = (
+            plain.checkpoint_part(outgoing.bucket, self._plan),
+            self._communicator,
+        )
         assert communicator is not None
         if not self._started:
             self._start_writing()
@@ -63,9 +67,9 @@ class BuiltinNccl(Engine):
             return
         body = {"update_info": plain.manifest(bucket, "dtype_names")}
         pieces = plain.pieces(Bucket(bucket.data.to(self.device), bucket.entries))
-        seconds = self.clock.left("the broadcast")
+        seconds = self.deadline.left("the broadcast")
         together(
-            self.clock,
+            self.deadline,
             lambda: self._server.post("/update_weights", body),
             lambda: communicator.broadcast(pieces, seconds),
         )
@@ -114,10 +118,10 @@ class BuiltinNccl(Engine):
             "rank_offset": 1,
             "world_size": size,
         }
-        seconds = self.clock.left("the invitation")
+        seconds = self.deadline.left("the invitation")
         try:
             together(
-                self.clock,
+                self.deadline,
                 lambda: self._server.post("/init_weight_transfer_engine", {"init_info": info}),
                 lambda: communicator.join(unique_id, 0, size, seconds),
             )

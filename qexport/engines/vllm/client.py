@@ -11,21 +11,21 @@ import httpx
 import torch
 
 from qexport.engines import plain
-from qexport.engines.vllm import BACKEND, LABEL_METHOD, WORKER_METHOD
+from qexport.engines.outgoing import OutgoingBucket, Transports
+from qexport.engines.replica import EngineRoutes, Settings, Status
 from qexport.engines.vllm.builtin import BuiltinNccl
 from qexport.engines.vllm.control import Control, HeldControl, ServerControl
 from qexport.errors import TransferError, UnsupportedError
-from qexport.plan import Plan
-from qexport.transfer.bucket import DEFAULT_BUCKET_SIZE
-from qexport.transfer.clock import Clock
-from qexport.transfer.endpoint import PROTOCOL_VERSION, READERS, Reply
-from qexport.transfer.outbox import Outbox, Parcel
-from qexport.transfer.replica import Engine, Settings, Status
-from qexport.transfer.transports.base import Medium, Ticket
-from qexport.transfer.transports.broadcast import Host, nccl_version
-from qexport.transfer.transports.cuda_ipc import CudaIpc
-from qexport.transfer.transports.direct import Direct
-from qexport.transfer.transports.files import Directory, SharedMemory, shared_memory_free
+from qexport.transport.base import Handle, Transport
+from qexport.transport.broadcast import BroadcastRoot, nccl_version
+from qexport.transport.cuda_ipc import CudaIpc
+from qexport.transport.deadline import Deadline
+from qexport.transport.direct import Direct
+from qexport.transport.files import Directory, SharedMemory, shared_memory_free
+from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
+from qexport.wire.plan import Plan
+from qexport.worker.handler import PROTOCOL_VERSION, READERS, Reply
+from qexport.worker.vllm import BACKEND, LABEL_METHOD, WORKER_METHOD
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +35,15 @@ _OLDEST: dict[str | None, tuple[int, int]] = {BACKEND: (0, 24), "nccl": (0, 30)}
 
 
 def open_engine(
-    target: Any, settings: Settings, outbox: Outbox, clock: Clock, plugin: "type[Plugin]"
-) -> Engine:
+    target: Any,
+    settings: Settings,
+    transports: Transports,
+    deadline: Deadline,
+    plugin: "type[Plugin]",
+) -> EngineRoutes:
     if not isinstance(target, str | httpx.URL):
-        return plugin(HeldControl(target, clock), settings, outbox, clock)
-    control = ServerControl(target, settings, clock)
+        return plugin(HeldControl(target, deadline), settings, transports, deadline)
+    control = ServerControl(target, settings, deadline)
     backend = (control.config.get("weight_transfer_config") or {}).get("backend")
     kinds: dict[str | None, Any] = {BACKEND: plugin, "nccl": BuiltinNccl}
     if backend not in kinds:
@@ -53,23 +57,25 @@ def open_engine(
         if control.release >= _OLDEST[BACKEND]:
             problem += f" With qexport installed beside it, this one will do. {_START}."
     else:
-        return kinds[backend](control, settings, outbox, clock)
+        return kinds[backend](control, settings, transports, deadline)
     control.close()
     raise UnsupportedError(f"{control.name} {problem}")
 
 
-class Plugin(Engine):
-    """Speaks the protocol of `qexport.transfer.endpoint` to every worker."""
+class Plugin(EngineRoutes):
+    """Speaks the protocol of `qexport.worker.handler` to every worker."""
 
-    def __init__(self, control: Control, settings: Settings, outbox: Outbox, clock: Clock) -> None:
-        super().__init__(settings, outbox, clock)
+    def __init__(
+        self, control: Control, settings: Settings, transports: Transports, deadline: Deadline
+    ) -> None:
+        super().__init__(settings, transports, deadline)
         plain.check_transport(settings, "vLLM", tuple(READERS))
         self.name, self.pausable = control.name, control.pausable
         self._control = control
         self._sender, self._update = secrets.token_hex(8), 0
         self._workers: list[Reply] = []
         self._checked: tuple[Plan, list[str]] | None = None
-        self._group: Host | None = None
+        self._group: BroadcastRoot | None = None
         self._readers = 0
 
     def status(self) -> Status:
@@ -87,7 +93,7 @@ class Plugin(Engine):
             replies = self._ask("check", plan=plan.to_json())
             self._checked = plan, [note for reply in replies for note in reply["notes"]]
         broken = self._group is not None and not self._group.is_open
-        if broken or self.transport is None or not self._every("attached"):
+        if broken or self.transport_name is None or not self._every("attached"):
             self._attach(plan)
         return [*self._checked[1], *self._control.wake_weights()]
 
@@ -98,13 +104,13 @@ class Plugin(Engine):
         self._update += 1
         self._ask("start")
 
-    def load(self, parcel: Parcel) -> None:
+    def load(self, outgoing: OutgoingBucket) -> None:
         if self._group is None:
-            self._ask("load", shipment=self._shipment(parcel, self.medium))
+            self._ask("load", shipment=self._shipment(outgoing, self.transport))
             return
-        shipment = self._shipment(parcel, None)
+        shipment = self._shipment(outgoing, None)
         self._group.send(
-            self.clock, lambda: self._ask("load", shipment=shipment), parcel.bucket.data
+            self.deadline, lambda: self._ask("load", shipment=shipment), outgoing.bucket.data
         )
 
     def finish(self) -> None:
@@ -136,8 +142,8 @@ class Plugin(Engine):
         """Take the first transport through which every worker can read."""
         self._leave()
         self._readers = self._control.world_size(len(self._workers))
-        on_gpu = self.outbox.device.type == "cuda" == self._workers[0]["device"]
-        self.device = self.outbox.device if on_gpu else torch.device("cpu")
+        on_gpu = self.transports.device.type == "cuda" == self._workers[0]["device"]
+        self.device = self.transports.device if on_gpu else torch.device("cpu")
         names = list(self._candidates(plan, on_gpu))
         for name in names:
             try:
@@ -149,7 +155,7 @@ class Plugin(Engine):
                     ) from error
                 log.info("%s cannot use %s: %s", self.name, name, error)
             else:
-                self.transport = name
+                self.transport_name = name
                 return
 
     def _candidates(self, plan: Plan, on_gpu: bool) -> Iterator[str]:
@@ -168,28 +174,30 @@ class Plugin(Engine):
         if name == "broadcast":
             self._check_nccl()
             address = self.settings.address or self._control.own_address()
-            seconds = self.clock.left("the invitation")
-            self._group = Host(address, self.settings.port, self._readers, self.device, seconds)
-            parcel = self.outbox.probe()
-            fields = {"transport": name, "shipment": self._shipment(parcel, None)}
+            seconds = self.deadline.left("the invitation")
+            self._group = BroadcastRoot(
+                address, self.settings.port, self._readers, self.device, seconds
+            )
+            outgoing = self.transports.probe()
+            fields = {"transport": name, "shipment": self._shipment(outgoing, None)}
             self._group.gather(
-                self.clock,
+                self.deadline,
                 lambda ticket: self._ask("attach", address=ticket, **fields),
-                parcel.bucket.data,
+                outgoing.bucket.data,
             )
             return
-        if name == "cuda-ipc" and self.outbox.device.type != "cuda":
+        if name == "cuda-ipc" and self.transports.device.type != "cuda":
             raise UnsupportedError("cuda-ipc needs the trainer on a GPU. Pass `device`.")
         media: dict[str, Any] = {
             "direct": (Direct,),
-            "cuda-ipc": (CudaIpc, self.outbox.device),
+            "cuda-ipc": (CudaIpc, self.transports.device),
             "shared-memory": (SharedMemory,),
-            "directory": (Directory, self.outbox.directory),
+            "directory": (Directory, self.transports.directory),
         }
-        medium = self.outbox.medium(*media[name])
-        probe = self._shipment(self.outbox.probe(), medium)
-        self._ask("attach", transport=name, address=medium.address(), shipment=probe)
-        self.medium = medium
+        transport = self.transports.transport(*media[name])
+        probe = self._shipment(self.transports.probe(), transport)
+        self._ask("attach", transport=name, address=transport.address(), shipment=probe)
+        self.transport = transport
 
     def _check_nccl(self) -> None:
         ours, theirs = nccl_version(self.device), self._workers[0].get("nccl")
@@ -202,14 +210,14 @@ class Plugin(Engine):
     def _leave(self) -> None:
         if self._group is not None:
             self._group.close()
-        self._group = self.medium = self.transport = None
+        self._group = self.transport = self.transport_name = None
 
-    def _shipment(self, parcel: Parcel, medium: Medium | None) -> Ticket:
+    def _shipment(self, outgoing: OutgoingBucket, transport: Transport | None) -> Handle:
         return {
-            "ticket": {} if medium is None else parcel.ticket(medium, self._readers),
-            "nbytes": parcel.bucket.data.numel(),
-            "hash": parcel.digest(),
-            "entries": parcel.bucket.entries,
+            "ticket": {} if transport is None else outgoing.ticket(transport, self._readers),
+            "nbytes": outgoing.bucket.data.numel(),
+            "hash": outgoing.digest(),
+            "entries": outgoing.bucket.entries,
         }
 
     def _ask(self, op: str, **fields: Any) -> list[Reply]:
@@ -218,7 +226,7 @@ class Plugin(Engine):
             "op": op,
             "sender": self._sender,
             "update": self._update,
-            "seconds": self.clock.left(op),
+            "seconds": self.deadline.left(op),
             **fields,
         }
         replies = self._control.call_workers(WORKER_METHOD, json.dumps(message))

@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 from qexport.engines import plain
 from qexport.engines.http import RefusedError, Server
-from qexport.engines.vllm import LABEL_METHOD
+from qexport.engines.replica import Settings, Status
 from qexport.errors import InputError, QExportError, TransferError, UnsupportedError
-from qexport.transfer.clock import Clock, in_background
-from qexport.transfer.replica import Settings, Status
-from qexport.transfer.transports.broadcast import local_address
+from qexport.transport.broadcast import local_address
+from qexport.transport.deadline import Deadline, in_background
+from qexport.worker.vllm import LABEL_METHOD
 
 ASLEEP = "vLLM was asleep. Its weights were woken; wake the rest when you want it to generate."
 _NO_ROUTES = (
@@ -46,14 +46,14 @@ class ServerControl:
 
     pausable = True
 
-    def __init__(self, url: object, settings: Settings, clock: Clock) -> None:
-        self.server = Server(url, settings.api_key, clock)
+    def __init__(self, url: object, settings: Settings, deadline: Deadline) -> None:
+        self.server = Server(url, settings.api_key, deadline)
         self.name, self.label = self.server.name, ""
         self._settings = settings
         self._paused, self._keeps_label = False, True
         try:
             self.release = _release(_get_if_there(self.server, "/version"))
-            seconds = max(clock.left("/server_info"), _SYSTEM_REPORT_SECONDS)
+            seconds = max(deadline.left("/server_info"), _SYSTEM_REPORT_SECONDS)
             self.config = _read_config(self.server.within(seconds))
         except QExportError as error:
             self.server.close()
@@ -136,8 +136,8 @@ class HeldControl:
     pausable = False
     _NEEDED = ("collective_rpc", "reset_prefix_cache", "wake_up")
 
-    def __init__(self, engine: Any, clock: Clock) -> None:
-        self._engine, self._clock = engine, clock
+    def __init__(self, engine: Any, deadline: Deadline) -> None:
+        self._engine, self._deadline = engine, deadline
         missing = [name for name in self._NEEDED if not hasattr(engine, name)]
         if missing or inspect.iscoroutinefunction(engine.collective_rpc):
             flaw = f"lacks {missing[0]}" if missing else "is asynchronous"
@@ -205,7 +205,7 @@ class HeldControl:
             return method.remote(*args, **kwargs).future().result()
 
         try:
-            return self._clock.wait(in_background(call), name)
+            return self._deadline.wait(in_background(call), name)
         except QExportError:
             raise
         except Exception as error:

@@ -3,23 +3,25 @@
 import logging
 from typing import Any
 
-from qexport.delta.connection import StagingEngine
+from qexport.engines.outgoing import Transports
+from qexport.engines.replica import EngineRoutes, Settings
+from qexport.engines.staging_connection import StagingEngine
 from qexport.engines.vllm import client
 from qexport.errors import QExportError
-from qexport.transfer.clock import Clock
-from qexport.transfer.outbox import Outbox
-from qexport.transfer.replica import Engine, Settings
-from qexport.transfer.sender import Held
+from qexport.transport.deadline import Deadline
+from qexport.wire.sender import Held
 
 log = logging.getLogger(__name__)
 
 
-def open_engine(target: Any, settings: Settings, outbox: Outbox, clock: Clock) -> Engine:
-    return client.open_engine(target, settings, outbox, clock, StagingPlugin)
+def open_engine(
+    target: Any, settings: Settings, transports: Transports, deadline: Deadline
+) -> EngineRoutes:
+    return client.open_engine(target, settings, transports, deadline, StagingPlugin)
 
 
 class StagingPlugin(client.Plugin, StagingEngine):
-    """Speaks the protocol of `qexport.delta.endpoint` too."""
+    """Speaks the protocol of `qexport.worker.staging_handler` too."""
 
     def held(self) -> Held:
         copies = {Held(*reply["held"]) for reply in self._workers if reply.get("held")}

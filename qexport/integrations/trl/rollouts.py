@@ -10,18 +10,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from qexport.engines.distribution import Sampling
 from qexport.errors import InputError, QExportError
 from qexport.export import Export
 from qexport.integrations.trl import models, settings
 from qexport.integrations.trl.checkpoints import enable_checkpointing
 from qexport.layouts import FOLDED
-from qexport.mismatch.distribution import Sampling
 from qexport.mismatch.rollouts import Completion, Rollouts
 from qexport.mismatch.sampling import sample
 from qexport.sources import fsdp1_hooks
 from qexport.training.guards import evaluating
 from qexport.training.quantize import recalibrate
-from qexport.transfer.sender import Report
+from qexport.wire.sender import Report
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from packaging.version import Version
 
+from qexport.engines.distribution import Sampling
 from qexport.errors import UnsupportedError
-from qexport.mismatch.distribution import Sampling
 from qexport.sources import quantizers
 
 log = logging.getLogger(__name__)

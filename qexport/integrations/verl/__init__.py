@@ -27,5 +27,5 @@ EngineRegistry.register(
 # By name, so that vLLM is imported only where verl would import it.
 _ROLLOUT_REGISTRY["vllm", "async"] = f"{__name__}.adapter.Adapter"
 RolloutReplicaRegistry.register(
-    "vllm", lambda: importlib.import_module(f"{__name__}.server").Replica
+    "vllm", lambda: importlib.import_module(f"{__name__}.server").VllmReplica
 )

@@ -7,11 +7,11 @@ import ray
 from verl.workers.rollout.vllm_rollout import ServerAdapter
 
 from qexport.engines.connect import connect
+from qexport.engines.connection import Connection
 from qexport.errors import UnsupportedError
 from qexport.integrations.verl import trainer
-from qexport.transfer.bucket import DEFAULT_BUCKET_SIZE
-from qexport.transfer.connection import Connection
-from qexport.transfer.transports.files import shared_memory_free
+from qexport.transport.files import shared_memory_free
+from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
 
 
 class Adapter(ServerAdapter):

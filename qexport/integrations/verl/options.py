@@ -7,8 +7,8 @@ from typing import Any, Literal
 import pydantic
 
 from qexport.errors import InputError
-from qexport.transfer.bucket import DEFAULT_BUCKET_SIZE
-from qexport.transfer.update import DEFAULT_TIMEOUT
+from qexport.export.update import DEFAULT_TIMEOUT
+from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
 
 PREFIX = "qexport_"
 # The one free-form part of verl's config that a trainer, a reference policy and a server all get.

@@ -9,15 +9,15 @@ import ray
 from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
 
-from qexport.engines.vllm import BACKEND, PLAN_OPTION
-from qexport.engines.vllm.activations import applies_quantizers
-from qexport.engines.vllm.releases import why_too_old
 from qexport.errors import UnsupportedError
 from qexport.integrations.verl import trainer
-from qexport.plan import Plan
+from qexport.wire.plan import Plan
+from qexport.worker.vllm import BACKEND, PLAN_OPTION
+from qexport.worker.vllm.activations import applies_quantizers
+from qexport.worker.vllm.releases import why_too_old
 
 
-class Server(vLLMHttpServer):
+class VllmServer(vLLMHttpServer):
     async def launch_server(self, *args: Any, **kwargs: Any) -> None:
         self._refuse_what_cannot_be_updated()
         ask = self.workers[0].__ray_call__.remote(lambda _: trainer.actor().export.plan.to_json())
@@ -79,11 +79,11 @@ class Server(vLLMHttpServer):
         return f"{__package__}.worker.Extension"
 
 
-class Replica(vLLMReplica):
+class VllmReplica(vLLMReplica):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not (self.is_reward_model or self.is_teacher_model):
-            self.server_class = ray.remote(Server)
+            self.server_class = ray.remote(VllmServer)
 
 
 def _merge(engine_kwargs: dict[str, Any], flag: str, values: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from qexport.integrations.verl.options import PREFIX, read_options
 
 if TYPE_CHECKING:
     from qexport.export import Export
-    from qexport.transfer.sender import Sender
+    from qexport.wire.sender import Sender
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ class QuantizedEngine(FSDPEngineWithLMHead):
 
         for site in find_sites(self.module):
             if site.is_weight and quantizers.calibrates(site.quantizer):
-                for name in (quantizers.RANGE, quantizers.GLOBAL_RANGE):
+                for name in (quantizers.AMAX, quantizers.GLOBAL_RANGE):
                     if (amax := quantizers.attribute(site.quantizer, name)) is not None:
                         site.quantizer.register_buffer(name, amax, persistent=False)
 

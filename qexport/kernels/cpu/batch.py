@@ -84,25 +84,25 @@ class CpuBatch(batch.Batch):
         source = batch.kernel_source(source, dtype)
         number, (rows, cols) = FORMATS[scheme.format], source.shape
         if amax is not None:
-            amax = batch.kernel_range(amax, source, scheme)
+            amax = batch.kernel_amax(amax, source, scheme)
         elif number.has_global_scale or scheme.block == (WHOLE, WHOLE):
-            amax = batch.whole_range(source, dtype)
+            amax = batch.tensor_amax(source, dtype)
 
         element = _ELEMENTS[scheme.format]
         kind = _KINDS[dtype] if source.dtype == dtype else pairs.FP32_AS_BF16
         out_kind = _KINDS[out.dtype] if scales is None else pairs.CODES
         height, width = scheme.block_in(rows, cols)
-        ranges = (0, 0) if amax is None else (amax.data_ptr(), _KINDS[amax.dtype])
+        amax_args = (0, 0) if amax is None else (amax.data_ptr(), _KINDS[amax.dtype])
         outputs = (out.data_ptr(), 0 if scales is None else scales.data_ptr())
         args: tuple[Any, ...]
         if number.scale_dtype is not None:
             loop = compiled(microscaled.build, element, width, kind, out_kind)
-            args = (source.data_ptr(), cols, *ranges, *outputs)
+            args = (source.data_ptr(), cols, *amax_args, *outputs)
         else:
             loop = compiled(scaled.build, element, kind, out_kind)
             low = -number.span - (not scheme.narrow)
             scale_kind = 0 if scales is None else _KINDS[scales.dtype]
-            args = (source.data_ptr(), cols, height, width, low, *ranges, *outputs, scale_kind)
+            args = (source.data_ptr(), cols, height, width, low, *amax_args, *outputs, scale_kind)
         strip = height if amax is None else 1
         self._add(_Job(slot, loop, rows, cols, strip, args, (source, amax, out, scales)))
 
@@ -144,9 +144,9 @@ class CpuBatch(batch.Batch):
         if self._queued >= _QUEUED:
             self.flush()
 
-    def _count(self, slot: int, peak: int, clipped: int) -> None:
+    def _count(self, slot: int, seen_amax: int, clipped: int) -> None:
         counts = self._counts
-        if peak > counts[slot, 0]:
-            counts[slot, 0] = peak
+        if seen_amax > counts[slot, 0]:
+            counts[slot, 0] = seen_amax
         if clipped:
             counts[slot, 1] += clipped

@@ -12,7 +12,7 @@ import llvmlite.binding
 from numba import njit
 
 from qexport.compat.releases import warn_if_untested
-from qexport.formats.fp8 import SMALLEST_RANGE
+from qexport.formats.fp8 import SMALLEST_AMAX
 
 logger = logging.getLogger(__name__)
 warn_if_untested("numba")
@@ -31,19 +31,19 @@ def usable() -> bool:
 
 
 @functools.cache
-def _stamp() -> str:
+def _signature() -> str:
     """A digest of everything compiled in. Numba's cache watches only the loop's own file."""
     here = Path(__file__).parent
     files = sorted([*here.glob("*.py"), *(here.parents[1] / "formats").glob("*.py")])
     sources = b"".join(file.read_bytes() for file in files)
-    return hashlib.sha256(sources + SMALLEST_RANGE.hex().encode()).hexdigest()
+    return hashlib.sha256(sources + SMALLEST_AMAX.hex().encode()).hexdigest()
 
 
 @functools.cache
 def compiled(build: Callable[..., Any], *constants: int) -> Loop:
-    loop = build(*constants, _stamp())
+    loop = build(*constants, _signature())
     # Numba names symbols and cache files after the function, and variants must not share them.
-    loop.__qualname__ = loop.__name__ = "_".join(map(str, ("loop", *constants)))
+    loop.__qualname__ = loop.__name__ = "_".join(map(str, ("loop", *constants))).replace("-", "m")
     jit = functools.partial(njit, nogil=True, error_model="numpy")
     try:
         return jit(cache=True)(loop)

@@ -17,7 +17,7 @@ _halves = simd.shuffler([0] * 8 + [24] * 8)
 
 
 @helper
-def _pair_peaks(source: int, kind: int, index: int, end: int) -> Any:
+def _pair_amax(source: int, kind: int, index: int, end: int) -> Any:
     """The larger magnitude of each two neighbours among 32 elements; zeros past `end`."""
     if index >= end:
         return words(0)
@@ -32,34 +32,34 @@ def _merge(first: Any, second: Any) -> Any:
 
 
 @helper
-def _peaks_of_8(source: int, kind: int, index: int, end: int) -> Any:
-    one = _pair_peaks(source, kind, index, end)
-    two = _pair_peaks(source, kind, index + PAIR, end)
-    three = _pair_peaks(source, kind, index + 2 * PAIR, end)
-    four = _pair_peaks(source, kind, index + 3 * PAIR, end)
+def _amax_of_8(source: int, kind: int, index: int, end: int) -> Any:
+    one = _pair_amax(source, kind, index, end)
+    two = _pair_amax(source, kind, index + PAIR, end)
+    three = _pair_amax(source, kind, index + 2 * PAIR, end)
+    four = _pair_amax(source, kind, index + 3 * PAIR, end)
     return _merge(_merge(one, two), _merge(three, four))
 
 
 @helper
-def _peaks_of_16(source: int, kind: int, index: int, end: int) -> Any:
-    first = _peaks_of_8(source, kind, index, end)
-    return _merge(first, _peaks_of_8(source, kind, index + 8 * LANES, end))
+def _amax_of_16(source: int, kind: int, index: int, end: int) -> Any:
+    first = _amax_of_8(source, kind, index, end)
+    return _merge(first, _amax_of_8(source, kind, index + 8 * LANES, end))
 
 
 @helper
-def _nvfp4_scales(peaks: Any, scale: float) -> Any:
+def _nvfp4_scales(block_amax: Any, scale: float) -> Any:
     """For 16 blocks: the factor and the stored byte."""
     if scale == 0:
         return floats(1.0), words(0x38)
-    level, code = pairs.small_float(floats(peaks) / (floats(scale) * 6.0), E4M3)
+    level, code = pairs.small_float(floats(block_amax) / (floats(scale) * 6.0), E4M3)
     return level * scale, maximum(code, 1)
 
 
 @helper
-def _mx_scales(peaks: Any, element: int) -> Any:
-    ratio = words(floats(peaks) / (6.0 if element == E2M1 else 448.0))
+def _mx_scales(block_amax: Any, element: int) -> Any:
+    ratio = words(floats(block_amax) / (6.0 if element == E2M1 else 448.0))
     exponent = where(ratio <= _SMALLEST_POWER, 0, (ratio + 0x7FFFFF) >> 23)
-    exponent = where(peaks == 0, 127, exponent)
+    exponent = where(block_amax == 0, 127, exponent)
     return floats(maximum(exponent << 23, _SMALLEST_POWER)), exponent
 
 
@@ -77,7 +77,7 @@ def _quantize(values: Any, element: int, width: int, factor: Any, inverse: Any) 
     return pairs.signed_level(level * factor, like), pairs.signed_code(code, like, element)
 
 
-def build(element: int, width: int, source_kind: int, out_kind: int, stamp: str) -> Any:
+def build(element: int, width: int, source_kind: int, out_kind: int, signature: str) -> Any:
     def loop(
         first: int,
         last: int,
@@ -89,34 +89,34 @@ def build(element: int, width: int, source_kind: int, out_kind: int, stamp: str)
         scales: int,
     ) -> tuple[int, int]:
         """Quantize the rows `first` to `last`. `amax` is NVFP4's range for the whole tensor."""
-        stamp  # noqa: B018 (makes it part of the cache key)
+        signature  # noqa: B018 (makes it part of the cache key)
         table = np.empty((2, _TILE // width), np.float32)
         factors, inverses = table[0], table[1]
-        peak, clipped, limit, scale = words(0), words(0), words(0), np.float32(0)
+        seen_amax, clipped, limit, scale = words(0), words(0), words(0), np.float32(0)
         if width == 16:
-            peak = words(pairs.load_some(amax, amax_kind, 0, 1) + 0.0)
-            limit = words(simd.largest(peak))
+            seen_amax = words(pairs.load_some(amax, amax_kind, 0, 1) + 0.0)
+            limit = words(simd.largest(seen_amax))
             simd.store32(factors.ctypes.data, words(floats(limit) / _NVFP4_SPAN))
             scale = factors[0]
         for start in range(first * cols, last * cols, _TILE):
             end = min(start + _TILE, last * cols)
             highest = words(0)
             for index in range(start, end, LANES * width):
-                peaks = _peaks_of_16(source, source_kind, index, end)
+                block_amax = _amax_of_16(source, source_kind, index, end)
                 if width == 16:
-                    factor, stored = _nvfp4_scales(peaks, scale)
+                    factor, stored = _nvfp4_scales(block_amax, scale)
                 else:
-                    more = _peaks_of_16(source, source_kind, index + 16 * LANES, end)
-                    peaks = _merge(peaks, more)
-                    factor, stored = _mx_scales(peaks, element)
-                highest = maximum(highest, peaks)
+                    more = _amax_of_16(source, source_kind, index + 16 * LANES, end)
+                    block_amax = _merge(block_amax, more)
+                    factor, stored = _mx_scales(block_amax, element)
+                highest = maximum(highest, block_amax)
                 at = (index - start) // width * 4
                 simd.store32(factors.ctypes.data + at, words(factor))
                 if width == 32:
                     simd.store32(inverses.ctypes.data + at, words(floats(1.0) / factor))
                 if out_kind == CODES:
                     simd.store_first8(scales + index // width, stored, (end - index) // width)
-            peak = maximum(peak, highest)
+            seen_amax = maximum(seen_amax, highest)
             clips = width == 16 and simd.largest(highest) > simd.largest(limit)
             block = 0
             for index in range(start, end, PAIR):
@@ -134,6 +134,6 @@ def build(element: int, width: int, source_kind: int, out_kind: int, stamp: str)
                     pairs.store_codes(out, element, index, even_code, odd_code)
                 else:
                     pairs.store_pair(out, out_kind, index, even, odd)
-        return simd.largest(peak), simd.total(clipped)
+        return simd.largest(seen_amax), simd.total(clipped)
 
     return loop

@@ -9,37 +9,37 @@ from qexport.kernels.cpu import pairs, simd
 from qexport.kernels.cpu.pairs import CODES, E4M3, FP16, INT8, PAIR, helper, magnitude
 from qexport.kernels.cpu.simd import LANES, floats, maximum, minimum, where, words
 
-_FP8_FLOOR, _INT_FLOOR = fp8.SMALLEST_RANGE, integer.SMALLEST_RANGE
+_FP8_FLOOR, _INT_FLOOR = fp8.SMALLEST_AMAX, integer.SMALLEST_AMAX
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
 
 
 @helper
 def _measure(
-    source: int, kind: int, first: int, last: int, cols: int, width: int, ranges: Any
+    source: int, kind: int, first: int, last: int, cols: int, width: int, amax_args: Any
 ) -> None:
     """Each block's largest magnitude over the rows `first` to `last`."""
-    bits = ranges.view(np.uint32)
+    bits = amax_args.view(np.uint32)
     bits[:] = 0
     for row in range(first, last):
         for block, left in enumerate(range(0, cols, width)):
-            peak = words(bits[block])
+            seen_amax = words(bits[block])
             for col in range(left, min(left + width, cols), PAIR):
                 even, odd = pairs.load_pair(source, kind, row * cols + col)
-                peak = maximum(peak, maximum(magnitude(even), magnitude(odd)))
-            bits[block] = simd.largest(peak)
+                seen_amax = maximum(seen_amax, maximum(magnitude(even), magnitude(odd)))
+            bits[block] = simd.largest(seen_amax)
 
 
 @helper
-def _factors(ranges: Any, element: int) -> Any:
+def _factors(amax_args: Any, element: int) -> Any:
     """For 16 ranges: the factor into levels, the number that undoes it, and the stored scale."""
     if element == E4M3:
-        factor = floats(1.0) / where(ranges <= _FP8_FLOOR, 1.0, ranges) * 448.0
+        factor = floats(1.0) / where(amax_args <= _FP8_FLOOR, 1.0, amax_args) * 448.0
         back = floats(1.0) / factor
         return factor, back, back
     top = 127.0 if element == INT8 else 7.0
-    dead = ranges <= _INT_FLOOR
-    factor = floats(top) / ranges
-    return where(dead, 0.0, factor), where(dead, 1.0, factor), where(dead, 1.0, ranges / top)
+    dead = amax_args <= _INT_FLOOR
+    factor = floats(top) / amax_args
+    return where(dead, 0.0, factor), where(dead, 1.0, factor), where(dead, 1.0, amax_args / top)
 
 
 @helper
@@ -56,7 +56,7 @@ def _quantize(values: Any, element: int, low: float, factor: Any, back: Any) -> 
     return simd.round_even(clamped) / back, code
 
 
-def build(element: int, source_kind: int, out_kind: int, stamp: str) -> Any:
+def build(element: int, source_kind: int, out_kind: int, signature: str) -> Any:
     def loop(
         first: int,
         last: int,
@@ -72,23 +72,25 @@ def build(element: int, source_kind: int, out_kind: int, stamp: str) -> Any:
         scale_kind: int,
     ) -> tuple[int, int]:
         """Quantize the rows `first` to `last`. An address of 0 for `amax` measures the ranges."""
-        stamp  # noqa: B018 (makes it part of the cache key)
+        signature  # noqa: B018 (makes it part of the cache key)
         across = (cols + width - 1) // width
         table = np.zeros((3, across + LANES), np.float32)
-        ranges, factors, backs = table[0], table[1], table[2]
-        peak, clipped = words(0), words(0)
+        amax_args, factors, backs = table[0], table[1], table[2]
+        seen_amax, clipped = words(0), words(0)
         for strip in range(first // height, (last + height - 1) // height):
             top, bottom = max(first, strip * height), min(last, (strip + 1) * height)
             if amax == 0:
-                _measure(source, source_kind, top, bottom, cols, width, ranges)
+                _measure(source, source_kind, top, bottom, cols, width, amax_args)
             for block in range(0, across, LANES):
                 index, count = strip * across + block, across - block
                 if amax == 0:
-                    some = floats(simd.load32(ranges.ctypes.data + 4 * block))
+                    some = floats(simd.load32(amax_args.ctypes.data + 4 * block))
                 else:
                     some = pairs.load_some(amax, amax_kind, index, count)
-                    simd.store32(ranges.ctypes.data + 4 * block, words(some))
-                    peak = maximum(peak, words(some + 0.0))  # a negative range counts as NaN
+                    simd.store32(amax_args.ctypes.data + 4 * block, words(some))
+                    seen_amax = maximum(
+                        seen_amax, words(some + 0.0)
+                    )  # a negative range counts as NaN
                 factor, back, stored = _factors(some, element)
                 simd.store32(factors.ctypes.data + 4 * block, words(factor))
                 simd.store32(backs.ctypes.data + 4 * block, words(back))
@@ -99,13 +101,13 @@ def build(element: int, source_kind: int, out_kind: int, stamp: str) -> Any:
             for row in range(top, bottom):
                 index, end, block = row * cols, (row + 1) * cols, 0
                 while index < end:
-                    limit = words(floats(ranges[block]))
+                    limit = words(floats(amax_args[block]))
                     factor, back = floats(factors[block]), floats(backs[block])
                     stop = min(index + width, end)
                     while index < stop:
                         even, odd = pairs.load_pair(source, source_kind, index)
                         for size in (magnitude(even), magnitude(odd)):
-                            peak = maximum(peak, size)
+                            seen_amax = maximum(seen_amax, size)
                             clipped = where(size > limit, clipped + 1, clipped)
                         even, even_code = _quantize(even, element, low, factor, back)
                         odd, odd_code = _quantize(odd, element, low, factor, back)
@@ -115,6 +117,6 @@ def build(element: int, source_kind: int, out_kind: int, stamp: str) -> Any:
                             pairs.store_pair(out, out_kind, index, even, odd)
                         index += PAIR
                     block += 1
-        return simd.largest(peak), simd.total(clipped)
+        return simd.largest(seen_amax), simd.total(clipped)
 
     return loop

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qexport.dtypes import COMPUTE_DTYPES
 from qexport.formats import FORMATS, Scheme
+from qexport.formats.dtypes import COMPUTE_DTYPES
 from qexport.formats.nvfp4 import Nvfp4
 from qexport.kernels import batch
+from qexport.kernels.amax import measure_amax
 from qexport.kernels.cuda import programs
-from qexport.kernels.peaks import block_peaks
 
 TILE = 4096
 _FAMILIES = {"int8": "integer", "int4": "integer", "mxfp4": "mx", "mxfp8": "mx"}
@@ -48,11 +48,11 @@ class TritonBatch(batch.Batch):
         source = batch.kernel_source(source, dtype)
         number, (rows, cols) = FORMATS[scheme.format], source.shape
         if amax is not None:
-            amax = batch.kernel_range(amax, source, scheme)
+            amax = batch.kernel_amax(amax, source, scheme)
         elif number.has_global_scale:
-            amax = batch.whole_range(source, dtype)
+            amax = batch.tensor_amax(source, dtype)
         elif number.scale_dtype is None:
-            amax = block_peaks(source, scheme).to(dtype)
+            amax = measure_amax(source, scheme).to(dtype)
         global_scale = None
         if isinstance(number, Nvfp4) and amax is not None:
             global_scale = number.raw_global_scale(amax.float())

@@ -9,8 +9,8 @@ import triton.language as tl
 
 from qexport.formats import fp8, integer
 
-_FP8_FLOOR = tl.constexpr(fp8.SMALLEST_RANGE)
-_INT_FLOOR = tl.constexpr(integer.SMALLEST_RANGE)
+_FP8_FLOOR = tl.constexpr(fp8.SMALLEST_AMAX)
+_INT_FLOOR = tl.constexpr(integer.SMALLEST_AMAX)
 _SMALLEST_POWER = tl.constexpr(1 << 22)
 
 
@@ -78,9 +78,14 @@ def _signed(
 
 
 @triton.jit
-def _fp8(values: tl.tensor, ranges: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    one = _constant(1.0, ranges)
-    factor = tl.div_rn(one, tl.where(ranges <= _constant(_FP8_FLOOR, ranges), one, ranges)) * 448.0
+def _fp8(values: tl.tensor, static_amax: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    one = _constant(1.0, static_amax)
+    factor = (
+        tl.div_rn(
+            one, tl.where(static_amax <= _constant(_FP8_FLOOR, static_amax), one, static_amax)
+        )
+        * 448.0
+    )
     back = tl.div_rn(one, factor)
     level, code = _small_float(tl.abs(values) * factor, 8)
     folded, code = _signed(level * back, code, _bits(values) < 0, 8)
@@ -89,27 +94,27 @@ def _fp8(values: tl.tensor, ranges: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl
 
 @triton.jit
 def _integer(
-    values: tl.tensor, ranges: tl.tensor, low: tl.tensor, BITS: tl.constexpr
+    values: tl.tensor, static_amax: tl.tensor, low: tl.tensor, BITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    top = _constant(127.0 if BITS == 8 else 7.0, ranges)
-    dead = ranges <= _INT_FLOOR
-    factor = tl.where(dead, 1.0, tl.div_rn(top, ranges))
+    top = _constant(127.0 if BITS == 8 else 7.0, static_amax)
+    dead = static_amax <= _INT_FLOOR
+    factor = tl.where(dead, 1.0, tl.div_rn(top, static_amax))
     clamped = tl.maximum(tl.minimum(values * tl.where(dead, 0.0, factor), top), low)
     level = (clamped + 12582912.0) - 12582912.0  # 1.5 * 2 ** 23, so the sum rounds to an integer
     code = level.to(tl.int32) & 0xFF if BITS == 8 else level.to(tl.int32) + 8
     # ModelOpt's CUDA kernel gives +0 throughout a dead block, where its CPU code keeps the sign.
     size = tl.div_rn(tl.abs(level), tl.broadcast_to(factor, level.shape))
-    folded, _ = _signed(size, code, (_bits(values) < 0) & (ranges >= _INT_FLOOR), BITS)
-    return folded, code, tl.where(dead, 1.0, tl.div_rn(ranges, top))
+    folded, _ = _signed(size, code, (_bits(values) < 0) & (static_amax >= _INT_FLOOR), BITS)
+    return folded, code, tl.where(dead, 1.0, tl.div_rn(static_amax, top))
 
 
 @triton.jit
 def _nvfp4(
-    values: tl.tensor, peaks: tl.tensor, scale: tl.tensor
+    values: tl.tensor, block_amax: tl.tensor, scale: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     # `/` is approximate on a GPU. ModelOpt's Triton kernel divides with it, so this one does too.
     safe = tl.where(scale > 0, scale, 1.0)
-    level, stored = _small_float(peaks / (6.0 * safe), 8)
+    level, stored = _small_float(block_amax / (6.0 * safe), 8)
     factor = tl.where(scale > 0, level * safe, 1.0)
     dead = factor == 0
     level, code = _small_float(tl.where(dead, 0.0, tl.abs(values) / tl.where(dead, 1.0, factor)), 4)
@@ -119,11 +124,11 @@ def _nvfp4(
 
 @triton.jit
 def _mx(
-    values: tl.tensor, peaks: tl.tensor, BITS: tl.constexpr
+    values: tl.tensor, block_amax: tl.tensor, BITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    ratio = _bits(tl.div_rn(peaks, _constant(448.0 if BITS == 8 else 6.0, peaks)))
+    ratio = _bits(tl.div_rn(block_amax, _constant(448.0 if BITS == 8 else 6.0, block_amax)))
     exponent = tl.where(ratio <= _SMALLEST_POWER, 0, (ratio + 0x7FFFFF) >> 23)
-    exponent = tl.where(peaks == 0, 127, exponent)
+    exponent = tl.where(block_amax == 0, 127, exponent)
     factor = _floats(tl.maximum(exponent << 23, _SMALLEST_POWER))
     level, code = _small_float(tl.abs(values) * _floats((254 - exponent) << 23), BITS)
     folded, code = _signed(level * factor, code, values < 0, BITS)
@@ -163,21 +168,21 @@ def quantize(
     if AS_BF16:
         values = _floats(_round_bf16(values))
     sizes = _bits(values) & 0x7FFFFFFF
-    peaks = tl.max(sizes, axis=1, keep_dims=True)
+    block_amax = tl.max(sizes, axis=1, keep_dims=True)
 
     if FORMAT == "mx":
-        folded, code, stored = _mx(values, _floats(peaks), BITS)
+        folded, code, stored = _mx(values, _floats(block_amax), BITS)
     elif FORMAT == "nvfp4":
-        ranges = _load(amax + chunk * 0, inside)
-        folded, code, stored = _nvfp4(values, _floats(peaks), tl.load(global_scale))
+        static_amax = _load(amax + chunk * 0, inside)
+        folded, code, stored = _nvfp4(values, _floats(block_amax), tl.load(global_scale))
     else:
         row, column = chunk // per_row, chunk % per_row
         block = row // height * across + column // per_block
-        ranges = _load(amax + block, inside)
+        static_amax = _load(amax + block, inside)
         if FORMAT == "fp8":
-            folded, code, stored = _fp8(values, ranges)
+            folded, code, stored = _fp8(values, static_amax)
         else:
-            folded, code, stored = _integer(values, ranges, low, BITS)
+            folded, code, stored = _integer(values, static_amax, low, BITS)
 
     if not PACK:
         _store(out + index, folded, inside)
@@ -197,11 +202,11 @@ def quantize(
             _store(scales + block, stored, inside & leader)
 
     if FORMAT != "mx":
-        limits = tl.where(ranges < 0, 0x7FC00000, _bits(ranges) & 0x7FFFFFFF)
-        peaks = tl.maximum(peaks, limits)
+        limits = tl.where(static_amax < 0, 0x7FC00000, _bits(static_amax) & 0x7FFFFFFF)
+        block_amax = tl.maximum(block_amax, limits)
         clipped = tl.sum((sizes > limits).to(tl.int32))
         tl.atomic_add(tally + 2 * slot + 1, clipped.to(tl.int64), mask=clipped > 0, sem="relaxed")
-    tl.atomic_max(tally + 2 * slot, tl.max(peaks).to(tl.int64), sem="relaxed")
+    tl.atomic_max(tally + 2 * slot, tl.max(block_amax).to(tl.int64), sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["slot"])

@@ -15,7 +15,7 @@ from qexport.sources import quantizers, wrappers
 from qexport.sources.megatron import names
 from qexport.sources.megatron.geometry import Split
 from qexport.sources.megatron.names import Target
-from qexport.sources.stored import join
+from qexport.sources.walk import join
 
 _LAYER = re.compile(r"(decoder|mtp)\.layers\.(\d+)\.(.*)")
 _EXPERT = re.compile(r"mlp\.experts(?:\.local_experts\.(\d+))?(?:\.(linear_fc[12]))?")

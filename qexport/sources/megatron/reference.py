@@ -12,8 +12,8 @@ import transformers
 
 from qexport.compat.megatron import unsupported_settings
 from qexport.errors import InputError, UnsupportedError
-from qexport.sources.base import Request, Source
 from qexport.sources.megatron import names
+from qexport.sources.source import ReadOptions, Source
 from qexport.sources.transformers import source
 
 _SETTINGS = {
@@ -91,7 +91,7 @@ def read_reference(config: Any, dtype: torch.dtype) -> Source:
     except Exception as error:
         raise InputError(f"Transformers cannot build a model from hf_config: {error}") from error
     model.generation_config = None  # the folder's own file is copied instead
-    return source.read(model, Request(dtype=dtype))
+    return source.read(model, ReadOptions(dtype=dtype))
 
 
 def expected_shapes(reference: Source, config: Any, mtp_layers: int) -> dict[str, tuple[int, ...]]:

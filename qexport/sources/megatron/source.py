@@ -15,24 +15,24 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from qexport.dtypes import COMPUTE_DTYPES
 from qexport.errors import InputError, UnsupportedError
-from qexport.plan import Activation
+from qexport.formats.dtypes import COMPUTE_DTYPES
 from qexport.sources import cuts, quantizers
 from qexport.sources import layer as layers
-from qexport.sources.base import Request, Sharding, Source, Weight
 from qexport.sources.layer import USE_FOLDED, Layer
 from qexport.sources.megatron import geometry, health, names, reference
 from qexport.sources.megatron.chunks import Place, bare, borrows_embedding, places, wrapped_chunks
 from qexport.sources.megatron.geometry import Sizes, Split
 from qexport.sources.megatron.names import Target
-from qexport.sources.stored import Stored, join, stamp
+from qexport.sources.source import ReadOptions, Sharding, Source, Weight
+from qexport.sources.walk import Param, join, stamp
+from qexport.wire.plan import Activation
 
 _GROUPED = re.compile(r"(weight|bias)(\d+)")
 _HEAD = f"{names.HEAD}.weight"
 
 
-def read(model: Any, request: Request) -> Source:
+def read(model: Any, request: ReadOptions) -> Source:
     wrapped = wrapped_chunks(model)
     chunks = [bare(chunk) for chunk in wrapped]
     config, settings = reference.load_config(request.hf_config), chunks[0].config
@@ -83,7 +83,7 @@ def read(model: Any, request: Request) -> Source:
     )
 
 
-def layers_of(place: Place, chunk: Any) -> Iterator[tuple[Stored, Layer, Target, str, Split]]:
+def layers_of(place: Place, chunk: Any) -> Iterator[tuple[Param, Layer, Target, str, Split]]:
     """Each tensor of a module, or each expert's: with its target, its name there, and its split."""
     module = place.module
     for stored in _stored(place, chunk):
@@ -125,7 +125,7 @@ class _Reader:
         dtype_of: Callable[[str, torch.dtype], torch.dtype],
     ) -> None:
         self.weights: list[Weight] = []
-        self.stored: list[Stored] = []
+        self.stored: list[Param] = []
         self.activations: dict[str, Activation] = {}
         self.skips: dict[str, str] = {}
         self.order: dict[str, int] = {}
@@ -170,7 +170,7 @@ class _Reader:
             self.claims[f"Expert {expert} of layer {place.layer}"] = holder
 
     def _add(
-        self, place: Place, stored: Stored, layer: Layer, target: Target, leaf: str, split: Split
+        self, place: Place, stored: Param, layer: Layer, target: Target, leaf: str, split: Split
     ) -> None:
         found = geometry.cuts(target.fusion, layer.shape, split, self._sizes)
         uses = sum(len(cut.runs) for cut in found)
@@ -187,8 +187,8 @@ class _Reader:
             dtype = self._dtype_of(name, layer.dtype)
             weight = cuts.cut_weight(layer, cut, name, dtype, self._absorb, kind, values)
             if weight.scheme is not None and module.endswith("embed_tokens"):
-                obstacle = f"engines pack linear layers only. {USE_FOLDED}"
-                weight = dataclasses.replace(weight, obstacle=obstacle)
+                unpackable_reason = f"engines pack linear layers only. {USE_FOLDED}"
+                weight = dataclasses.replace(weight, unpackable_reason=unpackable_reason)
             attributes, skips = cuts.cut_attributes(layer, cut, f"{module}.weight_quantizer")
             self.skips |= skips
             self._put([weight, *attributes], self._positions[name])
@@ -244,7 +244,7 @@ class _Reader:
             )
 
 
-def _stored(place: Place, chunk: Any) -> Iterator[Stored]:
+def _stored(place: Place, chunk: Any) -> Iterator[Param]:
     module = place.module
     if place.path == "output_layer" and borrows_embedding(chunk):
         module = chunk.embedding.word_embeddings
@@ -258,12 +258,12 @@ def _stored(place: Place, chunk: Any) -> Iterator[Stored]:
                     f"{name} is a DTensor: qexport does not read a Megatron model under FSDP. Use"
                     " Megatron's DistributedDataParallel with its distributed optimizer."
                 )
-            yield Stored(name, module, attr, is_buffer, tuple(tensor.shape), tensor.dtype)
+            yield Param(name, module, attr, is_buffer, tuple(tensor.shape), tensor.dtype)
 
 
 def _legacy_experts(
-    place: Place, stored: Stored, hidden: int
-) -> Iterator[tuple[Stored, Layer, Target, str, Split]]:
+    place: Place, stored: Param, hidden: int
+) -> Iterator[tuple[Param, Layer, Target, str, Split]]:
     """`GroupedMLP` has all its experts in two buffers, each expert's as [input, output]."""
     count, first = len(place.experts), stored.attr == "weight1"
     width = math.prod(stored.shape) // (count * hidden)

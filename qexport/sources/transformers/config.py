@@ -11,9 +11,9 @@ import torch
 from transformers import PreTrainedModel
 
 from qexport.compat.transformers import older_spellings
-from qexport.dtypes import COMPUTE_DTYPES, dtype_name
 from qexport.errors import UnsupportedError
-from qexport.sources.stored import Stored
+from qexport.formats.dtypes import COMPUTE_DTYPES, dtype_name
+from qexport.sources.walk import Param
 
 ROUNDED = "_qexport_rounded"
 """A module that has this attribute set is sent in the engine's dtype, even if kept in fp32."""
@@ -33,8 +33,8 @@ def engine_config(model: Any, dtype: torch.dtype, untied: bool) -> dict[str, Any
 
 
 def wire_dtypes(
-    model: Any, stored: list[Stored], asked: torch.dtype | None
-) -> tuple[torch.dtype, Callable[[Stored], torch.dtype]]:
+    model: Any, stored: list[Param], asked: torch.dtype | None
+) -> tuple[torch.dtype, Callable[[Param], torch.dtype]]:
     """The dtype that the engine computes in, and a function that gives each tensor's.
 
     Tensors that the model keeps in fp32 on purpose, such as a router's bias, stay in fp32.
@@ -51,7 +51,7 @@ def wire_dtypes(
     dtype = asked or (torch.get_autocast_dtype(device) if autocast else main)
     kept = [re.compile(name.replace("*", ".*")) for name in model._get_dtype_plan(dtype)]
 
-    def dtype_of(tensor: Stored) -> torch.dtype:
+    def dtype_of(tensor: Param) -> torch.dtype:
         if getattr(tensor.module, ROUNDED, False) and tensor.dtype in COMPUTE_DTYPES:
             return dtype
         on_purpose = tensor.dtype == torch.float32 and (

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from transformers.core_model_loading import revert_weight_conversion
 
-from qexport.sources.stored import Site, Stored, join, was_conv1d
+from qexport.sources.walk import Param, QuantizerRef, join, was_conv1d
 
 
 class View(NamedTuple):
@@ -49,7 +49,7 @@ class Piece:
 
     name: str
     shape: tuple[int, ...]
-    sources: tuple[Stored, ...]
+    sources: tuple[Param, ...]
     view: View | None
     span: Span | None
 
@@ -57,14 +57,14 @@ class Piece:
     def is_whole(self) -> bool:
         return self.span is not None and self.shape == self.sources[0].shape
 
-    def cut(self, model: Any, values: Callable[[Stored], Tensor]) -> Tensor:
+    def cut(self, model: Any, values: Callable[[Param], Tensor]) -> Tensor:
         """The piece, from a tensor for each source."""
         if self.view is not None:
             return self.view.of(values(self.sources[0]))
         state = {source.name: _as_saved(source, values(source)) for source in self.sources}
         return revert_weight_conversion(model, state)[self.name]
 
-    def quantizer_name(self, site: Site) -> str:
+    def quantizer_name(self, site: QuantizerRef) -> str:
         """The engine's name for a quantizer of a source."""
         module, _, leaf = self.name.rpartition(".")
         source = self.sources[0]
@@ -77,7 +77,7 @@ class Piece:
         return join(module, site.name.removeprefix(source.name.rpartition(".")[0] + "."))
 
 
-def pieces(model: Any, stored: list[Stored]) -> list[Piece]:
+def pieces(model: Any, stored: list[Param]) -> list[Piece]:
     """The checkpoint's tensors, in the order of `stored`."""
     with torch.inference_mode(False), torch.no_grad():
         blanks = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in stored]
@@ -134,7 +134,7 @@ class _Tracer(TorchFunctionMode):
         return result
 
 
-def _as_saved(stored: Stored, tensor: Tensor) -> Tensor:
+def _as_saved(stored: Param, tensor: Tensor) -> Tensor:
     return tensor.t() if stored.attr == "weight" and was_conv1d(stored.module) else tensor
 
 

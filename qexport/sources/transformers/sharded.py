@@ -16,18 +16,18 @@ from torch import Tensor, nn
 
 from qexport.errors import InputError, UnsupportedError
 from qexport.sources import cuts, wrappers
-from qexport.sources.base import Gather, Sharding, Source, Weight
 from qexport.sources.cuts import Cut, Run
 from qexport.sources.dtensors import Shard, Shards
 from qexport.sources.fragments import Held, local_parts
 from qexport.sources.layer import Layer
 from qexport.sources.seams import flat_parts
-from qexport.sources.stored import Site, Stored
+from qexport.sources.source import Gather, Sharding, Source, Weight
 from qexport.sources.transformers.names import Piece
+from qexport.sources.walk import Param, QuantizerRef
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class Sharded(Stored):
+class Sharded(Param):
     """A stored tensor whose layers are those of its unit. Experts count from the unit's first.
 
     Attributes:
@@ -46,7 +46,7 @@ class Sharded(Stored):
         return tensor.to(self.dtype) if self.factors else tensor
 
     def layer(self, expert: int = 0) -> Layer:
-        layer = Stored.layer(self, expert)
+        layer = Param.layer(self, expert)
         if not self.stacked:
             return dataclasses.replace(layer, shape=self.shard.unit)
         master = functools.partial(_whole, self.sharding, self.shard, expert)
@@ -69,12 +69,14 @@ class Sharded(Stored):
         return tuple(_key(*each) for each in wanted)
 
 
-def attach(model: nn.Module, items: list[Stored | Site]) -> tuple[list[Stored | Site], Sharding]:
+def attach(
+    model: nn.Module, items: list[Param | QuantizerRef]
+) -> tuple[list[Param | QuantizerRef], Sharding]:
     """`items`, with each tensor that is sharded, or whose adapters are, made `Sharded`."""
     shards, sharding = Shards(model), Sharding()
-    found: list[Stored | Site] = []
+    found: list[Param | QuantizerRef] = []
     for item in items:
-        if isinstance(item, Stored):
+        if isinstance(item, Param):
             factors = {name: list(_factor_slots(item.adapter, name)) for name in item.adapters}
             own = (item.module, item.slots, item.attr)
             if any(shards.is_sharded(*it) for it in itertools.chain([own], *factors.values())):
@@ -149,7 +151,7 @@ def own_parts(weight: Weight, source: Sharded, rows: Rows, absorb: bool) -> Weig
         parts = flat_parts(weight, layer, cut, run, absorb, source.sharding, key)
     else:
         mine = held(shard, expert)
-        parts = local_parts(weight, layer, cut, mine, absorb, source.sharding.peaks, key)
+        parts = local_parts(weight, layer, cut, mine, absorb, source.sharding.dynamic_amax, key)
     if parts is None:
         return gathered(weight, source.needs(expert))
     return dataclasses.replace(weight, parts=parts)
@@ -184,7 +186,7 @@ def require_all(names: list[str], source: Source) -> Source:
 
 
 def _sharded(
-    stored: Stored, shards: Shards, sharding: Sharding, slots: dict[str, list[Any]]
+    stored: Param, shards: Shards, sharding: Sharding, slots: dict[str, list[Any]]
 ) -> Sharded:
     shard = shards.of(stored.name, stored.module, stored.slots, stored.attr)
     factors = {

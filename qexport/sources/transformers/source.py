@@ -8,22 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from qexport.errors import UnsupportedError
-from qexport.plan import Activation
 from qexport.sources import cuts, deferred, flat, fsdp1_hooks, quantizers
 from qexport.sources import layer as layers
-from qexport.sources.base import Kind, Request, Source, Weight, whole
-from qexport.sources.companions import companions
 from qexport.sources.layer import USE_FOLDED, Layer
-from qexport.sources.stored import Site, Stored, await_offload, join, stamp, walk
+from qexport.sources.source import Kind, ReadOptions, Source, Weight, whole
+from qexport.sources.tokenizer_files import tokenizer_files
 from qexport.sources.transformers import config, sharded
 from qexport.sources.transformers.names import Piece, module_renames, pieces
 from qexport.sources.transformers.sharded import Sharded
+from qexport.sources.walk import Param, QuantizerRef, await_offload, join, stamp, walk
 from qexport.sources.wrappers import autocast_dtype, unwrap
+from qexport.wire.plan import Activation
 
 _NOT_LINEAR = f"engines pack linear layers only. {USE_FOLDED}, or leave it unquantized"
 
 
-def read(wrapped: nn.Module, request: Request) -> Source:
+def read(wrapped: nn.Module, request: ReadOptions) -> Source:
     model: Any = unwrap(wrapped)
     if getattr(model, "hf_quantizer", None) is not None:
         raise UnsupportedError(
@@ -32,7 +32,7 @@ def read(wrapped: nn.Module, request: Request) -> Source:
         )
     flat.cast_buffers(wrapped)
     items, sharding = sharded.attach(wrapped, list(walk(wrapped)))
-    stored = [item for item in items if isinstance(item, Stored)]
+    stored = [item for item in items if isinstance(item, Param)]
     for each in stored:
         _require_readable(each)
     _require_placements(model, stored)
@@ -40,7 +40,7 @@ def read(wrapped: nn.Module, request: Request) -> Source:
     found = pieces(model, stored)
     renames = module_renames(found)
     ties, untied = _ties(model, stored, request.absorb)
-    by_source: dict[Stored | Site, list[Any]] = {each: [] for each in stored}
+    by_source: dict[Param | QuantizerRef, list[Any]] = {each: [] for each in stored}
     for piece in found:
         by_source[piece.sources[0]].append(piece)
 
@@ -49,7 +49,7 @@ def read(wrapped: nn.Module, request: Request) -> Source:
     steps = [it for item in items for it in by_source.get(item, [item]) if item.name not in ties]
     for number, step in enumerate(steps):
         before = len(reader.weights)
-        if isinstance(step, Site):
+        if isinstance(step, QuantizerRef):
             reader.add_activation(step, join(renames.get(step.module, step.module), step.attr))
         else:
             reader.add(step, dtype_of(step.sources[0]))
@@ -78,7 +78,9 @@ def read(wrapped: nn.Module, request: Request) -> Source:
         aliases={saved_name(name): saved_name(target) for name, target in ties.items()},
         skips=_extra_states(stored) | reader.skips,
         module_names={saved: own for own, saved in renames.items()},
-        companions=lambda: companions(model.config, getattr(model, "generation_config", None)),
+        tokenizer_files=lambda: tokenizer_files(
+            model.config, getattr(model, "generation_config", None)
+        ),
         sharding=sharding if any(isinstance(each, Sharded) for each in stored) else None,
         deferred=lambda: deferred.calibration_of(model),
     )
@@ -119,7 +121,7 @@ class _Reader:
 
     def add_activation(
         self,
-        site: Site,
+        site: QuantizerRef,
         name: str,
         before_weight: bool = False,
         width: int = 0,
@@ -144,7 +146,7 @@ class _Reader:
         expert, layer, cut = rows
         weight = cuts.cut_weight(layer, cut, piece.name, dtype, self._absorb, _kind(source))
         if weight.scheme is not None and not _packable(piece):
-            weight = dataclasses.replace(weight, obstacle=_NOT_LINEAR)
+            weight = dataclasses.replace(weight, unpackable_reason=_NOT_LINEAR)
         self.weights.append(sharded.own_parts(weight, source, rows, self._absorb))
         if layer.weight_quantizer is not None:
             name = piece.quantizer_name(source.weights[expert or 0])
@@ -157,7 +159,7 @@ class _Reader:
             self.add_activation(source.inputs, name, source.is_linear, *seen)
 
     def _add_attributes(
-        self, piece: Piece, site: Site, layer: Layer, rows: tuple[int, int] | None
+        self, piece: Piece, site: QuantizerRef, layer: Layer, rows: tuple[int, int] | None
     ) -> None:
         if quantizers.is_real(site.quantizer):
             raise UnsupportedError(
@@ -168,14 +170,21 @@ class _Reader:
 
     def _rows(self, piece: Piece, layer: Layer, dtype: torch.dtype) -> Weight:
         assert piece.span is not None
-        part, scheme, obstacle = layers.rows_of(
+        part, scheme, unpackable_reason = layers.rows_of(
             layer, piece.span.first, piece.span.last, self._absorb
         )
         source = piece.sources[0]
         if scheme is not None and not _packable(piece):
-            obstacle = _NOT_LINEAR
+            unpackable_reason = _NOT_LINEAR
         return Weight(
-            piece.name, layer.origin, piece.shape, dtype, (part,), _kind(source), scheme, obstacle
+            piece.name,
+            layer.origin,
+            piece.shape,
+            dtype,
+            (part,),
+            _kind(source),
+            scheme,
+            unpackable_reason,
         )
 
     def _rearranged(self, piece: Piece, dtype: torch.dtype) -> Weight:
@@ -190,7 +199,7 @@ class _Reader:
             dtype,
             whole(piece.shape, lambda: self._cut(piece)),
             _kind(source),
-            obstacle=f"the model's checkpoint {how}. {USE_FOLDED}" if quantized else None,
+            unpackable_reason=f"the model's checkpoint {how}. {USE_FOLDED}" if quantized else None,
         )
         if not (piece.is_whole and source.stacked):
             return weight
@@ -209,12 +218,12 @@ class _Reader:
             return source.tensor()[span.expert, span.first : span.last]
         return piece.cut(self._model, self._values)
 
-    def _values(self, source: Stored) -> Tensor:
+    def _values(self, source: Param) -> Tensor:
         values = [layer.values(self._absorb) for layer in source.layers()]
         return torch.stack(values) if source.stacked else values[0]
 
 
-def _require_readable(stored: Stored) -> None:
+def _require_readable(stored: Param) -> None:
     matrix = stored.attr == "weight" and isinstance(stored.module, nn.Linear | nn.Embedding)
     emptied = stored.shape == (0,) and not stored.is_buffer and stored.attr != "bias"
     if emptied or (matrix and len(stored.shape) != 2):
@@ -232,7 +241,7 @@ def _require_readable(stored: Stored) -> None:
         )
 
 
-def _require_placements(model: Any, stored: list[Stored]) -> None:
+def _require_placements(model: Any, stored: list[Param]) -> None:
     """Older Transformers keep a rank's slices as plain tensors, which would pass for the whole."""
     placed = any(isinstance(each, Sharded) and each.shard.spec is not None for each in stored)
     if (getattr(model, "_tp_size", None) or 1) > 1 and not placed:
@@ -247,16 +256,16 @@ def _packable(piece: Piece) -> bool:
     return piece.name.endswith(".weight") and not isinstance(piece.sources[0].module, nn.Embedding)
 
 
-def _kind(stored: Stored) -> Kind:
+def _kind(stored: Param) -> Kind:
     return "buffer" if stored.is_buffer else "parameter"
 
 
-def _differs(stored: Stored, absorb: bool) -> bool:
+def _differs(stored: Param, absorb: bool) -> bool:
     """Whether the engine's tensor is something other than the stored one."""
     return bool(stored.adapters) or stored.changes(absorb)
 
 
-def _ties(model: Any, stored: list[Stored], absorb: bool) -> tuple[dict[str, str], bool]:
+def _ties(model: Any, stored: list[Param], absorb: bool) -> tuple[dict[str, str], bool]:
     """The tensors that the engine can tie to another, and whether the config must be untied."""
     declared = getattr(model, "all_tied_weights_keys", None) or {}
     names = {*declared, *declared.values()}
@@ -273,7 +282,7 @@ def _ties(model: Any, stored: list[Stored], absorb: bool) -> tuple[dict[str, str
     return ties, False
 
 
-def _extra_states(stored: list[Stored]) -> dict[str, str]:
+def _extra_states(stored: list[Param]) -> dict[str, str]:
     return {
         join(each.name.rpartition(".")[0], "_extra_state"): "the trainer's own state, never read"
         for each in stored

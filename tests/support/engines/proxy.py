@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
-from qexport.engines.vllm import LABEL_METHOD
+from qexport.worker.vllm import LABEL_METHOD
 
 REFUSAL = "the disk is on fire"
 

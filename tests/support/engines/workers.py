@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from qexport.plan import Plan, TensorSpec
-from qexport.transfer.bucket import frames
-from qexport.transfer.endpoint import Endpoint
-from qexport.transfer.transports.base import Seat
+from qexport.transport.base import WorkerInfo
+from qexport.wire.bucket import bucket_layouts
+from qexport.wire.plan import Plan, TensorSpec
+from qexport.worker.handler import UpdateHandler
 
 PLAN = Plan(
     layout="folded",
@@ -46,8 +46,8 @@ class Workers:
 
     def __init__(self, *delays, tamper=lambda message: None):
         self.models = [Model(delay) for delay in delays or (0,)]
-        seats = [Seat(rank, torch.device("cpu")) for rank in range(len(self.models))]
-        self.endpoints = list(map(Endpoint, self.models, seats))
+        seats = [WorkerInfo(rank, torch.device("cpu")) for rank in range(len(self.models))]
+        self.endpoints = list(map(UpdateHandler, self.models, seats))
         self.version, self.tamper = "default", tamper
 
     def collective_rpc(self, method, args):
@@ -73,7 +73,7 @@ def send(sender, first=1.0, version=1):
     """One update of three buckets through one buffer, each filled with the next number."""
     sender.begin(PLAN, version)
     buffer = sender.allocate(4096)
-    for index, frame in enumerate(frames(PLAN.tensors, 4096)):
-        frame.open(buffer)[0].fill_(first + index)
-        sender.send(frame.bucket(buffer))
+    for index, layout in enumerate(bucket_layouts(PLAN.tensors, 4096)):
+        layout.open(buffer)[0].fill_(first + index)
+        sender.send(layout.bucket(buffer))
     return sender.commit()

@@ -14,7 +14,7 @@ from results import hand_back
 from saved_export import send
 
 import qexport
-from qexport.engines.vllm import LABEL_METHOD
+from qexport.worker.vllm import LABEL_METHOD
 
 folder, arguments, saved = Path(sys.argv[1]), json.loads(sys.argv[2]), Path(sys.argv[3])
 prompt = arguments.pop("prompt")

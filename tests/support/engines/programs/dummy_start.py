@@ -19,8 +19,8 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layer_size, ge
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeSparseMoeBlock
 
 import qexport
-from qexport.engines.vllm import releases
-from qexport.engines.vllm.reload import Reload
+from qexport.worker.vllm import releases
+from qexport.worker.vllm.reload import Reload
 
 arguments, saved = json.loads(sys.argv[2]), Path(sys.argv[3])
 PACKAGE = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe"

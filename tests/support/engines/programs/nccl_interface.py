@@ -9,7 +9,7 @@ import torch
 from results import hand_back
 from vllm.distributed.device_communicators import pynccl_wrapper as theirs
 
-from qexport.transfer.transports import nccl as ours
+from qexport.transport import nccl as ours
 
 
 def shapes(arguments):

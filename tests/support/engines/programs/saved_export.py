@@ -1,14 +1,14 @@
 """What `Export.send` does. vLLM's environment has no ModelOpt to make an export with."""
 
-from qexport import checkpoint
-from qexport.transfer.bucket import frames
+from qexport.wire import checkpoint
+from qexport.wire.bucket import bucket_layouts
 
 
 def send(saved, sender, only_first=False):
     plan = checkpoint.read_plan(saved)
     tensors = checkpoint.read_tensors(saved, plan)
     sender.begin(plan, 7)
-    runs = frames(plan.tensors, 200_000)
+    runs = bucket_layouts(plan.tensors, 200_000)
     buffer = sender.allocate(max(frame.nbytes for frame in runs))
     for frame in runs:
         for view in frame.open(buffer):

@@ -19,8 +19,8 @@ from vllm.distributed.weight_transfer.nccl_engine import (
 )
 from without_cuda import Gloo, new_id
 
-from qexport import checkpoint
-from qexport.engines.weight_source import weight_source
+from qexport.export.weight_source import weight_source
+from qexport.wire import checkpoint
 
 saved, url, unique_id = Path(sys.argv[2]), sys.argv[3], new_id()
 torch.cuda.current_stream = lambda: SimpleNamespace(synchronize=lambda: None)

@@ -32,7 +32,7 @@ class Gloo:
 
 
 class TrainerCommunicator:
-    """In place of `qexport.transfer.transports.nccl.Communicator`."""
+    """In place of `qexport.transport.nccl.Communicator`."""
 
     unique_id = staticmethod(new_id)
 

@@ -1,1 +1,0 @@
-"""Updates that carry only what changed, and are checked in full before an engine loads them."""

@@ -1,0 +1,1 @@
+"""The embedded engine: a Transformers model in the trainer's process."""

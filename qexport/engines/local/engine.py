@@ -1,0 +1,67 @@
+"""The embedded engine: a Transformers model that takes updates as a server does."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from qexport.engines.local.model import LocalModel
+from qexport.wire import checkpoint
+from qexport.worker.staged import StagedEngine
+
+
+class LocalEngine(StagedEngine):
+    """A `Sender` that holds a Transformers model, loaded from a saved export.
+
+    It decodes packed weights and computes in the export's dtype. It keeps a copy of the export in
+    host memory, where an update or a delta is put together while the model goes on serving. That
+    is loaded between two forward passes, so a failed update changes nothing.
+
+    Attributes:
+        model: The same object for the engine's whole life.
+        version: 0 for the saved export, then that of the last update.
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], *, device: torch.device | str = "cpu"
+    ) -> None:
+        folder = Path(directory).expanduser()
+        plan = checkpoint.read_plan(folder)
+        self.device = torch.empty(0, device=device).device
+        self._local = LocalModel(plan, self.device)
+        super().__init__(plan, checkpoint.read_tensors(folder, plan))
+
+        self.model: Any = self._local.model
+        self.model.forward = self._between_updates(self.model.forward)
+        if self.model.can_generate():
+            # Its cache of keys and values belongs to one version.
+            self.model.generate = self._between_updates(self.model.generate)
+            if (folder / "generation_config.json").is_file():
+                self.model.generation_config = GenerationConfig.from_pretrained(folder)
+
+    def __enter__(self) -> "LocalEngine":
+        """So that it can stand in for what `connect` returns."""
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.abort()
+
+    def _check(self, tensors: Mapping[str, Tensor]) -> None:
+        self._local.check(tensors)
+
+    def _load(self, tensors: Mapping[str, Tensor]) -> None:
+        self._local.load(tensors)
+
+    def _between_updates(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(call)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            with self._serving:
+                self._require_whole()
+                return call(*args, **kwargs)
+
+        return guarded

@@ -1,0 +1,88 @@
+"""The trainer's side of the transports. Replicas share it, so a bucket is placed only once."""
+
+import secrets
+import threading
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from qexport.transport.base import Handle, Transport
+from qexport.transport.buffers import HostPool, Lease
+from qexport.wire.bucket import ALIGNMENT, Bucket
+from qexport.wire.digest import digest
+
+T = TypeVar("T")
+
+
+class OutgoingBucket:
+    """A bucket on its way to every replica."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self.bucket = Bucket(bucket.data.detach(), bucket.entries)
+        self._made: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` returns, made by the first replica that asks."""
+        with self._lock:
+            if key not in self._made:
+                self._made[key] = make()
+            return self._made[key]
+
+    def digest(self) -> str:
+        return self.once("digest", lambda: digest(self.bucket.data))
+
+    def ticket(self, transport: Transport, readers: int) -> Handle:
+        return transport.ticket(
+            self.once(transport, lambda: transport.place(self.bucket.data)), readers
+        )
+
+
+class Transports:
+    """Makes each medium when a replica first needs it.
+
+    Attributes:
+        device: The trainer's GPU, or the CPU.
+        directory: A directory that the engines' hosts share with this one, if the user named one.
+    """
+
+    def __init__(self, device: torch.device, directory: Path | None) -> None:
+        self.device, self.directory = device, directory
+        self._made: dict[type[Transport], Transport] = {}
+        self._probe: OutgoingBucket | None = None
+        self._pool = HostPool()
+        self._lease: Lease | None = None
+        self._lock = threading.Lock()
+
+    def allocate(self, nbytes: int, device: torch.device) -> torch.Tensor:
+        """Private memory, for transports that have none of their own."""
+        self._lease = self._lease or self._pool.lease(device)
+        return self._lease.allocate(nbytes)
+
+    def transport(self, kind: type[Transport], *arguments: Any) -> Transport:
+        with self._lock:
+            if kind not in self._made:
+                self._made[kind] = kind(*arguments)
+            return self._made[kind]
+
+    def probe(self) -> OutgoingBucket:
+        """Random bytes. A transport works if a worker can read them through it."""
+        with self._lock:
+            if self._probe is None:
+                noise = bytearray(secrets.token_bytes(ALIGNMENT))
+                self._probe = OutgoingBucket(Bucket(torch.frombuffer(noise, dtype=torch.uint8), []))
+            return self._probe
+
+    def release(self) -> None:
+        if self._lease is not None:
+            self._lease.release()
+        self._probe = self._lease = None
+        for transport in self._made.values():
+            transport.release()
+
+    def close(self) -> None:
+        self._pool, self._lease = HostPool(), None
+        while self._made:
+            self._made.popitem()[1].close()

@@ -1,0 +1,176 @@
+"""Writes the parts of weights into their tensors on the wire."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qexport.errors import BadValueError
+from qexport.formats import FORMATS, Scheme, codec
+from qexport.kernels import new_batch, selfcheck
+from qexport.kernels.batch import INFINITY_BITS, store, tensor_amax
+from qexport.planning.planner import WriteItem
+from qexport.sources.source import Part, Unquantized
+
+
+class Region(NamedTuple):
+    """The box that a part covers in a tensor on the wire, once that is viewed as `shape`."""
+
+    shape: tuple[int, ...]
+    box: tuple[slice, ...]
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor.view(self.shape)[self.box]
+
+
+def regions(item: WriteItem, start: tuple[int, ...], shape: tuple[int, ...]) -> list[Region]:
+    """For each of a job's tensors, where the part at `start` of this `shape` goes.
+
+    Parts that share a scale cover the same box of it.
+    """
+    weight = item.weight
+    box = tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
+    found = [Region(spec.shape, ()) for spec in item.specs]
+    if item.action == "values":
+        found[0] = Region(weight.shape, box)
+    elif item.action == "pack":
+        assert weight.scheme is not None
+        per_element = weight.shape[1] // item.specs[0].shape[1]
+        found[0] = Region(item.specs[0].shape, _coarser(box, (1, per_element)))
+        block = weight.scheme.block_in(*weight.shape)
+        found[1] = Region(weight.scheme.grid(*weight.shape), _coarser(box, block))
+    return found
+
+
+class Encoder:
+    """Encodes parts on one device. The outputs are ready once `finish` returns.
+
+    Args:
+        parts: How many times `encode` will be called, at most.
+    """
+
+    def __init__(self, device: torch.device, parts: int) -> None:
+        self._batch = new_batch(device, parts)
+        self._device = device
+        self._items: list[WriteItem] = []
+        self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def encode_item(self, item: WriteItem, outs: Sequence[Tensor]) -> None:
+        """Write every part that this process holds into the job's whole tensors."""
+        for part in item.weight.parts:
+            if part.shape == item.weight.shape:
+                self.encode(item, part, outs)
+                continue
+            found = regions(item, part.start, part.shape)
+            boxes = [region.of(out) for region, out in zip(found, outs, strict=True)]
+            dense = [box if box.is_contiguous() else box.new_empty(box.shape) for box in boxes]
+            self._copies += [
+                pair for pair in zip(boxes, dense, strict=True) if pair[0] is not pair[1]
+            ]
+            self.encode(item, part, dense)
+
+    def encode(self, item: WriteItem, part: Part, outs: Sequence[Tensor]) -> None:
+        """Write a part into contiguous outputs, each the size of its region."""
+        slot, batch = len(self._items), self._batch
+        self._items.append(item)
+        scheme, source = item.weight.scheme, part.unquantized
+        if item.action == "scale":
+            stored = self._here(part.read())
+            batch.tensor_scale(slot, item.number, stored, outs[0], item.fields[0].inverted)
+        elif scheme is None or source is None:
+            self._copy(slot, part.read(), outs[0])
+        elif item.action == "pack":
+            self._pack(slot, item, scheme, source, outs)
+        elif selfcheck.agrees(self._device, scheme, source.dtype, source.reference):
+            matrix, amax = self._inputs(source)
+            out = outs[0] if outs[0].ndim == 2 else outs[0].view(matrix.shape)
+            batch.quantize(slot, matrix, scheme, amax, out, dtype=source.dtype)
+        else:
+            batch.inspect(slot, self._here(source.matrix()))
+            self._copy(slot, part.read(), outs[0])
+
+    def flush(self) -> None:
+        """Let go of the tensors read so far."""
+        self._batch.flush()
+
+    def finish(self) -> int:
+        """Wait for the device, refuse NaN and infinity, and count the clipped weights."""
+        tally = self._batch.finish()
+        for box, dense in self._copies:
+            box.copy_(dense)
+        for slot in np.flatnonzero(tally.amax_bits >= INFINITY_BITS):
+            weight, infinite = self._items[slot].weight, tally.amax_bits[slot] == INFINITY_BITS
+            if not (infinite and weight.kind == "buffer"):  # a mask may well hold infinities
+                raise _bad_value(self._items[slot], infinite)
+        return int(tally.clipped.sum())
+
+    def _copy(self, slot: int, values: Tensor, out: Tensor) -> None:
+        self._batch.copy(
+            slot, self._here(values), out if out.shape == values.shape else out.view(values.shape)
+        )
+        if self._items[slot].weight.quantized or values.dtype != out.dtype:
+            self._batch.flush()  # a temporary, which the batch would otherwise keep alive
+
+    def _pack(
+        self,
+        slot: int,
+        item: WriteItem,
+        scheme: Scheme,
+        source: Unquantized,
+        outs: Sequence[Tensor],
+    ) -> None:
+        batch, (matrix, amax) = self._batch, self._inputs(source)
+        if FORMATS[scheme.format].has_global_scale:
+            amax = tensor_amax(matrix, source.dtype) if amax is None else amax
+            batch.tensor_scale(slot, scheme.format, amax, outs[2], item.fields[2].inverted)
+        if item.fields[-1].role == "shape":
+            outs[-1].copy_(_shape_tensor(item.weight.shape, self._device))
+        if selfcheck.agrees(self._device, scheme, source.dtype, source.reference):
+            batch.quantize(slot, matrix, scheme, amax, outs[0], outs[1], dtype=source.dtype)
+            return
+        matrix = matrix.to(source.dtype)
+        trained = source.reference(matrix.float(), amax)
+        store(codec.encode_trained(matrix, scheme, amax, trained), outs[0], outs[1])
+        for values in (matrix, trained) if amax is None else (matrix, trained, amax):
+            batch.inspect(slot, values)
+        if amax is not None:
+            batch.tally[slot, 1] += codec.count_clipped(matrix, scheme, amax)
+        batch.flush()
+
+    def _inputs(self, source: Unquantized) -> tuple[Tensor, Tensor | None]:
+        amax = source.amax()
+        return self._here(source.matrix()), None if amax is None else self._here(amax)
+
+    def _here(self, tensor: Tensor) -> Tensor:
+        if tensor.device == self._device:
+            return tensor
+        # A copy to the host must be complete before the host reads it. One to a device need not.
+        return tensor.to(self._device, non_blocking=self._device.type != "cpu")
+
+
+def quantized_elements(items: Sequence[WriteItem]) -> int:
+    return sum(math.prod(item.weight.shape) for item in items if item.weight.scheme is not None)
+
+
+def _coarser(box: tuple[slice, ...], steps: tuple[int, int]) -> tuple[slice, ...]:
+    return tuple(slice(s.start // n, -(-s.stop // n)) for s, n in zip(box, steps, strict=True))
+
+
+@functools.lru_cache(maxsize=256)
+def _shape_tensor(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(shape, dtype=torch.int64, device=device)
+
+
+def _bad_value(item: WriteItem, infinite: bool) -> BadValueError:
+    weight = item.weight
+    origin = "" if weight.origin == weight.name else f" (the trainer's {weight.origin})"
+    where = f"{weight.name}{origin}{' or its range' if weight.quantized else ''}"
+    what = f"infinity, or a value too large for {weight.dtype}" if infinite else "NaN"
+    return BadValueError(
+        f"{where} holds {what}{'' if infinite else ', or a range is negative'}. Nothing was"
+        " committed. Restore the trainer's last good state, or recalibrate it."
+    )

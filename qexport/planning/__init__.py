@@ -1,0 +1,1 @@
+"""Turns what the trainer's ranks hold into one plan, and refuses what cannot work."""

@@ -1,0 +1,104 @@
+"""Ranges that span ranks: dynamic ones are measured together, and stored ones must be equal."""
+
+import itertools
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from qexport.errors import UnsupportedError
+from qexport.layouts import FOLDED
+from qexport.planning.planner import BoundPlan, module_of
+from qexport.planning.shard_map import ShardMap
+from qexport.sources.source import Part, Weight
+from qexport.transport.ranks import Call
+
+_NOT_HELD = torch.iinfo(torch.int64).min
+_AT_ONCE = 1 << 16  # ranges, so that summing them takes little memory
+
+
+@torch.no_grad()
+def measure_together(call: Call, bound: BoundPlan, shard_map: ShardMap) -> None:
+    """One reduction for the whole model."""
+    if not shard_map.dynamic_amax:
+        return
+    assert bound.source.sharding is not None
+    mine, sizes = bound.source.sharding.dynamic_amax, list(shard_map.dynamic_amax.values())
+    found = torch.zeros(sum(sizes), dtype=torch.float32, device=call.team.device)
+    for key, place in zip(shard_map.dynamic_amax, found.split(sizes), strict=True):
+        if key in mine:
+            place.copy_(mine[key].measure())
+    found = call.reduce("the dynamic ranges", found)
+    for key, place in zip(shard_map.dynamic_amax, found.split(sizes), strict=True):
+        if key in mine:
+            mine[key].value = place
+
+
+class ReplicatedAmax:
+    """The attributes that several ranks hold, and of which the engine gets one."""
+
+    def __init__(self, bound: BoundPlan, shard_map: ShardMap) -> None:
+        sent = {item.weight.name for item in bound.items}
+        packed = {
+            module_of(item.weight): item.weight for item in bound.items if item.action == "pack"
+        }
+        self._boxes: list[tuple[Weight, list[int]]] = []
+        self._mine: list[tuple[int, Part]] = []
+        for weight in bound.source.weights:
+            if weight.kind == "baked":
+                owner = packed.get(module_of(weight))
+                matters = _spans_shards(weight, owner, shard_map)
+            else:
+                matters = weight.kind == "attr" and weight.name in sent
+            if not matters:
+                continue
+            parts = {(part.start, part.shape): part for part in weight.parts}
+            for box, holders in shard_map.weights[weight.name].items():
+                if len(holders.ranks) > 1:
+                    self._mine += [(len(self._boxes), parts[box])] if box in parts else []
+                    self._boxes.append((weight, holders.ranks))
+
+    @torch.no_grad()
+    def require_equal(self, call: Call) -> None:
+        """One reduction and one wait for the device, however many there are."""
+        if not self._boxes:
+            return
+        device = call.team.device
+        marks = torch.full((2, len(self._boxes)), _NOT_HELD, dtype=torch.int64, device=device)
+        if self._mine:
+            sums = _checksums(part.read().to(device, torch.float32) for _, part in self._mine)
+            marks[:, [index for index, _ in self._mine]] = torch.stack([sums, ~sums])
+        largest, inverted = call.reduce("the check of shared ranges", marks)
+        differing = (largest != ~inverted).nonzero().flatten().tolist()
+        if not differing:
+            return
+        weight, ranks = self._boxes[differing[0]]
+        way_out = f'layout="{FOLDED}"' + (" and keep_attrs=False" if weight.kind == "attr" else "")
+        raise UnsupportedError(
+            f"{weight.name} differs between {call.team.name(ranks)}, and the engine has one for"
+            " them all. Call qexport.recalibrate(model)"
+            f"{' with calibration data' if weight.kind == 'attr' else ''}, which makes them equal,"
+            f" or export with {way_out}."
+        )
+
+
+def _checksums(tensors: Iterable[Tensor]) -> Tensor:
+    """int64 [len(tensors)]: the bits of each fp32 tensor, weighted by position."""
+    sums = []
+    for size, alike in itertools.groupby(tensors, lambda tensor: tensor.numel()):
+        while some := list(itertools.islice(alike, max(1, _AT_ONCE // size))):
+            words = torch.stack([tensor.reshape(-1) for tensor in some]).view(torch.int32)
+            weights = torch.arange(1, 2 * size, 2, device=words.device)
+            sums.append((words * weights).sum(dim=1))
+    return torch.cat(sums)
+
+
+def _spans_shards(attribute: Weight, weight: Weight | None, shard_map: ShardMap) -> bool:
+    """Whether one of a packed weight's ranges may cover parts that different ranks encode."""
+    if weight is None or weight.scheme is None:
+        return False
+    if weight.scheme.block[0] != 1 or math.prod(attribute.shape) == 1:
+        return True
+    by_columns = any(start[1] for start, _ in shard_map.weights[weight.name])
+    return by_columns and weight.scheme.granularity == "row"

@@ -1,0 +1,183 @@
+"""A trainer's model as logical weights, under the names and shapes of its checkpoint.
+
+Nothing here holds a tensor. Every reader finds its storage afresh, since trainers offload.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from qexport.formats import Scheme
+from qexport.kernels.selfcheck import Reference
+from qexport.wire.plan import Activation
+
+
+@dataclass(frozen=True, slots=True)
+class Unquantized:
+    """What a kernel needs to give a part's values without calling the trainer's quantizer.
+
+    Attributes:
+        matrix: The part before quantization. Its corner is a block's corner.
+        amax: Its ranges, as `qexport.formats.codec` takes them. Where a scale covers more than the
+            part, this is the range that the trainer uses, never `None`.
+        dtype: The dtype that the forward pass quantizes in.
+    """
+
+    matrix: Callable[[], Tensor]
+    amax: Callable[[], Tensor | None]
+    dtype: torch.dtype
+    reference: Reference
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A box of a weight that this process holds.
+
+    Attributes:
+        read: The values that the forward pass uses, by the trainer's own quantizer. Detached.
+        unquantized: Present when the weight has a scheme.
+        needs: The keys in `Sharding.gathers` of what must be gathered before it is read.
+    """
+
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+    unquantized: Unquantized | None = None
+    needs: tuple[str, ...] = ()
+
+
+Kind = Literal["parameter", "buffer", "attr", "baked"]
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A tensor of the checkpoint, or a quantizer's attribute named `<module>.<quantizer>.<attr>`.
+
+    Attributes:
+        origin: The trainer's name for it.
+        dtype: Its dtype in a folded export.
+        parts: Those that this process holds.
+        kind: `attr` and `baked` are as in `qexport.layouts.base.Role`.
+        scheme: Set where qexport's formats give exactly what the trainer's quantizer gives.
+        unpackable_reason: Set where it is quantized and cannot be packed: the cause and remedy.
+        wire_shape: The shape that it is sent in, if its parts are boxes of another view of it.
+    """
+
+    name: str
+    origin: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    parts: tuple[Part, ...]
+    kind: Kind = "parameter"
+    scheme: Scheme | None = None
+    unpackable_reason: str | None = None
+    wire_shape: tuple[int, ...] | None = None
+
+    @property
+    def quantized(self) -> bool:
+        return self.scheme is not None or self.unpackable_reason is not None
+
+
+@dataclass(frozen=True, slots=True)
+class ReadOptions:
+    """How the caller wants a model read.
+
+    Attributes:
+        absorb: Fold pre-quant scales and low-rank terms into the weights.
+    """
+
+    absorb: bool = False
+    dtype: torch.dtype | None = None
+    hf_config: Any = None
+
+
+@dataclass(slots=True)
+class Gather:
+    """A tensor that some part needs whole, and the box of it that this rank has in `local`.
+
+    Attributes:
+        value: The whole tensor, only while those parts are read.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    start: tuple[int, ...]
+    held: tuple[int, ...]
+    local: Callable[[], Tensor]
+    value: Tensor | None = None
+
+
+@dataclass(slots=True)
+class DynamicAmax:
+    """Dynamic ranges that span ranks. Before each pass, `value` becomes the largest `measure`."""
+
+    size: int
+    measure: Callable[[], Tensor]
+    value: Tensor | None = None
+
+
+@dataclass
+class Sharding:
+    """What it takes to join a source with those of other ranks.
+
+    Attributes:
+        order: Each weight's place in the whole model. Ties keep their order.
+        claims: Statements that every rank which makes one must agree on.
+        complete: Checks and finishes the source once it lists every rank's weights.
+    """
+
+    order: dict[str, int] = field(default_factory=dict)
+    claims: dict[str, str] = field(default_factory=dict)
+    complete: Callable[["Source"], "Source"] = lambda source: source
+    gathers: dict[str, Gather] = field(default_factory=dict)
+    dynamic_amax: dict[str, DynamicAmax] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A whole model.
+
+    Attributes:
+        config: Its Transformers config, as `config.json` holds it.
+        weights: Layer by layer. A quantizer's attributes follow their module's weight.
+        activations: Enabled quantizers of activations, by `<module>.<quantizer>`.
+        module_names: The model's own name for a module that its checkpoint calls otherwise.
+        tokenizer_files: Finds the files that go beside a saved export's weights.
+        changed: Whether the model's structure or a quantizer's settings are no longer these.
+        require_storage: Raises if the trainer has freed a weight.
+        sharding: Set where other ranks may hold more of the model.
+        deferred: The calibration still due to a model that was quantized before it was loaded.
+    """
+
+    config: dict[str, Any]
+    dtype: torch.dtype
+    device: Callable[[], torch.device]
+    weights: list[Weight]
+    changed: Callable[[], bool]
+    require_storage: Callable[[], None] = lambda: None
+    activations: dict[str, Activation] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    skips: dict[str, str] = field(default_factory=dict)
+    module_names: dict[str, str] = field(default_factory=dict)
+    tokenizer_files: Callable[[], dict[str, Path | bytes]] = dict
+    sharding: Sharding | None = None
+    deferred: Callable[[], Callable[[], None] | None] = lambda: None
+
+    def is_loaded(self) -> bool:
+        """Whether it is known to have its weights."""
+        return self.device().type != "meta" and self.deferred() is None
+
+    def prepare(self) -> None:
+        """Before a pass: calibrate if that was left until now, and raise if a weight is gone."""
+        self.require_storage()
+        if calibrate := self.deferred():
+            calibrate()
+
+
+def whole(shape: tuple[int, ...], read: Callable[[], Tensor]) -> tuple[Part, ...]:
+    """The parts of an unquantized tensor that this process holds all of."""
+    return (Part((0,) * len(shape), shape, read),)

@@ -1,0 +1,175 @@
+"""Finding and loading recipes. Importing this file loads neither torch nor ModelOpt."""
+
+import copy
+import importlib.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from qexport.errors import InputError, UnsupportedError
+from qexport.training.loaders import recipe_files
+from qexport.training.loaders.recipe_errors import bits_as_text, explain, misfit
+from qexport.training.loaders.textfiles import suggestion
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+# A wheel has the recipes inside the package, and a checkout has them beside it.
+FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+
+_ON_WEIGHTS_ALONE = (None, "max", "mse", "lsq")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A checked ModelOpt configuration, which shares nothing with the caller's.
+
+    Attributes:
+        name: What to call it in a message.
+        rules: ModelOpt's `QuantizerCfgEntry` list. A later rule overrides an earlier one.
+        algorithm: As `mtq.calibrate` takes it.
+    """
+
+    name: str
+    rules: list[Any]
+    algorithm: Any
+
+    @property
+    def steps(self) -> list[dict[str, Any]]:
+        """The calibration algorithms in order, each as a dict with a `method`."""
+        steps = self.algorithm if isinstance(self.algorithm, list) else [self.algorithm]
+        return [step if isinstance(step, dict) else {"method": step} for step in steps]
+
+    @property
+    def methods(self) -> list[str]:
+        return [step["method"] for step in self.steps if step["method"] is not None]
+
+    @property
+    def scales_inputs(self) -> bool:
+        """Whether the algorithm moves a scale from each weight to its input quantizer."""
+        return not {"smoothquant", "awq_lite", "awq_full", "svdquant"}.isdisjoint(self.methods)
+
+    @property
+    def searches_with_data(self) -> bool:
+        """Whether the algorithm reads data, whatever the quantizers are."""
+        from qexport.compat.modelopt import layerwise
+
+        return any(
+            step["method"] not in _ON_WEIGHTS_ALONE or layerwise(step).get("enable")
+            for step in self.steps
+        )
+
+
+def shipped_recipes() -> dict[str, str]:
+    """The name of each recipe that comes with qexport, and when to choose it."""
+    return {
+        path.stem: yaml.safe_load(path.read_bytes())["metadata"]["description"]
+        for path in sorted(FOLDER.glob("*.yaml"))
+    }
+
+
+def load_recipe(recipe: Any) -> Recipe:
+    """A shipped recipe's name, a YAML path, a ModelOpt recipe's name or an `mtq` config."""
+    if isinstance(recipe, str | os.PathLike):
+        name = os.fspath(recipe)
+        return _checked(name, _load_file(name, _locate(name)))
+    recipe = getattr(recipe, "quantize", recipe)  # what `modelopt.recipe.load_recipe` returns
+    if not hasattr(recipe, "items"):  # in 0.44, ModelOpt's config classes are no mappings
+        raise InputError(
+            f"A recipe is a name, a YAML path or an mtq config, not a {type(recipe).__name__}."
+        )
+    return _checked("the recipe", copy.deepcopy(dict(recipe.items())))
+
+
+def modelopt_folder() -> Path:
+    spec = importlib.util.find_spec("modelopt_recipes")
+    assert spec is not None
+    assert spec.submodule_search_locations
+    return Path(spec.submodule_search_locations[0])
+
+
+def _locate(name: str) -> Path:
+    shipped = {path.stem: path for path in FOLDER.glob("*.yaml")}
+    if name in shipped:
+        return shipped[name]
+    library = modelopt_folder()
+    folders = (Path(), library, library / "general" / "ptq")
+    if found := recipe_files.find(name, folders):
+        return found
+    path = Path(name).expanduser()
+    theirs = [str(each.relative_to(library))[:-5] for each in library.glob("**/ptq/**/*.yaml")]
+    if path.suffix.lower() in recipe_files.SUFFIXES and os.path.isdir(path.parent):
+        hint = suggestion(name, map(str, path.parent.glob("*.[yY]*[lL]")))
+    else:
+        hint = ""
+    hint = hint or suggestion(name, shipped) or suggestion(name, theirs)
+    raise InputError(
+        f"There is no recipe or file named {name!r}.{hint} qexport's recipes are "
+        f"{', '.join(sorted(shipped))}."
+    )
+
+
+def _load_file(name: str, path: Path) -> dict[str, Any]:
+    if path.is_dir():  # ModelOpt's other form: metadata.yaml beside quantize.yaml
+        path = recipe_files.find("quantize", [path]) or path
+    file = recipe_files.read(path, modelopt_folder())
+    if kind := file.other_kind():
+        raise UnsupportedError(
+            f"{name}: this is {kind}, and qexport takes quantization (PTQ) recipes. Apply it "
+            "with ModelOpt and export the model, or choose another recipe."
+        )
+    bare = "quant_cfg" in file.content or "algorithm" in file.content
+    if bare or (file.schema or "").endswith(".QuantizeConfig"):
+        return file.content
+    if problem := misfit(file.content):
+        raise InputError(f"{name}: {problem}")
+    return file.content["quantize"]
+
+
+def _checked(name: str, config: dict[str, Any]) -> Recipe:
+    from modelopt.torch.quantization.config import QuantizeConfig
+    from modelopt.torch.quantization.mode import CalibrateModeRegistry, get_modelike_from_algo_cfg
+
+    from qexport.compat import modelopt as compat
+
+    config = compat.readable(config)
+    try:
+        parsed = QuantizeConfig(**config)
+    except Exception as error:
+        raise InputError(f"{name}: {explain(error, config, QuantizeConfig)}") from error
+    if "quant_cfg" not in config:
+        raise InputError(f"{name}: it has no quant_cfg, the list of rules that choose formats.")
+    if problem := bits_as_text(parsed.quant_cfg):
+        raise InputError(f"{name}: {problem}")
+    recipe = Recipe(name, compat.applicable(parsed.quant_cfg), _plain(parsed.algorithm))
+
+    known = [
+        mode.removesuffix("_calibrate")
+        for mode in CalibrateModeRegistry._name2descriptor
+        if mode.endswith("_calibrate") and not mode.startswith("_")
+    ]
+    for step in recipe.steps:
+        if step.get("method", "") not in (None, *known):
+            raise InputError(
+                f"{name}: there is no algorithm {step.get('method')!r}."
+                f"{suggestion(step.get('method'), known)} ModelOpt has {', '.join(known)}."
+            )
+        ((mode, options),) = get_modelike_from_algo_cfg(step)
+        schema = CalibrateModeRegistry[mode].config_class
+        try:
+            schema(**options)
+        except Exception as error:
+            raise InputError(f"{name}: algorithm: {explain(error, options, schema)}") from error
+        if compat.layerwise(step).get("export_dir"):
+            raise UnsupportedError(
+                f"{name}: layerwise.export_dir writes a checkpoint while it calibrates, and leaves "
+                "a model that cannot be trained. Use the recipe without it."
+            )
+    return recipe
+
+
+def _plain(algorithm: Any) -> Any:
+    if isinstance(algorithm, list):
+        return [_plain(step) for step in algorithm]
+    return algorithm.model_dump() if hasattr(algorithm, "model_dump") else algorithm

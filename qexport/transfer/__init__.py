@@ -1,1 +1,0 @@
-"""Buckets, and the way they take from an export to an engine."""

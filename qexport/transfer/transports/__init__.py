@@ -1,1 +1,0 @@
-"""Ways to get a bucket's bytes from the trainer to an engine's workers."""

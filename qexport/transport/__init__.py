@@ -1,0 +1,1 @@
+"""Moves bytes between processes. It knows no plan."""

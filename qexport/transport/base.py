@@ -1,0 +1,105 @@
+"""What transports have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+Handle = dict[str, Any]
+"""JSON that tells a worker where to find one bucket."""
+
+
+class Transport(ABC):
+    """A place where the trainer leaves a bucket for any number of readers."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def place(self, data: Tensor) -> Any:
+        """Make `data` readable until the next call, and say where it is."""
+
+    def ticket(self, place: Any, readers: int) -> Handle:
+        return dict(place)
+
+    def address(self) -> Handle:
+        """What a reader is told once, before its first ticket."""
+        return {}
+
+    @abstractmethod
+    def release(self) -> None:
+        """The update is over, and no reader needs its buckets."""
+
+    def close(self) -> None:
+        self.release()
+
+
+class Slot(NamedTuple):
+    memory: Tensor
+    handle: Any
+
+
+class BufferTransport(Transport):
+    """A medium of buffers that readers map. They are kept from one update to the next."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, Slot] = {}
+        self._allocated = 0
+
+    @abstractmethod
+    def _new(self, nbytes: int) -> Slot: ...
+
+    def _free(self, slot: Slot) -> None:
+        """Undo `_new`, where dropping the slot does not."""
+
+    def allocate(self, nbytes: int) -> Tensor:
+        """Memory to encode a bucket into, which `place` takes without a copy."""
+        self._allocated += 1
+        return self._slot(self._allocated, nbytes).memory[:nbytes]
+
+    def place(self, data: Tensor) -> tuple[Slot, int]:
+        """The slot that holds `data`, and the offset in it. Slot 0 takes data from elsewhere."""
+        for slot in list(self._slots.values()):
+            offset = data.data_ptr() - slot.memory.data_ptr()
+            if slot.memory.device == data.device and 0 <= offset <= len(slot.memory) - len(data):
+                return slot, offset
+        slot = self._slot(0, len(data))
+        slot.memory[: len(data)].copy_(data)
+        return slot, 0
+
+    def release(self) -> None:
+        self._allocated = 0
+
+    def close(self) -> None:
+        self._allocated = 0
+        while self._slots:
+            self._free(self._slots.popitem()[1])
+
+    def _slot(self, index: int, nbytes: int) -> Slot:
+        if index in self._slots and len(self._slots[index].memory) < nbytes:
+            self._free(self._slots.pop(index))
+        if index not in self._slots:
+            with torch.inference_mode(False):  # or it could not be written outside that mode
+                self._slots[index] = self._new(max(nbytes, 1))
+        return self._slots[index]
+
+
+class Reader(ABC):
+    """A worker's end of a transport. It is made from the trainer's address."""
+
+    @abstractmethod
+    def fetch(self, ticket: Handle, nbytes: int, seconds: float) -> Tensor:
+        """The bucket's bytes. They stay valid until the worker answers."""
+
+    def close(self) -> None:  # noqa: B027
+        """Most readers hold nothing between buckets."""
+
+
+class WorkerInfo(NamedTuple):
+    """A worker's place in its engine. It joins a trainer's group inside `joining`."""
+
+    rank: int
+    device: torch.device
+    joining: Callable[[], AbstractContextManager[object]] = nullcontext

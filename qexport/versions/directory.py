@@ -1,0 +1,205 @@
+"""A sender that writes each version to a directory, as a snapshot or as a delta."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+from qexport.errors import InputError, TransferError
+from qexport.versions import stored
+from qexport.versions.stored import Draft, Manifest, StoredVersion
+from qexport.wire.bucket import Bucket
+from qexport.wire.index import Bytes, PlanIndex, hash_block
+from qexport.wire.plan import Plan
+from qexport.wire.sender import Held, Receipt
+from qexport.wire.target import Replay, mismatch
+
+log = logging.getLogger(__name__)
+
+_PURPOSE = "sending"
+
+
+class VersionDirectory:
+    """A `Sender` that keeps versions on disk. `rebuild_version` makes a checkpoint of any.
+
+    A full update becomes a snapshot, and one with `delta=True` a delta. Each appears whole or not
+    at all. One trainer writes to a directory at a time, while any number of processes read it.
+
+    Args:
+        snapshot_every: Start a new snapshot every so many versions, which bounds a rebuild's work.
+    """
+
+    device = torch.device("cpu")
+
+    def __init__(
+        self, directory: str | os.PathLike[str], *, snapshot_every: int | None = None
+    ) -> None:
+        if snapshot_every is not None and (type(snapshot_every) is not int or snapshot_every < 1):
+            raise InputError(
+                f"snapshot_every must be a whole number from 1 up, not {snapshot_every!r}."
+            )
+        self.path = Path(directory).expanduser().absolute()
+        self._snapshot_every = snapshot_every
+        self._tokenizer_files: Mapping[str, Path | bytes] = {}
+        self._update: _Update | None = None
+        self._lock = threading.Lock()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Versions cannot be kept in {directory}: {error.strerror}.") from None
+
+    @property
+    def version(self) -> int | None:
+        """The version written last."""
+        found = stored.scan(self.path)
+        return found[-1].version if found else None
+
+    def __enter__(self) -> "VersionDirectory":
+        """So that it can stand in for what `connect` returns."""
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.abort()
+
+    def __repr__(self) -> str:
+        return f"<VersionDirectory: {self.path}>"
+
+    def take_companions(self, files: Mapping[str, Path | bytes]) -> None:
+        """Files such as the tokenizer's, for the snapshots to come. `Export.send` calls this."""
+        self._tokenizer_files = files
+
+    def begin(self, plan: Plan, version: int) -> Held:
+        found = stored.scan(self.path)
+        self._begin(found, plan, version, None, hashing=True)
+        return Held(found[-1].version if found else None)
+
+    def why_no_deltas(self) -> str | None:
+        return None
+
+    def begin_delta(self, plan: Plan, version: int, base: Held) -> str | None:
+        found = stored.scan(self.path)
+        reason = self._why_snapshot(found, base)
+        self._begin(found, plan, version, None if reason else base, hashing=False)
+        return reason
+
+    def send(self, bucket: Bucket) -> None:
+        with self._writing() as update:
+            update.add_bucket(bucket)
+
+    def send_patch(self, patch: Bytes) -> None:
+        with self._writing() as update:
+            update.draft.add(None, patch)
+
+    def commit(self) -> Receipt:
+        with self._writing() as update:
+            return self._publish(update, update.hash())
+
+    def commit_delta(self, expected: str, replay: Replay) -> Receipt:
+        with self._writing() as update:
+            return self._publish(update, expected)
+
+    def abort(self, error: BaseException | None = None) -> None:
+        with self._lock:
+            update, self._update = self._update, None
+        if update is not None:
+            update.draft.discard()
+
+    def _why_snapshot(self, found: list[StoredVersion], base: Held) -> str | None:
+        chain = stored.chain(found, found[-1]) if found else []
+        try:
+            held = chain[-1].manifest().held if chain and chain[0].snapshot else Held(None)
+        except InputError as error:
+            log.warning("%s", error)
+            held = Held(None)
+        due = self._snapshot_every is not None and len(chain) >= self._snapshot_every
+        return mismatch(held, base) or ("a snapshot was due" if due else None)
+
+    def _begin(
+        self,
+        found: list[StoredVersion],
+        plan: Plan,
+        version: int,
+        base: Held | None,
+        *,
+        hashing: bool,
+    ) -> None:
+        self.abort()
+        stored.sweep(self.path, _PURPOSE)
+        number = found[-1].number + 1 if found else 1
+        entry = StoredVersion.at(self.path, number, version, snapshot=base is None)
+        with self._reporting():
+            self._update = _Update(Draft(entry, _PURPOSE), PlanIndex(plan), base, hashing)
+
+    def _publish(self, update: "_Update", found: str) -> Receipt:
+        draft, base = update.draft, update.base or Held(None)
+        files = self._tokenizer_files if draft.entry.snapshot else {}
+        if draft.entry.snapshot:
+            draft.describe(update.index.plan, files)
+        draft.seal(
+            Manifest(
+                version=draft.entry.version,
+                hash=found,
+                base_version=base.version,
+                base_hash=base.hash,
+                files=sorted(files),
+            )
+        )
+        with self._lock:
+            if self._update is not update:
+                raise TransferError("This update was given up.")
+            if any(entry.number >= draft.entry.number for entry in stored.scan(self.path)):
+                raise TransferError(
+                    f"Another trainer wrote to {self.path} during this update. Give each trainer a"
+                    " directory of its own."
+                )
+            draft.publish()
+            self._update = None
+        return Receipt()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator["_Update"]:
+        if (update := self._update) is None:
+            raise TransferError("This update was given up, or never started.")
+        with self._reporting():
+            yield update
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise TransferError(
+                f"The version cannot be written to {self.path}: {error.strerror}. The versions"
+                " there are untouched. If the disk is full, prune them, and send again."
+            ) from error
+
+
+class _Update:
+    """Unless `hashing`, the sender of the delta hashes the version and sees that it is complete."""
+
+    def __init__(self, draft: Draft, index: PlanIndex, base: Held | None, hashing: bool) -> None:
+        self.draft, self.index, self.base = draft, index, base
+        self._hashes = index.new_hashes() if hashing else None
+        self._groups: list[int] = []
+
+    def add_bucket(self, bucket: Bucket) -> None:
+        index, data = self.index, bucket.data.detach().cpu().numpy()
+        groups = index.groups_in(bucket)
+        self.draft.add(groups, data)
+        self._groups += groups
+        if self._hashes is not None:
+            origin = index.bounds[groups.start]
+            for number in index.blocks_of(groups):
+                _, start, stop = index.blocks[number]
+                self._hashes[number] = hash_block(data[start - origin : stop - origin])
+
+    def hash(self) -> str:
+        if self._hashes is None or sorted(self._groups) != list(range(self.index.groups)):
+            raise TransferError(
+                "The update lacks a bucket, or has one twice. It was not committed."
+            )
+        return self.index.hash(self._hashes)

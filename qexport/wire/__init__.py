@@ -1,0 +1,1 @@
+"""What trainer and engine agree on: every format that is sent or stored."""

@@ -1,0 +1,182 @@
+"""Saved exports: a Transformers checkpoint, and qexport's own files in a folder inside it."""
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from qexport.errors import InputError
+from qexport.formats.dtypes import dtype_name
+from qexport.wire.bucket import Bucket
+from qexport.wire.plan import ATTRIBUTE_ROLES, Plan, TensorSpec
+
+DEFAULT_SHARD_SIZE = 1 << 30
+
+# In a folder of their own, since engines load every safetensors file beside the config.
+PLAN_FILE = "qexport/plan.json"
+ATTRIBUTES_FILE = "qexport/attrs.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+def write(
+    directory: Path,
+    plan: Plan,
+    buckets: Iterable[Bucket],
+    tokenizer_files: Mapping[str, Path | bytes],
+) -> Path:
+    """Write one shard per bucket, beside `directory`, and then move the whole into place.
+
+    Args:
+        tokenizer_files: Further files by name, such as the tokenizer's: a path or the content.
+    """
+    target = directory.expanduser().resolve()
+    staging = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        require_replaceable(target)
+        (staging / PLAN_FILE).parent.mkdir(parents=True)
+        _write_tensors(staging, plan, buckets)
+        for name, content in tokenizer_files.items():
+            (staging / name).write_bytes(
+                content.read_bytes() if isinstance(content, Path) else content
+            )
+        _write_json(staging / "config.json", plan.config)
+        (staging / PLAN_FILE).write_text(plan.to_json(), encoding="utf-8")
+        _replace(target, staging)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"The export could not be written to {directory}: {error}") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    return directory
+
+
+def read_plan(directory: Path) -> Plan:
+    try:
+        return Plan.from_json((directory / PLAN_FILE).read_bytes())
+    except OSError as error:
+        raise InputError(
+            f"{directory} is not a saved export: {PLAN_FILE} cannot be read ({error.strerror})."
+            " Write one with Export.save."
+        ) from None
+
+
+def read_tensors(directory: Path, plan: Plan) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor of a saved export, in the plan's order."""
+    read = tensor_reader(directory, plan)
+    return ((spec.name, read(spec)) for spec in plan.tensors)
+
+
+def tensor_reader(directory: Path, plan: Plan) -> Callable[[TensorSpec], Tensor]:
+    """A function that maps a tensor of the plan from its file, and checks it against the plan."""
+    with _reading(directory / INDEX_FILE):
+        shards = _shards(directory)
+    open_file = functools.lru_cache(maxsize=4)(lambda name: safe_open(directory / name, "pt"))
+
+    def read(spec: TensorSpec) -> Tensor:
+        name = ATTRIBUTES_FILE if spec.role in ATTRIBUTE_ROLES else shards.get(spec.name)
+        if name is None:
+            raise InputError(f"{directory / INDEX_FILE} does not list {spec.name}.")
+        with _reading(directory / name):
+            tensor = open_file(name).get_tensor(spec.name)
+        if (dtype_name(tensor.dtype), tensor.shape) != (spec.dtype, spec.shape):
+            raise InputError(
+                f"{spec.name} is {dtype_name(tensor.dtype)}{list(tensor.shape)} in"
+                f" {directory / name}, and {spec.dtype}{list(spec.shape)} in the plan."
+            )
+        return tensor
+
+    return read
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RecursionError, SafetensorError) as error:
+        raise InputError(f"{path} is missing or damaged: {error}") from None
+
+
+def _shards(directory: Path) -> dict[str, str]:
+    """The file of each tensor."""
+    index = json.loads((directory / INDEX_FILE).read_bytes())
+    shards = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(shards, dict) or not all(
+        isinstance(name, str) and name == Path(name).name for name in shards.values()
+    ):
+        raise ValueError("its weight_map must name files in the same folder")
+    return shards
+
+
+def _write_tensors(folder: Path, plan: Plan, buckets: Iterable[Bucket]) -> None:
+    attributes: dict[str, Tensor] = {}
+    shards: list[list[str]] = []
+    for bucket in buckets:
+        tensors = dict(bucket.tensors())
+        for name in [name for name in tensors if plan.by_name[name].role in ATTRIBUTE_ROLES]:
+            attributes[name] = tensors.pop(name).clone()
+        if tensors:
+            _save(tensors, folder / str(len(shards)))
+            shards.append(list(tensors))
+    if attributes:
+        _save(attributes, folder / ATTRIBUTES_FILE)
+    files: dict[str, str] = {}
+    for index, names in enumerate(shards):
+        file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / str(index)).rename(folder / file)
+        files |= dict.fromkeys(names, file)
+    size = sum(plan.by_name[name].nbytes for name in files)
+    _write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": files})
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    # As readable as any other new file: an engine often runs as another user.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def _write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def require_replaceable(directory: Path) -> None:
+    target = directory.expanduser().resolve()
+    if Path.cwd().is_relative_to(target):
+        raise InputError(
+            f"{target} would be replaced as a whole, and the working directory is in it."
+            " Save to a folder below it."
+        )
+    if target.exists() and not (target / PLAN_FILE).is_file() and any(target.iterdir()):
+        raise InputError(
+            f"{target} holds files and is not an earlier export, so it was left as it is."
+            " Save to a new or empty folder."
+        )
+
+
+def _replace(target: Path, staging: Path) -> None:
+    """Put `staging` in place of `target`. Files that a user added to an earlier export stay."""
+    if not target.exists() or not any(target.iterdir()):
+        staging.replace(target)
+        return
+    for path in target.iterdir():
+        stale = path.name == "qexport" or path.match("model-?????-of-?????.safetensors")
+        if not stale and not (staging / path.name).exists():
+            if path.is_dir() and not path.is_symlink():
+                shutil.copytree(path, staging / path.name, symlinks=True)
+            else:
+                shutil.copy2(path, staging / path.name, follow_symlinks=False)
+    previous = staging.with_suffix(".previous")
+    os.rename(target, previous)
+    try:
+        os.rename(staging, target)
+    except BaseException:
+        os.rename(previous, target)
+        raise
+    shutil.rmtree(previous, ignore_errors=True)

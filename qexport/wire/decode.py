@@ -1,0 +1,39 @@
+"""Reads a weight or a range back from its tensors on the wire, as an engine does."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from qexport.formats import FORMATS, Encoded, decode
+from qexport.layouts import PACKED
+from qexport.wire.plan import Plan, Role
+
+
+def decode_weight(plan: Plan, name: str, tensors: Mapping[Role, Tensor]) -> Tensor:
+    """The values of what the plan's tensors call their `weight`, from those tensors by role.
+
+    A packed weight comes back in fp32. So does the range behind a scale of activations.
+    """
+    if "codes" in tensors:
+        return _unpack(plan, name, tensors)
+    ((role, tensor),) = tensors.items()
+    if role not in ("input_scale", "kv_scale"):
+        return tensor
+    scheme = plan.activations[name.rpartition(".")[0]].scheme
+    assert scheme is not None
+    inverted = role == "input_scale" and PACKED[plan.layout].input_field(scheme).inverted
+    span = FORMATS[scheme.format].span
+    return (span / tensor.double() if inverted else tensor.double() * span).float().reshape(())
+
+
+def _unpack(plan: Plan, name: str, tensors: Mapping[Role, Tensor]) -> Tensor:
+    scheme, codes = plan.schemes[name], tensors["codes"].view(torch.uint8)
+    assert scheme is not None
+    rows, cols = codes.shape[0], codes.shape[1] * 8 // FORMATS[scheme.format].bits
+    global_scale = tensors.get("global_scale")
+    if global_scale is not None:
+        field = PACKED[plan.layout].weight_fields(scheme, rows, cols, torch.float32)[2]
+        global_scale = (global_scale.reciprocal() if field.inverted else global_scale).reshape(())
+    scales = tensors["scales"].reshape(scheme.grid(rows, cols))
+    return decode(Encoded(codes, scales, global_scale), scheme)

@@ -1,0 +1,178 @@
+"""The receiving side: the next version is put together and checked beside the one being served."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qexport.errors import TransferError
+from qexport.wire import patch
+from qexport.wire.bucket import Bucket
+from qexport.wire.index import Bytes, PlanIndex, hash_block, in_parallel, sections
+from qexport.wire.plan import Plan
+from qexport.wire.sender import Held
+from qexport.worker.double_buffer import DoubleBuffer
+from qexport.worker.receiver import Receiver
+
+
+class HostCopy:
+    """Holds one version in host memory or in a mapped `file`. It is for one thread at a time.
+
+    An update is `begin`, `put` or `apply` for each bucket, `check`, and `keep` once the engine has
+    loaded `buffer`. Until then, `roll_back` brings the last version back.
+
+    Attributes:
+        held: The last version kept. It has no hash if it came without one.
+    """
+
+    def __init__(self, plan: Plan, file: Path | None = None) -> None:
+        self.index = PlanIndex(plan)
+        self.buffer = DoubleBuffer(self.index, file)
+        self.held = Held(None)
+        self._checker = Receiver(plan, lambda tensors: None)
+        self._hashes = self.index.new_hashes()
+        self._arrived = np.zeros(self.index.groups, bool)
+        self._incoming: int | None = None
+        self._checked: Held | None = None
+        self._hashed = False
+        self._swapped: list[int] = []
+        self._patched: list[tuple[patch.Section, list[Bytes]]] = []
+
+    def begin(self, version: int, *, hashed: bool = True) -> None:
+        """Start afresh. Unless `hashed`, the update takes no patch and cannot be a delta's base."""
+        self.roll_back()
+        self._checker.begin()
+        self._incoming, self._hashed = version, hashed
+
+    def put(self, bucket: Bucket) -> None:
+        """Take a bucket whole."""
+        self._require_open()
+        self._checker.send(bucket)
+        index, data = self.index, bucket.data.detach()
+        groups = sorted({index.group_of[index.numbers[entry["name"]]] for entry in bucket.entries})
+        entries = bucket.entries
+        self._replace(groups, ((e["name"], data[e["offset"] :][: e["nbytes"]]) for e in entries))
+
+    def put_all(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Take every tensor of the plan, from a reader that has checked them against it."""
+        self._require_open()
+        flat = ((name, tensor.reshape(-1).view(torch.uint8)) for name, tensor in tensors)
+        self._replace(list(range(self.index.groups)), flat)
+
+    def apply(self, data: Bytes) -> None:
+        """Take a patch. It must stay as it is until the update ends, since it is the way back."""
+        self._require_open()
+        header, found = patch.read(data, self.index)
+        if not self._hashed or (header.base, header.version) != (self.held, self._incoming):
+            raise TransferError(
+                f"The delta leads from {_named(header.base)} to version {header.version}, and this"
+                f" update from {_named(self.held)} to version {self._incoming}."
+            )
+        groups = list(header.groups)
+        self._require_new(groups)
+        in_parallel(self._patch, found)
+        self._arrived[groups] = True
+
+    def check(self, expected: str | None = None) -> None:
+        """Refuse an update that is incomplete, or whose bytes do not have the hash `expected`."""
+        version = self._require_open()
+        if not self._arrived.all():
+            missing = self._names(np.flatnonzero(~self._arrived).tolist())
+            raise TransferError(
+                f"The update lacks {len(missing)} of {len(self.index.numbers)} tensors,"
+                f" {missing[0]} first. It was not committed."
+            )
+        found = self.index.hash(self._hashes) if self._hashed else None
+        if expected is not None and found != expected:
+            raise TransferError(
+                f"Version {version} does not have the sender's hash: it was damaged on the way, or"
+                " the receiver's copy was. It was not committed."
+            )
+        self._checked = Held(version, found)
+
+    def require_checked(self) -> Held:
+        if self._checked is None:
+            raise TransferError("This update was given up, or has not been checked.")
+        return self._checked
+
+    def keep(self) -> None:
+        self.held = self.require_checked()
+        self._end()
+
+    def roll_back(self) -> None:
+        """Give up the open update, if there is one."""
+        while self._patched:
+            section, replaced = self._patched.pop()
+            self._write(section, replaced)
+        self.buffer.swap(self._swapped)
+        self._end()
+
+    def intact(self) -> bool:
+        """Between updates: whether the image holds the last version, by its hash if it has one."""
+        if self.held.hash is not None:
+            in_parallel(self._hash, sections(range(len(self.index.blocks))))
+            if self.index.hash(self._hashes) != self.held.hash:
+                self.held = Held(None)
+        return self.held.version is not None
+
+    def _replace(self, groups: list[int], tensors: Iterable[tuple[str, Tensor]]) -> None:
+        self._require_new(groups)
+        self.buffer.reserve_spares(groups)
+        self.buffer.swap(groups)
+        self._swapped += groups
+        for name, data in tensors:
+            self.buffer.write(name, data)
+        if self._hashed:
+            blocks = [n for group in groups for n in self.index.blocks_of(range(group, group + 1))]
+            in_parallel(self._hash, sections(blocks))
+        self._arrived[groups] = True
+
+    def _patch(self, section: patch.Section) -> None:
+        pairs = zip(section.blocks, section.counts, strict=True)
+        replaced = [self.buffer.block(n).copy() for n, count in pairs if count == patch.RAW]
+        self._write(section, section.whole)
+        self._patched.append((section, replaced))
+
+    def _write(self, section: patch.Section, whole: list[Bytes]) -> None:
+        """Writes all of a section or, if it is malformed, none of it."""
+        replacements = iter(whole)
+        for number, flips in zip(section.blocks, patch.expand(section, self.index), strict=True):
+            block = self.buffer.block(number)
+            if flips is None:
+                block[:] = next(replacements)
+            else:
+                block[flips.positions] ^= flips.bits
+            # Unchanged blocks too: the hash must vouch for every byte that the engine will load.
+            self._hashes[number] = hash_block(block)
+
+    def _hash(self, blocks: Iterable[int]) -> None:
+        for number in blocks:
+            self._hashes[number] = hash_block(self.buffer.block(number))
+
+    def _end(self) -> None:
+        if self._incoming is not None:
+            self.buffer.release_spares()
+        self._incoming = self._checked = None
+        self._swapped, self._patched = [], []
+        self._arrived[:] = False
+
+    def _require_open(self) -> int:
+        if self._incoming is None:
+            raise TransferError("This update was given up, or never started.")
+        return self._incoming
+
+    def _require_new(self, groups: list[int]) -> None:
+        if repeated := [group for group in groups if self._arrived[group]]:
+            raise TransferError(f"{self._names(repeated)[0]} came twice in one update.")
+
+    def _names(self, groups: list[int]) -> list[str]:
+        wanted, pairs = set(groups), zip(self.index.numbers, self.index.group_of, strict=True)
+        return [name for name, group in pairs if group in wanted]
+
+
+def _named(held: Held) -> str:
+    if held.hash is None:
+        return "no known version"
+    return f"version {held.version} ({held.hash[:8]})"

@@ -1,0 +1,244 @@
+"""The `qexport` weight-transfer backend. It runs in each of vLLM's workers.
+
+vLLM's update routes return nothing from the workers, and an exception in one worker leaves the
+others' answers unread. So the trainer calls one added worker method through `collective_rpc`,
+which drives the worker's own start, update and finish and reports what happened.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import set_current_vllm_config
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.v1.worker.worker_base import WorkerBase
+
+from qexport.errors import TransferError, UnsupportedError
+from qexport.transport.base import WorkerInfo
+from qexport.wire import checkpoint
+from qexport.wire.config import (
+    RESTART,
+    check_config,
+    check_dtype,
+    check_no_activations,
+    check_quantization,
+)
+from qexport.wire.plan import ATTRIBUTE_ROLES, Plan
+from qexport.worker.handler import Reply, UpdateHandler
+from qexport.worker.staging_handler import StagingEndpoint
+from qexport.worker.vllm import BACKEND, LABEL_METHOD, PLAN_OPTION, WORKER_METHOD, releases
+from qexport.worker.vllm.activations import Activations, applies_quantizers
+from qexport.worker.vllm.reload import Reload
+
+
+@dataclass
+class InitInfo(WeightTransferInitInfo):
+    pass
+
+
+@dataclass
+class UpdateInfo(WeightTransferUpdateInfo):
+    """Only the endpoint can fill this in: no request carries tensors."""
+
+    tensors: "_Checked"
+
+
+class _Checked(list[tuple[str, Tensor]]):
+    """Tensors that passed the receiver."""
+
+
+class Backend(WeightTransferEngine):
+    """Attributes:
+    started_from: The plan of the saved export that vLLM loaded, if it loaded one.
+    label: The `weight_version`, for a vLLM before 0.27, which keeps none.
+    """
+
+    init_info_cls, update_info_cls = InitInfo, UpdateInfo
+    supports_draft_weight_update = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not hasattr(self, "vllm_config"):
+            worker = releases.calling_worker()
+            self.vllm_config, self.device = worker.vllm_config, worker.device
+            self.model_config = worker.model_config
+        self.label = "default"
+        self.handler: UpdateHandler | None = None
+        self.started_from: Plan | None = None
+        self.activations: Activations | None = None
+        self._guards: list[Any] = []
+        self._reload = Reload(self.model, self.vllm_config, self.device)
+        folder, extra = Path(self.model_config.model), self.vllm_config.additional_config
+        extra = extra if isinstance(extra, dict) else {}  # it keys vLLM's cache of graphs
+        if PLAN_OPTION in extra:
+            self.started_from = Plan.from_json(Path(extra.pop(PLAN_OPTION)).read_bytes())
+        elif (folder / checkpoint.PLAN_FILE).is_file():
+            self.started_from = checkpoint.read_plan(folder)
+        if (plan := self.started_from) is not None and applies_quantizers(plan):
+            # Now, before vLLM compiles the model and captures its graphs.
+            self.activations = Activations(self.model, plan, self.device)
+            extra[BACKEND] = plan.fingerprint
+            if self.vllm_config.load_config.load_format != "dummy":
+                needed = tuple(spec for spec in plan.tensors if spec.role == "attr")
+                only = dataclasses.replace(plan, tensors=needed)
+                self.activations.load(list(checkpoint.read_tensors(folder, only)))
+
+    def init_transfer_engine(self, init_info: InitInfo) -> None:
+        """The trainer attaches through the worker method."""
+
+    def start_weight_update(self) -> None:
+        if not self._guards:
+            # A CUDA graph replays the model without its hooks, but logits are computed outside it.
+            heads = [each for each in self.model.modules() if isinstance(each, LogitsProcessor)]
+            self._guards = [
+                each.register_forward_pre_hook(_refuse) for each in (self.model, *heads)
+            ]
+        self._reload.start()
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self.receive_weights(self.parse_update_info(update_info))
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def receive_weights(self, update_info: UpdateInfo, load_weights: object = None) -> None:
+        if not isinstance(update_info.tensors, _Checked):
+            raise TransferError("The qexport backend takes weights from qexport.connect only.")
+        self._reload.load(update_info.tensors)
+
+    def finish_weight_update(self) -> None:
+        self._reload.finish()
+        while self._guards:
+            self._guards.pop().remove()
+
+    def shutdown(self) -> None:
+        if self.handler is not None:
+            self.handler.close()
+
+    @staticmethod
+    def trainer_send_weights(iterator: object, trainer_args: object) -> None:
+        """Abstract up to vLLM 0.27."""
+        raise UnsupportedError("Send to the qexport backend with qexport.connect and Export.send.")
+
+
+class _WorkerLoader:
+    """A vLLM worker, as the `Loader` of an endpoint."""
+
+    def __init__(self, worker: Any) -> None:
+        self._backend: Backend = worker.weight_transfer_engine
+        self._worker = worker if releases.WORKER_CALLS_BACKEND else self._backend
+
+    def check(self, plan: Plan) -> list[str]:
+        backend = self._backend
+        config = backend.model_config
+        if problem := releases.why_too_old(plan.config.get("quantization_config")):
+            raise UnsupportedError(problem)
+        check_quantization(plan, config.quantization)
+        check_dtype(plan, config.dtype)
+        if backend.started_from is not None:
+            if problem := _served(backend.started_from).difference(_served(plan)):
+                raise UnsupportedError(
+                    f"The engine was started from another model or format: {problem}. {RESTART}"
+                )
+        else:
+            check_config(plan, config.hf_config.to_dict())
+            check_no_activations(plan, "A vLLM that was not started from `Export.save`")
+        self._check_memory()
+        self._roles = {spec.name: spec.role for spec in plan.tensors}
+        return ["vLLM's draft model was not updated."] * bool(
+            backend.vllm_config.speculative_config
+        )
+
+    def open(self) -> None:
+        try:
+            self._worker.start_weight_update()
+        except RuntimeError as error:
+            if "already active" not in str(error):
+                raise
+            try:  # an update that fails is the one way to make a worker drop an open one
+                self._worker.update_weights({"tensors": None})
+            except TransferError:
+                self._worker.start_weight_update()
+
+    @torch.no_grad()
+    def load(self, tensors: list[tuple[str, Tensor]]) -> None:
+        roles = self._roles
+        if self._backend.activations is not None:
+            self._backend.activations.load([it for it in tensors if roles[it[0]] == "attr"])
+        weights = _Checked(it for it in tensors if roles[it[0]] not in ATTRIBUTE_ROLES)
+        self._worker.update_weights({"tensors": weights})
+
+    def seal(self) -> None:
+        self._worker.finish_weight_update()
+
+    def _check_memory(self) -> None:
+        """A layerwise reload builds a second copy of each layer in turn."""
+        model, device = self._backend.model, self._backend.device
+        lends = getattr(self._worker, "_kv_cache_reclaimable", False)
+        if device.type != "cuda" or lends or releases.reloads_directly(model):
+            return
+        sizes = (sum(it.nbytes for it in layer.parameters(False)) for layer in model.modules())
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        needed, free = max(sizes), torch.cuda.mem_get_info(device)[0] + cached
+        if needed > free:
+            raise UnsupportedError(
+                f"Reloading its largest layer takes {needed >> 20:,} MiB of GPU memory, and"
+                f" {free >> 20:,} MiB are free. Start it with a lower --gpu-memory-utilization."
+            )
+
+
+def _served(plan: Plan) -> Plan:
+    """The plan without the attributes that the engine does not need."""
+    return dataclasses.replace(plan, tensors=tuple(s for s in plan.tensors if s.role != "baked"))
+
+
+def _refuse(module: object, arguments: object) -> None:
+    raise TransferError(
+        "The model holds part of an update, so it must not run. Send a whole update first."
+    )
+
+
+def _backend_of(worker: Any) -> Backend:
+    if not isinstance(worker.weight_transfer_engine, Backend):
+        raise UnsupportedError(f"{WORKER_METHOD} needs the weight-transfer backend {BACKEND!r}.")
+    return worker.weight_transfer_engine
+
+
+def _label(worker: Any, label: str) -> str:
+    """Sets the version unless `label` is empty, and returns it."""
+    backend = _backend_of(worker)
+    backend.label = label or backend.label
+    return backend.label
+
+
+def _update(worker: Any, message: str) -> Reply:
+    backend, parallel = _backend_of(worker), worker.vllm_config.parallel_config
+    if backend.handler is None:
+        served = getattr(backend.model_config.hf_config, "quantization_config", None)
+        if problem := releases.why_too_old(served) or releases.why_no_reload(backend.model):
+            return {"error": problem, "refused": True}
+        rank = parallel.data_parallel_index * parallel.world_size + parallel.rank
+        if parallel.distributed_executor_backend == "external_launcher":
+            rank = 0  # each trainer rank drives the one worker in its own process
+        alone = parallel.world_size == parallel.data_parallel_size == 1
+        info = WorkerInfo(rank, torch.device(backend.device), releases.unpinned_nccl_env)
+        backend.handler = StagingEndpoint(_WorkerLoader(worker), info, alone=alone)
+    with set_current_vllm_config(worker.vllm_config):  # a worker's own methods do so from 0.27
+        reply = backend.handler.handle(message)
+    # vLLM returns the first data-parallel engine's answers only. The others must raise to be heard.
+    unheard = parallel.data_parallel_index > 0
+    unheard &= parallel.distributed_executor_backend != "external_launcher"
+    if unheard and ("error" in reply or reply.get("written")):
+        raise TransferError(reply.get("error", "A data-parallel engine was written to."))
+    return reply
+
+
+setattr(WorkerBase, WORKER_METHOD, _update)
+setattr(WorkerBase, LABEL_METHOD, _label)

@@ -1,0 +1,67 @@
+import multiprocessing
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from qexport import TransferError
+from qexport.transport.tempdir import TempFolder
+
+
+def crash(root, with_janitor):
+    def main():
+        folder = TempFolder(root)
+        os.close(folder.create("bucket-0"))
+        for child in psutil.Process().children() if with_janitor else ():
+            child.kill()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    process = multiprocessing.get_context("fork").Process(target=main)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+
+
+def test_it_is_private_whatever_the_umask(tmp_path):
+    before = os.umask(0)
+    try:
+        folder = TempFolder(tmp_path)
+        os.close(folder.create("bucket-0"))
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")} == {0}
+    folder.close()
+    assert not any(tmp_path.iterdir())
+
+
+def test_it_goes_when_its_process_is_killed(tmp_path):
+    crash(tmp_path, with_janitor=False)
+    deadline = time.monotonic() + 20
+    while any(tmp_path.iterdir()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_next_one_sweeps_up_the_dead_and_nothing_else(tmp_path):
+    living = TempFolder(tmp_path)
+    (tmp_path / "qexport-notes").mkdir()
+    crash(tmp_path, with_janitor=True)
+    assert len(list(tmp_path.iterdir())) == 3
+    latest = TempFolder(tmp_path)
+    assert set(tmp_path.iterdir()) == {living.path, latest.path, tmp_path / "qexport-notes"}
+
+
+def test_a_forked_child_leaves_it_alone(tmp_path):
+    folder = TempFolder(tmp_path)
+    child = multiprocessing.get_context("fork").Process(target=folder.close)
+    child.start()
+    child.join()
+    assert folder.path.is_dir()
+
+
+def test_a_root_that_is_a_file(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(TransferError, match="Cannot make a staging folder"):
+        TempFolder(tmp_path / "file")
