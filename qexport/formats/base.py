@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ class Scheme:
     Attributes:
         format: A key of `qexport.formats.FORMATS`.
         block: The rows and columns that share a scale. The last block may be short.
-        dynamic: Ranges are measured on every pass instead of being stored.
+        dynamic: The amax is measured on every pass instead of being stored.
         narrow: Integer codes stop at `-max` instead of `-max - 1`.
     """
 
@@ -71,14 +71,29 @@ class Format(ABC):
     Each formula repeats ModelOpt's order of operations, since another order rounds ties otherwise.
     """
 
-    bits: int
-    scale_dtype: torch.dtype | None = None
-    """The dtype of the block scales where the format fixes it. Those scales follow the weights."""
-    has_global_scale = False
+    name: ClassVar[str]
+    """What plans call it."""
+    bits: ClassVar[int]
+    span: ClassVar[float]
+    """An amax divided by its `tensor_scale`."""
+    num_bits: ClassVar[int | tuple[int, int]]
+    """ModelOpt's setting: an integer's bits, or a float's exponent and mantissa bits."""
+    scale_bits: ClassVar[tuple[int, int] | None] = None
+    """ModelOpt's setting for its block scales, where the format fixes them."""
+    scale_dtype: ClassVar[torch.dtype | None] = None
+    """The dtype of such scales. They follow the weights."""
+    block_size: ClassVar[int | None] = None
+    """The elements that share one of them."""
+    has_global_scale: ClassVar[bool] = False
+    code_dtype: ClassVar[torch.dtype]
+    """The dtype that engines keep its codes in."""
+    compressed_tensors_name: ClassVar[str]
+    kernel: ClassVar[str | None] = None
+    """The branch of the fused kernels that computes it. Without one it runs in plain torch."""
 
     @abstractmethod
     def scales(self, block_amax: Tensor, amax: Tensor) -> Scales:
-        """Scales from each block's largest magnitude and, for a global scale, the tensor's."""
+        """Scales from each block's amax and, for a global scale, the tensor's."""
 
     @abstractmethod
     def levels(self, values: Tensor, factor: Tensor, narrow: bool) -> Tensor: ...
@@ -98,10 +113,14 @@ class Format(ABC):
         return stored.float()
 
     def tensor_scale(self, amax: Tensor) -> Tensor:
-        """The fp32 scale of a whole tensor whose range is `amax`."""
+        """The fp32 scale of a whole tensor."""
         return self.scales(amax, amax).stored
 
     @property
-    @abstractmethod
-    def span(self) -> float:
-        """A range divided by its `tensor_scale`."""
+    def is_integer(self) -> bool:
+        return isinstance(self.num_bits, int)
+
+    @property
+    def codes_per_element(self) -> int:
+        """How many codes one element of `code_dtype` holds."""
+        return 8 * self.code_dtype.itemsize // self.bits

@@ -1,7 +1,7 @@
 """Fold, encode and decode a matrix in any format, in plain torch.
 
-`amax` is the stored range: one number per block in row-major order, or one for the tensor where
-the format has a global scale. With `None`, ranges are measured on the matrix.
+`amax` is the static amax: one number per block in row-major order, or one for the tensor where
+the format has a global scale. With `None`, it is measured on the matrix.
 """
 
 import functools
@@ -13,17 +13,14 @@ from torch import Tensor
 
 from qexport.formats.base import Format, Scales, Scheme
 from qexport.formats.fp8 import Fp8
-from qexport.formats.integer import Integer
-from qexport.formats.mx import Mx
+from qexport.formats.int4 import Int4
+from qexport.formats.int8 import Int8
+from qexport.formats.mxfp4 import Mxfp4
+from qexport.formats.mxfp8 import Mxfp8
 from qexport.formats.nvfp4 import Nvfp4
 
 FORMATS: dict[str, Format] = {
-    "fp8": Fp8(),
-    "int8": Integer(8),
-    "int4": Integer(4),
-    "nvfp4": Nvfp4(),
-    "mxfp4": Mx(4),
-    "mxfp8": Mx(8),
+    each.name: each for each in (Fp8(), Int8(), Int4(), Nvfp4(), Mxfp4(), Mxfp8())
 }
 
 
@@ -105,7 +102,7 @@ def narrow_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def count_clipped(matrix: Tensor, scheme: Scheme, amax: Tensor) -> Tensor:
-    """The number of elements beyond their stored range, as a 0-d tensor."""
+    """The number of elements beyond their static amax, as a 0-d tensor."""
     blocks = _to_blocks(matrix, scheme)
     return (blocks.abs() > _per_block(amax, blocks)).sum()
 
@@ -113,7 +110,7 @@ def count_clipped(matrix: Tensor, scheme: Scheme, amax: Tensor) -> Tensor:
 def _levels(codes: Tensor, scheme: Scheme) -> Tensor:
     """`Format.from_codes` as one lookup per byte, which is many times faster for floats."""
     number = FORMATS[scheme.format]
-    if isinstance(number, Integer):
+    if number.is_integer:
         return number.from_codes(codes)
     table = _level_table(scheme.format, codes.device)
     levels = table.index_select(0, codes.flatten().int()).view(torch.float32)

@@ -10,12 +10,15 @@ from qexport.formats.elements import E4M3_MAX, e4m3_from_codes, e4m3_to_codes, r
 SMALLEST_AMAX = (
     E4M3_MAX / torch.finfo(torch.float32).max if installed("modelopt") >= (0, 48) else 2.0**-24
 )
-"""A range up to this counts as 1, as it does in the trainer. Only encoding depends on it."""
+"""An amax up to this counts as 1, as it does in the trainer. Only encoding depends on it."""
 
 
 class Fp8(Format):
-    bits = 8
+    name = kernel = "fp8"
+    bits, num_bits = 8, (4, 3)
     span = E4M3_MAX
+    code_dtype = torch.float8_e4m3fn
+    compressed_tensors_name = "float-quantized"
 
     def scales(self, block_amax: Tensor, amax: Tensor) -> Scales:
         factor = torch.where(block_amax <= SMALLEST_AMAX, 1.0, block_amax).reciprocal() * E4M3_MAX

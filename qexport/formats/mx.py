@@ -1,8 +1,10 @@
-"""MXFP4 and MXFP8: small floats with a power-of-two scale per block.
+"""What the MX formats share: small floats with a power-of-two scale per block.
 
-The scale is `2 ** ceil(log2(peak / max))`. That is ModelOpt's rule, which never clips; the OCP
+The scale is `2 ** ceil(log2(amax / max))`. That is ModelOpt's rule, which never clips; the OCP
 specification rounds down.
 """
+
+from abc import abstractmethod
 
 import torch
 from torch import Tensor
@@ -20,14 +22,12 @@ def _power(exponent: Tensor) -> Tensor:
 
 
 class Mx(Format):
-    scale_dtype = torch.uint8
+    kernel = "mx"
+    scale_bits, scale_dtype, block_size = (8, 0), torch.uint8, 32
 
-    def __init__(self, bits: int) -> None:
-        self.bits = bits
-
-    @property
-    def span(self) -> float:
-        return elements.E2M1_MAX if self.bits == 4 else elements.E4M3_MAX
+    @abstractmethod
+    def round(self, scaled: Tensor) -> Tensor:
+        """The nearest elements."""
 
     def scales(self, block_amax: Tensor, amax: Tensor) -> Scales:
         ratio = elements.divide(block_amax, self.span).view(torch.int32)
@@ -36,21 +36,10 @@ class Mx(Format):
         return Scales(_power(exponent), exponent.to(torch.uint8))
 
     def levels(self, values: Tensor, factor: Tensor, narrow: bool) -> Tensor:
-        scaled = (values + 0.0) / factor
-        return elements.round_e2m1(scaled) if self.bits == 4 else elements.round_e4m3(scaled)
+        return self.round((values + 0.0) / factor)
 
     def values(self, levels: Tensor, factor: Tensor) -> Tensor:
         return levels * factor
-
-    def to_codes(self, levels: Tensor) -> Tensor:
-        if self.bits == 4:
-            return elements.e2m1_to_codes(levels)
-        return elements.e4m3_to_codes(levels)
-
-    def from_codes(self, codes: Tensor) -> Tensor:
-        if self.bits == 4:
-            return elements.e2m1_from_codes(codes)
-        return elements.e4m3_from_codes(codes)
 
     def multiplier(self, stored: Tensor, global_scale: Tensor | None) -> Tensor:
         return _power(stored)

@@ -18,10 +18,13 @@ SMALLEST_SCALE = 2.0**-9
 
 
 class Nvfp4(Format):
-    bits = 4
-    scale_dtype = torch.float8_e4m3fn
-    has_global_scale = True
+    name = kernel = "nvfp4"
+    bits, num_bits = 4, (2, 1)
     span = E2M1_MAX * E4M3_MAX
+    scale_bits, scale_dtype, block_size = (4, 3), torch.float8_e4m3fn, 16
+    has_global_scale = True
+    code_dtype = torch.uint8
+    compressed_tensors_name = "nvfp4-pack-quantized"
 
     def raw_global_scale(self, amax: Tensor) -> Tensor:
         # ModelOpt's own expression: torch divides on a CPU and multiplies by a reciprocal on CUDA.

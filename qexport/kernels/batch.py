@@ -13,7 +13,6 @@ from qexport.formats.dtypes import COMPUTE_DTYPES
 INFINITY_BITS = 0x7F800000
 CHUNK = 32
 """The fused kernels take rows and blocks whose width is a multiple of this."""
-FUSED_FORMATS = frozenset({"fp8", "int8", "int4", "nvfp4", "mxfp4", "mxfp8"})
 
 
 class Tally(NamedTuple):
@@ -21,8 +20,8 @@ class Tally(NamedTuple):
 
     Attributes:
         amax_bits: The fp32 bits of the largest magnitude read. `INFINITY_BITS` means infinity. More
-            means NaN, or a negative range.
-        clipped: The number of elements beyond their stored range.
+            means NaN, or a negative amax.
+        clipped: The number of elements beyond their static amax.
     """
 
     amax_bits: np.ndarray
@@ -80,7 +79,7 @@ class Batch:
             store(codec.encode(source, scheme, amax), out, scales)
 
     def tensor_scale(self, slot: int, number: str, amax: Tensor, out: Tensor, invert: bool) -> None:
-        """Write the fp32 scale for the one-element range `amax`, or the scale's reciprocal."""
+        """Write the fp32 scale for a one-element `amax`, or the scale's reciprocal."""
         self._scales[number, invert].append((slot, amax, out))
 
     def flush(self) -> None:
@@ -119,20 +118,17 @@ def store(encoded: codec.Encoded, codes: Tensor, scales: Tensor) -> None:
 
 def fusable(source: Tensor, scheme: Scheme, dtype: torch.dtype, folded: torch.dtype | None) -> bool:
     """Whether the fused kernels take a matrix quantized in `dtype` and folded into `folded`."""
-    fixed = FORMATS[scheme.format].scale_dtype is not None
+    number = FORMATS[scheme.format]
+    fixed = number.block_size
     return (
-        scheme.format in FUSED_FORMATS
+        number.kernel is not None
         and source.shape[1] % CHUNK == 0
         and source.numel() > 0
         and dtype in COMPUTE_DTYPES
         # A kernel rounds its result once, and fp16 overflow needs a look at the output.
         and (folded in (None, dtype) or (dtype, folded) == (torch.float32, torch.bfloat16))
-        and (scheme.block == (1, native_width(scheme)) if fixed else scheme.block[1] % CHUNK == 0)
+        and (scheme.block == (1, fixed) if fixed else scheme.block[1] % CHUNK == 0)
     )
-
-
-def native_width(scheme: Scheme) -> int:
-    return 16 if scheme.format == "nvfp4" else CHUNK
 
 
 def kernel_source(source: Tensor, dtype: torch.dtype) -> Tensor:

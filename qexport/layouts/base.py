@@ -7,6 +7,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from qexport.formats import FORMATS, WHOLE, Scheme
+from qexport.formats.fp8 import Fp8
+from qexport.formats.int8 import Int8
+from qexport.formats.mxfp4 import Mxfp4
+from qexport.formats.mxfp8 import Mxfp8
+from qexport.formats.nvfp4 import Nvfp4
 
 Role = Literal[
     "values", "codes", "scales", "global_scale", "shape", "input_scale", "kv_scale", "attr", "baked"
@@ -18,16 +23,16 @@ to match the trainer, and `baked` one that the folded weight already reflects. T
 packed layouts.
 """
 
-E4M3 = torch.float8_e4m3fn
-
-FP8_TENSOR = Scheme("fp8")
-FP8_ROW = Scheme("fp8", (1, WHOLE))
-FP8_BLOCK = Scheme("fp8", (128, 128))
-FP8_PER_TOKEN = Scheme("fp8", (1, WHOLE), dynamic=True)
-FP8_PER_GROUP = Scheme("fp8", (1, 128), dynamic=True)
-NVFP4 = Scheme("nvfp4", (1, 16))
-MXFP4 = Scheme("mxfp4", (1, 32))
-MXFP8 = Scheme("mxfp8", (1, 32))
+FP8_TENSOR = Scheme(Fp8.name)
+FP8_ROW = Scheme(Fp8.name, (1, WHOLE))
+FP8_BLOCK = Scheme(Fp8.name, (128, 128))
+FP8_PER_TOKEN = Scheme(Fp8.name, (1, WHOLE), dynamic=True)
+FP8_PER_GROUP = Scheme(Fp8.name, (1, 128), dynamic=True)
+INT8_TENSOR = Scheme(Int8.name)
+INT8_ROW = Scheme(Int8.name, (1, WHOLE))
+NVFP4 = Scheme(Nvfp4.name, (1, 16))
+MXFP4 = Scheme(Mxfp4.name, (1, 32))
+MXFP8 = Scheme(Mxfp8.name, (1, 32))
 
 
 class Method(NamedTuple):
@@ -98,15 +103,13 @@ class Layout(ABC):
     def quantization_config(self, contents: Contents) -> dict[str, Any]: ...
 
     def input_field(self, scheme: Scheme) -> Field:
-        """The scale of activations that have a stored range."""
+        """The scale of activations that have a static amax."""
         return Field("input_scale", "input_scale", ())
 
 
 def codes_field(scheme: Scheme, suffix: str, rows: int, cols: int) -> Field:
-    dtypes = {"fp8": E4M3, "mxfp8": E4M3, "int8": torch.int8, "int4": torch.int32}
-    dtype = dtypes.get(scheme.format, torch.uint8)
-    width = cols * FORMATS[scheme.format].bits // (8 * dtype.itemsize)
-    return Field("codes", suffix, (rows, width), dtype)
+    number = FORMATS[scheme.format]
+    return Field("codes", suffix, (rows, cols // number.codes_per_element), number.code_dtype)
 
 
 def dynamic(scheme: Scheme) -> Scheme:

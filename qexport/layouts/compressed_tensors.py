@@ -5,27 +5,19 @@ from typing import Any
 
 import torch
 
-from qexport.formats import FORMATS, WHOLE, Scheme
+from qexport.formats import FORMATS, Scheme
+from qexport.formats.int4 import Int4
 from qexport.layouts import base
 from qexport.layouts.base import Contents, Field, Layout, Method
 
-_STORAGE = {
-    "fp8": "float-quantized",
-    "int8": "int-quantized",
-    "int4": "pack-quantized",
-    "nvfp4": "nvfp4-pack-quantized",
-    "mxfp4": "mxfp4-pack-quantized",
-    "mxfp8": "mxfp8-quantized",
-}
-_INT8_TENSOR, _INT8_ROW = Scheme("int8"), Scheme("int8", (1, WHOLE))
 _FP8_INPUTS = (None, base.FP8_TENSOR, base.dynamic(base.FP8_TENSOR), base.FP8_PER_TOKEN)
-_INT8_INPUTS = (_INT8_TENSOR, base.dynamic(_INT8_ROW))
+_INT8_INPUTS = (base.INT8_TENSOR, base.dynamic(base.INT8_ROW))
 _INPUTS: dict[Scheme, tuple[Scheme | None, ...]] = {
     base.FP8_TENSOR: _FP8_INPUTS,
     base.FP8_ROW: _FP8_INPUTS,
     base.FP8_BLOCK: (None, base.FP8_PER_GROUP),
-    _INT8_TENSOR: _INT8_INPUTS,
-    _INT8_ROW: _INT8_INPUTS,
+    base.INT8_TENSOR: _INT8_INPUTS,
+    base.INT8_ROW: _INT8_INPUTS,
     base.NVFP4: (None, base.NVFP4),
     base.MXFP4: (None, base.dynamic(base.MXFP4)),
     base.MXFP8: (base.dynamic(base.MXFP8),),
@@ -36,7 +28,7 @@ class CompressedTensorsLayout(Layout):
     name = "compressed-tensors"
 
     def holds(self, method: Method) -> bool:
-        if method.weight.format == "int4":
+        if method.weight.format == Int4.name:
             return method.weight.block[0] == 1 and method.inputs is None
         return method.inputs in _INPUTS.get(method.weight, ())
 
@@ -46,14 +38,14 @@ class CompressedTensorsLayout(Layout):
         number = FORMATS[scheme.format]
         grid = (1,) if scheme.granularity == "tensor" else scheme.grid(rows, cols)
         # Engines keep INT4 scales in the dtype that they compute in.
-        scale_dtype = number.scale_dtype or (dtype if scheme.format == "int4" else torch.float32)
+        scale_dtype = number.scale_dtype or (dtype if scheme.format == Int4.name else torch.float32)
         fields = [
             base.codes_field(scheme, "weight_packed" if number.bits == 4 else "weight", rows, cols),
             Field("scales", "weight_scale", grid, scale_dtype),
         ]
         if number.has_global_scale:
             fields.append(Field("global_scale", "weight_global_scale", (1,), inverted=True))
-        if scheme.format == "int4":
+        if scheme.format == Int4.name:
             fields.append(Field("shape", "weight_shape", (2,), torch.int64))
         return fields
 
@@ -72,7 +64,8 @@ class CompressedTensorsLayout(Layout):
                 method: ["Linear", *(name for name in names if name.endswith("lm_head"))]
                 for method, names in targets.items()
             }
-        storage = {_STORAGE[method.weight.format] for method in targets} or {"dense"}
+        formats = {FORMATS[method.weight.format] for method in targets}
+        storage = {number.compressed_tensors_name for number in formats} or {"dense"}
         ignore = [name for module in contents.plain for name in _spellings(module, contents)]
         ignore += [f"re:{re.escape(module)}(\\..*)?$" for module in contents.plain_stacks]
         return {
@@ -100,7 +93,7 @@ def _group(method: Method, targets: list[str]) -> dict[str, Any]:
         inputs["dynamic"] = "local"
     return {
         "targets": targets,
-        "format": _STORAGE[method.weight.format],
+        "format": FORMATS[method.weight.format].compressed_tensors_name,
         "weights": _arguments(method.weight, "channel"),
         "input_activations": inputs,
         "output_activations": None,
@@ -112,7 +105,7 @@ def _arguments(scheme: Scheme, row_strategy: str) -> dict[str, Any]:
     strategy = row_strategy if granularity == "row" else granularity
     arguments = {
         "num_bits": number.bits,
-        "type": "int" if scheme.format.startswith("int") else "float",
+        "type": "int" if number.is_integer else "float",
         "symmetric": True,
         "strategy": "tensor_group" if number.has_global_scale else strategy,
         "group_size": scheme.block[1] if granularity == "group" else None,

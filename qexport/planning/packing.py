@@ -13,12 +13,13 @@ from qexport.layouts.fusion import fusion_key
 from qexport.sources.source import Source, Weight
 
 _USE_FOLDED = f'Export with layout="{FOLDED}"'
+_OR_FOLDED = f'or export with layout="{FOLDED}"'
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
 _INPUT, _AMAX = ".input_quantizer", "._amax"
 _KV = {"k_bmm_quantizer": "k", "v_bmm_quantizer": "v"}
 
 SharedScale = tuple[Weight, ...]
-"""Weights, or ranges of their inputs, for which an engine keeps one per-tensor scale."""
+"""Weights, or the amax of their inputs, for which an engine keeps one per-tensor scale."""
 
 
 class Scale(NamedTuple):
@@ -32,7 +33,7 @@ class Packing:
 
     Attributes:
         weights: The tensors of each packed weight, by its name.
-        scales: The tensor that each stored range of activations becomes, by the range's name.
+        scales: The tensor that each static amax of activations becomes, by its name.
     """
 
     weights: dict[str, tuple[Field, ...]] = field(default_factory=dict)
@@ -99,7 +100,7 @@ def _method(source: Source, layout: Layout, module: str, weight: Weight) -> Meth
         works = [FOLDED, *(name for name, other in PACKED.items() if other.holds(method))]
         cause = f"it has {method}. Layouts that work: {', '.join(works)}"
         if method.inputs is not None and method.inputs.dynamic and _per_tensor(method.inputs):
-            cause += ". If its input was meant to have a range, calibration never reached it"
+            cause += ". If its input was meant to have a static amax, calibration never reached it"
         raise _refusal(module, layout, cause)
     _require_width(layout, module, scheme, weight.shape[1])
     return method
@@ -112,16 +113,16 @@ def _per_tensor(scheme: Scheme) -> bool:
 
 def _require_width(layout: Layout, module: str, scheme: Scheme, width: int) -> None:
     group = scheme.block[1] if scheme.granularity == "group" else 1
-    unit = next(n for n in (group, 8 if scheme.format == "int4" else 1, 0) if not n or width % n)
-    if unit:
-        sizes = [str(size) for size in (16, 32, 64, 128) if width % size == 0]
-        remedy = f"Use groups of {' or '.join(sizes)}" if sizes else "Leave the layer unquantized"
-        cause = f"its width of {width} is no multiple of {unit}, as {scheme} needs"
-        raise _refusal(module, layout, f"{cause}. {remedy}, or e{_USE_FOLDED[1:]}")
+    for multiple in (group, FORMATS[scheme.format].codes_per_element):
+        if width % multiple:
+            sizes = " or ".join(str(size) for size in (16, 32, 64, 128) if width % size == 0)
+            remedy = f"Use groups of {sizes}" if sizes else "Leave the layer unquantized"
+            cause = f"its width of {width} is no multiple of {multiple}, as {scheme} needs"
+            raise _refusal(module, layout, f"{cause}. {remedy}, {_OR_FOLDED}")
 
 
 def _kv_scales(source: Source, layout: Layout, methods: dict[str, Method]) -> dict[str, Scale]:
-    """The scales of the K/V cache. Any other quantizer apart from a packed layer is refused."""
+    """The scales of the KV cache. Any other quantizer apart from a packed layer is refused."""
     scales = {}
     for name, activation in source.activations.items():
         module, _, leaf = name.rpartition(".")
@@ -130,11 +131,11 @@ def _kv_scales(source: Source, layout: Layout, methods: dict[str, Method]) -> di
         if leaf not in _KV or activation.scheme != FP8_TENSOR:
             cause = (
                 "engines quantize only the inputs of packed layers, and K and V in FP8 with a"
-                f" stored range. Disable it, or e{_USE_FOLDED[1:]}"
+                f" static amax. Disable it, {_OR_FOLDED}"
             )
             raise _refusal(name, layout, cause)
         suffix = layout.kv_scale_suffix.format(_KV[leaf])
-        scales[name + _AMAX] = Scale(Field("kv_scale", suffix, ()), "fp8")
+        scales[name + _AMAX] = Scale(Field("kv_scale", suffix, ()), FP8_TENSOR.format)
     if scales:
         marks = (".k_proj.weight", ".kv_b_proj.weight", ".qkv_proj.weight")
         attention = {w.name.rsplit(".", 2)[0] for w in source.weights if w.name.endswith(marks)}
@@ -177,7 +178,7 @@ def _require_alike(layout: Layout, modules: Iterable[str], methods: dict[str, Me
                 cause = (
                     f"it has {methods.get(module, 'no quantizer')}, {leader} has"
                     f" {methods.get(leader, 'no quantizer')}, and {why}. Quantize them alike,"
-                    f" or e{_USE_FOLDED[1:]}"
+                    f" {_OR_FOLDED}"
                 )
                 raise _refusal(module, layout, cause)
 
@@ -185,13 +186,13 @@ def _require_alike(layout: Layout, modules: Iterable[str], methods: dict[str, Me
 def _shared_scales(
     source: Source, matrices: dict[str, Weight], methods: dict[str, Method]
 ) -> list[SharedScale]:
-    ranges = {weight.name: weight for weight in source.weights if weight.kind == "attr"}
+    amaxes = {weight.name: weight for weight in source.weights if weight.kind == "attr"}
     groups: dict[tuple[str, str], dict[str, Weight]] = {}
     for module, method in methods.items():
         key, weight = fusion_key(module), matrices[module]
         if _per_tensor(method.weight):
             groups.setdefault((key, "weight"), {}).setdefault(weight.origin, weight)
-        if amax := ranges.get(module + _INPUT + _AMAX):
+        if amax := amaxes.get(module + _INPUT + _AMAX):
             groups.setdefault((key, "input"), {}).setdefault(amax.origin, amax)
     # Pieces of one trainer's tensor have one origin, and share their scale by nature.
     shared = [tuple(group.values()) for group in groups.values() if len(group) > 1]
@@ -199,7 +200,7 @@ def _shared_scales(
         if any(each.scheme is not None and each.scheme.dynamic for each in (first, second)):
             raise UnsupportedError(
                 f"{first.name} and {second.name} each measure their own per-tensor scale, and"
-                " engines fuse them under one. Give them a stored range, as qexport.quantize does"
-                f" with a shipped recipe, or e{_USE_FOLDED[1:]}."
+                " engines fuse them under one. Give them a static amax, as qexport.quantize does"
+                f" with a shipped recipe, {_OR_FOLDED}."
             )
     return shared

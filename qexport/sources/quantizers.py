@@ -16,7 +16,8 @@ from torch import Tensor
 
 from qexport.compat import modelopt as compat
 from qexport.errors import UnsupportedError
-from qexport.formats import WHOLE, Scheme, codec
+from qexport.formats import FORMATS, WHOLE, Scheme, codec
+from qexport.formats.nvfp4 import Nvfp4
 from qexport.kernels.selfcheck import Reference
 
 Quantizer = Any
@@ -29,11 +30,9 @@ GROUP_SIZE = "group_size"
 AMAX, GLOBAL_RANGE, PRE_QUANT_SCALE = "_amax", "_global_amax", "_pre_quant_scale"
 LOW_RANK_A, LOW_RANK_B = "_svdquant_lora_a", "_svdquant_lora_b"
 
-_PLAIN_FORMATS = {(4, 3): "fp8", 8: "int8", 4: "int4"}
+_PLAIN_FORMATS = {it.num_bits: it.name for it in FORMATS.values() if it.scale_bits is None}
 _MICROSCALED_FORMATS = {
-    ((2, 1), (4, 3)): "nvfp4",
-    ((2, 1), (8, 0)): "mxfp4",
-    ((4, 3), (8, 0)): "mxfp8",
+    (it.num_bits, it.scale_bits): it.name for it in FORMATS.values() if it.scale_bits is not None
 }
 _PLACEHOLDERS: dict[object, torch.Size] = {}
 _SETTINGS = operator.itemgetter(
@@ -257,7 +256,7 @@ def needs_backend(quantizer: Quantizer) -> bool:
 
 def loses_small_blocks(quantizer: Quantizer) -> bool:
     """Whether ModelOpt's own GPU kernel would turn its smallest blocks into zeros."""
-    return compat.DROPS_SMALL_NVFP4_BLOCKS and _format_and_block(quantizer)[0] == "nvfp4"
+    return compat.DROPS_SMALL_NVFP4_BLOCKS and _format_and_block(quantizer)[0] == Nvfp4.name
 
 
 def passes_gradient(quantizer: Quantizer) -> bool:
@@ -403,7 +402,7 @@ def _format_and_block(quantizer: Quantizer) -> tuple[str, tuple[int, int] | None
 
 
 def _scheme(quantizer: Quantizer, number: str, block: tuple[int, int]) -> Scheme:
-    narrow = number.startswith("int") and bool(quantizer._narrow_range)
+    narrow = FORMATS[number].is_integer and bool(quantizer._narrow_range)
     return Scheme(number, block, dynamic=stored_amax(quantizer) is None, narrow=narrow)
 
 

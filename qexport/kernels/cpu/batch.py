@@ -14,14 +14,7 @@ from qexport.kernels.cpu import microscaled, pairs, plain, scaled
 from qexport.kernels.cpu.loops import Loop, compiled
 
 _KINDS = {torch.bfloat16: pairs.BF16, torch.float16: pairs.FP16, torch.float32: pairs.FP32}
-_ELEMENTS = {
-    "fp8": pairs.E4M3,
-    "int8": pairs.INT8,
-    "int4": pairs.INT4,
-    "nvfp4": pairs.E2M1,
-    "mxfp4": pairs.E2M1,
-    "mxfp8": pairs.E4M3,
-}
+_ELEMENTS = {(4, 3): pairs.E4M3, (2, 1): pairs.E2M1, 8: pairs.INT8, 4: pairs.INT4}
 _QUEUED = 1 << 24  # elements to collect before waking the other threads
 _SMALLEST_SHARE = 1 << 18  # fewer elements than this cost less than waking a thread
 
@@ -88,7 +81,7 @@ class CpuBatch(batch.Batch):
         elif number.has_global_scale or scheme.block == (WHOLE, WHOLE):
             amax = batch.tensor_amax(source, dtype)
 
-        element = _ELEMENTS[scheme.format]
+        element = _ELEMENTS[number.num_bits]
         kind = _KINDS[dtype] if source.dtype == dtype else pairs.FP32_AS_BF16
         out_kind = _KINDS[out.dtype] if scales is None else pairs.CODES
         height, width = scheme.block_in(rows, cols)

@@ -14,7 +14,6 @@ from qexport.kernels.amax import measure_amax
 from qexport.kernels.cuda import programs
 
 TILE = 4096
-_FAMILIES = {"int8": "integer", "int4": "integer", "mxfp4": "mx", "mxfp8": "mx"}
 
 
 class TritonBatch(batch.Batch):
@@ -60,7 +59,7 @@ class TritonBatch(batch.Batch):
             out = out.view(torch.uint8)
             scales = scales if number.scale_dtype is None else scales.view(torch.uint8)
 
-        chunk = batch.native_width(scheme)
+        chunk = number.block_size or batch.CHUNK
         height, width = scheme.block_in(rows, cols)
         self._launch(
             programs.quantize,
@@ -72,7 +71,7 @@ class TritonBatch(batch.Batch):
             per_block=width // chunk,
             across=scheme.grid(rows, cols)[1],
             low=-number.span - (not scheme.narrow),
-            FORMAT=_FAMILIES.get(scheme.format, scheme.format),
+            FORMAT=number.kernel,
             BITS=number.bits,
             PACK=scales is not None,
             AS_BF16=source.dtype != dtype,

@@ -1,0 +1,87 @@
+"""Checks of the arguments of public calls."""
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Annotated, NamedTuple, ParamSpec, TypeVar
+
+import pydantic
+from pydantic import Field
+
+from qexport.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class MustBe(NamedTuple):
+    """Marks an `Annotated` type for `validated`, with the words that its error ends in."""
+
+    words: str
+
+
+Flag = Annotated[bool, MustBe("True or False")]
+Count = Annotated[int, Field(ge=1), MustBe("a whole number from 1 up")]
+OptionalCount = Annotated[pydantic.PositiveInt | None, MustBe("a whole number from 1 up")]
+ByteCount = Annotated[int, Field(gt=0), MustBe("a positive number of bytes")]
+Timeout = Annotated[
+    float, Field(gt=0, allow_inf_nan=False), MustBe("a positive, finite number of seconds")
+]
+
+DEFAULT_TIMEOUT = 600.0
+
+
+def validated(function: Callable[P, R]) -> Callable[P, R]:
+    """Have pydantic check each argument whose type has a `MustBe`.
+
+    Unlike `pydantic.validate_call`, it converts nothing, and leaves models and tensors alone.
+    """
+    signature = inspect.signature(function)
+    rules = {
+        name: (pydantic.TypeAdapter(parameter.annotation), mark.words)
+        for name, parameter in signature.parameters.items()
+        for mark in getattr(parameter.annotation, "__metadata__", ())
+        if isinstance(mark, MustBe)
+    }
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        given = signature.bind(*args, **kwargs).arguments
+        for name, (adapter, words) in rules.items():
+            try:
+                if name in given:
+                    adapter.validate_python(given[name], strict=True)
+            except pydantic.ValidationError:
+                raise InputError(f"{name} must be {words}, not {given[name]!r:.100}.") from None
+        return function(*args, **kwargs)
+
+    return call
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(
+            f"{name} must be one of {', '.join(choices)}, not {value!r:.100}."
+            + did_you_mean(value, choices)
+        )
+
+
+def did_you_mean(word: object, choices: Collection[str]) -> str:
+    """A sentence to append that names the nearest choice, or nothing if none is near."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(str(word)[:200].lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[close[0]]!r}?" if close else ""
+
+
+def usable_device(device: "torch.device | str") -> "torch.device":
+    """The device with its index filled in."""
+    import torch  # the command line reads recipes without it
+
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f"The device {device!r} cannot be used: {error}") from None
