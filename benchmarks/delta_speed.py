@@ -8,6 +8,7 @@ The engine here copies the packed tensors into memory of its own, as a server's 
 import argparse
 import collections
 import copy
+import functools
 import itertools
 import json
 import socket
@@ -21,10 +22,11 @@ import torch
 import transformers
 
 import qexport
-from qexport.export.delta import Deltas
-from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket
-from qexport.wire.sender import Receipt
-from qexport.worker.staged import StagedEngine
+from qexport.engines.local.in_process import InProcessEngine
+from qexport.export.baseline import Baseline
+from qexport.wire.bucket import Bucket
+from qexport.wire.patch import Patch
+from qexport.wire.target import SenderTarget, Target
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = {
@@ -34,7 +36,7 @@ FORMATS = {
 GIGABIT = 1e9 / 8  # bytes a second
 
 
-class CopyingEngine(StagedEngine):
+class CopyingEngine(InProcessEngine):
     def __init__(self, export):
         self.weights = dict(export)
         super().__init__(export.plan, self.weights.items())
@@ -51,46 +53,33 @@ class CopyingEngine(StagedEngine):
         return qexport.Receiver(self.plan, lambda tensors: self._load(dict(tensors)))
 
 
-class Discard:
-    """Takes deltas and does nothing with them, which leaves the trainer's work alone to time."""
-
-    def __init__(self):
-        self.deltas = Deltas()
-
-    def begin(self, plan, version): ...
-    def send(self, bucket): ...
-    def commit(self): ...
-    def abort(self, error): ...
-    def why_no_deltas(self): ...
-    def send_patch(self, patch): ...
-
-    def begin_delta(self, plan, version, base):
-        return None if base.hash else "it is the first"
-
-    def commit_delta(self, expected, replay):
-        return Receipt()
-
-
-class Link:
+class Link(Target):
     """Passes buckets and patches to `engine` through a loopback socket, at a limited rate."""
 
     def __init__(self, engine, rate):
-        self._engine, self._rate = engine, rate
+        self._engine = engine if isinstance(engine, Target) else SenderTarget(engine)
+        self._rate = rate
         with socket.create_server(("127.0.0.1", 0)) as server:
             self._near = socket.create_connection(server.getsockname())
             self._far = server.accept()[0]
         self._near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def __getattr__(self, name):
-        return getattr(self._engine, name)
+    def begin_update(self, plan, version, base):
+        return self._engine.begin_update(plan, version, base)
 
-    def send(self, bucket):
-        entries = self._carry(np.frombuffer(json.dumps(bucket.entries).encode(), np.uint8))
-        data = torch.from_numpy(self._carry(bucket.data.numpy()))
-        self._engine.send(Bucket(data, json.loads(entries.tobytes())))
+    def send_payload(self, payload):
+        if isinstance(payload, Patch):
+            self._engine.send_payload(Patch(self._carry(payload.data)))
+            return
+        entries = self._carry(np.frombuffer(json.dumps(payload.entries).encode(), np.uint8))
+        data = torch.from_numpy(self._carry(payload.data.numpy()))
+        self._engine.send_payload(Bucket(data, json.loads(entries.tobytes())))
 
-    def send_patch(self, patch):
-        self._engine.send_patch(self._carry(patch))
+    def commit_update(self, expected, replay):
+        return self._engine.commit_update(expected, replay)
+
+    def abort(self, error):
+        self._engine.abort(error)
 
     def _carry(self, data):
         arrived = np.empty_like(data)
@@ -118,10 +107,10 @@ def master(kind):
     return model
 
 
-def twin(model, number_format, ranges="static"):
+def sharing_weights(model, number_format, amax="static"):
     """A quantized model on the same master weights, so that one training run serves them all."""
     shared = {id(parameter): parameter for parameter in model.parameters()}
-    settings = FORMATS[number_format] | ({"type": "dynamic"} if ranges == "dynamic" else {})
+    settings = FORMATS[number_format] | ({"type": "dynamic"} if amax == "dynamic" else {})
     rules = [
         {"quantizer_name": "*", "enable": False},
         {"quantizer_name": "*layers*weight_quantizer", "cfg": settings},
@@ -151,12 +140,11 @@ def processor_seconds(call, *arguments):
     return time.process_time() - start
 
 
-def finding(export, target):
+def finding(export, baseline):
     """The processor time that it takes to find, hash and compress a delta."""
-    sender = target.deltas.wrap(target, DEFAULT_BUCKET_SIZE)
-    sender.begin(export.plan, 0)
-    total = sum(processor_seconds(sender.send, bucket) for bucket in export.buckets())
-    sender.commit()
+    diff = functools.partial(baseline.diff, version=0, listing=baseline.held.hash is not None)
+    total = sum(processor_seconds(diff, bucket) for bucket in export.buckets())
+    baseline.finish(0)
     return total
 
 
@@ -174,7 +162,7 @@ def table(*names):
 
 def changes(args):
     table(
-        *("Weights", "Rate", "Format", "Ranges", "Codes changed", "Delta, kB", "Of the export"),
+        *("Weights", "Rate", "Format", "Amax", "Codes changed", "Delta, kB", "Of the export"),
         *("Finding, copies of the export", "Of the bf16 weights", "Update, ms", "Pause, ms"),
         "Full update, ms",
     )
@@ -182,16 +170,19 @@ def changes(args):
         model = master(kind)
         spare = torch.ones(2, 2 * model.num_parameters(), dtype=torch.uint8)
         cells = list(itertools.product(FORMATS, ("static", "dynamic")))
-        twins = [twin(model, *cell) for cell in cells]
-        runs = [(export := packed(each), CopyingEngine(export), Discard()) for each in twins]
+        models = [sharing_weights(model, *cell) for cell in cells]
+        runs = [
+            (export := packed(each), CopyingEngine(export), Baseline(export.plan))
+            for each in models
+        ]
         rows = collections.defaultdict(list)
-        for export, engine, target in runs:
+        for export, engine, baseline in runs:
             export.send(engine, delta=True)
-            finding(export, target)
-        for _ in training(twins[0], lr, args.steps):
-            for cell, (export, engine, target) in zip(cells, runs, strict=True):
+            finding(export, baseline)
+        for _ in training(models[0], lr, args.steps):
+            for cell, (export, engine, baseline) in zip(cells, runs, strict=True):
                 report, full = export.send(engine, delta=True), export.send(engine.receiver())
-                found = finding(export, target)
+                found = finding(export, baseline)
                 copies = [
                     found / processor_seconds(out.copy_, source)
                     for out, source in (spare[:, : export.plan.total_bytes], spare)
@@ -218,7 +209,7 @@ def worst(args):
         "Over 10 Gbit/s": lambda engine: Link(engine, 10 * GIGABIT),
     }
     for name, (place, reach) in itertools.product(FORMATS, places.items()):
-        export = packed(twin(model, name))
+        export = packed(sharing_weights(model, name))
         engine = CopyingEngine(export)
         senders = [reach(each) for each in (CopyingEngine(export), engine, engine.receiver())]
         export.send(senders[0], delta=True)
@@ -235,14 +226,14 @@ def exact(args):
     """After each of 50 steps, compare the engine's tensors with a full export's."""
     table("Export", "Steps after which every byte was equal", "Largest delta, of the export")
     model = master("SmolLM2")
-    twins = {name: twin(model, name) for name in FORMATS}
-    exports = {name: packed(quantized) for name, quantized in twins.items()}
-    exports["FP8, folded"] = qexport.export_for_rollout(twins["FP8"], dtype=torch.bfloat16)
+    models = {name: sharing_weights(model, name) for name in FORMATS}
+    exports = {name: packed(quantized) for name, quantized in models.items()}
+    exports["FP8, folded"] = qexport.export_for_rollout(models["FP8"], dtype=torch.bfloat16)
     engines = {name: CopyingEngine(export) for name, export in exports.items()}
     equal, largest = collections.Counter(), collections.Counter()
     for name, export in exports.items():
         export.send(engines[name], delta=True)
-    for _ in training(twins["FP8"], 1e-6, 50, length=16):
+    for _ in training(models["FP8"], 1e-6, 50, length=16):
         for name, export in exports.items():
             largest[name] = max(largest[name], export.send(engines[name], delta=True).bytes_sent)
             held = engines[name].weights
@@ -258,14 +249,14 @@ def raw(tensor):
 def link(args):
     table("Format", "Full, ms", "Delta, ms", "Times faster")
     model = master("SmolLM2")
-    twins = {name: twin(model, name) for name in FORMATS}
+    models = {name: sharing_weights(model, name) for name in FORMATS}
     runs, rows = {}, collections.defaultdict(list)
-    for name, quantized in twins.items():
+    for name, quantized in models.items():
         export = packed(quantized)
         engine = CopyingEngine(export)
         runs[name] = export, Link(engine, GIGABIT), Link(engine.receiver(), GIGABIT)
         export.send(runs[name][1], delta=True)
-    for _ in training(twins["FP8"], 1e-6, args.steps):
+    for _ in training(models["FP8"], 1e-6, args.steps):
         for name, (export, staged, plain) in runs.items():
             delta = export.send(staged, delta=True)
             rows[name].append((export.send(plain, bucket_size=16 << 20).seconds, delta.seconds))

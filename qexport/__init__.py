@@ -16,8 +16,8 @@ if TYPE_CHECKING:
         TransferError,
         UnsupportedError,
     )
-    from qexport.export import Export, export_for_rollout
-    from qexport.export.verify import Verification
+    from qexport.export.export import Export, export_for_rollout
+    from qexport.export.verification import Verification
     from qexport.mismatch.find import find_mismatch
     from qexport.mismatch.report import Mismatch
     from qexport.mismatch.rollouts import Rollouts
@@ -73,7 +73,7 @@ _NAMES = {
     "engines.connect": ("connect",),
     "engines.local.engine": ("LocalEngine",),
     "errors": ("BadValueError", "InputError", "QExportError", "TransferError", "UnsupportedError"),
-    "export": ("Export", "export_for_rollout"),
+    "export.export": ("Export", "export_for_rollout"),
     "mismatch.find": ("find_mismatch",),
     "mismatch.report": ("Mismatch",),
     "mismatch.rollouts": ("Rollouts",),
@@ -86,7 +86,7 @@ _NAMES = {
     "worker.receiver": ("Receiver",),
     "wire.sender": ("Held", "Receipt", "Report", "Sender"),
     "engines.connection": ("Connection",),
-    "export.verify": ("Verification",),
+    "export.verification": ("Verification",),
 }
 
 keep_modelopt_importable()

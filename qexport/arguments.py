@@ -33,6 +33,7 @@ Timeout = Annotated[
 ]
 
 DEFAULT_TIMEOUT = 600.0
+_TIMEOUT: pydantic.TypeAdapter[object] = pydantic.TypeAdapter(Timeout)
 
 
 def validated(function: Callable[P, R]) -> Callable[P, R]:
@@ -52,14 +53,23 @@ def validated(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         given = signature.bind(*args, **kwargs).arguments
         for name, (adapter, words) in rules.items():
-            try:
-                if name in given:
-                    adapter.validate_python(given[name], strict=True)
-            except pydantic.ValidationError:
-                raise InputError(f"{name} must be {words}, not {given[name]!r:.100}.") from None
+            if name in given and not _holds(adapter, given[name]):
+                raise InputError(f"{name} must be {words}, not {given[name]!r:.100}.")
         return function(*args, **kwargs)
 
     return call
+
+
+def is_timeout(value: object) -> bool:
+    return _holds(_TIMEOUT, value)
+
+
+def _holds(adapter: pydantic.TypeAdapter[object], value: object) -> bool:
+    try:
+        adapter.validate_python(value, strict=True)
+    except pydantic.ValidationError:
+        return False
+    return True
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -70,11 +80,11 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         )
 
 
-def did_you_mean(word: object, choices: Collection[str]) -> str:
+def did_you_mean(word: object, choices: Collection[str], spell: Callable[[str], str] = repr) -> str:
     """A sentence to append that names the nearest choice, or nothing if none is near."""
     by_lower = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(str(word)[:200].lower(), by_lower, n=1)
-    return f" Did you mean {by_lower[close[0]]!r}?" if close else ""
+    return f" Did you mean {spell(by_lower[close[0]])}?" if close else ""
 
 
 def usable_device(device: "torch.device | str") -> "torch.device":

@@ -38,7 +38,7 @@ Calibration = Annotated[
 LayoutOption = Annotated[Layout, Option(help="How the engine gets the weights.")]  # type: ignore[valid-type]
 DtypeOption = Annotated[Dtype | None, Option(help="By default, the model's own.")]  # type: ignore[valid-type]
 KeepAttrs = Annotated[
-    bool, Option(help="When folded, keep the ranges that an engine needs to quantize activations.")
+    bool, Option(help="When folded, keep the amax that an engine needs to quantize activations.")
 ]
 Device = Annotated[str, Option(help="Where the model is loaded and calibrated.")]
 Versions = Annotated[Path, Argument(metavar="DIRECTORY", help="Written by a VersionDirectory.")]

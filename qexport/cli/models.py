@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 from modelopt.torch.opt import enable_huggingface_checkpointing
 from safetensors import SafetensorError
 
+from qexport.arguments import usable_device
 from qexport.errors import InputError, QExportError
 from qexport.formats.dtypes import dtype_named
 from qexport.training.backend import register_backend
@@ -26,10 +27,7 @@ def load(name: str, dtype: str | None, device: str) -> Any:
     config = _config(name)
     if getattr(config, "quantization_config", None) is not None:
         raise InputError(f"{name} holds packed weights. Name the full-precision model instead.")
-    try:
-        target = torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"The device {device!r} cannot be used: {error}") from None
+    target = usable_device(device)
     with _loading(name), quiet():
         folder = name if os.path.isdir(name) else snapshot_download(name, allow_patterns=_HUB_FILES)
         if (Path(folder) / _MODELOPT_STATE).is_file():
@@ -42,7 +40,7 @@ def load(name: str, dtype: str | None, device: str) -> Any:
         raise InputError(f"{name} lacks {len(missing)} of the model's tensors, {missing[0]} first.")
     if lost := sorted(key for key in info["unexpected_keys"] if "_quantizer" in key):
         raise InputError(
-            f"{name} has quantizer ranges, such as {lost[0]}, and no {_MODELOPT_STATE} to go with"
+            f"{name} has quantizer state, such as {lost[0]}, and no {_MODELOPT_STATE} to go with"
             " them. Save it again after modelopt.torch.opt.enable_huggingface_checkpointing()."
         )
     return model.to(target)

@@ -1,47 +1,48 @@
 """`connect`: a sender for running inference engines."""
 
-import difflib
-import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import torch
 
-from qexport.engines import lmdeploy, sglang, swift
+from qexport.arguments import Flag, Timeout, check_choice, usable_device, validated
+from qexport.engines.base import EngineRoutes, InFlight, Settings
 from qexport.engines.connection import Connection
+from qexport.engines.lmdeploy import LMDeploy
 from qexport.engines.outgoing import Transports
-from qexport.engines.replica import EngineRoutes, InFlight, Settings
-from qexport.engines.staging_connection import StagingConnection
-from qexport.engines.vllm import staging as vllm
+from qexport.engines.sglang.routes import SGLang
+from qexport.engines.swift import Swift
+from qexport.engines.vllm.backends import open_routes
 from qexport.errors import InputError, QExportError
 from qexport.transport.deadline import Deadline
 
-ENGINES: dict[str, Callable[[Any, Settings, Transports, Deadline], EngineRoutes]] = {
-    "vllm": vllm.open_engine,
-    "sglang": sglang.SGLang,
-    "lmdeploy": lmdeploy.LMDeploy,
-    "ms-swift": swift.Swift,
+ENGINES: dict[str, Callable[[object, Settings, Transports, Deadline], EngineRoutes]] = {
+    "vllm": open_routes,
+    "sglang": SGLang,
+    "lmdeploy": LMDeploy,
+    "ms-swift": Swift,
 }
 TRANSPORTS = ("auto", "direct", "cuda-ipc", "shared-memory", "broadcast", "directory", "http")
 
 
+@validated
 def connect(
     engine: str,
-    url: Any,
+    url: str | Sequence[str] | object,
     *,
     in_flight: InFlight = "wait",
-    pause: bool = True,
-    flush_cache: bool = True,
-    staged: bool = False,
+    pause: Flag = True,
+    flush_cache: Flag = True,
+    staged: Flag = False,
     transport: str = "auto",
     directory: str | os.PathLike[str] | None = None,
     api_key: str | None = None,
     address: str | None = None,
     port: int = 0,
     device: torch.device | str | None = None,
-    timeout: float = 60.0,
+    timeout: Timeout = 60.0,
 ) -> Connection:
     """Connect to running engines. The result is a `Sender` and a context manager.
 
@@ -59,7 +60,7 @@ def connect(
         directory: A directory that the engines see under the same path. Naming one selects it.
         api_key: By default, the environment's `QEXPORT_API_KEY`.
         address: This host's address for a broadcast. By default, the one that leads to the engine.
-        port: The port where a broadcast's ranks meet; further replicas take the next ones. By
+        port: The port for a broadcast's rendezvous; further replicas take the next ones. By
             default, any that is free.
         device: The trainer's device. By default, the current GPU if this process uses one.
         timeout: Seconds for the first contact. A vLLM server that has answered gets five minutes
@@ -69,13 +70,9 @@ def connect(
         TransferError: An engine does not answer.
         UnsupportedError: An engine was not started for live updates.
     """
-    _choose("engine", engine, ENGINES)
-    _choose("in_flight", in_flight, get_args(InFlight))
-    _choose("transport", transport, TRANSPORTS)
-    if not all(isinstance(flag, bool) for flag in (pause, flush_cache, staged)):
-        raise InputError("`pause`, `flush_cache` and `staged` must be True or False.")
-    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise InputError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
+    check_choice("engine", engine, ENGINES)
+    check_choice("in_flight", in_flight, get_args(InFlight))
+    check_choice("transport", transport, TRANSPORTS)
     targets = list(url) if isinstance(url, list | tuple) else [url]
     if not targets:
         raise InputError("`url` is an empty list: there is no engine to update.")
@@ -87,8 +84,10 @@ def connect(
         raise InputError('`directory` and transport="directory" go together.')
 
     key = _api_key(api_key)
+    if device is None:
+        device = "cuda" if torch.cuda.is_initialized() else "cpu"
     transports = Transports(
-        _device(device), None if directory is None else Path(directory).expanduser()
+        usable_device(device), None if directory is None else Path(directory).expanduser()
     )
     engines: list[EngineRoutes] = []
     try:
@@ -102,14 +101,7 @@ def connect(
         for opened in engines:
             opened.close()
         raise
-    return StagingConnection(engines, transports, timeout, staged=staged)
-
-
-def _choose(what: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        close = difflib.get_close_matches(str(value).lower(), choices, n=1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise InputError(f"`{what}` must be one of {', '.join(choices)}.{hint}")
+    return Connection(engines, transports, timeout, staged=staged)
 
 
 def _api_key(given: object) -> str | None:
@@ -118,12 +110,3 @@ def _api_key(given: object) -> str | None:
     if not isinstance(key, str) or not (key.isascii() and key.strip().isprintable()):
         raise InputError("The API key must be a string of printable ASCII characters.")
     return key.strip() or None
-
-
-def _device(given: torch.device | str | None) -> torch.device:
-    if given is None:
-        given = "cuda" if torch.cuda.is_initialized() else "cpu"
-    try:
-        return torch.empty(0, device=given).device  # with its index filled in
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise InputError(f"The device {given!r} cannot be used: {error}") from None

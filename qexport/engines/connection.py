@@ -8,14 +8,19 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
+from qexport.engines.base import EngineRoutes
+from qexport.engines.distribution import Sampling
 from qexport.engines.outgoing import OutgoingBucket, Transports
-from qexport.engines.replica import EngineRoutes, Replica, State
+from qexport.engines.replica import Replica, State
+from qexport.engines.sampling import Completion, SamplingRequest, complete_in_turn
 from qexport.errors import InputError, QExportError, TransferError, UnsupportedError
 from qexport.transport.base import BufferTransport
 from qexport.transport.deadline import in_background
 from qexport.wire.bucket import Bucket
+from qexport.wire.patch import Patch
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Held, Receipt
+from qexport.wire.target import Replay, Target, why_no_patches
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +39,10 @@ class Failure(NamedTuple):
         return f"{kind}{str(self.error).rstrip('.')}. {self.outcome}"
 
 
-class Connection:
+class Connection(Target):
     """What `connect` returns: a `Sender`, and a context manager that closes it.
+
+    Replicas that lack a delta's base get the whole version once the others serve it.
 
     Attributes:
         committed: The replicas that took the last update.
@@ -43,30 +50,27 @@ class Connection:
     """
 
     def __init__(
-        self, engines: Sequence[EngineRoutes], transports: Transports, timeout: float
+        self,
+        engines: Sequence[EngineRoutes],
+        transports: Transports,
+        timeout: float,
+        *,
+        staged: bool = False,
     ) -> None:
-        self._timeout = timeout
         self.committed: list[str] = []
         self.failed: dict[str, Failure] = {}
-        self._replicas = [Replica(engine) for engine in engines]
+        self._replicas = [Replica(routes) for routes in engines]
         self._active: list[Replica] = []
-        self._transports = transports
-        self._lock = threading.RLock()
+        self._behind: list[Replica] = []
+        self._transports, self._timeout, self._staged = transports, timeout, staged
+        self._lock, self._given_up = threading.RLock(), threading.Event()
         self._version = 0
-        self._closed = False
-        for replica in self._replicas:
-            replica.engine.deadline.restart(timeout)
-            try:
-                replica.found = replica.engine.status()
-            except QExportError as error:
-                self.close()
-                kind = UnsupportedError if isinstance(error, UnsupportedError) else TransferError
-                raise kind(f"Cannot connect to {replica.engine.name}: {error}") from error
-            except (LookupError, TypeError, AttributeError, ValueError) as error:
-                self.close()
-                raise UnsupportedError(
-                    f"Cannot connect to {replica.engine.name}: another kind of server answers."
-                ) from error
+        try:
+            for replica in self._replicas:
+                self._first_contact(replica)
+        except QExportError:
+            self.close()
+            raise
 
     @property
     def version(self) -> int | None:
@@ -77,70 +81,95 @@ class Connection:
     @property
     def transports(self) -> dict[str, str | None]:
         """Each replica's transport, once an update has chosen it."""
-        return {replica.engine.name: replica.engine.transport_name for replica in self._replicas}
-
-    @property
-    def engines(self) -> list[EngineRoutes]:
-        return [replica.engine for replica in self._replicas]
+        return {replica.name: replica.routes.transport_name for replica in self._replicas}
 
     def versions(self) -> dict[str, int | None]:
         """Ask each replica which version it holds. During an update, the one that it began with."""
         with self._lock:
-            for replica in () if self._active or self._closed else self._replicas:
-                replica.engine.deadline.restart(self._timeout)
-                replica.found = replica.engine.status()
-            return {replica.engine.name: replica.found.version for replica in self._replicas}
+            if not self._active and not self.closed:
+                for replica in self._replicas:
+                    replica.routes.deadline.restart(self._timeout)
+                    replica.found = replica.routes.status()
+            return {replica.name: replica.found.version for replica in self._replicas}
+
+    def complete(
+        self, prompts: list[list[int]], request: SamplingRequest
+    ) -> tuple[list[Completion], Sampling]:
+        samplers = [replica.routes.sampler(request) for replica in self._replicas]
+        return complete_in_turn(samplers, prompts, request)
 
     def limit_waits(self, seconds: float) -> None:
         self._timeout = seconds
 
-    def begin(self, plan: Plan, version: int) -> Held:
+    def why_no_deltas(self) -> str | None:
+        plain = [each.name for each in self._replicas if not each.routes.keeps_host_copy]
+        return f"{plain[0]} does not run qexport's plugin, so it takes no deltas" if plain else None
+
+    def allocate(self, nbytes: int) -> Tensor:
+        routes = (self._active or self._replicas)[0].routes
+        if isinstance(routes.transport, BufferTransport):
+            return routes.transport.allocate(nbytes)
+        return self._transports.allocate(nbytes, routes.device)
+
+    def begin_update(self, plan: Plan, version: int, base: Held | None) -> str | None:
         with self._lock:
-            if self._closed:
+            if self.closed:
                 raise InputError("The connection is closed. Call `connect` again.")
             self._give_up()
-            self._active, self._version = list(self._replicas), version
+            self._given_up.clear()
+            self._active, self._behind, self._version = list(self._replicas), [], version
             self.committed, self.failed = [], {}
-            self._step(lambda replica: replica.begin(plan, version))
+            delta = base is not None
+            staged = delta or self._staged
+            self._step(lambda replica: replica.begin(plan, version, staged=staged, hashed=delta))
             # An engine that is down may come back. One that cannot take the plan is a mistake.
             if self._refused():
                 self._give_up()
-            self._raise_if(not self._active)
-            return Held(self.version)
+            if not self._active:
+                raise self._error()
+            return None if base is None else self._set_aside_those_without(base)
 
-    def allocate(self, nbytes: int) -> Tensor:
-        engine = (self._active or self._replicas)[0].engine
-        if isinstance(engine.transport, BufferTransport):
-            return engine.transport.allocate(nbytes)
-        return self._transports.allocate(nbytes, engine.device)
-
-    def send(self, bucket: Bucket) -> None:
+    def send_payload(self, payload: Bucket | Patch) -> None:
         with self._lock:
             self._check_open()
-            outgoing = OutgoingBucket(bucket)
-            self._step(lambda replica: replica.send(outgoing))
-            self._raise_if(not self._active)
+            self._send_to_active(payload)
+            if not self._active:
+                raise self._error()
 
-    def commit(self) -> Receipt:
+    def commit_update(self, expected: str | None, replay: Replay) -> Receipt:
         with self._lock:
             self._check_open()
-            self._step(Replica.commit)
-            done, self._active = self._active, []
-            return self._conclude(done)
+            done = self._commit_active(expected)
+            if self._behind:
+                self._active, self._behind = self._behind, []
+                for bucket in replay():
+                    if self._given_up.is_set():
+                        raise TransferError("This update was given up.")
+                    self._send_to_active(bucket)
+                done += self._commit_active(expected)
+            if self.failed:
+                raise self._error()
+            self._transports.release()
+            pauses = [each.paused_seconds for each in done if each.paused_seconds is not None]
+            notes = dict.fromkeys(note for replica in done for note in replica.notes)
+            return Receipt(paused_seconds=max(pauses, default=None), notes=tuple(notes))
 
     def abort(self, error: BaseException) -> None:
+        self._given_up.set()  # before the lock, which a commit holds while replicas catch up
         with self._lock:
+            if self._active and self.committed:
+                error.add_note(f"Version {self._version} is on {', '.join(self.committed)}.")
             for note in self._give_up():
                 error.add_note(note)
 
     def close(self) -> None:
         """Free the transports on both sides. An unfinished update is given up."""
         with self._lock:
-            if self._closed:
+            if self.closed:
                 return
-            self._closed = True
+            self.closed = True
             self._give_up()
-            self._all(self._replicas, self._close)
+            _at_once(self._replicas, self._close)
             self._transports.close()
 
     def __enter__(self) -> Self:
@@ -154,58 +183,79 @@ class Connection:
     def __repr__(self) -> str:
         return f"<Connection to {', '.join(self.transports)}>"
 
-    def _conclude(self, done: list[Replica]) -> Receipt:
-        self.committed = [replica.engine.name for replica in done]
-        self._transports.release()
-        self._raise_if(bool(self.failed))
-        pauses = [each.paused_seconds for each in done if each.paused_seconds is not None]
-        notes = dict.fromkeys(note for replica in done for note in replica.notes)
-        return Receipt(paused_seconds=max(pauses, default=None), notes=tuple(notes))
+    def _first_contact(self, replica: Replica) -> None:
+        routes = replica.routes
+        routes.deadline.restart(self._timeout)
+        try:
+            replica.found = routes.status()
+        except QExportError as error:
+            kind = UnsupportedError if isinstance(error, UnsupportedError) else TransferError
+            raise kind(f"Cannot connect to {routes.name}: {error}") from error
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            raise UnsupportedError(
+                f"Cannot connect to {routes.name}: another kind of server answers."
+            ) from error
+        if self._staged and not (routes.staged or routes.keeps_host_copy):
+            raise UnsupportedError(
+                f"{routes.name} cannot stage updates: that takes qexport's plugin for vLLM."
+                " Connect without staged=True."
+            )
+
+    def _set_aside_those_without(self, base: Held) -> str | None:
+        """If no replica has the base, all stay, and the reason is returned."""
+        reasons = {each: why_no_patches(each.found.host_copy, base) for each in self._active}
+        if all(reasons.values()):
+            return reasons[self._active[0]]
+        self._active = [each for each, reason in reasons.items() if not reason]
+        self._behind = [each for each, reason in reasons.items() if reason]
+        for each in self._behind:
+            each.notes = [f"Sent in full to {each.name}: {reasons[each]}.", *each.notes]
+        return None
+
+    def _send_to_active(self, payload: Bucket | Patch) -> None:
+        outgoing = OutgoingBucket(payload)
+        self._step(lambda replica: replica.send(outgoing))
+
+    def _commit_active(self, expected: str | None) -> list[Replica]:
+        """Returns the replicas that committed."""
+        self._step(lambda replica: replica.commit(expected))
+        done, self._active = self._active, []
+        self.committed = [*self.committed, *(replica.name for replica in done)]
+        return done
 
     def _step(self, step: Callable[[Replica], None]) -> None:
         def attempt(replica: Replica) -> None:
-            replica.engine.deadline.restart(_STEP * self._timeout)
+            replica.routes.deadline.restart(_STEP * self._timeout)
             try:
                 step(replica)
-            except Exception as error:
-                self.failed[replica.engine.name] = Failure(error, self._recover(replica))
+            except Exception as error:  # noqa: BLE001  (raised once the others have gone on)
+                self.failed[replica.name] = Failure(error, self._recover(replica))
 
-        self._all(self._active, attempt)
-        self._active = [each for each in self._active if each.engine.name not in self.failed]
+        _at_once(self._active, attempt)
+        self._active = [each for each in self._active if each.name not in self.failed]
 
     def _give_up(self) -> list[str]:
         active, self._active, notes = self._active, [], []
 
         def recover(replica: Replica) -> None:
             touched = replica.state is not State.CHECKED
-            notes.append(f"{replica.engine.name}: {self._recover(replica)}")
+            notes.append(f"{replica.name}: {self._recover(replica)}")
             log.log(logging.WARNING if touched else logging.DEBUG, "Update given up. %s", notes[-1])
 
-        self._all(active, recover)
+        _at_once(active, recover)
         self._transports.release()
         return notes
 
     def _recover(self, replica: Replica) -> str:
-        replica.engine.deadline.restart(min(_RECOVERY * self._timeout, _LONGEST_RECOVERY))
+        replica.routes.deadline.restart(min(_RECOVERY * self._timeout, _LONGEST_RECOVERY))
         return replica.recover()
 
     def _close(self, replica: Replica) -> None:
-        replica.engine.deadline.restart(min(_RECOVERY * self._timeout, 5.0))
+        replica.routes.deadline.restart(min(_RECOVERY * self._timeout, 5.0))
         try:
-            replica.engine.close()
-        except Exception as error:
-            log.debug("Closing %s failed: %s", replica.engine.name, error)
-
-    @staticmethod
-    def _all(replicas: list[Replica], call: Callable[[Replica], None]) -> None:
-        """Call for every replica at once. Their clocks bound the wait."""
-        others = [in_background(call, replica) for replica in replicas[1:]]
-        try:
-            for replica in replicas[:1]:
-                call(replica)
-        finally:
-            for future in others:
-                future.result()
+            replica.routes.close()
+        except Exception as error:  # noqa: BLE001  (the engine may be gone in any way)
+            log.debug("Closing %s failed: %s", replica.name, error)
 
     def _check_open(self) -> None:
         if not self._active:
@@ -214,13 +264,24 @@ class Connection:
     def _refused(self) -> bool:
         return any(isinstance(each.error, UnsupportedError) for each in self.failed.values())
 
-    def _raise_if(self, condition: bool) -> None:
-        if not condition:
-            return
+    def _error(self) -> QExportError:
+        """Ends the update, and says how each replica that failed was left."""
         self._transports.release()
         lines = [f"{name}: {failure}" for name, failure in self.failed.items()]
         if len(self._replicas) > 1:
             took = ", ".join(self.committed) or "no replica"
             lines.append(f"Version {self._version} was committed on {took}.")
-        kind = UnsupportedError if self._refused() else TransferError
-        raise kind("\n".join(lines)) from next(iter(self.failed.values())).error
+        error = (UnsupportedError if self._refused() else TransferError)("\n".join(lines))
+        error.__cause__ = next(iter(self.failed.values())).error
+        return error
+
+
+def _at_once(replicas: list[Replica], call: Callable[[Replica], None]) -> None:
+    """Their deadlines bound the wait."""
+    others = [in_background(call, replica) for replica in replicas[1:]]
+    try:
+        if replicas:
+            call(replicas[0])
+    finally:
+        for future in others:
+            future.result()

@@ -1,25 +1,25 @@
 """How sampling settings turn a model's logits into the distribution of the next token."""
 
-import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from qexport.errors import InputError
+from qexport.arguments import MustBe
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises any below it
-_RANGES: dict[str, tuple[str, Any]] = {
-    "temperature": (
-        f"a number from {_LOWEST_TEMPERATURE} up (for the likeliest token, use top_k=1)",
-        lambda value: _LOWEST_TEMPERATURE <= value < math.inf,
-    ),
-    "top_k": ("a whole number, or 0 for all", lambda value: type(value) is int and value >= 0),
-    "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
-    "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
-    "repetition_penalty": ("a positive number", lambda value: 0 < value < math.inf),
-}
+
+Temperature = Annotated[
+    float,
+    Field(ge=_LOWEST_TEMPERATURE, allow_inf_nan=False),
+    MustBe(f"a number from {_LOWEST_TEMPERATURE} up (for the likeliest token, use top_k=1)"),
+]
+TopK = Annotated[int, Field(ge=0), MustBe("a whole number, or 0 for all")]
+TopP = Annotated[float, Field(gt=0, le=1), MustBe("above 0 and at most 1")]
+MinP = Annotated[float, Field(ge=0, le=1), MustBe("from 0 to 1")]
+Penalty = Annotated[float, Field(gt=0, allow_inf_nan=False), MustBe("a positive number")]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +31,6 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
-
-    def __post_init__(self) -> None:
-        for name, (wanted, holds) in _RANGES.items():
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, int | float) or not holds(value):
-                raise InputError(f"{name} must be {wanted}, not {value!r}.")
 
     @property
     def only_scales(self) -> bool:

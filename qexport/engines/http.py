@@ -12,6 +12,7 @@ from qexport.transport.broadcast import local_address
 from qexport.transport.deadline import Deadline
 
 _LONGEST_MESSAGE = 2000
+_NEEDS_KEY = " Pass `api_key`, or set QEXPORT_API_KEY."
 # Below uvicorn's 5 s, or a request could meet a connection that the server is closing.
 _KEEP_ALIVE = 2.0
 
@@ -25,16 +26,14 @@ class RefusedError(TransferError):
 
 
 class Server:
-    """Attributes:
-    name: The URL, without any password in it.
-    """
+    """An engine's HTTP server. `name` is its URL, without any password."""
 
     def __init__(self, url: object, api_key: str | None, deadline: Deadline) -> None:
         parsed = _parse(url)
         bare = parsed.copy_with(userinfo=b"", query=None, fragment=None)
         self.name = str(bare).rstrip("/").removesuffix("/v1")
         self.host = parsed.host
-        self._deadline = deadline
+        self.deadline = deadline
         self._secrets = [each for each in (api_key, parsed.password) if each]
         self._client = httpx.Client(
             base_url=self.name,
@@ -48,7 +47,7 @@ class Server:
     def within(self, seconds: float) -> "Server":
         """The same server under a deadline of its own, for requests outside an update."""
         other = copy.copy(self)
-        other._deadline = Deadline(seconds)
+        other.deadline = Deadline(seconds)
         return other
 
     def get(self, route: str, **query: Any) -> Any:
@@ -78,13 +77,13 @@ class Server:
         self._client.close()
 
     def _request(self, method: str, route: str, query: dict[str, Any], body: Any) -> Any:
-        seconds = self._deadline.left(route)
+        seconds = self.deadline.left(route)
         try:
             reply = self._client.request(
                 method, route, params=query, json=body, timeout=seconds, follow_redirects=False
             )
         except httpx.TimeoutException:
-            raise self._deadline.expired(route) from None
+            raise self.deadline.expired(route) from None
         except httpx.HTTPError as error:
             cause = self._redact(str(error) or type(error).__name__)
             raise TransferError(f"{route} did not get through ({cause}). Is it up?") from None
@@ -93,7 +92,7 @@ class Server:
         except ValueError:
             content = reply.text
         if not reply.is_success or (isinstance(content, dict) and content.get("success") is False):
-            hint = " Pass `api_key`, or set QEXPORT_API_KEY." * (reply.status_code in (401, 403))
+            hint = _NEEDS_KEY if reply.status_code in (401, 403) else ""
             message = self._redact(_message(content))[:_LONGEST_MESSAGE].rstrip(".\n")
             raise RefusedError(
                 f"{route} was refused with status {reply.status_code}: {message}.{hint}",

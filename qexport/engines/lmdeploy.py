@@ -16,13 +16,13 @@ from torch import Tensor
 from torch.multiprocessing import reductions
 
 from qexport.engines import checks, plain
+from qexport.engines.base import EngineRoutes, Settings, Status
+from qexport.engines.group import WeightUpdateGroup
 from qexport.engines.http import RefusedError, Server
 from qexport.engines.outgoing import OutgoingBucket, Transports
-from qexport.engines.replica import EngineRoutes, Settings, Status
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import dtype_named
 from qexport.transport import cuda_ipc
-from qexport.transport.broadcast import BroadcastRoot
 from qexport.transport.deadline import Deadline
 from qexport.wire.bucket import Bucket
 from qexport.wire.config import check_no_activations
@@ -46,7 +46,7 @@ class LMDeploy(EngineRoutes):
             )
         self._server = Server(url, settings.api_key, deadline)
         self.name, self.device = self._server.name, transports.device
-        self._group: BroadcastRoot | None = None
+        self._group = WeightUpdateGroup.of(self._server, settings, deadline)
         self._state: dict[str, Any] = {}
         self._version: int | None = None
         self._weights_ready = False
@@ -100,18 +100,18 @@ class LMDeploy(EngineRoutes):
         bucket = plain.checkpoint_part(outgoing.bucket, self._plan)
         for part in outgoing.once("by dtype", lambda: _by_dtype(bucket, self.device)):
             data = part.data.view(dtype_named(part.entries[0]["dtype"]))
-            if self._group is None:
+            if self.transport_name == "cuda-ipc":
                 data = cuda_ipc.shareable(data)
                 payloads = [_payload(part, data) for _ in range(self._ranks)]
                 self._post_tensors(payloads, finished=False)
             else:
-                self._broadcast(self._group, part)
+                self._broadcast(part)
 
     def finish(self) -> None:
-        if self._group is None:
+        if self.transport_name == "cuda-ipc":
             self._post_tensors(plain.pickled({"metadata": []}), finished=True)
         else:
-            self._post_manifest(self._group, Bucket(torch.empty(0), []), finished=True)
+            self._post_manifest(Bucket(torch.empty(0), []), finished=True)
 
     def flush(self) -> None:
         """Sleeping dropped the cache."""
@@ -127,7 +127,7 @@ class LMDeploy(EngineRoutes):
 
     def close(self) -> None:
         with contextlib.closing(self._server):
-            self._leave()
+            self._group.leave()
 
     def _check_executor(self) -> None:
         """Only Ray's takes weights. Asked to end a group that never was, the others crash."""
@@ -154,42 +154,31 @@ class LMDeploy(EngineRoutes):
         own = self.device.type == "cuda" and torch.cuda.get_device_properties(self.device).uuid
         return "cuda-ipc" if f"GPU-{own}" in self._state["device_uuids"] else "broadcast"
 
-    def _broadcast(self, group: BroadcastRoot, part: Bucket) -> None:
-        request = functools.partial(self._post_manifest, group, part, finished=False)
+    def _broadcast(self, part: Bucket) -> None:
+        request = functools.partial(self._post_manifest, part, finished=False)
         with plain.nccl_advice(self.device, untried=self._version is None):
-            group.send(self.deadline, request, part.data)
+            self._group.broadcast(request, part.data)
 
     def _post_tensors(self, payloads: str | list[str], finished: bool) -> None:
         body = {"load_format": "flattened_bucket", "finished": finished}
         self._server.post("/update_weights", {"serialized_named_tensors": payloads, **body})
 
-    def _post_manifest(self, group: BroadcastRoot, part: Bucket, finished: bool) -> None:
-        body = {"load_format": "flattened_bucket", "finished": finished, "group_name": group.name}
+    def _post_manifest(self, part: Bucket, finished: bool) -> None:
+        body = {
+            "load_format": "flattened_bucket",
+            "finished": finished,
+            "group_name": self._group.name,
+        }
         self._server.post("/update_weights_from_distributed", {**plain.manifest(part), **body})
 
     def _join(self) -> None:
-        if self._group is not None and self._group.is_open:
-            try:
-                # An empty bucket loads nothing, and is refused by a server that has restarted.
-                self._post_manifest(self._group, Bucket(torch.empty(0), []), finished=False)
-                return
-            except RefusedError:
-                pass
-        self._leave()
-        address = self.settings.address or self._server.own_address()
-        seconds = self.deadline.left("the invitation")
-        self._group = BroadcastRoot(address, self.settings.port, self._ranks, self.device, seconds)
-        with plain.nccl_advice(self.device):
-            self._group.gather(
-                self.deadline, lambda body: self._server.post("/init_weights_update_group", body)
-            )
-
-    def _leave(self) -> None:
-        group, self._group = self._group, None
-        if group is not None:
-            group.close()
+        if self._group.is_open:
             with contextlib.suppress(RefusedError):
-                self._server.post("/destroy_weights_update_group", {"group_name": group.name})
+                # An empty bucket loads nothing, and is refused by a server that has restarted.
+                self._post_manifest(Bucket(torch.empty(0), []), finished=False)
+                return
+        with plain.nccl_advice(self.device):
+            self._group.join(self._ranks, self.device)
 
 
 def _by_dtype(bucket: Bucket, device: torch.device) -> list[Bucket]:

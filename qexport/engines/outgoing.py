@@ -12,15 +12,19 @@ from qexport.transport.base import Handle, Transport
 from qexport.transport.buffers import HostPool, Lease
 from qexport.wire.bucket import ALIGNMENT, Bucket
 from qexport.wire.digest import digest
+from qexport.wire.patch import Patch
 
 T = TypeVar("T")
 
 
 class OutgoingBucket:
-    """A bucket on its way to every replica."""
+    """A bucket on its way to every replica. A patch travels as one without entries."""
 
-    def __init__(self, bucket: Bucket) -> None:
-        self.bucket = Bucket(bucket.data.detach(), bucket.entries)
+    def __init__(self, payload: Bucket | Patch) -> None:
+        if isinstance(payload, Patch):
+            self.bucket = Bucket(torch.from_numpy(payload.data), [])
+        else:
+            self.bucket = Bucket(payload.data.detach(), payload.entries)
         self._made: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
@@ -34,14 +38,14 @@ class OutgoingBucket:
     def digest(self) -> str:
         return self.once("digest", lambda: digest(self.bucket.data))
 
-    def ticket(self, transport: Transport, readers: int) -> Handle:
-        return transport.ticket(
+    def handle(self, transport: Transport, readers: int) -> Handle:
+        return transport.handle(
             self.once(transport, lambda: transport.place(self.bucket.data)), readers
         )
 
 
 class Transports:
-    """Makes each medium when a replica first needs it.
+    """Makes each transport when a replica first needs it.
 
     Attributes:
         device: The trainer's GPU, or the CPU.
@@ -61,7 +65,7 @@ class Transports:
         self._lease = self._lease or self._pool.lease(device)
         return self._lease.allocate(nbytes)
 
-    def transport(self, kind: type[Transport], *arguments: Any) -> Transport:
+    def get(self, kind: type[Transport], *arguments: Any) -> Transport:
         with self._lock:
             if kind not in self._made:
                 self._made[kind] = kind(*arguments)

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qexport.engines.replica import Settings, Status
+from qexport.engines.base import Settings, Status
 from qexport.errors import TransferError, UnsupportedError
 from qexport.formats.dtypes import dtype_named
+from qexport.transport.process_group import nccl_version
 from qexport.wire.bucket import Bucket
 from qexport.wire.plan import Plan
 
@@ -82,10 +83,9 @@ def nccl_advice(device: torch.device, untried: bool = True) -> Iterator[None]:
     except (TransferError, RuntimeError) as error:
         if device.type != "cuda" or not untried:
             raise
-        version = ".".join(map(str, torch.cuda.nccl.version()))
         raise TransferError(
             f"{str(error).rstrip('.')}. Both sides need the same NCCL and the same"
-            f" NCCL_CUMEM_ENABLE. The trainer has {version} and"
+            f" NCCL_CUMEM_ENABLE. The trainer has {nccl_version(device)} and"
             f" {os.environ.get('NCCL_CUMEM_ENABLE', 'no such setting')}; start the server with"
             " NCCL_DEBUG=INFO to see its own."
         ) from error

@@ -1,6 +1,6 @@
 """Updates for ms-swift's rollout server, `swift rollout`.
 
-Its workers meet the trainer in a vLLM `StatelessProcessGroup` that their first rank serves. The
+Its workers and the trainer share a vLLM `StatelessProcessGroup` that their first rank serves. The
 trainer is the last rank.
 """
 
@@ -14,9 +14,9 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from qexport.engines import checks, plain
+from qexport.engines.base import EngineRoutes, Settings, Status
 from qexport.engines.http import Server
 from qexport.engines.outgoing import OutgoingBucket, Transports
-from qexport.engines.replica import EngineRoutes, Settings, Status
 from qexport.errors import TransferError, UnsupportedError
 from qexport.transport import nccl
 from qexport.transport.deadline import Deadline, in_background
@@ -26,6 +26,7 @@ from qexport.wire.plan import Plan
 
 T = TypeVar("T")
 DEFAULT_PORT = 51216
+_NO_PAUSE = "ms-swift has no pause: send it no request during an update."
 # As in `weight_scale_inv`, `w13_weight_scale`, `weight_global_scale` and `w2_qweight`.
 _OF_PACKED_LAYERS = re.compile(r"(weight_\w*scale\w*|weight_packed|qweight)$")
 
@@ -60,7 +61,7 @@ class Swift(EngineRoutes):
             except BaseException:
                 self._leave()
                 raise
-        return ["ms-swift has no pause: send it no request during an update."] * self.settings.pause
+        return [_NO_PAUSE] if self.settings.pause else []
 
     def pause(self) -> None:
         raise UnsupportedError("ms-swift has no pause.")
@@ -106,14 +107,14 @@ class Swift(EngineRoutes):
 
     def _join(self) -> None:
         self._communicator = communicator = nccl.Communicator(self.device)
-        # A worker that still has an earlier trainer's communicator ignores the invitation.
+        # A worker that still has an earlier trainer's communicator ignores the rendezvous.
         self._server.post("/close_communicator/")
         host = socket.getaddrinfo(self._server.host, None, type=socket.SOCK_STREAM)[0][4][0]
         port = self.settings.port or DEFAULT_PORT
         body = {"host": host, "port": port, "world_size": self._rank + 1}
         self._server.get("/get_model_state_keys/")  # answered once the old store is closed
         self._server.post("/init_communicator/", body)
-        seconds = self.deadline.left("the invitation")
+        seconds = self.deadline.left("the rendezvous")
 
         def join() -> None:
             timeout = timedelta(seconds=seconds)
@@ -122,7 +123,7 @@ class Swift(EngineRoutes):
             unique_id = self._next_from_first_rank(bytes, nccl.UNIQUE_ID_BYTES)
             communicator.join(unique_id, self._rank, self._rank + 1, seconds)
 
-        self.deadline.wait(in_background(join), "the invitation")
+        self.deadline.wait(in_background(join), "the rendezvous")
 
     def _leave(self) -> None:
         communicator, self._communicator = self._communicator, None
@@ -172,6 +173,6 @@ def _check_parameters(plan: Plan, names: list[str]) -> None:
         numbers = (name.partition("layers.")[2].partition(".")[0] for name in names)
         return max((int(each) + 1 for each in numbers if each.isdecimal()), default=0)
 
-    layers = (plan.config.get("text_config") or plan.config).get("num_hidden_layers")
+    layers = plan.text_config.get("num_hidden_layers")
     if layers and depth(names) and depth(names) != layers and "vision_config" not in plan.config:
         raise other_model("num_hidden_layers", depth(names), layers)

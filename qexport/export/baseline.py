@@ -23,18 +23,21 @@ from qexport.wire.index import (
 from qexport.wire.plan import Plan, TensorSpec
 from qexport.wire.sender import Held
 
+# A patch is copied once more than a bucket on each side, so it must save something to be worth it.
+_LARGEST_SHARE = 7 / 8
+
 
 class Baseline:
-    """One image in host memory. Each bucket of an update overwrites its part in place.
+    """One version in host memory. Each bucket of an update overwrites its part in place.
 
     Attributes:
-        held: The version that the image held when it was last complete.
+        held: The version that it held when it was last complete.
     """
 
     def __init__(self, plan: Plan) -> None:
         self.index = PlanIndex(plan)
         self.held = Held(None)
-        self._image = MappedMemory(self.index.nbytes).bytes
+        self._bytes = MappedMemory(self.index.nbytes).bytes
         self._hashes = self.index.new_hashes()
         self._ends = np.array(self.index.offsets[1:], np.int64)
         widths = [_code_width(plan, spec) for spec in plan.tensors]
@@ -44,25 +47,25 @@ class Baseline:
         self._changed = self._next_group = 0
         self._scratch: list[Bytes] = []  # one for each thread, kept since fresh pages are slow
 
-    def advance(self, bucket: Bucket, *, listing: bool) -> tuple[range, list[patch.Section]]:
-        """Take in the next bucket. Returns its groups and, if `listing`, what changed in them.
-
-        The sections may hold views of the bucket.
-        """
+    def diff(self, bucket: Bucket, version: int, *, listing: bool) -> Bucket | patch.Patch:
+        """Take in the next bucket of `version`. If `listing`, returns its patch where that pays."""
         groups = self.index.groups_in(bucket)
         if groups.start != self._next_group:
             raise TransferError("The buckets of a delta must come in the plan's order.")
         data, start = bucket.data.detach().cpu().numpy(), self.index.bounds[groups.start]
         found = in_parallel(
-            lambda blocks: self._advance(blocks, data, start, listing),
+            lambda blocks: self._diff_blocks(blocks, data, start, listing),
             sections(self.index.blocks_of(groups)),
         )
         self._changed += sum(codes for _, codes in found)
         self._next_group = groups.stop
-        return groups, [section for section, _ in found]
+        changes = [section for section, _ in found]
+        if listing and patch.size(changes) < _LARGEST_SHARE * len(data):
+            return patch.write(patch.Header(self.held, version, groups), changes)
+        return bucket
 
     def finish(self, version: int) -> float | None:
-        """Name the image `version`. Returns the share of codes changed, unless it is the first."""
+        """Name it `version`. Returns the share of codes changed, unless it is the first."""
         if self._next_group != self.index.groups:
             raise TransferError("The update lacks its last buckets. It was not committed.")
         share = None if self.held.hash is None else self._changed / max(self._codes, 1)
@@ -71,30 +74,30 @@ class Baseline:
         return share
 
     def buckets(self, bucket_size: int) -> Iterator[Bucket]:
-        """The whole version again, as views of the image."""
-        image = torch.from_numpy(self._image)
+        """The whole version again, as views of the copy."""
+        rest = torch.from_numpy(self._bytes)
         for layout in bucket_layouts(self.index.plan.tensors, bucket_size):
-            yield layout.bucket(image)
-            image = image[layout.nbytes :]
+            yield layout.bucket(rest)
+            rest = rest[layout.nbytes :]
 
-    def _advance(
+    def _diff_blocks(
         self, blocks: range, data: Bytes, origin: int, listing: bool
     ) -> tuple[patch.Section, int]:
-        from qexport.kernels.cpu import diff
+        from qexport.kernels.cpu import diff as kernel
         from qexport.kernels.cpu.loops import compiled
 
-        loop = compiled(diff.build, patch.RAW)
+        loop = compiled(kernel.build, patch.RAW)
         try:
             scratch = self._scratch.pop()
         except IndexError:
             scratch = MappedMemory(
-                3 * SECTION_BLOCKS * diff.most_changes(BLOCK_SIZE)
+                3 * SECTION_BLOCKS * kernel.most_changes(BLOCK_SIZE)
             ).bytes.reshape(3, -1)
         planes = scratch if listing else np.empty((3, 0), np.uint8)
         counts, whole, used, changed = [], [], 0, 0
         for number in blocks:
             _, start, stop = self.index.blocks[number]
-            new, old = data[start - origin : stop - origin], self._image[start:stop]
+            new, old = data[start - origin : stop - origin], self._bytes[start:stop]
             if self.held.hash is None:
                 old[:], count = new, patch.RAW
             else:

@@ -1,7 +1,6 @@
 """Writes the parts of weights into their tensors on the wire."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,13 +27,15 @@ class Region(NamedTuple):
 
 
 def regions(item: WriteItem, start: tuple[int, ...], shape: tuple[int, ...]) -> list[Region]:
-    """For each of a job's tensors, where the part at `start` of this `shape` goes.
+    """For each of an item's tensors, where the part at `start` of this `shape` goes.
 
     Parts that share a scale cover the same box of it.
     """
     weight = item.weight
-    box = tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
     found = [Region(spec.shape, ()) for spec in item.specs]
+    if shape == weight.shape:
+        return found
+    box = tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
     if item.action == "values":
         found[0] = Region(weight.shape, box)
     elif item.action == "pack":
@@ -57,21 +58,6 @@ class Encoder:
         self._batch = new_batch(device, parts)
         self._device = device
         self._items: list[WriteItem] = []
-        self._copies: list[tuple[Tensor, Tensor]] = []
-
-    def encode_item(self, item: WriteItem, outs: Sequence[Tensor]) -> None:
-        """Write every part that this process holds into the job's whole tensors."""
-        for part in item.weight.parts:
-            if part.shape == item.weight.shape:
-                self.encode(item, part, outs)
-                continue
-            found = regions(item, part.start, part.shape)
-            boxes = [region.of(out) for region, out in zip(found, outs, strict=True)]
-            dense = [box if box.is_contiguous() else box.new_empty(box.shape) for box in boxes]
-            self._copies += [
-                pair for pair in zip(boxes, dense, strict=True) if pair[0] is not pair[1]
-            ]
-            self.encode(item, part, dense)
 
     def encode(self, item: WriteItem, part: Part, outs: Sequence[Tensor]) -> None:
         """Write a part into contiguous outputs, each the size of its region."""
@@ -100,8 +86,6 @@ class Encoder:
     def finish(self) -> int:
         """Wait for the device, refuse NaN and infinity, and count the clipped weights."""
         tally = self._batch.finish()
-        for box, dense in self._copies:
-            box.copy_(dense)
         for slot in np.flatnonzero(tally.amax_bits >= INFINITY_BITS):
             weight, infinite = self._items[slot].weight, tally.amax_bits[slot] == INFINITY_BITS
             if not (infinite and weight.kind == "buffer"):  # a mask may well hold infinities
@@ -152,10 +136,6 @@ class Encoder:
         return tensor.to(self._device, non_blocking=self._device.type != "cpu")
 
 
-def quantized_elements(items: Sequence[WriteItem]) -> int:
-    return sum(math.prod(item.weight.shape) for item in items if item.weight.scheme is not None)
-
-
 def _coarser(box: tuple[slice, ...], steps: tuple[int, int]) -> tuple[slice, ...]:
     return tuple(slice(s.start // n, -(-s.stop // n)) for s, n in zip(box, steps, strict=True))
 
@@ -168,9 +148,9 @@ def _shape_tensor(shape: tuple[int, ...], device: torch.device) -> Tensor:
 def _bad_value(item: WriteItem, infinite: bool) -> BadValueError:
     weight = item.weight
     origin = "" if weight.origin == weight.name else f" (the trainer's {weight.origin})"
-    where = f"{weight.name}{origin}{' or its range' if weight.quantized else ''}"
+    where = f"{weight.name}{origin}{' or its amax' if weight.quantized else ''}"
     what = f"infinity, or a value too large for {weight.dtype}" if infinite else "NaN"
     return BadValueError(
-        f"{where} holds {what}{'' if infinite else ', or a range is negative'}. Nothing was"
+        f"{where} holds {what}{'' if infinite else ', or an amax is negative'}. Nothing was"
         " committed. Restore the trainer's last good state, or recalibrate it."
     )

@@ -1,51 +1,101 @@
-"""An `Export` of a model that one process holds."""
+"""`export_for_rollout`, and the `Export` that it returns."""
 
 import copy
-import math
+import functools
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from qexport.arguments import (
+    DEFAULT_TIMEOUT,
+    Flag,
+    Timeout,
+    check_choice,
+    is_timeout,
+    usable_device,
+    validated,
+)
 from qexport.errors import InputError
-from qexport.export.delta import Deltas
-from qexport.export.encoder import quantized_elements
-from qexport.export.stream import Stream
-from qexport.export.update import DEFAULT_TIMEOUT, Update
-from qexport.export.verify import Verification, verify
-from qexport.export.weight_source import weight_source
-from qexport.planning import checks
-from qexport.planning.planner import MTP, BoundPlan
+from qexport.export.state import ExportState
+from qexport.export.update import Update
+from qexport.export.verification import Verification
+from qexport.export.verify import verify
+from qexport.export.weight_source import WeightSource, weight_source
+from qexport.formats.dtypes import COMPUTE_DTYPES
+from qexport.layouts import FOLDED, LAYOUTS
+from qexport.planning.planner import bind_plan
+from qexport.sources import read_source
+from qexport.sources.source import ReadOptions
 from qexport.transport.buffers import Buffers, HostPool
+from qexport.transport.group_ranks import ranks_of
+from qexport.transport.ranks import Ranks
 from qexport.wire import checkpoint
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Report, Sender
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
+
+@validated
+def export_for_rollout(
+    model: nn.Module | Sequence[nn.Module],
+    keep_attrs: Flag = True,
+    *,
+    layout: str = FOLDED,
+    hf_config: "PretrainedConfig | Mapping[str, Any] | str | os.PathLike[str] | None" = None,
+    dtype: torch.dtype | None = None,
+    group: torch.distributed.ProcessGroup | None = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> "Export":
+    """Plan the export of a model's weights to an inference engine.
+
+    Args:
+        model: A Transformers or Megatron-Core model, wrapped or not, or a list of Megatron's
+            virtual-pipeline chunks.
+        keep_attrs: In the folded layout, send the quantizers' attributes so that the engine can
+            quantize activations as the trainer does. Otherwise the export is a plain checkpoint.
+        layout: `"folded"`, `"compressed-tensors"`, `"modelopt"` or `"fp8"`.
+        hf_config: The Transformers config of a Megatron model.
+        dtype: What the engine computes in. By default, what the forward pass computes in.
+        group: The process group of the ranks that hold this model. By default, all. Each
+            of them makes this call, and every later one.
+        timeout: The longest that a rank waits for the others, in seconds. `send` has its own.
+
+    Raises:
+        UnsupportedError: The layout cannot hold this model exactly.
+    """
+    check_choice("layout", layout, LAYOUTS)
+    if dtype is not None and dtype not in COMPUTE_DTYPES:
+        raise InputError(f"dtype must be one of {COMPUTE_DTYPES}, not {dtype!r}.")
+    absorb = layout == FOLDED and not keep_attrs
+    read = functools.partial(read_source, model, ReadOptions(absorb, dtype, hf_config))
+    bind = functools.partial(bind_plan, layout=layout, keep_attrs=keep_attrs)
+    options = f"{layout=}, {keep_attrs=}, {dtype=}"
+    return Export(ExportState(ranks_of(group), read, bind, options, timeout))
+
 
 class Export:
     """A lazy view of a live model in an engine's layout. Make it once, and use it every step.
 
-    Every use reads the weights and ranges as they are then, and changes nothing in the trainer.
-    If quantizers or adapters were added, removed or reconfigured, it plans again first.
+    Every use reads the weights and their amax as they are then, and changes nothing in the trainer.
+    If quantizers or adapters were added, removed or reconfigured, it plans again first. With
+    several ranks, all of them make every call.
     """
 
-    def __init__(self, bind_plan: Callable[[], BoundPlan]) -> None:
-        self._bind_plan = bind_plan
-        self._stream = Stream(bind_plan())
-        self._pool = HostPool()
-        self._deltas = Deltas()
-        self._version = 0
-        checks.check_early(self._stream.bound)
+    def __init__(self, state: ExportState) -> None:
+        self._state = state
 
     @property
     def plan(self) -> Plan:
-        """What will be sent."""
-        return self._current().bound.plan
+        """What will be sent. One of several ranks may read it alone, and `config` too."""
+        return self._state.current().plan
 
     @property
     def config(self) -> dict[str, Any]:
@@ -54,10 +104,16 @@ class Export:
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor under the engine's name, layer by layer. The tensors are the caller's."""
-        return self._checked().tensors()
+        state = self._state
+
+        def start(call: Ranks) -> Iterator[tuple[str, Tensor]]:
+            state.check(call)
+            return state.stream.tensors(call)
+
+        return state.ranks.iterate("the iteration", state.timeout, start)
 
     def __repr__(self) -> str:
-        return f"<Export: {self._stream.bound.plan.summary().splitlines()[0]}>"
+        return f"<Export: {self._state.stream.bound.plan.summary().splitlines()[0]}>"
 
     def buckets(
         self,
@@ -73,11 +129,13 @@ class Export:
             device: Where the buckets are. By default, where the weights are.
             ranks: The ranks that get the buckets. By default, all.
         """
-        if ranks is not None and list(ranks) != [own_rank := _own_rank()]:
-            raise InputError(f"ranks is {ranks!r}, but only rank {own_rank} holds this model.")
-        stream = self._checked()
-        stream.runs(bucket_size)
-        return self._buckets(stream, bucket_size, bucket_device(stream, device))
+
+        def start(call: Ranks) -> Iterator[Bucket]:
+            receivers = _within_group(call, ranks)
+            self._state.check(call, f"bucket_size={bucket_size!r}, ranks={receivers}")
+            return self._buckets(call, receivers, bucket_size, device)
+
+        return self._state.ranks.iterate("buckets", self._state.timeout, start)
 
     def save(
         self, directory: str | os.PathLike[str], *, shard_size: int = checkpoint.DEFAULT_SHARD_SIZE
@@ -86,16 +144,20 @@ class Export:
 
         An earlier export in `directory` is replaced. Any other folder with files is refused.
         """
-        stream = self._checked()
-        stream.runs(shard_size)
-        buffers = Buffers(HostPool().lease(torch.device("cpu")).allocate)
-        source = stream.bound.source
-        return checkpoint.write(
-            Path(directory),
-            stream.bound.plan,
-            stream.buckets(shard_size, buffers),
-            tokenizer_files=source.tokenizer_files(),
-        )
+        state, path = self._state, Path(directory)
+        with state.ranks.collective("save", state.timeout) as call:
+            state.check(call, f"shard_size={shard_size!r}")
+            buffers = Buffers(HostPool().lease(torch.device("cpu")).allocate)  # too large to keep
+            buckets, bound = (
+                state.stream.buckets(call, [0], shard_size, buffers),
+                state.stream.bound,
+            )
+            if call.rank == 0:
+                checkpoint.write(path, bound.plan, buckets, bound.source.tokenizer_files())
+            else:
+                list(buckets)  # it gets none, and encodes its share meanwhile
+            call.barrier("the end")
+        return path
 
     def send(
         self,
@@ -115,46 +177,13 @@ class Export:
             delta: Send only what changed since the version that the engine holds. An engine that
                 cannot take that gets everything, and the report's notes say why.
         """
-        started = time.perf_counter()
-        check_send_arguments(sender, timeout, version)
-        assert sender is not None
-        stream = self._checked()
-        stream.runs(bucket_size)
-        plan = stream.bound.plan
-        if version is None:
-            version = max(self._version, getattr(sender, "version", None) or 0) + 1
-        stages = {"check": time.perf_counter() - started}
+        state, started = self._state, time.perf_counter()
+        # The arguments are checked inside, so that one rank's mistake is raised on all.
+        wait = timeout if is_timeout(timeout) else state.timeout
+        with state.ranks.collective("send", wait) as call:
+            return Update(state, call, sender, bucket_size, timeout, version, delta).run(started)
 
-        if take_companions := getattr(sender, "take_companions", None):
-            take_companions(stream.bound.source.tokenizer_files())
-        if delta:
-            sender = self._deltas.wrap(sender, bucket_size)
-        update = self._update(sender, timeout)
-        lease = self._pool.lease(bucket_device(stream, getattr(sender, "device", None)))
-        try:
-            update.begin(plan, version)
-            buffers = Buffers(getattr(sender, "allocate", None) or lease.allocate, 2, update.wait)
-            stages["encode"] = update.send_all(stream.buckets(bucket_size, buffers))
-            receipt = update.commit()
-        except BaseException as error:
-            update.abort(error)
-            raise
-        lease.release()  # only now: after a failure, a late call may still read a buffer
-        self._version = version
-        stale = [f"MTP head not updated: {plan.skips[MTP]}."] if MTP in plan.skips else []
-        return Report(
-            version=version,
-            bytes_sent=update.bytes_sent if receipt.bytes_sent is None else receipt.bytes_sent,
-            seconds=time.perf_counter() - started,
-            stages={**stages, **update.seconds},
-            clipped=stream.clipped / max(1, quantized_elements(stream.bound.items)),
-            paused_seconds=receipt.paused_seconds,
-            notes=(*receipt.notes, *stale),
-            bytes_saved=receipt.bytes_saved,
-            changed=receipt.changed,
-        )
-
-    def as_weight_source(self) -> Any:
+    def as_weight_source(self) -> WeightSource:
         """The export as vLLM's `WeightSource`. Each pass reads the weights as they are then.
 
         With several ranks, all of them iterate it together, and each gets every tensor.
@@ -163,53 +192,47 @@ class Export:
 
     def verify(self) -> Verification:
         """Decode the export, and compare it with the output of the trainer's own quantizers."""
-        stream = self._checked()
-        buckets = self._buckets(stream, DEFAULT_BUCKET_SIZE, bucket_device(stream, None))
-        return verify(stream.runs(DEFAULT_BUCKET_SIZE), buckets)
+        state = self._state
+        with state.ranks.collective("verify", state.timeout) as call:
+            state.check(call)
+            everyone = range(call.size)
+            routes = state.stream.routes(call, everyone, DEFAULT_BUCKET_SIZE)
+            buckets = self._buckets(call, everyone, DEFAULT_BUCKET_SIZE, None)
+            return verify(call, state.stream, routes, buckets)
 
-    def _buckets(self, stream: Stream, bucket_size: int, device: torch.device) -> Iterator[Bucket]:
-        lease = self._pool.lease(device)
-        yield from stream.buckets(bucket_size, Buffers(lease.allocate))
-        lease.release()
-
-    def _update(self, sender: Sender, timeout: float) -> Update:
-        return Update(sender, timeout)
-
-    def _current(self) -> Stream:
-        if self._stream.bound.source.changed():
-            self._stream = Stream(self._bind_plan())
-        return self._stream
-
-    def _checked(self) -> Stream:
-        stream = self._current()
-        checks.check(stream.bound)
-        return stream
-
-
-def bucket_device(stream: Stream, asked: torch.device | str | None) -> torch.device:
-    if asked is None:
-        return stream.bound.source.device()
-    try:
-        return torch.empty(0, device=asked).device  # with its index filled in
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise InputError(f"Buckets cannot be put on the device {asked!r}: {error}") from None
-
-
-def _own_rank() -> int:
-    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-
-
-def check_timeout(timeout: object) -> None:
-    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise InputError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
-
-
-def check_send_arguments(sender: object, timeout: object, version: object) -> None:
-    if not isinstance(sender, Sender):
-        raise InputError(
-            f"send needs a Sender, with begin, send, commit and abort, not {sender!r:.100}."
-            " Make one with qexport.connect, qexport.LocalEngine or qexport.Receiver."
+    def _buckets(
+        self,
+        call: Ranks,
+        receivers: Sequence[int],
+        bucket_size: int,
+        device: torch.device | str | None,
+    ) -> Iterator[Bucket]:
+        stream = self._state.stream
+        lease = self._state.pool.lease(
+            stream.device(call) if device is None else usable_device(device)
         )
-    check_timeout(timeout)
-    if version is not None and (type(version) is not int or version < 0):
-        raise InputError(f"version must be a whole number from 0 up, not {version!r}.")
+        buckets = stream.buckets(call, receivers, bucket_size, Buffers(lease.allocate))
+
+        def then_release() -> Iterator[Bucket]:
+            yield from buckets
+            lease.release()
+
+        return then_release()
+
+
+def state_of(export: Export) -> ExportState:
+    """For the rest of qexport. It is no method, since those of `Export` are public."""
+    return export._state  # noqa: SLF001
+
+
+def _within_group(call: Ranks, global_ranks: Sequence[int] | None) -> list[int]:
+    known = call.global_ranks
+    if global_ranks is None:
+        return list(range(call.size))
+    asked = list(global_ranks) if isinstance(global_ranks, Iterable) else []
+    if not asked or any(rank not in known for rank in asked):
+        raise InputError(
+            f"ranks must list some of the global ranks that hold the model, {known}, not"
+            f" {global_ranks!r}."
+        )
+    return sorted({known.index(rank) for rank in asked})

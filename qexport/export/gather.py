@@ -10,17 +10,17 @@ from qexport.export.route import Step
 from qexport.planning.shard_map import ShardMap
 from qexport.sources.source import Gather
 from qexport.transport.process_group import PeerBytes
-from qexport.transport.ranks import Call
+from qexport.transport.ranks import Ranks
 
 
 @contextlib.contextmanager
 def gathered(
-    call: Call, label: str, step: Step, shard_map: ShardMap, gathers: dict[str, Gather]
+    ranks: Ranks, label: str, step: Step, shard_map: ShardMap, gathers: dict[str, Gather]
 ) -> Iterator[None]:
     """Give the step's encoders the tensors that it needs, in one exchange, until the block ends."""
-    rank, device = call.team.rank, call.team.device
+    rank, device = ranks.rank, ranks.device
     sends: list[PeerBytes] = []
-    takes: list[PeerBytes] = []
+    receives: list[PeerBytes] = []
     copies: list[tuple[Tensor, Tensor]] = []
     mine = [gathers[key] for key in step.needs if key in gathers]
     try:
@@ -41,9 +41,10 @@ def gathered(
                 elif gather.value is not None:
                     place = gather.value[box]
                     dense = place if place.is_contiguous() else place.new_empty(shape)
-                    takes.append(PeerBytes(givers[rank], _raw(dense)))
-                    copies += [] if dense is place else [(place, dense)]
-        call.exchange(f"{label} ({step.needs[0]})", sends, takes)
+                    receives.append(PeerBytes(givers[rank], _raw(dense)))
+                    if dense is not place:
+                        copies.append((place, dense))
+        ranks.exchange(f"{label} ({step.needs[0]})", sends, receives)
         for place, dense in copies:
             place.copy_(dense)
         yield

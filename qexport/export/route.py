@@ -1,11 +1,12 @@
 """Who encodes each part of a bucket, and how its bytes reach the ranks that want them.
 
-Every rank works out the same routes from the atlas, and keeps its own share. A receiver encodes
+Every rank works out the same routes from the shard map, and keeps its own share. A receiver encodes
 whatever it holds itself, and gets each other byte from one rank, once. Long runs of the bucket
 travel from bucket to bucket. Short pieces, and those cut by columns, are encoded side by side into
-a staging buffer, travel as one message, and are then put in place.
+a scratch buffer, travel as one message, and are then put in place.
 """
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -14,21 +15,26 @@ from typing import NamedTuple
 
 import torch
 
-from qexport.export.encoder import Region, regions
+from qexport.export.encoder import regions
 from qexport.formats.dtypes import dtype_named
 from qexport.planning.planner import WriteItem
-from qexport.planning.shard_map import Box, Holders, ShardMap
+from qexport.planning.shard_map import Extent, Holders, ShardMap
 from qexport.sources.source import Part
 from qexport.wire.bucket import BucketLayout, aligned
 
 SHORTEST_RUN = 128 << 10
 """Fewer bytes than this cost less to copy than to send by themselves."""
+SCRATCH = -1
 
 
 class Window(NamedTuple):
-    """A tensor in the bucket or in the staging buffer. `strides` and `offset` count elements."""
+    """A view of the bucket or of the scratch buffer. `strides` and `offset` count elements.
 
-    staged: bool
+    Attributes:
+        tensor: Which of the bucket's tensors it lies in, or `SCRATCH`.
+    """
+
+    tensor: int
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -40,15 +46,16 @@ class Window(NamedTuple):
 
     @property
     def dense(self) -> bool:
-        steps = zip(self.shape, self.strides, _strides(self.shape), strict=True)
-        return all(size == 1 or stride == packed for size, stride, packed in steps)
+        packed = _strides(self.shape)
+        steps = zip(self.shape, self.strides, packed, strict=True)
+        return self.strides == packed or all(n == 1 or ours == its for n, ours, its in steps)
 
 
 class Span(NamedTuple):
-    """Bytes of the bucket or of the staging buffer that go to, or come from, `peer`."""
+    """Bytes of the bucket or of the scratch buffer that go to, or come from, `peer`."""
 
     peer: int
-    staged: bool
+    in_scratch: bool
     first: int
     last: int
 
@@ -72,15 +79,19 @@ class Route:
     """One rank's work for one bucket.
 
     Attributes:
-        copies: From the staging buffer into the bucket, once the exchange is over.
+        copies: From the scratch buffer into the bucket, once the exchange is over.
+        encoded: The number of quantized weights in all its tasks.
     """
 
+    layout: BucketLayout
+    items: Sequence[WriteItem]
     tasks: list[Task] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     sends: list[Span] = field(default_factory=list)
-    takes: list[Span] = field(default_factory=list)
+    receives: list[Span] = field(default_factory=list)
     copies: list[tuple[Window, Window]] = field(default_factory=list)
-    staging: int = 0
+    scratch_size: int = 0
+    encoded: int = 0
 
 
 _Path = tuple[int, tuple[int, ...]]
@@ -106,17 +117,17 @@ class Router:
         self._known: dict[tuple[int, ...], tuple[list[int], list[_Path]]] = {}
 
     def route(self, layout: BucketLayout, items: Sequence[WriteItem]) -> Route:
-        route, rank = Route(), self._rank
-        offsets = dict(zip((spec.name for spec in layout.specs), layout.offsets, strict=True))
+        route, rank = Route(layout, items), self._rank
+        first_tensor = 0
         by_path: dict[_Path, list[_Piece]] = defaultdict(list)
         work: list[tuple[list[Task], WriteItem, Part, list[_Piece]]] = []
         steps: dict[tuple[str, ...], Step] = {}
         for item in items:
             parts = {(part.start, part.shape): part for part in item.weight.parts}
             seen: set[Window] = set()
-            for box, holders in self._shard_map.weights[item.weight.name].items():
+            for box, holders in self._shard_map.parts_of(item.weight).items():
                 encoders, paths = self._assign(holders, box)
-                pieces = self._pieces(item, box, offsets, seen)
+                pieces = _pieces(item, box, layout, first_tensor, seen)
                 for path in paths:
                     if rank == path[0] or rank in path[1]:
                         by_path[path] += [piece for piece in pieces if piece.wanted]
@@ -127,6 +138,9 @@ class Router:
                     tasks = step.tasks
                 if rank in encoders:
                     work.append((tasks, item, parts[box], pieces))
+                    if item.weight.scheme is not None:
+                        route.encoded += math.prod(box[1])
+            first_tensor += len(item.specs)
         route.steps = list(steps.values())
 
         for path, pieces in sorted(by_path.items()):
@@ -134,11 +148,11 @@ class Router:
         for tasks, item, part, pieces in work:
             for piece in pieces:
                 if not piece.out.dense:
-                    self._stage(route, piece)
+                    self._put_in_scratch(route, piece)
             tasks.append(Task(item, part, [piece.out for piece in pieces]))
         return route
 
-    def _assign(self, holders: Holders, box: Box) -> tuple[list[int], list[_Path]]:
+    def _assign(self, holders: Holders, box: Extent) -> tuple[list[int], list[_Path]]:
         """The ranks that encode a box, and the paths by which the other receivers get it."""
         key = tuple(holders.ranks)
         if key not in self._known:
@@ -153,19 +167,6 @@ class Router:
         idlest = min(holders.ranks, key=self._load.__getitem__)
         self._load[idlest] += math.prod(box[1])
         return [idlest], [(idlest, tuple(self._receivers))]
-
-    def _pieces(
-        self, item: WriteItem, box: Box, offsets: dict[str, int], seen: set[Window]
-    ) -> list[_Piece]:
-        """Parts that share a scale all write it, and only the first one's is sent."""
-        pieces = []
-        for spec, region in zip(item.specs, regions(item, *box), strict=True):
-            window = _window(region, dtype_named(spec.dtype), offsets[spec.name])
-            end = window.offset * window.dtype.itemsize + window.nbytes
-            end = aligned(end) if end == offsets[spec.name] + spec.nbytes else end
-            pieces.append(_Piece(window, end, window, window not in seen and window.nbytes > 0))
-            seen.add(window)
-        return pieces
 
     def _lay_out(self, route: Route, path: _Path, pieces: list[_Piece]) -> None:
         """Both ends of a path see the same pieces, and so list the same messages."""
@@ -183,20 +184,20 @@ class Router:
             else:
                 loose += members
         if loose:
-            first = route.staging = aligned(route.staging)
+            first = route.scratch_size = aligned(route.scratch_size)
             for piece in loose:
-                self._stage(route, piece)
-            spans.append((True, first, route.staging))
+                self._put_in_scratch(route, piece)
+            spans.append((True, first, route.scratch_size))
         if self._rank == path[0]:
             route.sends += [Span(peer, *span) for peer in path[1] for span in spans]
         else:
-            route.takes += [Span(path[0], *span) for span in spans]
+            route.receives += [Span(path[0], *span) for span in spans]
 
-    def _stage(self, route: Route, piece: _Piece) -> None:
-        window, first = piece.window, aligned(route.staging)
+    def _put_in_scratch(self, route: Route, piece: _Piece) -> None:
+        window, first = piece.window, aligned(route.scratch_size)
         offset = first // window.dtype.itemsize
-        piece.out = Window(True, window.dtype, window.shape, _strides(window.shape), offset)
-        route.staging = first + window.nbytes
+        piece.out = Window(SCRATCH, window.dtype, window.shape, _strides(window.shape), offset)
+        route.scratch_size = first + window.nbytes
         if piece.wanted and self._rank in self._receivers:
             route.copies.append((window, piece.out))
 
@@ -205,13 +206,26 @@ def _first_byte(piece: _Piece) -> int:
     return piece.window.offset * piece.window.dtype.itemsize
 
 
-def _window(region: Region, dtype: torch.dtype, byte: int) -> Window:
-    box = region.box or tuple(slice(0, size) for size in region.shape)
-    strides = _strides(region.shape)
-    offset = sum(edge.start * stride for edge, stride in zip(box, strides, strict=True))
-    shape = tuple(edge.stop - edge.start for edge in box)
-    return Window(False, dtype, shape, strides, byte // dtype.itemsize + offset)
+def _pieces(
+    item: WriteItem, box: Extent, layout: BucketLayout, first_tensor: int, seen: set[Window]
+) -> list[_Piece]:
+    """Parts that share a scale all write it, and only the first one's is sent."""
+    pieces = []
+    for tensor, region in enumerate(regions(item, *box), first_tensor):
+        dtype, first_byte = dtype_named(layout.specs[tensor].dtype), layout.offsets[tensor]
+        shape, strides, offset = region.shape, _strides(region.shape), first_byte // dtype.itemsize
+        tensor_end = first_byte + math.prod(shape) * dtype.itemsize
+        if region.box:
+            offset += sum(edge.start * n for edge, n in zip(region.box, strides, strict=True))
+            shape = tuple(edge.stop - edge.start for edge in region.box)
+        window, elements = Window(tensor, dtype, shape, strides, offset), math.prod(shape)
+        end = (offset + elements) * dtype.itemsize
+        wanted = elements > 0 and window not in seen
+        pieces.append(_Piece(window, aligned(end) if end == tensor_end else end, window, wanted))
+        seen.add(window)
+    return pieces
 
 
+@functools.lru_cache(maxsize=1024)
 def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

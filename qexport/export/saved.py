@@ -9,15 +9,19 @@ import torch
 from torch import Tensor
 
 from qexport import progress
+from qexport.arguments import DEFAULT_TIMEOUT
 from qexport.errors import UnsupportedError
-from qexport.export import Export
-from qexport.export.verify import Verification, check_item
+from qexport.export.export import Export
+from qexport.export.state import ExportState
+from qexport.export.verification import Verification
+from qexport.export.verify import check_parts
 from qexport.formats.dtypes import dtype_named
 from qexport.layouts import FOLDED
 from qexport.planning.planner import BoundPlan, WriteItem, bind_plan
 from qexport.sources import read_source
 from qexport.sources.source import Kind, ReadOptions, Source, Weight, whole
 from qexport.sources.tokenizer_files import tokenizer_files_in
+from qexport.transport.ranks import SingleRank
 from qexport.wire import checkpoint
 from qexport.wire.plan import Plan, TensorSpec
 
@@ -50,7 +54,8 @@ def export_of(plan: Plan, read: Callable[[TensorSpec], Tensor], **fields: Any) -
         changed=lambda: False,
         **fields,
     )
-    return Export(lambda: BoundPlan(source, plan, items, []))
+    bound = BoundPlan(source, plan, items, [])
+    return Export(ExportState(SingleRank(), lambda: source, lambda _: bound, "", DEFAULT_TIMEOUT))
 
 
 def verify_saved(directory: Path, model: Any) -> Verification:
@@ -63,14 +68,14 @@ def verify_saved(directory: Path, model: Any) -> Verification:
         raise UnsupportedError(f"{directory} was made from another model or recipe: {problem}.")
     read, checks, done = checkpoint.tensor_reader(directory, plan), [], 0
     for item in bound.items:
-        checks.append(check_item(item, [read(spec) for spec in item.specs]))
+        checks.append(check_parts(item, item.weight.parts, [read(spec) for spec in item.specs]))
         done += sum(spec.nbytes for spec in item.specs)
         progress.report(done, plan.total_bytes)
     return Verification(tuple(checks))
 
 
 def _as_weight(spec: TensorSpec, read: Callable[[TensorSpec], Tensor]) -> Weight:
-    # A plan does not mark buffers, which may hold infinities. Weights and ranges are none.
+    # A plan does not mark buffers, which may hold infinities. A weight or an amax is none.
     kind: Kind = "parameter" if spec.weight.endswith((".weight", "._amax")) else "buffer"
     parts = whole(spec.shape, functools.partial(read, spec))
     return Weight(spec.name, spec.name, spec.shape, dtype_named(spec.dtype), parts, kind)

@@ -1,79 +1,221 @@
-"""Fills buckets with a program's tensors, in one process."""
+"""Fills buckets: each rank encodes what it holds, and one exchange a bucket moves the bytes."""
 
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from qexport import progress
+from qexport.arguments import ByteCount, validated
 from qexport.export.encoder import Encoder
+from qexport.export.gather import gathered
+from qexport.export.route import SCRATCH, Route, Router, Span, Step, Task, Window
 from qexport.formats.dtypes import dtype_named
-from qexport.planning.planner import BoundPlan, WriteItem
-from qexport.transport.buffers import Buffers
+from qexport.planning.planner import BoundPlan
+from qexport.planning.shard_map import ShardMap
+from qexport.transport.buffers import Buffers, HostPool
+from qexport.transport.process_group import PeerBytes
+from qexport.transport.ranks import Ranks
 from qexport.wire.bucket import Bucket, BucketLayout, bucket_layouts
 
-_ITERATION_RUN = 16 << 20  # bytes encoded at once when iterating
+# Bytes encoded at once when iterating. Several ranks take more, since each time costs a barrier.
+_ITERATION_ALONE, _ITERATION_TOGETHER = 16 << 20, 64 << 20
+_ROUTES_KEPT = 3
+
+_View = Callable[[Window], Tensor]
+
+
+@dataclass
+class Counts:
+    """Of the quantized weights that this rank encoded in one pass."""
+
+    encoded: int = 0
+    clipped: int = 0
 
 
 class Stream:
-    """Passes over a program's tensors. `clipped` counts the clipped weights of the last."""
+    """Passes over a plan's tensors. Every rank makes the same pass, whether it receives or not."""
 
-    def __init__(self, bound: BoundPlan) -> None:
-        self.bound = bound
-        self.clipped = 0
-        self._runs: dict[int, list[tuple[BucketLayout, list[WriteItem]]]] = {}
+    def __init__(self, bound: BoundPlan, shard_map: ShardMap) -> None:
+        self.bound, self.shard_map = bound, shard_map
+        self._routes: dict[tuple[int, tuple[int, ...]], list[Route]] = {}
+        self._pool = HostPool()
 
-    def runs(self, bucket_size: int) -> list[tuple[BucketLayout, list[WriteItem]]]:
-        """Each bucket's layout, with the jobs that fill it."""
-        if type(bucket_size) is not int or bucket_size not in self._runs:
-            items = iter(self.bound.items)
-            found = []
+    def device(self, ranks: Ranks) -> torch.device:
+        """Where buckets are, unless the caller wants them elsewhere."""
+        return ranks.device or self.bound.source.device()
+
+    @validated
+    def routes(self, ranks: Ranks, receivers: Sequence[int], bucket_size: ByteCount) -> list[Route]:
+        """This rank's work for each bucket. It is worked out once."""
+        key = bucket_size, tuple(receivers)
+        if key not in self._routes:
+            router, items = Router(self.shard_map, ranks.rank, receivers), iter(self.bound.items)
+            routes = []
             for layout in bucket_layouts(self.bound.plan.tensors, bucket_size):
-                inside: list[WriteItem] = []
-                while not inside or inside[-1].specs[-1] is not layout.specs[-1]:
+                inside = [next(items)]
+                while inside[-1].specs[-1] is not layout.specs[-1]:
                     inside.append(next(items))
-                found.append((layout, inside))
-            self._runs = dict(list(self._runs.items())[-2:]) | {bucket_size: found}
-        return self._runs[bucket_size]
+                routes.append(router.route(layout, inside))
+            self._routes = dict([*self._routes.items(), (key, routes)][-_ROUTES_KEPT:])
+        return self._routes[key]
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Every tensor in memory of its own."""
-        for layout, items in self.runs(_ITERATION_RUN):
-            device = self.bound.source.device()
-            outs = [
-                torch.empty(spec.shape, dtype=dtype_named(spec.dtype), device=device)
-                for spec in layout.specs
-            ]
-            self._fill(items, outs, device)
+    def buckets(
+        self,
+        ranks: Ranks,
+        receivers: Sequence[int],
+        bucket_size: int,
+        buffers: Buffers,
+        counts: Counts | None = None,
+    ) -> Iterator[Bucket]:
+        """In memory from `buffers`. A rank that is no receiver does its share, and gets none."""
+        routes = self.routes(ranks, receivers, bucket_size)
+        sizes = [route.layout.nbytes for route in routes]
+        targets = buffers.each(sizes, bucket_size) if ranks.rank in receivers else None
+        return self._buckets(ranks, routes, targets, counts or Counts())
+
+    def tensors(self, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
+        """Every rank gets every tensor, in memory of its own."""
+        size = _ITERATION_ALONE if ranks.size == 1 else _ITERATION_TOGETHER
+        routes = self.routes(ranks, range(ranks.size), size)
+        scratch_size = max((route.scratch_size for route in routes), default=0)
+        largest = max((route.layout.nbytes for route in routes), default=0)
+        for number, route in enumerate(routes, 1):
+            label, layout, device = f"bucket {number}", route.layout, self.device(ranks)
+            lease = self._pool.lease(device)
+            scratch = lease.allocate(scratch_size)
+            if route.sends or route.receives:  # only runs of a bucket can be exchanged
+                bucket = lease.allocate(largest)
+                self._fill_bucket(ranks, label, route, bucket, scratch)
+                outs = [view.clone() for _, view in layout.bucket(bucket).tensors()]
+            else:
+                outs = [
+                    torch.empty(spec.shape, dtype=dtype_named(spec.dtype), device=device)
+                    for spec in layout.specs
+                ]
+                self._fill(ranks, label, route, device, _views_of_tensors(layout, outs, scratch))
+            lease.release()
             yield from zip((spec.name for spec in layout.specs), outs, strict=True)
 
-    def buckets(self, bucket_size: int, buffers: Buffers) -> Generator[Bucket, None, None]:
-        """Every bucket, in memory from `buffers`."""
-        self.clipped = 0
-        runs, home = self.runs(bucket_size), self.bound.source.device()
-        scratch, done, total = None, 0, sum(layout.nbytes for layout, _ in runs)
-        for (layout, items), buffer in zip(
-            runs, buffers.each([layout.nbytes for layout, _ in runs], bucket_size), strict=True
-        ):
-            if buffer.device.type != "cpu" or home.type == "cpu":
-                self._fill(items, layout.open(buffer), buffer.device)
+    def gathered(self, ranks: Ranks, label: str, step: Step) -> AbstractContextManager[None]:
+        """Inside, the parts that need the step's tensors can be read on its encoders."""
+        sharding = self.bound.source.sharding
+        assert sharding is not None
+        return gathered(ranks, label, step, self.shard_map, sharding.gathers)
+
+    def _buckets(
+        self, ranks: Ranks, routes: list[Route], targets: Iterator[Tensor] | None, counts: Counts
+    ) -> Iterator[Bucket]:
+        lease = scratch = spare = None
+        done = list(itertools.accumulate(route.layout.nbytes for route in routes))
+        for index, route in enumerate(routes):
+            target, nbytes = None if targets is None else next(targets), route.layout.nbytes
+            if lease is None or scratch is None:
+                lease = self._pool.lease(self._encoding_device(ranks, target))
+                scratch = lease.allocate(max(each.scratch_size for each in routes))
+            # A bucket that this rank does not keep, or keeps on another device, is made in a spare.
+            if target is not None and target.device == scratch.device:
+                bucket = target
             else:
-                # Encode where the weights are, and copy the smaller result to the host at once.
-                if scratch is None or len(scratch) < layout.nbytes:
-                    scratch = torch.empty(layout.nbytes, dtype=torch.uint8, device=home)
-                self._fill(items, layout.open(scratch), home)
-                buffer[: layout.nbytes].copy_(scratch[: layout.nbytes])
-            yield layout.bucket(buffer)
-            done += layout.nbytes
-            progress.report(done, total)
+                if spare is None:
+                    busy = (it for it in routes if targets is not None or it.tasks or it.steps)
+                    spare = lease.allocate(max((it.layout.nbytes for it in busy), default=0))
+                bucket = spare
+            counts.clipped += self._fill_bucket(
+                ranks, f"bucket {index + 1}", route, bucket, scratch
+            )
+            counts.encoded += route.encoded
+            if target is not None and bucket is not target:
+                target[:nbytes].copy_(bucket[:nbytes])
+            if route is routes[-1]:
+                lease.release()
+            if target is not None:
+                yield route.layout.bucket(target)
+            progress.report(done[index], done[-1])
+
+    def _encoding_device(self, ranks: Ranks, target: Tensor | None) -> torch.device:
+        """For a bucket on the host, where the weights are: the smaller result is then copied."""
+        if ranks.device is None and target is not None and not target.is_cpu:
+            return target.device
+        return self.device(ranks)
+
+    def _fill_bucket(
+        self, ranks: Ranks, label: str, route: Route, bucket: Tensor, scratch: Tensor
+    ) -> int:
+        def peer_bytes(spans: list[Span]) -> list[PeerBytes]:
+            return [
+                PeerBytes(peer, (scratch if in_scratch else bucket)[first:last])
+                for peer, in_scratch, first, last in spans
+            ]
+
+        if route.tasks or route.receives or any(step.tasks for step in route.steps):
+            route.layout.zero_gaps(bucket)
+        view, sends = _views_of_bucket(bucket, scratch), peer_bytes(route.sends)
+        return self._fill(
+            ranks, label, route, bucket.device, view, sends, peer_bytes(route.receives)
+        )
 
     @torch.no_grad()
     def _fill(
-        self, items: Sequence[WriteItem], outs: Sequence[Tensor], device: torch.device
-    ) -> None:
-        encoder = Encoder(device, sum(len(item.weight.parts) for item in items))
-        remaining = iter(outs)
-        for item in items:
-            encoder.encode_item(item, tuple(itertools.islice(remaining, len(item.specs))))
-        self.clipped += encoder.finish()
+        self,
+        ranks: Ranks,
+        label: str,
+        route: Route,
+        device: torch.device,
+        view: _View,
+        sends: Sequence[PeerBytes] = (),
+        receives: Sequence[PeerBytes] = (),
+    ) -> int:
+        """Encode, exchange, and put in place what is in the scratch buffer. Returns the clipped."""
+        encoder = Encoder(device, len(route.tasks) + sum(len(step.tasks) for step in route.steps))
+
+        def encode(tasks: list[Task]) -> None:
+            for item, part, outs in tasks:
+                encoder.encode(item, part, list(map(view, outs)))
+
+        encode(route.tasks)
+        for step in route.steps:
+            with self.gathered(ranks, label, step):
+                encode(step.tasks)
+                encoder.flush()
+        clipped = encoder.finish()
+        ranks.exchange(label, sends, receives)
+        if route.copies:
+            places, pieces = (list(map(view, side)) for side in zip(*route.copies, strict=True))
+            torch._foreach_copy_(places, pieces)
+        return clipped
+
+
+def _views_of_bucket(bucket: Tensor, scratch: Tensor) -> _View:
+    typed: dict[tuple[bool, torch.dtype], tuple[Tensor, int]] = {}
+
+    def view(window: Window) -> Tensor:
+        tensor, dtype, shape, strides, offset = window
+        key = tensor == SCRATCH, dtype
+        if key not in typed:
+            raw = scratch if tensor == SCRATCH else bucket
+            flat = raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
+            typed[key] = flat, int(flat.storage_offset())
+        flat, start = typed[key]
+        return flat.as_strided(shape, strides, start + offset)
+
+    return view
+
+
+def _views_of_tensors(layout: BucketLayout, tensors: list[Tensor], scratch: Tensor) -> _View:
+    """For `tensors` that stand in for those of a bucket."""
+    in_scratch = _views_of_bucket(scratch, scratch)
+
+    def view(window: Window) -> Tensor:
+        index, dtype, shape, strides, offset = window
+        if index == SCRATCH:
+            return in_scratch(window)
+        if shape == layout.specs[index].shape:
+            return tensors[index]
+        offset -= layout.offsets[index] // dtype.itemsize
+        return tensors[index].as_strided(shape, strides, offset)
+
+    return view

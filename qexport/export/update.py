@@ -1,116 +1,221 @@
-"""Drives a sender through one update, with a deadline on every call."""
+"""One send, from the checks to the report. `Update.run` has its steps in order.
 
+It is the same for one process as for many ranks, and for a delta as for a full update.
+"""
+
+import dataclasses
 import logging
-import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Annotated
 
+import pydantic
 import torch
+from torch import Tensor
 
-from qexport.errors import QExportError, TransferError
+from qexport.arguments import ByteCount, MustBe, Timeout, usable_device, validated
+from qexport.errors import InputError, QExportError, TransferError
+from qexport.export.baseline import Baseline
+from qexport.export.sender_thread import SenderThread
+from qexport.export.state import ExportState
+from qexport.export.stream import Counts
+from qexport.planning.planner import MTP
+from qexport.transport.buffers import Buffers, Lease
+from qexport.transport.ranks import Ranks
 from qexport.wire.bucket import Bucket
+from qexport.wire.patch import Patch
 from qexport.wire.plan import Plan
-from qexport.wire.sender import Receipt, Sender
+from qexport.wire.sender import Receipt, Report, Sender, SenderOptions
+from qexport.wire.target import SenderTarget, Target
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TIMEOUT = 600.0
+Version = Annotated[pydantic.NonNegativeInt | None, MustBe("a whole number from 0 up")]
+
+_MAKE_ONE = "Make one with qexport.connect, qexport.LocalEngine or qexport.Receiver."
 
 
 class Update:
-    """One call is in flight at a time, so the caller can fill a bucket while the last travels.
+    """Every rank makes one, within `call`. Ranks that feed no engine have no `sender`."""
 
-    Attributes:
-        seconds: The sender's time in each stage.
-    """
+    @validated
+    def __init__(
+        self,
+        state: ExportState,
+        call: Ranks,
+        sender: Sender | None,
+        bucket_size: ByteCount,
+        timeout: Timeout,
+        version: Version,
+        delta: bool,
+    ) -> None:
+        self._state, self._call, self._timeout = state, call, timeout
+        self._bucket_size, self._asked_version = bucket_size, version
+        self._options = SenderOptions(sender)
+        target, self._why_full = _as_target(sender, delta)
+        self._has_target = target is not None
+        self._is_delta = delta and self._has_target and self._why_full is None
+        self._thread = SenderThread(target, timeout)
+        self._baseline: Baseline | None = None
+        self._counts, self._bytes_sent, self._encode_seconds = Counts(), 0, 0.0
 
-    def __init__(self, sender: Sender, timeout: float) -> None:
-        self.seconds: dict[str, float] = defaultdict(float)
-        self.bytes_sent = 0
-        self._sender, self._timeout = sender, timeout
-        self._cuda_device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        self._pending: tuple[str, Future[Any]] | None = None
-        self._buckets = 0
-
-    def begin(self, plan: Plan, version: int) -> None:
-        if limit_waits := getattr(self._sender, "limit_waits", None):
-            limit_waits(self._timeout)
-        self._start("begin", "the start of the update", self._sender.begin, plan, version)
-        self.wait()
-
-    def send(self, bucket: Bucket) -> None:
-        """Wait for the previous bucket, and return as soon as this one is on its way."""
-        self.wait()
-        self._buckets += 1
-        self.bytes_sent += bucket.data.numel()
-        self._start("send", f"bucket {self._buckets}", self._sender.send, bucket)
-
-    def send_all(self, buckets: Iterable[Bucket]) -> float:
-        """Returns the seconds that it took to make the buckets."""
-        making, start = 0.0, time.perf_counter()
-        for bucket in buckets:
-            making += time.perf_counter() - start
-            self.send(bucket)
-            start = time.perf_counter()
-        return making
-
-    def commit(self) -> Receipt:
-        self.wait()
-        self._start("commit", "the commit", self._sender.commit)
-        receipt = self.wait()
-        return receipt if isinstance(receipt, Receipt) else Receipt()
-
-    def abort(self, error: BaseException) -> None:
-        """Tell the sender, and note on `error` if that fails too."""
+    def run(self, started: float) -> Report:
+        state, call, thread = self._state, self._call, self._thread
+        self._agree()
+        stream, check_seconds = state.stream, time.perf_counter() - started
+        plan = stream.bound.plan
+        self._options.before_begin(self._timeout, stream.bound.source.tokenizer_files)
+        lease, buffers = self._buffers()
+        buckets = stream.buckets(call, self._receivers, self._bucket_size, buffers, self._counts)
         try:
-            self.wait()
+            thread.start("begin", "the start of the update", self._begin, plan)
+            thread.wait()
+            for number, bucket in enumerate(self._timed(buckets), 1):
+                thread.start("send", f"bucket {number}", self._send, bucket)
+            thread.wait()
+            call.barrier("the commit")  # no engine commits until every engine has all its buckets
+            try:
+                thread.start("commit", "the commit", self._commit)
+                receipt = thread.wait() or Receipt()
+            except QExportError as error:
+                self._share_outcome(error)
+                raise
+        except BaseException as error:
+            call.fail(error)  # first, since the target may be slow to answer this too
+            self._abort(error)
+            raise
+        lease.release()  # only now: after a failure, a late call may still read a buffer
+        state.version = self._version
+        counts = self._share_outcome(None)
+
+        in_full = [f"Sent in full: {self._why_full}."] if self._why_full else []
+        stale = [f"MTP head not updated: {plan.skips[MTP]}."] if MTP in plan.skips else []
+        return Report(
+            version=self._version,
+            bytes_sent=self._bytes_sent if receipt.bytes_sent is None else receipt.bytes_sent,
+            seconds=time.perf_counter() - started,
+            stages={"check": check_seconds, "encode": self._encode_seconds, **thread.seconds},
+            clipped=counts.clipped / max(1, counts.encoded),
+            paused_seconds=receipt.paused_seconds,
+            notes=(*in_full, *receipt.notes, *stale),
+            bytes_saved=receipt.bytes_saved,
+            changed=receipt.changed,
+        )
+
+    def _agree(self) -> None:
+        """On the plan, the version and the ranks that receive. Refusals come here."""
+        state, asked = self._state, self._asked_version
+        last = max(state.version, self._options.version()) if asked is None else None
+        options = f"bucket_size={self._bucket_size}, version={asked}"
+        values = state.check(self._call, options, [self._has_target, last])
+        self._receivers = [rank for rank, (has_target, _) in enumerate(values) if has_target]
+        if not self._receivers:
+            raise InputError(f"No rank passed a sender to send, and at least one must. {_MAKE_ONE}")
+        self._version = max(last for _, last in values) + 1 if asked is None else asked
+        if self._call.size > 1:
+            # Two buckets, the scratch buffer and the routes then fit in two of the size asked for.
+            self._bucket_size = max(1, self._bucket_size // 2)
+
+    def _buffers(self) -> tuple[Lease, Buffers]:
+        """Two, so that a bucket is encoded while the last one travels."""
+        allocate: Callable[[int], Tensor] | None
+        if self._is_delta:  # it is found on the host
+            device = torch.device("cpu")
+            allocate = _pinned if torch.cuda.is_initialized() else None
+        else:
+            asked, allocate = self._options.device, self._options.allocate
+            device = (
+                self._state.stream.device(self._call) if asked is None else usable_device(asked)
+            )
+        lease = self._state.pool.lease(device)
+        return lease, Buffers(allocate or lease.allocate, 2, self._thread.wait)
+
+    def _timed(self, buckets: Iterator[Bucket]) -> Iterator[Bucket]:
+        started = time.perf_counter()
+        for bucket in buckets:
+            self._encode_seconds += time.perf_counter() - started
+            yield bucket
+            started = time.perf_counter()
+
+    # The next three run on the sender's thread, so that finding a delta overlaps encoding too.
+
+    def _begin(self, target: Target, plan: Plan) -> None:
+        if self._is_delta:
+            self._baseline = self._state.baselines.find(target, plan)
+        base = None if self._baseline is None else self._baseline.held
+        self._why_full = target.begin_update(plan, self._version, base) or self._why_full
+
+    def _send(self, target: Target, bucket: Bucket) -> None:
+        payload: Bucket | Patch = bucket
+        if self._baseline is not None:
+            self._state.baselines.remove(self._baseline)
+            payload = self._baseline.diff(bucket, self._version, listing=self._why_full is None)
+        self._bytes_sent += len(payload.data)
+        target.send_payload(payload)
+
+    def _commit(self, target: Target) -> Receipt:
+        if (baseline := self._baseline) is None:
+            return target.commit_update(None, tuple)
+        changed = baseline.finish(self._version)
+        try:
+            receipt = target.commit_update(
+                baseline.held.hash, lambda: baseline.buckets(self._bucket_size)
+            )
+        finally:  # after a failure too: some replicas may have committed
+            self._state.baselines.add(baseline, target)
+        saved = baseline.index.nbytes - self._bytes_sent
+        return dataclasses.replace(receipt, bytes_saved=saved, changed=changed)
+
+    def _abort(self, error: BaseException) -> None:
+        """Tell the target, and note on `error` if that fails too."""
+        try:
+            self._thread.wait()
         except QExportError as other:
             log.debug("The call in flight during an abort failed: %s", other)
-        self._start("abort", "the abort", self._sender.abort, error)
+        self._thread.start("abort", "the abort", lambda target: target.abort(error))
         try:
-            self.wait()
+            self._thread.wait()
         except QExportError as other:
             error.add_note(str(other))
 
-    def wait(self) -> Any:
-        """The result of the call in flight, if there is one."""
-        if self._pending is None:
-            return None
-        (what, future), self._pending = self._pending, None
-        try:
-            error = future.exception(self._timeout)
-        except TimeoutError:
-            raise TransferError(
-                f"The engine did not answer {what} within {self._timeout:g} s. Check that it is"
-                " alive, or raise `timeout`, and send again."
-            ) from None
-        if error is None:
-            return future.result()
-        if isinstance(error, QExportError) or not isinstance(error, Exception):
-            raise error
-        raise TransferError(
-            f"The update failed at {what}: {type(error).__name__}: {error}"
-        ) from error
+    def _share_outcome(self, error: QExportError | None) -> Counts:
+        """Learn which engines committed. Raises unless all did, or this rank has an `error`."""
+        call, counts = self._call, self._counts
+        values = call.barrier("the end", [error and str(error), counts.encoded, counts.clipped])
+        messages, encoded, clipped = zip(*values, strict=True)
+        if failed := [rank for rank, message in enumerate(messages) if message is not None]:
+            done = [rank for rank in self._receivers if rank not in failed]
+            note = "No other sender committed."
+            if done:
+                note = f"The sender on {call.name(done)} did commit."
+            if error is None:
+                raise TransferError(
+                    f"The commit failed on {call.name(failed)}: {messages[failed[0]]} {note}"
+                )
+            if done:
+                error.add_note(note)
+        return Counts(sum(encoded), sum(clipped))
 
-    def _start(self, stage: str, what: str, call: Callable[..., Any], *args: Any) -> None:
-        future: Future[Any] = Future()
 
-        def run() -> None:
-            start = time.perf_counter()
-            try:
-                if self._cuda_device is not None:
-                    torch.cuda.set_device(self._cuda_device)
-                with torch.no_grad():
-                    result = call(*args)
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                self.seconds[stage] += time.perf_counter() - start
-                future.set_result(result)
+def _as_target(sender: Sender | None, delta: bool) -> tuple[Target | None, str | None]:
+    """The target, and why it gets a full update although a delta was asked for."""
+    if sender is None:
+        return None, None
+    if not isinstance(sender, Sender):
+        raise InputError(
+            f"send needs a Sender, with begin, send, commit and abort, not {sender!r:.100}."
+            f" {_MAKE_ONE}"
+        )
+    # A full update goes through the public methods, which a user's subclass may have overridden.
+    public = SenderTarget(sender)
+    if not delta:
+        return public, None
+    target = sender if isinstance(sender, Target) else public
+    reason = target.why_no_deltas()
+    return (target, None) if reason is None else (public, reason)
 
-        self._pending = (what, future)
-        # A daemon, so that a call that never returns cannot keep the trainer from exiting.
-        threading.Thread(target=run, name=f"qexport-{stage}", daemon=True).start()
+
+def _pinned(nbytes: int) -> Tensor:
+    """Memory that a GPU copies into at full speed. torch keeps it for the next update."""
+    with torch.inference_mode(False):
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -1,100 +1,74 @@
 """Compares an export with what the trainer's own quantizers give."""
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import torch
+import xxhash
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from qexport.export.encoder import regions
+from qexport.export.route import Route
+from qexport.export.stream import Stream
+from qexport.export.verification import LayerCheck, Verification
 from qexport.formats import FORMATS, Encoded, codec
 from qexport.planning.planner import WriteItem
 from qexport.sources.source import Part
-from qexport.wire.bucket import Bucket, BucketLayout
-
-_ROWS_SHOWN = 20
-
-
-@dataclass(frozen=True, slots=True)
-class LayerCheck:
-    """One tensor of the checkpoint.
-
-    Attributes:
-        wrong_values: Elements whose bits, or codes if packed, are not the trainer's.
-        wrong_scales: Scales that are not the trainer's, once rounded to the stored dtype.
-        rounding: The largest error that the stored scales leave, over the largest weight.
-        clipped: Weights beyond their stored range. The trainer clips them too.
-    """
-
-    name: str
-    elements: int
-    wrong_values: int = 0
-    wrong_scales: int = 0
-    rounding: float = 0.0
-    clipped: int = 0
-
-    @property
-    def ok(self) -> bool:
-        return not self.wrong_values and not self.wrong_scales
-
-
-@dataclass(frozen=True)
-class Verification:
-    """The result of `Export.verify`. It is true if `ok` is."""
-
-    layers: tuple[LayerCheck, ...]
-
-    @property
-    def ok(self) -> bool:
-        return all(layer.ok for layer in self.layers)
-
-    @property
-    def rounding(self) -> float:
-        return max((layer.rounding for layer in self.layers), default=0.0)
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __str__(self) -> str:
-        wrong = [layer for layer in self.layers if not layer.ok]
-        verdict = f"{len(wrong):,} differ from" if wrong else "all equal"
-        lines = [f"{len(self.layers):,} tensors checked: {verdict} the trainer's."]
-        lines += [
-            f"  {layer.name}: {layer.wrong_values:,} of {layer.elements:,} values"
-            f" and {layer.wrong_scales:,} scales differ"
-            for layer in wrong[:_ROWS_SHOWN]
-        ]
-        if len(wrong) > _ROWS_SHOWN:
-            lines.append(f"  and {len(wrong) - _ROWS_SHOWN:,} more")
-        if self.rounding:
-            worst = max(self.layers, key=lambda layer: layer.rounding)
-            lines.append(
-                f"Stored scales leave an error of at most {worst.rounding:.2g} of the largest"
-                f" weight, in {worst.name}."
-            )
-        return "\n".join(lines)
-
-    def __repr__(self) -> str:
-        return f"<Verification: {str(self).splitlines()[0]}>"
+from qexport.transport.ranks import Ranks
+from qexport.wire.bucket import Bucket
 
 
 def verify(
-    runs: Iterable[tuple[BucketLayout, list[WriteItem]]], buckets: Iterable[Bucket]
+    ranks: Ranks, stream: Stream, routes: list[Route], buckets: Iterable[Bucket]
 ) -> Verification:
-    checks = []
-    for (_, items), bucket in zip(runs, buckets, strict=True):
+    """Every rank gets all buckets, checks its own parts of them, and returns the same report."""
+    items = stream.bound.items
+    numbers = {id(item): number for number, item in enumerate(items)}
+    counts, rounding, hashes = [[0, 0, 0] for _ in items], [0.0] * len(items), [0] * len(items)
+
+    def check(item: WriteItem, part: Part, tensors: dict[str, Tensor]) -> None:
+        found = check_parts(item, [part], [tensors[spec.name] for spec in item.specs])
+        holders = stream.shard_map.parts_of(item.weight)[part.start, part.shape].ranks
+        clipped = found.clipped if holders[0] == ranks.rank else 0  # once for all replicas
+        number, more = numbers[id(item)], (found.wrong_values, found.wrong_scales, clipped)
+        counts[number] = [a + b for a, b in zip(counts[number], more, strict=True)]
+        rounding[number] = max(rounding[number], found.rounding)
+
+    for route, bucket in zip(routes, buckets, strict=True):
         tensors = dict(bucket.tensors())
-        checks += [check_item(item, [tensors[spec.name] for spec in item.specs]) for item in items]
+        for item in route.items:
+            for part in item.weight.parts:
+                if not part.needs:
+                    check(item, part, tensors)
+            # All ranks must have the same bytes, but shards may fold each under its own amax.
+            if ranks.size > 1 and item.weight.kind != "baked":
+                hashes[numbers[id(item)]] = _hash([tensors[spec.name] for spec in item.specs])
+        for step in route.steps:
+            with stream.gathered(ranks, "the check", step):
+                for item, part, _ in step.tasks:
+                    check(item, part, tensors)
+
+    totals = ranks.all_reduce("the counts", torch.tensor(counts), ReduceOp.SUM).tolist()
+    worst = ranks.all_reduce("the rounding", torch.tensor(rounding, dtype=torch.float64)).tolist()
+    both_ways = torch.tensor([hashes, [~each for each in hashes]])
+    largest, inverted = ranks.all_reduce("the hashes", both_ways)
+    alike = (largest == ~inverted).tolist()
+    checks = []
+    for item, total, error, same in zip(items, totals, worst, alike, strict=True):
+        (values, scales, clipped), elements = total, math.prod(item.weight.shape)
+        values = min(values, elements) if same else elements
+        checks.append(LayerCheck(item.weight.name, elements, values, scales, error, clipped))
     return Verification(tuple(checks))
 
 
 @torch.no_grad()
-def check_item(item: WriteItem, tensors: Sequence[Tensor]) -> LayerCheck:
-    """Check a job's whole tensors, in the parts that this process holds."""
+def check_parts(item: WriteItem, parts: Sequence[Part], tensors: Sequence[Tensor]) -> LayerCheck:
+    """Check what lies in those parts of an item's whole tensors."""
     check = {"values": _check_values, "pack": _check_packed, "scale": _check_scale}[item.action]
     elements = values = scales = clipped = 0
     rounding = 0.0
-    for part in item.weight.parts:
+    for part in parts:
         found = regions(item, part.start, part.shape)
         boxes = [region.of(tensor) for region, tensor in zip(found, tensors, strict=True)]
         trained = part.read().to(boxes[0].device)
@@ -103,6 +77,13 @@ def check_item(item: WriteItem, tensors: Sequence[Tensor]) -> LayerCheck:
         scales, rounding = scales + wrong_scales, max(rounding, error)
         clipped += _clipped(item, part)
     return LayerCheck(item.weight.name, elements, values, scales, rounding, clipped)
+
+
+def _hash(tensors: Sequence[Tensor]) -> int:
+    state = xxhash.xxh3_64()
+    for tensor in tensors:
+        state.update(tensor.reshape(-1).view(torch.uint8).cpu().numpy())  # type: ignore[arg-type]
+    return state.intdigest() >> 1
 
 
 def _clipped(item: WriteItem, part: Part) -> int:
@@ -131,7 +112,8 @@ def _check_packed(item: WriteItem, part: Part, trained: Tensor, boxes: list[Tens
     assert source is not None
     matrix, amax = source.matrix().to(trained.device, source.dtype), source.amax()
     amax = None if amax is None else amax.to(trained.device)
-    codes, scales = boxes[0].contiguous().view(torch.uint8), boxes[1].contiguous()
+    codes = boxes[0].contiguous().view(torch.uint8)
+    scales = boxes[1].reshape(scheme.grid(*part.shape)).contiguous()
     expected = codec.encode(matrix, scheme, amax)
     wrong_scales, stored_global = 0, None
     if expected.global_scale is not None:

@@ -23,6 +23,12 @@ class Tensors(Protocol):
     def __iter__(self) -> Iterator[tuple[str, Tensor]]: ...
 
 
+class WeightSource(Protocol):
+    """What every release of vLLM's class has. docs/api.md lists the rest."""
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]: ...
+
+
 class ParamMeta(NamedTuple):
     """In place of vLLM's, where that is not installed."""
 
@@ -31,7 +37,7 @@ class ParamMeta(NamedTuple):
     shape: tuple[int, ...]
 
 
-def weight_source(export: Tensors) -> Any:
+def weight_source(export: Tensors) -> WeightSource:
     """An instance of the installed vLLM's class, or else a look-alike of the newest."""
     try:
         vllm = importlib.import_module(_HOME)

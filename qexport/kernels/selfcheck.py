@@ -10,7 +10,7 @@ from qexport.formats import FORMATS, Scheme, codec
 from qexport.kernels import new_batch
 
 Reference = Callable[[Tensor, Tensor | None], Tensor]
-"""The trainer's quantizer, applied to another matrix under other ranges."""
+"""The trainer's quantizer, applied to another matrix under another amax."""
 
 _verdicts: dict[tuple[torch.device, Scheme, torch.dtype], bool] = {}
 
@@ -21,7 +21,7 @@ def agrees(device: torch.device, scheme: Scheme, dtype: torch.dtype, reference: 
     if key not in _verdicts:
         try:
             problem = _compare(device, scheme, dtype, reference)
-        except Exception as error:  # whatever stops a kernel, the trainer's quantizer still works
+        except Exception as error:  # noqa: BLE001  (the trainer's quantizer still works)
             problem = f"could not be checked ({type(error).__name__}: {error})"
         if problem:
             warnings.warn(

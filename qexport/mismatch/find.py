@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qexport.arguments import DEFAULT_TIMEOUT
 from qexport.engines.connection import Connection
+from qexport.engines.sampling import Completion, SamplingEngine
 from qexport.errors import InputError
-from qexport.export import Export
-from qexport.export.sharded import ShardedExport
-from qexport.export.verify import LayerCheck
+from qexport.export.export import Export, state_of
+from qexport.export.verification import LayerCheck
 from qexport.formats.dtypes import dtype_name
 from qexport.mismatch import tensors
 from qexport.mismatch.report import REMEDIES, Finding, Layer, Mismatch
-from qexport.mismatch.rollouts import Completion, Rollouts
-from qexport.mismatch.sampling import is_local, sample, token_lists
+from qexport.mismatch.rollouts import Rollouts
+from qexport.mismatch.sampling import sample, token_lists
 from qexport.sources import read_source
 from qexport.sources.source import ReadOptions, Source
 from qexport.training.guards import evaluating
+from qexport.transport.ranks import Ranks
 from qexport.wire.plan import Activation, Plan
 
 _ROWS_AT_ONCE = 8
@@ -34,13 +36,13 @@ _UNSEEN = (
 def find_mismatch(
     model: nn.Module | Callable[[Tensor], Tensor | None],
     export: Export,
-    engine: Any,
+    engine: SamplingEngine | None,
     prompts: Sequence[Sequence[int]] | Tensor,
     *,
     max_tokens: int = 32,
     samples: int = 1,
     seed: int = 0,
-    timeout: float = 600.0,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> Mismatch:
     """Sample from the engine, score that with the trainer, and look for causes layer by layer.
 
@@ -55,31 +57,30 @@ def find_mismatch(
     """
     if not isinstance(export, Export):
         raise InputError(f"export must come from export_for_rollout, not be {export!r:.100}.")
+    state = state_of(export)
+    ranks = state.ranks
 
     def ask_engine() -> Any:
         if not callable(model):
             raise InputError(f"model must be a module or a function, not {model!r:.100}.")
-        if engine is None and isinstance(export, ShardedExport):
+        if engine is None:
             return None
         rows = token_lists(prompts)
         found = sample(
             engine, rows, max_tokens=max_tokens, samples=samples, seed=seed, timeout=timeout
         )
-        held = engine.versions() if isinstance(engine, Connection) else {"engine": engine.version}
-        return rows, found.rows(), held, is_local(engine)
+        return rows, found.rows(), engine.versions(), not isinstance(engine, Connection)
 
-    first, said = _first_answer(export, "the rollouts", timeout, ask_engine)
-    if said is None:
+    first, answer = _first_answer(ranks, "the rollouts", timeout, ask_engine)
+    if answer is None:
         raise InputError("No rank passed an engine to find_mismatch, and at least one must.")
-    rows, completions, versions, local = said
+    rows, completions, versions, local = answer
     repeated = [row for row in rows for _ in range(len(completions) // len(rows))]
     rollouts = Rollouts.of(repeated, [Completion(*each) for each in completions])
 
     checks = export.verify().layers
-    plan, source = export.plan, export._current().bound.source
-    _, scored = _first_answer(
-        export, "the scores", timeout, lambda: _score(model, rollouts, source)
-    )
+    plan, source = state.stream.bound.plan, state.stream.bound.source
+    _, scored = _first_answer(ranks, "the scores", timeout, lambda: _score(model, rollouts, source))
     if scored is None:
         raise InputError("The model returned no logits, on any rank.")
     kl, max_gap, dtype = scored
@@ -87,33 +88,31 @@ def find_mismatch(
     differences: dict[str, tensors.Difference] = {}
     if local:
         compared = _compare(export, engine if first else None, source)
-        _, (raw, sided) = _first_answer(export, "the tensors", timeout, lambda: compared)
+        _, (raw, one_sided) = _first_answer(ranks, "the tensors", timeout, lambda: compared)
         differences = {
             name: tensors.Difference(count, error, finding and Finding(*finding))
             for name, (count, error, finding) in raw.items()
         }
     else:
-        sided = _one_sided(source.activations, plan.activations)
+        one_sided = _one_sided(source.activations, plan.activations)
     layers = [_layer(check, differences.get(check.name)) for check in checks]
     layers += [
         Layer(name, findings=(Finding("one-sided activations", detail),))
-        for name, detail in sided.items()
+        for name, detail in one_sided.items()
     ]
-    notes = _notes(plan, export._version, versions, dtype, layers) + ([] if local else [_UNSEEN])
+    notes = _notes(plan, state.version, versions, dtype, layers) + ([] if local else [_UNSEEN])
     count = int(rollouts.mask.sum())
-    return Mismatch(kl, max_gap, count, export._version, versions, tuple(layers), tuple(notes))
+    return Mismatch(kl, max_gap, count, state.version, versions, tuple(layers), tuple(notes))
 
 
 def _first_answer(
-    export: Export, what: str, timeout: float, ask: Callable[[], Any]
+    ranks: Ranks, what: str, timeout: float, ask: Callable[[], Any]
 ) -> tuple[bool, Any]:
     """The JSON of the first rank that has any, and whether that is this rank."""
-    if not isinstance(export, ShardedExport):
-        return True, ask()
-    with export._team.together("find_mismatch", timeout) as call:
-        answers = call.share(what, ask())
-    ranks, answer = min(answers, key=lambda each: (each[1] is None, each[0]))
-    return ranks[0] == export._team.rank, answer
+    with ranks.collective("find_mismatch", timeout) as call:
+        answers = call.all_gather_json(what, ask())
+    givers, answer = min(answers, key=lambda each: (each[1] is None, each[0]))
+    return givers[0] == ranks.rank, answer
 
 
 def _score(model: Any, rollouts: Rollouts, source: Source) -> tuple[float, float, str] | None:

@@ -34,13 +34,13 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """A tensor of the checkpoint, a quantizer's range, or a quantizer of activations.
+    """A tensor of the checkpoint, a quantizer's amax, or a quantizer of activations.
 
     Attributes:
         differing: Elements for which the engine has another code, scale or value than the export.
             `None` where the engine's tensors cannot be read.
         error: The norm of that difference, over the tensor's.
-        clipped: Weights beyond their stored range.
+        clipped: Weights beyond their static amax.
         rounding: The largest error that the stored scales leave, over the largest weight.
         findings: The worst first. Empty if all is well.
     """
@@ -102,8 +102,8 @@ class Mismatch:
             **_measures(self.layers),
             **{f"layers/{it.replace(' ', '_').replace('-', '_')}": counts[it] for it in REMEDIES},
         }
-        for layer in self.layers if per_layer else ():
-            if layer.elements:
+        for layer in self.layers:
+            if per_layer and layer.elements:
                 numbers |= {f"{layer.name}/{key}": it for key, it in _measures((layer,)).items()}
         return {prefix + key: float(value) for key, value in numbers.items()}
 

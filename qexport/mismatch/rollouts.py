@@ -2,21 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qexport.engines.distribution import Sampling
+from qexport.engines.sampling import Completion
 from qexport.errors import InputError
 
 _UNALTERED = Sampling()
-
-
-class Completion(NamedTuple):
-    tokens: list[int]
-    logprobs: list[float]
 
 
 @dataclass(frozen=True, slots=True)

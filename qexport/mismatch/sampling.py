@@ -1,34 +1,41 @@
 """`sample`: completions and their log-probs, from whatever takes an export."""
 
-import math
 import secrets
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-import torch
+from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
-from qexport.engines.connection import Connection
-from qexport.engines.distribution import Sampling
+from qexport.arguments import DEFAULT_TIMEOUT, Count, MustBe, Timeout, validated
+from qexport.engines.distribution import MinP, Penalty, Sampling, Temperature, TopK, TopP
+from qexport.engines.sampling import SamplingEngine, SamplingRequest
 from qexport.errors import InputError
-from qexport.mismatch import servers
-from qexport.mismatch.rollouts import Completion, Rollouts
+from qexport.mismatch.rollouts import Rollouts
+
+Seed = Annotated[
+    Annotated[int, Field(ge=0, lt=1 << 62)] | None, MustBe("a whole number from 0 up, or None")
+]
+TokenIds = Annotated[
+    list[NonNegativeInt] | tuple[NonNegativeInt, ...], MustBe("a list of token ids")
+]
 
 
+@validated
 def sample(
-    engine: Any,
+    engine: SamplingEngine,
     prompts: Sequence[Sequence[int]] | Tensor,
     *,
-    max_tokens: int = 16,
-    samples: int = 1,
-    seed: int | None = None,
-    timeout: float = 600.0,
-    temperature: float = 1.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    min_p: float = 0.0,
-    repetition_penalty: float = 1.0,
-    stop_token_ids: Sequence[int] = (),
+    max_tokens: Count = 16,
+    samples: Count = 1,
+    seed: Seed = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    temperature: Temperature = 1.0,
+    top_k: TopK = 0,
+    top_p: TopP = 1.0,
+    min_p: MinP = 0.0,
+    repetition_penalty: Penalty = 1.0,
+    stop_token_ids: TokenIds = (),
 ) -> Rollouts:
     """Sample from an engine. By default at temperature 1, with nothing cut off.
 
@@ -43,40 +50,16 @@ def sample(
         stop_token_ids: Tokens that end a completion, besides the model's own.
     """
     rows = token_lists(prompts)
-    for name, value in (("max_tokens", max_tokens), ("samples", samples)):
-        if type(value) is not int or value < 1:
-            raise InputError(f"{name} must be a whole number from 1 up, not {value!r}.")
-    if seed is None:
-        seed = secrets.randbits(31)
-    if type(seed) is not int or not 0 <= seed < 1 << 62:
-        raise InputError(f"seed must be a whole number from 0 up, or None, not {seed!r}.")
-    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise InputError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
-    if not isinstance(stop_token_ids, list | tuple) or not all(map(_is_token, stop_token_ids)):
-        raise InputError(
-            f"stop_token_ids must be a list of token ids, not {stop_token_ids!r:.100}."
-        )
-    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
-    request = servers.SamplingRequest(
-        max_tokens, samples, seed, timeout, sampling, list(stop_token_ids)
-    )
-    if isinstance(engine, Connection):
-        completions, scoring = servers.complete(engine, rows, request)
-    elif is_local(engine):
-        with engine._serving:  # the cache of keys and values belongs to one version
-            completions = _complete_locally(engine.model, rows, request)
-        scoring = Sampling(temperature)
-    else:
+    if not isinstance(engine, SamplingEngine):
         raise InputError(
             f"Only a LocalEngine or what qexport.connect returns can sample, not {engine!r:.100}."
         )
+    if seed is None:
+        seed = secrets.randbits(31)
+    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+    request = SamplingRequest(max_tokens, samples, seed, timeout, sampling, list(stop_token_ids))
+    completions, scoring = engine.complete(rows, request)
     return Rollouts.of([row for row in rows for _ in range(samples)], completions, scoring)
-
-
-def is_local(engine: object) -> bool:
-    from qexport.engines.local.engine import LocalEngine  # it imports Transformers and ModelOpt
-
-    return isinstance(engine, LocalEngine)
 
 
 def token_lists(prompts: Any) -> list[list[int]]:
@@ -97,55 +80,3 @@ def token_lists(prompts: Any) -> list[list[int]]:
 
 def _is_token(value: object) -> bool:
     return type(value) is int and value >= 0
-
-
-@torch.no_grad()
-def _complete_locally(
-    model: Any, prompts: list[list[int]], request: servers.SamplingRequest
-) -> list[Completion]:
-    """Each prompt is read once, however many samples it has."""
-    from qexport.compat.transformers import cache_name
-
-    known = model.get_input_embeddings().num_embeddings
-    if (largest := max(map(max, prompts))) >= known:
-        raise InputError(
-            f"A prompt has the token {largest}, and the model knows {known}. Use its tokenizer."
-        )
-    device, longest = model.device, max(map(len, prompts))
-    ids = torch.tensor([[-1] * (longest - len(row)) + row for row in prompts], device=device)
-    seen = (ids >= 0).long()
-    positions = (seen.cumsum(1) - 1).clamp(min=0)
-    out = model(ids.clamp(min=0), seen, position_ids=positions, use_cache=True, logits_to_keep=1)
-
-    copies = torch.arange(len(prompts), device=device).repeat_interleave(request.samples)
-    name = cache_name()
-    cache, logits, seen = getattr(out, name), out.logits[copies], seen[copies]
-    cache.reorder_cache(copies)
-    stops = model.generation_config.eos_token_id
-    stops = ids.new_tensor([] if stops is None else stops).flatten()
-    stops = torch.cat([stops, ids.new_tensor(request.stop_token_ids)])
-    history = torch.where(ids >= 0, ids, ids[:, -1:])[
-        copies
-    ]  # a token counts once, so pad with one
-    generator = torch.Generator(device).manual_seed(request.seed)
-    running = torch.ones_like(copies, dtype=torch.bool)
-    steps = []
-    while True:
-        drawn = logprobs = (logits[:, -1].float() / request.sampling.temperature).log_softmax(-1)
-        if not request.sampling.only_scales:
-            drawn = request.sampling.apply(logits[:, -1], history).log_softmax(-1)
-        # A broken engine still samples, so that its NaN reaches the caller's log-probs.
-        token = drawn.exp().nan_to_num(1.0).multinomial(1, generator=generator)
-        steps.append((token[:, 0], logprobs.gather(1, token)[:, 0], running))
-        running = running & ~torch.isin(token[:, 0], stops)
-        if len(steps) == request.max_tokens or not running.any():
-            break
-        history = torch.cat([history, token], dim=1)
-        positions = seen.sum(1, keepdim=True)
-        seen = torch.cat([seen, torch.ones_like(token)], dim=1)
-        logits = model(token, seen, position_ids=positions, **{name: cache}).logits
-    columns = (torch.stack(column, dim=1).cpu() for column in zip(*steps, strict=True))
-    return [
-        Completion(tokens[live].tolist(), logprobs[live].tolist())
-        for tokens, logprobs, live in zip(*columns, strict=True)
-    ]

@@ -1,4 +1,4 @@
-"""Ranges that span ranks: dynamic ones are measured together, and stored ones must be equal."""
+"""An amax that spans ranks: a dynamic one is measured by all, and a static one must be equal."""
 
 import itertools
 import math
@@ -12,24 +12,24 @@ from qexport.layouts import FOLDED
 from qexport.planning.planner import BoundPlan, module_of
 from qexport.planning.shard_map import ShardMap
 from qexport.sources.source import Part, Weight
-from qexport.transport.ranks import Call
+from qexport.transport.ranks import Ranks
 
 _NOT_HELD = torch.iinfo(torch.int64).min
-_AT_ONCE = 1 << 16  # ranges, so that summing them takes little memory
+_AT_ONCE = 1 << 16  # values, so that summing them takes little memory
 
 
 @torch.no_grad()
-def measure_together(call: Call, bound: BoundPlan, shard_map: ShardMap) -> None:
+def all_reduce_dynamic_amax(ranks: Ranks, bound: BoundPlan, shard_map: ShardMap) -> None:
     """One reduction for the whole model."""
     if not shard_map.dynamic_amax:
         return
     assert bound.source.sharding is not None
     mine, sizes = bound.source.sharding.dynamic_amax, list(shard_map.dynamic_amax.values())
-    found = torch.zeros(sum(sizes), dtype=torch.float32, device=call.team.device)
+    found = torch.zeros(sum(sizes), dtype=torch.float32, device=ranks.device)
     for key, place in zip(shard_map.dynamic_amax, found.split(sizes), strict=True):
         if key in mine:
             place.copy_(mine[key].measure())
-    found = call.reduce("the dynamic ranges", found)
+    found = ranks.all_reduce("the dynamic amax", found)
     for key, place in zip(shard_map.dynamic_amax, found.split(sizes), strict=True):
         if key in mine:
             mine[key].value = place
@@ -39,12 +39,14 @@ class ReplicatedAmax:
     """The attributes that several ranks hold, and of which the engine gets one."""
 
     def __init__(self, bound: BoundPlan, shard_map: ShardMap) -> None:
+        self._boxes: list[tuple[Weight, list[int]]] = []
+        self._mine: list[tuple[int, Part]] = []
+        if not shard_map.weights:
+            return
         sent = {item.weight.name for item in bound.items}
         packed = {
             module_of(item.weight): item.weight for item in bound.items if item.action == "pack"
         }
-        self._boxes: list[tuple[Weight, list[int]]] = []
-        self._mine: list[tuple[int, Part]] = []
         for weight in bound.source.weights:
             if weight.kind == "baked":
                 owner = packed.get(module_of(weight))
@@ -56,27 +58,28 @@ class ReplicatedAmax:
             parts = {(part.start, part.shape): part for part in weight.parts}
             for box, holders in shard_map.weights[weight.name].items():
                 if len(holders.ranks) > 1:
-                    self._mine += [(len(self._boxes), parts[box])] if box in parts else []
+                    if box in parts:
+                        self._mine.append((len(self._boxes), parts[box]))
                     self._boxes.append((weight, holders.ranks))
 
     @torch.no_grad()
-    def require_equal(self, call: Call) -> None:
+    def require_equal(self, ranks: Ranks) -> None:
         """One reduction and one wait for the device, however many there are."""
         if not self._boxes:
             return
-        device = call.team.device
+        device = ranks.device
         marks = torch.full((2, len(self._boxes)), _NOT_HELD, dtype=torch.int64, device=device)
         if self._mine:
             sums = _checksums(part.read().to(device, torch.float32) for _, part in self._mine)
             marks[:, [index for index, _ in self._mine]] = torch.stack([sums, ~sums])
-        largest, inverted = call.reduce("the check of shared ranges", marks)
+        largest, inverted = ranks.all_reduce("the check of replicated amax", marks)
         differing = (largest != ~inverted).nonzero().flatten().tolist()
         if not differing:
             return
-        weight, ranks = self._boxes[differing[0]]
+        weight, holders = self._boxes[differing[0]]
         way_out = f'layout="{FOLDED}"' + (" and keep_attrs=False" if weight.kind == "attr" else "")
         raise UnsupportedError(
-            f"{weight.name} differs between {call.team.name(ranks)}, and the engine has one for"
+            f"{weight.name} differs between {ranks.name(holders)}, and the engine has one for"
             " them all. Call qexport.recalibrate(model)"
             f"{' with calibration data' if weight.kind == 'attr' else ''}, which makes them equal,"
             f" or export with {way_out}."
@@ -95,7 +98,7 @@ def _checksums(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def _spans_shards(attribute: Weight, weight: Weight | None, shard_map: ShardMap) -> bool:
-    """Whether one of a packed weight's ranges may cover parts that different ranks encode."""
+    """Whether an amax of a packed weight may cover parts that different ranks encode."""
     if weight is None or weight.scheme is None:
         return False
     if weight.scheme.block[0] != 1 or math.prod(attribute.shape) == 1:

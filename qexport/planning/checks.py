@@ -4,44 +4,53 @@ import torch
 from torch import Tensor
 
 from qexport.errors import BadValueError, UnsupportedError
+from qexport.planning.amax import ReplicatedAmax, all_reduce_dynamic_amax
 from qexport.planning.planner import BoundPlan
+from qexport.planning.shard_map import ShardMap
 from qexport.sources.source import Weight
+from qexport.transport.ranks import Ranks
 
 
-def check(bound: BoundPlan) -> None:
-    bound.source.prepare()
-    check_shared_scales(bound)
+class Preflight:
+    """Made once for a plan, and run by every rank before each pass."""
+
+    def __init__(self, bound: BoundPlan, shard_map: ShardMap) -> None:
+        self._bound, self._shard_map = bound, shard_map
+        self._replicated_amax = ReplicatedAmax(bound, shard_map)
+
+    def run(self, ranks: Ranks) -> None:
+        self._bound.source.prepare()
+        all_reduce_dynamic_amax(ranks, self._bound, self._shard_map)
+        _check_shared_scales(self._bound)
+        self._replicated_amax.require_equal(ranks)
+        ranks.barrier("the checks")
 
 
-def check_early(bound: BoundPlan) -> None:
-    """As an export is made. A model that has no weights yet can be planned all the same."""
-    if bound.source.is_loaded():
-        check(bound)
-
-
-def check_shared_scales(bound: BoundPlan) -> None:
+def _check_shared_scales(bound: BoundPlan) -> None:
     """One wait for the device, however many layers there are."""
     groups = [[weight for weight in group if weight.parts] for group in bound.shared_scales]
     weights = [weight for group in groups for weight in group]
     if not weights:
         return
     device = bound.source.device()
-    values = torch.stack([_range(weight).to(device, torch.float32) for weight in weights]).tolist()
-    ranges = dict(zip((weight.name for weight in weights), values, strict=True))
-    for name, value in ranges.items():
+    values = torch.stack(
+        [_amax_of(weight).to(device, torch.float32) for weight in weights]
+    ).tolist()
+    amaxes = dict(zip((weight.name for weight in weights), values, strict=True))
+    for name, value in amaxes.items():
         if not 0 <= value < torch.inf:
-            raise BadValueError(f"The range of {name} is {value}. Recalibrate the model.")
+            raise BadValueError(f"The amax of {name} is {value}. Recalibrate the model.")
     for group in groups:
-        if len({ranges[weight.name] for weight in group}) > 1:
-            listed = ", ".join(f"{weight.name} has {ranges[weight.name]:g}" for weight in group)
+        if len({amaxes[weight.name] for weight in group}) > 1:
+            listed = ", ".join(f"{weight.name} has {amaxes[weight.name]:g}" for weight in group)
             raise UnsupportedError(
-                f"Engines fuse these layers under one scale, but their ranges differ: {listed}."
-                " Call qexport.recalibrate(model), which gives them one range, or export with"
+                f"Engines fuse these layers under one scale, but their amax differs: {listed}."
+                " Call qexport.recalibrate(model), which gives them one amax, or export with"
                 ' layout="folded".'
             )
 
 
-def _range(weight: Weight) -> Tensor:
+def _amax_of(weight: Weight) -> Tensor:
     part = weight.parts[0]
     amax = part.read() if part.unquantized is None else part.unquantized.amax()
     assert amax is not None

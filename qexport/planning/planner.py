@@ -1,4 +1,4 @@
-"""Turns a trainer's weights into a plan for a layout, and a job for each weight."""
+"""Turns a trainer's weights into a plan for a layout, and a write item for each weight."""
 
 import re
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class WriteItem:
 
     Attributes:
         action: `values` sends it plain or folded, `pack` as the `fields` of a layout, and `scale`
-            sends the scale that a range has in the format `number`.
+            sends the scale that an amax has in the format `number`.
     """
 
     weight: Weight
@@ -41,7 +41,7 @@ class BoundPlan:
 
     Attributes:
         items: In the order of the plan's tensors.
-        shared_scales: Ranges that must be equal whenever the export runs.
+        shared_scales: Those whose amax must be equal whenever the export runs.
     """
 
     source: Source

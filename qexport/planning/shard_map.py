@@ -1,199 +1,161 @@
-"""Joins what each rank holds into one model, the same on every rank."""
+"""Joins what each rank holds into one model, the same on every rank, and says where it all is."""
 
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 from qexport.errors import InputError, UnsupportedError
-from qexport.formats import Scheme
-from qexport.formats.dtypes import dtype_name, dtype_named
-from qexport.sources.source import Sharding, Source, Weight
-from qexport.wire.plan import Activation
+from qexport.formats.dtypes import dtype_named
+from qexport.planning.manifest import (
+    Dims,
+    PartEntry,
+    RankManifest,
+    WeightEntry,
+    manifest_json,
+    read_manifest,
+)
+from qexport.sources.source import Source, Weight
+from qexport.transport.ranks import Ranks
 
-Box = tuple[tuple[int, ...], tuple[int, ...]]
-Manifest = dict[str, Any]
-"""What one rank holds, as JSON."""
+T = TypeVar("T")
+Extent = tuple[Dims, Dims]
+"""The start and the shape of a part."""
 
 _WHOLE_GROUP = "Pass a `group` with all of the ranks that hold this model, and no others."
 
 
 class Holders(NamedTuple):
-    """The ranks that can each produce one box, and what must be gathered to them first."""
+    """The ranks that can each produce one part, and what must be gathered to them first."""
 
     ranks: list[int]
     needs: tuple[str, ...] = ()
 
 
+_RANK_0 = Holders([0])
+
+
 @dataclass(frozen=True)
 class ShardMap:
-    """Where everything is. Ranks are positions in the team, in rising order.
+    """Ranks are those within the group, in rising order. It is empty where nothing is sharded.
 
     Attributes:
-        weights: The boxes of each weight.
+        weights: The parts of each weight.
         gathers: The same for each tensor that some part needs whole.
-        dynamic_amax: The size of each set of dynamic ranges that spans ranks.
+        dynamic_amax: The size of each dynamic amax that spans ranks.
     """
 
-    weights: dict[str, dict[Box, Holders]]
-    gathers: dict[str, dict[Box, Holders]]
-    dynamic_amax: dict[str, int]
+    weights: dict[str, dict[Extent, Holders]] = field(default_factory=dict)
+    gathers: dict[str, dict[Extent, Holders]] = field(default_factory=dict)
+    dynamic_amax: dict[str, int] = field(default_factory=dict)
+
+    def parts_of(self, weight: Weight) -> dict[Extent, Holders]:
+        if self.weights:
+            return self.weights[weight.name]
+        return {(part.start, part.shape): _RANK_0 for part in weight.parts}
 
 
-def manifest(source: Source) -> Manifest:
-    sharding = source.sharding or Sharding()
-    return {
-        "config": source.config,
-        "weights": [
-            [
-                weight.name,
-                sharding.order.get(weight.name, index),
-                weight.origin,
-                [weight.shape, weight.wire_shape, dtype_name(weight.dtype), weight.kind],
-                _scheme_fields(weight.scheme),
-                weight.unpackable_reason,
-                [[part.start, part.shape, part.needs] for part in weight.parts],
-            ]
-            for index, weight in enumerate(source.weights)
-        ],
-        "activations": {
-            name: [_scheme_fields(it.scheme), it.config] for name, it in source.activations.items()
-        },
-        "skips": source.skips,
-        "claims": sharding.claims,
-        "gathers": {key: [it.shape, it.start, it.held] for key, it in sharding.gathers.items()},
-        "peaks": {key: it.size for key, it in sharding.dynamic_amax.items()},
-    }
-
-
-def assemble(
-    source: Source,
-    shared: Sequence[tuple[list[int], Manifest]],
-    name_of: Callable[[Sequence[int]], str],
-) -> tuple[Source, ShardMap]:
-    """The whole model, in which only this rank's parts can be read.
-
-    Args:
-        shared: Each distinct manifest, with the ranks that gave it.
-    """
-    skips = {name: why for _, each in shared for name, why in each["skips"].items()}
-    rows: dict[str, list[tuple[list[int], list[Any]]]] = defaultdict(list)
-    for ranks, each in shared:
-        if each["config"] != shared[0][1]["config"]:
-            raise InputError(
-                f"{name_of(ranks).capitalize()} and {name_of(shared[0][0])} have different model"
-                f" configs. {_WHOLE_GROUP}"
-            )
-        for row in each["weights"]:
-            if row[0] not in skips:  # an attribute that one rank could not place
-                rows[row[0]].append((ranks, row))
-    _agreed("claims", shared, name_of, "{0} is in {1} and in {2}. Each belongs in one place.")
+def assemble(ranks: Ranks, label: str, source: Source) -> tuple[Source, ShardMap]:
+    """The whole model, in which only this rank's parts can be read."""
+    if ranks.size == 1 and source.sharding is None:
+        return source, ShardMap()
+    gathered = ranks.all_gather_json(label, manifest_json(source))
+    manifests = [(givers, read_manifest(value)) for givers, value in gathered]
+    _require_one_config(ranks, manifests)
+    claims = ((givers, each.claims) for givers, each in manifests)
+    _agreed(ranks, claims, "{0} is in {1} and in {2}. Each belongs in one place.")
     activations = _agreed(
-        "activations", shared, name_of, "{0} is {1} and {2}. Quantize every rank alike."
+        ranks,
+        ((givers, each.activations) for givers, each in manifests),
+        "{0} is {1} and {2}. Quantize every rank alike.",
     )
 
+    skips = {name: why for _, each in manifests for name, why in each.skips.items()}
+    entries: dict[str, list[tuple[list[int], WeightEntry]]] = defaultdict(list)
+    for givers, each in manifests:
+        for entry in each.weights:
+            if entry.name not in skips:  # an attribute that one rank could not place
+                entries[entry.name].append((givers, entry))
     local = {weight.name: weight.parts for weight in source.weights}
-    weights, boxes = [], {}
-    for name in sorted(rows, key=lambda name: rows[name][0][1][1]):
-        weight = dataclasses.replace(_weight(rows[name], name_of), parts=local.get(name, ()))
-        found = [(ranks, part) for ranks, row in rows[name] for part in row[-1]]
-        boxes[name] = _holdings(name, weight.shape, found)
+    weights, parts = [], {}
+    for name in sorted(entries, key=lambda name: entries[name][0][1].order):
+        weight = dataclasses.replace(_weight(ranks, entries[name]), parts=local.get(name, ()))
+        found = [(givers, part) for givers, entry in entries[name] for part in entry.parts]
+        parts[name] = _holders(name, weight.shape, found)
         weights.append(weight)
 
-    pieces: dict[str, list[tuple[list[int], list[Any]]]] = defaultdict(list)
-    shapes: dict[str, list[int]] = {}
-    for ranks, each in shared:
-        for key, (shapes[key], start, held) in each["gathers"].items():
-            pieces[key] += [(ranks, [start, held, ()])] if math.prod(held) else []
-    shard_map = ShardMap(
-        boxes,
-        {key: _holdings(key, shapes[key], found) for key, found in pieces.items()},
-        {key: size for _, each in shared for key, size in each["peaks"].items()},
-    )
-    whole = dataclasses.replace(
-        source,
-        weights=weights,
-        activations={name: Activation(_scheme(it[0]), it[1]) for name, it in activations.items()},
-        skips=skips,
-    )
+    dynamic_amax = {key: size for _, each in manifests for key, size in each.dynamic_amax.items()}
+    shard_map = ShardMap(parts, _gathers(manifests), dynamic_amax)
+    whole = dataclasses.replace(source, weights=weights, activations=activations, skips=skips)
     return (source.sharding.complete(whole) if source.sharding else whole), shard_map
 
 
-def alone(source: Source) -> Source:
-    """A model that could be sharded, in a process that must hold all of it."""
-    if source.sharding is None:
-        return source
-    return assemble(source, [([0], manifest(source))], lambda _: "this rank")[0]
+def _require_one_config(ranks: Ranks, manifests: list[tuple[list[int], RankManifest]]) -> None:
+    first_givers, first = manifests[0]
+    for givers, each in manifests:
+        if each.config != first.config:
+            raise InputError(
+                f"{ranks.name(givers).capitalize()} and {ranks.name(first_givers)} have different"
+                f" model configs. {_WHOLE_GROUP}"
+            )
 
 
 def _agreed(
-    field: str,
-    shared: Sequence[tuple[list[int], Manifest]],
-    name_of: Callable[[Sequence[int]], str],
-    complaint: str,
-) -> dict[str, Any]:
-    first: dict[str, tuple[list[int], Any]] = {}
-    for ranks, each in shared:
-        for name, value in each[field].items():
-            others, other = first.setdefault(name, (ranks, value))
+    ranks: Ranks, tables: Iterable[tuple[list[int], dict[str, T]]], complaint: str
+) -> dict[str, T]:
+    """The union of tables that must agree wherever they share a name."""
+    first: dict[str, tuple[list[int], T]] = {}
+    for givers, table in tables:
+        for name, value in table.items():
+            others, other = first.setdefault(name, (givers, value))
             if other != value:
-                sides = f"{other} on {name_of(others)}", f"{value} on {name_of(ranks)}"
+                sides = f"{other} on {ranks.name(others)}", f"{value} on {ranks.name(givers)}"
                 raise UnsupportedError(complaint.format(name, *sides))
     return {name: value for name, (_, value) in first.items()}
 
 
-def _weight(
-    rows: list[tuple[list[int], list[Any]]], name_of: Callable[[Sequence[int]], str]
-) -> Weight:
-    first_ranks, (name, _, origin, form, fields, unpackable_reason, _) = rows[0]
-    for ranks, (_, _, _, other_form, other_fields, other_reason, _) in rows[1:]:
-        if other_form != form:
+def _weight(ranks: Ranks, entries: list[tuple[list[int], WeightEntry]]) -> Weight:
+    first_givers, (name, _, origin, form, scheme, reason, _) = entries[0]
+    for givers, other in entries[1:]:
+        if other.form != form:
             raise UnsupportedError(
-                f"{name} is {form[2]}{list(form[0])} on {name_of(first_ranks)} and"
-                f" {other_form[2]}{list(other_form[0])} on {name_of(ranks)}. {_WHOLE_GROUP}"
+                f"{name} is {form.dtype}{list(form.shape)} on {ranks.name(first_givers)} and"
+                f" {other.form.dtype}{list(other.form.shape)} on {ranks.name(givers)}."
+                f" {_WHOLE_GROUP}"
             )
-        unpackable_reason = unpackable_reason or other_reason
-        if other_fields != fields:
-            fields = None
-            unpackable_reason = unpackable_reason or (
-                f"{name_of(first_ranks)} and {name_of(ranks)} quantize it differently. Quantize"
-                " every rank alike"
+        reason = reason or other.unpackable_reason
+        if other.scheme != scheme:
+            scheme = None
+            reason = reason or (
+                f"{ranks.name(first_givers)} and {ranks.name(givers)} quantize it differently."
+                " Quantize every rank alike"
             )
-    shape, wire_shape, dtype, kind = form
-    wire_shape = None if wire_shape is None else tuple(wire_shape)
-    scheme = _scheme(fields)
-    return Weight(
-        name,
-        origin,
-        tuple(shape),
-        dtype_named(dtype),
-        (),
-        kind,
-        scheme,
-        unpackable_reason,
-        wire_shape,
-    )
+    dtype = dtype_named(form.dtype)
+    return Weight(name, origin, form.shape, dtype, (), form.kind, scheme, reason, form.wire_shape)
 
 
-def _holdings(
-    name: str, shape: Sequence[int], parts: list[tuple[list[int], list[Any]]]
-) -> dict[Box, Holders]:
-    found: dict[Box, Holders] = {}
-    for ranks, (start, size, needs) in parts:
-        found.setdefault((tuple(start), tuple(size)), Holders([], tuple(needs))).ranks.extend(ranks)
+def _gathers(manifests: list[tuple[list[int], RankManifest]]) -> dict[str, dict[Extent, Holders]]:
+    shapes: dict[str, Dims] = {}
+    parts: dict[str, list[tuple[list[int], PartEntry]]] = defaultdict(list)
+    for givers, each in manifests:
+        for key, (shape, part) in each.gathers.items():
+            shapes[key] = shape
+            if math.prod(part.shape):
+                parts[key].append((givers, part))
+    return {key: _holders(key, shape, parts[key]) for key, shape in shapes.items()}
+
+
+def _holders(
+    name: str, shape: Dims, parts: list[tuple[list[int], PartEntry]]
+) -> dict[Extent, Holders]:
+    found: dict[Extent, Holders] = {}
+    for givers, part in parts:
+        found.setdefault((part.start, part.shape), Holders([], part.needs)).ranks.extend(givers)
     covered, total = sum(math.prod(size) for _, size in found), math.prod(shape)
     if covered != total:
         raise InputError(
             f"The ranks hold {covered:,} of the {total:,} elements of {name}. {_WHOLE_GROUP}"
         )
-    return {box: it._replace(ranks=sorted(set(it.ranks))) for box, it in sorted(found.items())}
-
-
-def _scheme_fields(scheme: Scheme | None) -> list[Any] | None:
-    return None if scheme is None else [scheme.format, scheme.block, scheme.dynamic, scheme.narrow]
-
-
-def _scheme(fields: list[Any] | None) -> Scheme | None:
-    return None if fields is None else Scheme(fields[0], tuple(fields[1]), *fields[2:])
+    return {key: it._replace(ranks=sorted(set(it.ranks))) for key, it in sorted(found.items())}

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 Handle = dict[str, Any]
 """JSON that tells a worker where to find one bucket."""
+Address = dict[str, Any]
+"""JSON that a worker gets once, before its first handle."""
 
 
 class Transport(ABC):
@@ -21,11 +24,10 @@ class Transport(ABC):
     def place(self, data: Tensor) -> Any:
         """Make `data` readable until the next call, and say where it is."""
 
-    def ticket(self, place: Any, readers: int) -> Handle:
+    def handle(self, place: Any, readers: int) -> Handle:
         return dict(place)
 
-    def address(self) -> Handle:
-        """What a reader is told once, before its first ticket."""
+    def address(self) -> Address:
         return {}
 
     @abstractmethod
@@ -38,11 +40,11 @@ class Transport(ABC):
 
 class Slot(NamedTuple):
     memory: Tensor
-    handle: Any
+    path: Path | None = None
 
 
 class BufferTransport(Transport):
-    """A medium of buffers that readers map. They are kept from one update to the next."""
+    """A transport through buffers that readers map. They are kept from one update to the next."""
 
     def __init__(self) -> None:
         self._slots: dict[int, Slot] = {}
@@ -52,7 +54,8 @@ class BufferTransport(Transport):
     def _new(self, nbytes: int) -> Slot: ...
 
     def _free(self, slot: Slot) -> None:
-        """Undo `_new`, where dropping the slot does not."""
+        if slot.path is not None:
+            slot.path.unlink(missing_ok=True)
 
     def allocate(self, nbytes: int) -> Tensor:
         """Memory to encode a bucket into, which `place` takes without a copy."""
@@ -90,7 +93,7 @@ class Reader(ABC):
     """A worker's end of a transport. It is made from the trainer's address."""
 
     @abstractmethod
-    def fetch(self, ticket: Handle, nbytes: int, seconds: float) -> Tensor:
+    def fetch(self, handle: Handle, nbytes: int, seconds: float) -> Tensor:
         """The bucket's bytes. They stay valid until the worker answers."""
 
     def close(self) -> None:  # noqa: B027

@@ -1,15 +1,8 @@
-"""Buckets broadcast on a process group that holds the trainer and one engine's workers.
-
-The group is built straight on a store of its own. `torch.distributed` never learns of it, so it
-needs no default group and cannot disturb one.
-"""
+"""Buckets broadcast on a process group of the trainer, as rank 0, and one engine's workers."""
 
 import contextlib
-import os
 import secrets
 import socket
-import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from datetime import timedelta
@@ -19,31 +12,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qexport.errors import QExportError, TransferError
-from qexport.transport.base import Handle, Reader, WorkerInfo
+from qexport.errors import TransferError
+from qexport.transport.base import Address, Handle, Reader, WorkerInfo
 from qexport.transport.deadline import Deadline, in_background
+from qexport.transport.process_group import PeerError, ProcessGroup
 
 T = TypeVar("T")
-NAME = "broadcast"
-_ENVIRONMENT = threading.Lock()
-# Waits have deadlines of their own. NCCL's would come first and end the process.
-_NEVER = timedelta(days=1)
 
 
 def local_address(peer: str) -> str:
     """The address of the interface that leads to `peer`. Nothing is sent."""
     family, _, _, _, target = min(socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM))
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(target)
-        return str(probe.getsockname()[0])
+    with socket.socket(family, socket.SOCK_DGRAM) as unused:
+        unused.connect(target)
+        return str(unused.getsockname()[0])
 
 
-def nccl_version(device: torch.device) -> str | None:
-    """That of the library which a group on `device` would use."""
-    return ".".join(map(str, torch.cuda.nccl.version())) if device.type == "cuda" else None
-
-
-def together(deadline: Deadline, request: Callable[[], T], collective: Callable[[], object]) -> T:
+def with_collective(
+    deadline: Deadline, request: Callable[[], T], collective: Callable[[], object]
+) -> T:
     """Make a request, and take part in the collective that it starts in the engine.
 
     An engine that refuses the request never joins, so its answer ends the wait.
@@ -54,68 +41,14 @@ def together(deadline: Deadline, request: Callable[[], T], collective: Callable[
     if ours.done() and ours.exception():
         wait([answer], 0.5)  # the engine's own message says more than a broken connection
     for each in both:
-        if each.done():
-            each.result()
+        if each.done() and (error := each.exception()):
+            raise error
     deadline.wait(ours, "the broadcast")
     return deadline.wait(answer, "the broadcast")
 
 
-class Group:
-    """One rank's end. The trainer is rank 0."""
-
-    def __init__(self, store: Any, name: str, rank: int, size: int, device: torch.device) -> None:
-        self.device = device
-        self._rank, self._size = rank, size
-        # Where torch looks, given `PrefixStore(name, store)` and a group of that name.
-        for prefix in (name, f"{name}/", f"{device.type}/"):
-            store = dist.PrefixStore(prefix, store)
-        self._store = store
-        self._backend: Any = None
-        self._connected: Future[None] | None = None
-        self._closed = False
-
-    def join(self, address: str, seconds: float) -> None:
-        if self.device.type == "cuda":
-            with _nccl_errors_spare_the_process():
-                options = dist.ProcessGroupNCCL.Options()
-                options._timeout = _NEVER
-                self._backend = dist.ProcessGroupNCCL(self._store, self._rank, self._size, options)
-            # Some engines connect as they join and some at the first broadcast. This serves both.
-            self._connected = in_background(self._backend.eager_connect_single_device, self.device)
-        else:
-            gloo: Any = dist.ProcessGroupGloo
-            settings = gloo._Options()
-            settings._timeout = timedelta(seconds=seconds)
-            settings._devices = [gloo.create_device(hostname=address)]
-            self._backend = gloo(self._store, self._rank, self._size, settings)
-
-    def broadcast(self, data: Tensor, seconds: float) -> None:
-        """Return once `data` is sent or received."""
-        deadline, backend = Deadline(seconds), self._backend
-        options = dist.BroadcastOptions()
-        options.rootRank = 0
-        if self._connected is None:
-            options.timeout = timedelta(seconds=seconds)
-            backend.broadcast([data], options).wait()
-            return
-        deadline.wait(self._connected, "the NCCL handshake")
-        work = backend.broadcast([data], options)
-        while not work.is_completed():
-            deadline.left("the broadcast")
-            time.sleep(1e-4)
-        if self._closed:
-            raise TransferError("The broadcast was cut short.")
-        work.wait()
-
-    def close(self) -> None:
-        self._closed = True
-        backend, self._backend, self._store = self._backend, None, None
-        if backend is not None and self.device.type == "cuda":
-            in_background(backend.abort)
-
-
-class BroadcastRoot(Group):
-    """The trainer's end, which also serves the store where the ranks meet."""
+class BroadcastRoot:
+    """The trainer's end, which also serves the store for the rendezvous."""
 
     def __init__(
         self, address: str, port: int, workers: int, device: torch.device, seconds: float
@@ -129,52 +62,55 @@ class BroadcastRoot(Group):
                 f"Cannot listen on {address}:{port} for the engine's workers: {error.strerror}."
                 " Pass another `address` or `port`."
             ) from error
-        self.address, self.port = address, listener.getsockname()[1]
-        self.name, self.size = f"qexport-{secrets.token_hex(8)}", workers + 1
+        self.name = f"qexport-{secrets.token_hex(8)}"
+        # In the words of SGLang's and LMDeploy's `/init_weights_update_group`.
+        self._rendezvous: Address = {
+            "master_address": address,
+            "master_port": listener.getsockname()[1],
+            "rank_offset": 1,
+            "world_size": workers + 1,
+            "group_name": self.name,
+            "backend": "nccl" if device.type == "cuda" else "gloo",
+        }
         store = dist.TCPStore(
             address,
-            self.port,
+            self._rendezvous["master_port"],
             is_master=True,
             timeout=timedelta(seconds=seconds),
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
-        super().__init__(store, self.name, 0, self.size, device)
+        self._group = _group_on(store, self._rendezvous, 0, device)
 
     @property
-    def rendezvous(self) -> Handle:
-        """In the words of SGLang's and LMDeploy's `/init_weights_update_group`."""
-        return {
-            "master_address": self.address,
-            "master_port": self.port,
-            "rank_offset": 1,
-            "world_size": self.size,
-            "group_name": self.name,
-            "backend": "nccl" if self.device.type == "cuda" else "gloo",
-        }
+    def closed(self) -> bool:
+        return self._group.closed
 
-    def gather(
-        self, deadline: Deadline, invite: Callable[[Handle], object], probe: Tensor | None = None
+    def connect(
+        self, deadline: Deadline, request: Callable[[Address], object], probe: Tensor | None = None
     ) -> None:
-        """`probe` is broadcast at once, to workers that expect it: NCCL connects only then."""
-        seconds = deadline.left("the invitation")
+        """`request` asks the workers to join.
 
-        def join() -> None:
-            self.join(self.address, seconds)
+        `probe` is broadcast at once, to workers that expect it: NCCL connects only then.
+        """
+        group, seconds = self._group, deadline.left("the rendezvous")
+
+        def connect() -> None:
+            group.connect(seconds, self._rendezvous["master_address"])
             if probe is not None:
-                self.broadcast(probe.to(self.device), seconds)
+                group.broadcast(probe.to(group.device), seconds)
 
         with self._closed_on_error():
-            together(deadline, lambda: invite(self.rendezvous), join)
+            with_collective(deadline, lambda: request(self._rendezvous), connect)
 
     def send(self, deadline: Deadline, request: Callable[[], T], data: Tensor) -> T:
-        data, seconds = data.to(self.device), deadline.left("the broadcast")
+        """`request` asks the workers to receive."""
+        data, seconds = data.to(self._group.device), deadline.left("the broadcast")
         with self._closed_on_error():
-            return together(deadline, request, lambda: self.broadcast(data, seconds))
+            return with_collective(deadline, request, lambda: self._group.broadcast(data, seconds))
 
-    @property
-    def is_open(self) -> bool:
-        return not self._closed
+    def close(self) -> None:
+        self._group.close()
 
     @contextlib.contextmanager
     def _closed_on_error(self) -> Iterator[None]:
@@ -187,19 +123,18 @@ class BroadcastRoot(Group):
 
 
 class BroadcastReader(Reader):
-    def __init__(self, address: Handle, worker: WorkerInfo) -> None:
+    def __init__(self, address: Address, worker: WorkerInfo) -> None:
         host, seconds = address["master_address"], address["seconds"]
         store = dist.TCPStore(host, address["master_port"], timeout=timedelta(seconds=seconds))
         device = worker.device if address["backend"] == "nccl" else torch.device("cpu")
-        rank = address["rank_offset"] + worker.rank
-        self._group = Group(store, address["group_name"], rank, address["world_size"], device)
-        self._group.join(local_address(host), seconds)
+        self._group = _group_on(store, address, address["rank_offset"] + worker.rank, device)
+        self._group.connect(seconds, local_address(host))
 
-    def fetch(self, ticket: Handle, nbytes: int, seconds: float) -> Tensor:
+    def fetch(self, handle: Handle, nbytes: int, seconds: float) -> Tensor:
         data = torch.empty(nbytes, dtype=torch.uint8, device=self._group.device)
         try:
             self._group.broadcast(data, seconds)
-        except (RuntimeError, QExportError) as error:
+        except PeerError as error:
             self.close()
             raise TransferError(f"The trainer's broadcast did not arrive: {error}") from error
         return data
@@ -208,17 +143,11 @@ class BroadcastReader(Reader):
         self._group.close()
 
 
-@contextlib.contextmanager
-def _nccl_errors_spare_the_process() -> Iterator[None]:
-    """A group reads this setting when it is made. By default a lost peer ends the process."""
-    name, clean_up_only = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
-    with _ENVIRONMENT:
-        before = os.environ.get(name)
-        os.environ[name] = clean_up_only
-        try:
-            yield
-        finally:
-            if before is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = before
+def _group_on(
+    store: dist.Store, rendezvous: Address, rank: int, device: torch.device
+) -> ProcessGroup:
+    name = rendezvous["group_name"]
+    # Where torch looks in an engine, given `PrefixStore(name, store)` and a group of that name.
+    for prefix in (name, f"{name}/", f"{device.type}/"):
+        store = dist.PrefixStore(prefix, store)
+    return ProcessGroup(store, rank, rendezvous["world_size"], device)

@@ -56,6 +56,9 @@ class HostPool:
         free, self._free = self._free, []
         return Lease(self, device, free if device.type == "cpu" else [])
 
+    def take_back(self, buffers: list[Tensor]) -> None:
+        self._free = buffers
+
 
 class Lease:
     """Buffers for one pass. One that is never released is simply not reused."""
@@ -78,4 +81,4 @@ class Lease:
 
     def release(self) -> None:
         if self._device.type == "cpu":
-            self._pool._free = self._taken
+            self._pool.take_back(self._taken)

@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001  (torch shares CUDA memory through private calls only)
 """Buckets that stay on the trainer's GPU, where workers on the same host map them."""
 
 import base64
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qexport.errors import TransferError
-from qexport.transport.base import BufferTransport, Handle, Reader, Slot, WorkerInfo
+from qexport.transport.base import Address, BufferTransport, Handle, Reader, Slot, WorkerInfo
 
 _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
 _SETTINGS = threading.Lock()
@@ -31,7 +32,7 @@ class CudaIpc(BufferTransport):
         torch.cuda.current_stream(self.device).synchronize()
         return place
 
-    def ticket(self, place: tuple[Slot, int], readers: int) -> Handle:
+    def handle(self, place: tuple[Slot, int], readers: int) -> Handle:
         # torch counts one reader for each handle, and frees the memory once all have let go.
         storage = place[0].memory.untyped_storage()
         shared = (for_older_torch(storage._share_cuda_()[1:]) for _ in range(readers))
@@ -45,23 +46,23 @@ class CudaIpc(BufferTransport):
 
     def _new(self, nbytes: int) -> Slot:
         with _plain_segments():
-            return Slot(torch.empty(nbytes, dtype=torch.uint8, device=self.device), None)
+            return Slot(torch.empty(nbytes, dtype=torch.uint8, device=self.device))
 
 
 class CudaIpcReader(Reader):
-    def __init__(self, address: Handle, worker: WorkerInfo) -> None:
+    def __init__(self, address: Address, worker: WorkerInfo) -> None:
         if worker.device.type != "cuda":
             raise TransferError(f"The engine runs on {worker.device.type}, which has no CUDA IPC.")
         self._worker = worker
 
-    def fetch(self, ticket: Handle, nbytes: int, seconds: float) -> Tensor:
+    def fetch(self, handle: Handle, nbytes: int, seconds: float) -> Tensor:
         rank, device = self._worker.rank, self._worker.device
         # The two processes may number GPUs differently, so the handle is opened on the worker's
         # own. CUDA reaches another GPU's memory from there by peer access.
         index = torch.cuda.current_device() if device.index is None else device.index
-        handle = [_from_json(part) for part in ticket["handles"][rank]]
-        storage = torch.UntypedStorage._new_shared_cuda(index, *handle)
-        offset = ticket["offset"]
+        parts = [_from_json(part) for part in handle["handles"][rank]]
+        storage = torch.UntypedStorage._new_shared_cuda(index, *parts)
+        offset = handle["offset"]
         if type(offset) is not int or not 0 <= offset <= storage.nbytes() - nbytes:
             raise TransferError(f"The GPU buffer has no {nbytes:,} bytes at offset {offset!r:.50}.")
         empty = torch.empty(0, dtype=torch.uint8, device=storage.device)

@@ -1,4 +1,4 @@
-"""Deadlines for waits that have none of their own."""
+"""Deadlines for waits that have none of their own, and the threads that such waits run on."""
 
 import threading
 import time
@@ -22,8 +22,12 @@ class Deadline:
     def restart(self, seconds: float) -> None:
         self.seconds, self._end = seconds, time.monotonic() + seconds
 
+    def remaining(self) -> float:
+        return self._end - time.monotonic()
+
     def left(self, what: str) -> float:
-        seconds = self._end - time.monotonic()
+        """The seconds that remain for `what`. Raises if none do."""
+        seconds = self.remaining()
         if seconds <= 0:
             raise self.expired(what)
         return seconds
@@ -50,8 +54,8 @@ def in_background(call: Callable[..., T], *args: Any) -> "Future[T]":
             if cuda_device is not None:
                 torch.cuda.set_device(cuda_device)
             future.set_result(call(*args))
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001  (the future carries it)
             future.set_exception(error)
 
-    threading.Thread(target=run, name="qexport-wait", daemon=True).start()
+    threading.Thread(target=run, name="qexport", daemon=True).start()
     return future

@@ -5,7 +5,7 @@ import secrets
 from torch import Tensor
 
 from qexport.errors import TransferError
-from qexport.transport.base import Handle, Reader, Transport, WorkerInfo
+from qexport.transport.base import Address, Handle, Reader, Transport, WorkerInfo
 
 _PLACED: dict[str, Tensor] = {}
 
@@ -25,11 +25,11 @@ class Direct(Transport):
 
 
 class DirectReader(Reader):
-    def __init__(self, address: Handle, worker: WorkerInfo) -> None:
+    def __init__(self, address: Address, worker: WorkerInfo) -> None:
         pass
 
-    def fetch(self, ticket: Handle, nbytes: int, seconds: float) -> Tensor:
-        data = _PLACED.get(str(ticket.get("key")))
+    def fetch(self, handle: Handle, nbytes: int, seconds: float) -> Tensor:
+        data = _PLACED.get(str(handle.get("key")))
         if data is None:
             raise TransferError("The engine's worker is not in the trainer's process.")
         return data

@@ -11,7 +11,8 @@ import numpy as np
 from qexport.errors import TransferError
 
 # Linux refuses a mapping larger than its memory, however little is used, without MAP_NORESERVE.
-_PRIVATE = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000 * (sys.platform == "linux"))
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_PRIVATE = mmap.MAP_PRIVATE | _NO_RESERVE
 
 
 class MappedMemory:

@@ -1,4 +1,4 @@
-"""A bare NCCL communicator, to meet the kind that vLLM makes outside `torch.distributed`."""
+"""A bare NCCL communicator, to join the kind that vLLM makes outside `torch.distributed`."""
 
 import ctypes
 import functools

@@ -1,12 +1,17 @@
+# ruff: noqa: SLF001  (torch's backends have no public way to be made outside `new_group`)
 """A process group of qexport's own, so that a timeout never breaks one of the trainer's.
 
-It is built from a store rather than by `new_group`, which every rank of the world must call and
-which shifts the names of the groups that the trainer makes later.
+It is built on a store rather than by `new_group`, which needs a default group, must be called by
+every rank of the world, and shifts the names of the groups that the trainer makes later.
 """
 
+import contextlib
+import os
+import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -14,19 +19,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_POLL_SECONDS = 2e-4
-# NCCL's watchdog ends the process when its own timeout passes, so ours must always come first.
-_NEVER = timedelta(days=365)
+from qexport.errors import TransferError
+from qexport.transport.deadline import Deadline, in_background
+
+_POLL_SECONDS = 1e-4
+_NEVER = timedelta(days=365)  # for NCCL's watchdog, since our own deadlines must come first
+_ENVIRONMENT = threading.Lock()
 
 
 class PeerBytes(NamedTuple):
-    """Contiguous bytes to or from a peer. Both ends list their messages in the same order."""
+    """Contiguous bytes to or from a peer. Both ends list theirs in the same order."""
 
     peer: int
     data: Tensor
 
 
-class BrokenLinkError(Exception):
+class PeerError(TransferError):
     """Bytes did not move in time. `peer` is the rank at the other end, where that is known."""
 
     def __init__(self, cause: object, peer: int | None = None) -> None:
@@ -34,74 +42,139 @@ class BrokenLinkError(Exception):
         self.peer = peer
 
 
+def nccl_version(device: torch.device) -> str | None:
+    """That of the library which a group on `device` would use."""
+    return ".".join(map(str, torch.cuda.nccl.version())) if device.type == "cuda" else None
+
+
 class ProcessGroup:
-    """NCCL for a CUDA device, and gloo otherwise. Every rank makes it at the same time."""
+    """NCCL for a CUDA device, and gloo otherwise. Each call returns once its bytes have moved."""
 
-    def __init__(
-        self, store: dist.Store, rank: int, size: int, device: torch.device, timeout: float
-    ) -> None:
-        self._device = device
-        self._backend: Any
-        try:
-            if device.type == "cuda":
-                options = dist.ProcessGroupNCCL.Options()
-                options._timeout = _NEVER
-                self._backend = dist.ProcessGroupNCCL(store, rank, size, options)
-                # A later batch may leave ranks out, and could not start the communicator.
-                self._backend.eager_connect_single_device(device)
-                # `destroy_process_group` does not know of it, so it ends when it is dropped.
-                self._abort = weakref.finalize(self, self._backend.abort)
+    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
+        self.device, self.closed = device, False
+        self._store: dist.Store | None = store
+        self._rank, self._size, self._is_nccl = rank, size, device.type == "cuda"
+        self._backend: Any = None
+        self._connected: Future[None] | None = None
+
+    def connect(self, timeout: float, address: str | None = None) -> None:
+        """Every rank calls this at the same time. gloo listens on `address`, if there is one."""
+        assert self._store is not None
+        with _as_peer_error():
+            if self._is_nccl:
+                self._connect_nccl(self._store)
+            elif address is None:
+                wait = timedelta(seconds=timeout)
+                self._backend = dist.ProcessGroupGloo(self._store, self._rank, self._size, wait)
             else:
-                self._backend = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
-        except RuntimeError as error:
-            raise BrokenLinkError(error) from error
+                gloo: Any = dist.ProcessGroupGloo
+                options = gloo._Options()
+                options._timeout = timedelta(seconds=timeout)
+                options._devices = [gloo.create_device(hostname=address)]
+                self._backend = gloo(self._store, self._rank, self._size, options)
 
-    def exchange(
-        self, sends: Sequence[PeerBytes], takes: Sequence[PeerBytes], timeout: float
-    ) -> None:
-        """Move all messages as one batch, and return once they have arrived."""
-        if not sends and not takes:
-            return
-        backend, batched = self._backend, self._device.type == "cuda"
-        works: list[tuple[int | None, Any]] = []
-        peer = None
-        try:
-            if batched:
-                backend._start_coalescing()
-            for post, messages in ((backend.recv, takes), (backend.send, sends)):
-                for peer, data in messages:
-                    works.append((peer, post([data], peer, 0)))
-            if batched:
-                works = [(None, backend._end_coalescing())]
-        except RuntimeError as error:
-            raise BrokenLinkError(error, peer) from error
-        self._wait(works, timeout)
+    def broadcast(self, data: Tensor, timeout: float) -> None:
+        """From rank 0."""
+        options = dist.BroadcastOptions()
+        options.rootRank = 0
+        self._run_collective("broadcast", data, options, timeout)
 
-    def reduce(self, values: Tensor, operation: Any, timeout: float) -> None:
-        """Replace `values` by their elementwise reduction over all ranks."""
+    def all_reduce(self, values: Tensor, operation: Any, timeout: float) -> None:
         options = dist.AllreduceOptions()
         options.reduceOp = operation
-        if self._device.type != "cuda":
-            options.timeout = timedelta(seconds=timeout)
-        self._wait([(None, self._backend.allreduce([values], options))], timeout)
+        self._run_collective("allreduce", values, options, timeout)
+
+    def exchange(
+        self, sends: Sequence[PeerBytes], receives: Sequence[PeerBytes], timeout: float
+    ) -> None:
+        """Point-to-point sends and receives, as one batch."""
+        if not sends and not receives:
+            return
+        deadline = Deadline(timeout)
+        backend = self._ready(deadline)
+        works: list[tuple[int | None, dist.Work]] = []
+        with _as_peer_error():
+            if self._is_nccl:
+                backend._start_coalescing()
+            for post, batch in ((backend.recv, receives), (backend.send, sends)):
+                for peer, data in batch:
+                    with _as_peer_error(peer):
+                        works.append((peer, post([data], peer, 0)))
+            if self._is_nccl:
+                works = [(None, backend._end_coalescing())]
+        for other, work in works:
+            self._wait(work, deadline, other)
 
     def close(self) -> None:
-        """Gloo closes its sockets once it is dropped, which wakes the ranks that wait on them."""
-        self._backend = None
-        if self._device.type == "cuda":
-            self._abort()
+        """gloo closes its sockets once it is dropped, which wakes the ranks that wait on them."""
+        self.closed = True
+        backend, self._backend, self._store = self._backend, None, None
+        if backend is not None and self._is_nccl:
+            in_background(self._abort)
 
-    def _wait(self, works: list[tuple[int | None, Any]], timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        for peer, work in works:
+    def _connect_nccl(self, store: dist.Store) -> None:
+        with _nccl_errors_spare_the_process():
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = _NEVER
+            backend: Any = dist.ProcessGroupNCCL(store, self._rank, self._size, options)
+        # `destroy_process_group` does not know of it, so it ends when it is dropped.
+        self._abort = weakref.finalize(self, backend.abort)
+        self._backend = backend
+        # Now, since a batch that leaves ranks out could not start the communicator. And on another
+        # thread, since some engines connect as they join and some at their first broadcast.
+        self._connected = in_background(backend.eager_connect_single_device, self.device)
+
+    def _ready(self, deadline: Deadline) -> Any:
+        if self._connected is not None:
             try:
-                if self._device.type != "cuda":
-                    work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
-                    continue
-                while not work.is_completed():
-                    if time.monotonic() > deadline:
-                        raise BrokenLinkError(f"no answer within {timeout:g} s")
-                    time.sleep(_POLL_SECONDS)
-                work.wait()
-            except RuntimeError as error:
-                raise BrokenLinkError(error, peer) from error
+                deadline.wait(self._connected, "the NCCL handshake")
+            except (TransferError, RuntimeError) as error:
+                raise PeerError(error) from error
+        if (backend := self._backend) is None:
+            raise PeerError("the process group is closed")
+        return backend
+
+    def _run_collective(self, name: str, data: Tensor, options: Any, timeout: float) -> None:
+        deadline = Deadline(timeout)
+        if not self._is_nccl:
+            options.timeout = timedelta(seconds=timeout)
+        with _as_peer_error():
+            work = getattr(self._ready(deadline), name)([data], options)
+        self._wait(work, deadline)
+
+    def _wait(self, work: dist.Work, deadline: Deadline, peer: int | None = None) -> None:
+        with _as_peer_error(peer):
+            if not self._is_nccl:
+                work.wait(timedelta(seconds=max(deadline.remaining(), 0.01)))
+                return
+            while not work.is_completed():
+                if deadline.remaining() <= 0:
+                    raise PeerError(f"no answer within {deadline.seconds:g} s")
+                time.sleep(_POLL_SECONDS)
+            if self.closed:  # an abort completes the work without its bytes
+                raise PeerError("the process group was closed meanwhile")
+            work.wait()
+
+
+@contextlib.contextmanager
+def _as_peer_error(peer: int | None = None) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise PeerError(error, peer) from error
+
+
+@contextlib.contextmanager
+def _nccl_errors_spare_the_process() -> Iterator[None]:
+    """A group reads this setting when it is made. By default a lost peer ends the process."""
+    name, clean_up_only = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
+    with _ENVIRONMENT:
+        before = os.environ.get(name)
+        os.environ[name] = clean_up_only
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = before

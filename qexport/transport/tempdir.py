@@ -38,28 +38,28 @@ class TempFolder:
                 fcntl.flock(lock, fcntl.LOCK_EX)
             (self.path / "unlocked").rename(self.path / _LOCK)
         except OSError as error:
-            raise TransferError(f"Cannot make a staging folder in {root}: {error}") from error
-        janitor = subprocess.Popen(
+            raise TransferError(f"Cannot make a temporary folder in {root}: {error}") from error
+        cleaner = subprocess.Popen(
             ["/bin/sh", "-c", 'trap "" HUP INT TERM; read _; rm -rf -- "$0"', self.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        self.close = weakref.finalize(self, _remove, os.getpid(), self.path, lock, janitor)
+        self.close = weakref.finalize(self, _remove, os.getpid(), self.path, lock, cleaner)
 
     def create(self, name: str) -> int:
         """A descriptor for a new file that only this user can open."""
         return os.open(self.path / name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
 
 
-def _remove(owner: int, path: Path, lock: int, janitor: "subprocess.Popen[bytes]") -> None:
+def _remove(owner: int, path: Path, lock: int, cleaner: "subprocess.Popen[bytes]") -> None:
     if os.getpid() != owner:  # a forked data loader must leave its parent's folder alone
         return
     os.close(lock)
     shutil.rmtree(path, ignore_errors=True)
-    janitor.kill()
-    janitor.communicate()
+    cleaner.kill()
+    cleaner.communicate()
 
 
 def _sweep(root: Path, prefix: str) -> None:

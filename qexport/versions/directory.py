@@ -4,26 +4,29 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
+from qexport.arguments import OptionalCount, validated
 from qexport.errors import InputError, TransferError
 from qexport.versions import stored
 from qexport.versions.stored import Draft, Manifest, StoredVersion
 from qexport.wire.bucket import Bucket
-from qexport.wire.index import Bytes, PlanIndex, hash_block
+from qexport.wire.checkpoint import TokenizerFiles
+from qexport.wire.index import PlanIndex, hash_block
+from qexport.wire.patch import Patch
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Held, Receipt
-from qexport.wire.target import Replay, mismatch
+from qexport.wire.target import Replay, Target, why_no_patches
 
 log = logging.getLogger(__name__)
 
 _PURPOSE = "sending"
 
 
-class VersionDirectory:
+class VersionDirectory(Target):
     """A `Sender` that keeps versions on disk. `rebuild_version` makes a checkpoint of any.
 
     A full update becomes a snapshot, and one with `delta=True` a delta. Each appears whole or not
@@ -35,17 +38,14 @@ class VersionDirectory:
 
     device = torch.device("cpu")
 
+    @validated
     def __init__(
-        self, directory: str | os.PathLike[str], *, snapshot_every: int | None = None
+        self, directory: str | os.PathLike[str], *, snapshot_every: OptionalCount = None
     ) -> None:
-        if snapshot_every is not None and (type(snapshot_every) is not int or snapshot_every < 1):
-            raise InputError(
-                f"snapshot_every must be a whole number from 1 up, not {snapshot_every!r}."
-            )
         self.path = Path(directory).expanduser().absolute()
         self._snapshot_every = snapshot_every
-        self._tokenizer_files: Mapping[str, Path | bytes] = {}
-        self._update: _Update | None = None
+        self._tokenizer_files: TokenizerFiles = {}
+        self._update: _OpenVersion | None = None
         self._lock = threading.Lock()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -68,39 +68,30 @@ class VersionDirectory:
     def __repr__(self) -> str:
         return f"<VersionDirectory: {self.path}>"
 
-    def take_companions(self, files: Mapping[str, Path | bytes]) -> None:
-        """Files such as the tokenizer's, for the snapshots to come. `Export.send` calls this."""
+    def take_companions(self, files: TokenizerFiles) -> None:
+        """The tokenizer files for the snapshots to come. `Export.send` calls this."""
         self._tokenizer_files = files
 
-    def begin(self, plan: Plan, version: int) -> Held:
+    def begin_update(self, plan: Plan, version: int, base: Held | None) -> str | None:
         found = stored.scan(self.path)
-        self._begin(found, plan, version, None, hashing=True)
-        return Held(found[-1].version if found else None)
+        why_snapshot = None if base is None else self._why_snapshot(found, base)
+        delta_base = None if why_snapshot else base
+        self.abort()
+        stored.sweep(self.path, _PURPOSE)
+        number = found[-1].number + 1 if found else 1
+        entry = StoredVersion.at(self.path, number, version, snapshot=delta_base is None)
+        with self._reporting():
+            draft = Draft(entry, _PURPOSE)
+        self._update = _OpenVersion(draft, PlanIndex(plan), delta_base, hashing=base is None)
+        return why_snapshot
 
-    def why_no_deltas(self) -> str | None:
-        return None
-
-    def begin_delta(self, plan: Plan, version: int, base: Held) -> str | None:
-        found = stored.scan(self.path)
-        reason = self._why_snapshot(found, base)
-        self._begin(found, plan, version, None if reason else base, hashing=False)
-        return reason
-
-    def send(self, bucket: Bucket) -> None:
+    def send_payload(self, payload: Bucket | Patch) -> None:
         with self._writing() as update:
-            update.add_bucket(bucket)
+            update.add(payload)
 
-    def send_patch(self, patch: Bytes) -> None:
+    def commit_update(self, expected: str | None, replay: Replay) -> Receipt:
         with self._writing() as update:
-            update.draft.add(None, patch)
-
-    def commit(self) -> Receipt:
-        with self._writing() as update:
-            return self._publish(update, update.hash())
-
-    def commit_delta(self, expected: str, replay: Replay) -> Receipt:
-        with self._writing() as update:
-            return self._publish(update, expected)
+            return self._publish(update, expected or update.hash())
 
     def abort(self, error: BaseException | None = None) -> None:
         with self._lock:
@@ -116,25 +107,9 @@ class VersionDirectory:
             log.warning("%s", error)
             held = Held(None)
         due = self._snapshot_every is not None and len(chain) >= self._snapshot_every
-        return mismatch(held, base) or ("a snapshot was due" if due else None)
+        return why_no_patches(held, base) or ("a snapshot was due" if due else None)
 
-    def _begin(
-        self,
-        found: list[StoredVersion],
-        plan: Plan,
-        version: int,
-        base: Held | None,
-        *,
-        hashing: bool,
-    ) -> None:
-        self.abort()
-        stored.sweep(self.path, _PURPOSE)
-        number = found[-1].number + 1 if found else 1
-        entry = StoredVersion.at(self.path, number, version, snapshot=base is None)
-        with self._reporting():
-            self._update = _Update(Draft(entry, _PURPOSE), PlanIndex(plan), base, hashing)
-
-    def _publish(self, update: "_Update", found: str) -> Receipt:
+    def _publish(self, update: "_OpenVersion", found: str) -> Receipt:
         draft, base = update.draft, update.base or Held(None)
         files = self._tokenizer_files if draft.entry.snapshot else {}
         if draft.entry.snapshot:
@@ -161,7 +136,7 @@ class VersionDirectory:
         return Receipt()
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator["_Update"]:
+    def _writing(self) -> Iterator["_OpenVersion"]:
         if (update := self._update) is None:
             raise TransferError("This update was given up, or never started.")
         with self._reporting():
@@ -178,7 +153,7 @@ class VersionDirectory:
             ) from error
 
 
-class _Update:
+class _OpenVersion:
     """Unless `hashing`, the sender of the delta hashes the version and sees that it is complete."""
 
     def __init__(self, draft: Draft, index: PlanIndex, base: Held | None, hashing: bool) -> None:
@@ -186,9 +161,12 @@ class _Update:
         self._hashes = index.new_hashes() if hashing else None
         self._groups: list[int] = []
 
-    def add_bucket(self, bucket: Bucket) -> None:
-        index, data = self.index, bucket.data.detach().cpu().numpy()
-        groups = index.groups_in(bucket)
+    def add(self, payload: Bucket | Patch) -> None:
+        if isinstance(payload, Patch):
+            self.draft.add(None, payload.data)
+            return
+        index, data = self.index, payload.data.detach().cpu().numpy()
+        groups = index.groups_in(payload)
         self.draft.add(groups, data)
         self._groups += groups
         if self._hashes is not None:

@@ -8,11 +8,15 @@ from pathlib import Path
 
 import torch
 
+from qexport.arguments import DEFAULT_TIMEOUT, ByteCount, Count, validated
 from qexport.errors import InputError, QExportError, TransferError
+from qexport.transport.lock import locked
 from qexport.versions import stored
 from qexport.versions.stored import Draft, Manifest, StoredVersion
 from qexport.wire import checkpoint
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket, bucket_layouts
+from qexport.wire.index import PlanIndex
+from qexport.wire.patch import Patch
 from qexport.wire.sender import Held
 from qexport.worker.host_copy import HostCopy
 
@@ -30,12 +34,13 @@ def list_versions(directory: PathLike) -> list[StoredVersion]:
     return list({entry.number: entry for entry in found}.values())
 
 
+@validated
 def rebuild_version(
     directory: PathLike,
     out: PathLike,
     version: int | None = None,
     *,
-    shard_size: int = checkpoint.DEFAULT_SHARD_SIZE,
+    shard_size: ByteCount = checkpoint.DEFAULT_SHARD_SIZE,
 ) -> int:
     """Write a version as an ordinary checkpoint, which appears whole or not at all.
 
@@ -51,7 +56,7 @@ def rebuild_version(
     root, target = Path(directory).expanduser(), Path(out).expanduser()
     if target.resolve() in (root.resolve(), *root.resolve().parents):
         raise InputError(f"{out} holds the versions themselves. Rebuild into another folder.")
-    found = list_versions(root)
+    found = _some_versions(root)
     chain = stored.chain(found, _find(root, found, version))
     host_copy, files = _resume(target, chain), {}  # other files that are in `out` stay
     if host_copy is None:
@@ -61,42 +66,52 @@ def rebuild_version(
     return chain[-1].version
 
 
-def prune_versions(directory: PathLike, keep: int) -> list[int]:
+@validated
+def prune_versions(directory: PathLike, keep: Count) -> list[int]:
     """Delete all but the last `keep` versions. A trainer may go on writing meanwhile.
 
     The oldest one kept first becomes a snapshot, which takes room for one more. Nothing is deleted
-    unless that succeeds.
+    unless that succeeds. A second call on the same directory waits for the first.
 
     Returns:
         The versions deleted.
     """
-    if type(keep) is not int or keep < 1:
-        raise InputError(f"keep must be a whole number from 1 up, not {keep!r}.")
     root = Path(directory).expanduser()
-    found = list_versions(root)
-    _find(root, found, None)
-    oldest = found[-keep:][0]
+    if not root.is_dir():  # the lock would make it
+        raise InputError(f"The versions in {root} cannot be listed: there is no such folder.")
     try:
-        stored.sweep(root, _PURPOSE)
-        if len(found) > keep:
-            chain = stored.chain(found, oldest)
-            host_copy = _replay(chain)  # of a snapshot too: it is about to be the only way back
-            if not oldest.snapshot:
-                oldest = _write_snapshot(host_copy, chain)
-        # Newest first, so that a run that is cut short leaves no delta without its base.
-        for entry in reversed(stored.scan(root)):
-            if entry.number <= oldest.number and entry != oldest:
-                stored.remove(entry, _PURPOSE)
+        with locked(root / f".{_PURPOSE}.lock", DEFAULT_TIMEOUT):
+            return _prune(root, keep)
     except OSError as error:
+        cause = error.strerror or "another process is still pruning it"
         raise InputError(
-            f"{root} could not be pruned: {error.strerror}. The last {keep} versions are untouched."
+            f"{root} could not be pruned: {cause}. The last {keep} versions are untouched."
         ) from error
+
+
+def _prune(root: Path, keep: int) -> list[int]:
+    found = _some_versions(root)
+    oldest = found[-keep:][0]
+    stored.sweep(root, _PURPOSE)
+    if len(found) > keep:
+        chain = stored.chain(found, oldest)
+        host_copy = _replay(chain)  # of a snapshot too: it is about to be the only way back
+        if not oldest.snapshot:
+            oldest = _write_snapshot(host_copy, chain)
+    # Newest first, so that a run that is cut short leaves no delta without its base.
+    for entry in reversed(stored.scan(root)):
+        if entry.number <= oldest.number and entry != oldest:
+            stored.remove(entry, _PURPOSE)
     return [entry.version for entry in found[:-keep]]
 
 
+def _some_versions(root: Path) -> list[StoredVersion]:
+    if found := list_versions(root):
+        return found
+    raise InputError(f"{root} holds no versions. Send an export to a VersionDirectory first.")
+
+
 def _find(root: Path, found: list[StoredVersion], version: int | None) -> StoredVersion:
-    if not found:
-        raise InputError(f"{root} holds no versions. Send an export to a VersionDirectory first.")
     matches = [entry for entry in found if version in (None, entry.version)]
     if not matches:
         versions = [entry.version for entry in found]
@@ -113,7 +128,7 @@ def _replay(chain: list[StoredVersion]) -> HostCopy:
             f"Version {chain[-1].version} cannot be rebuilt: the entry before {chain[0].path} is"
             " missing. Copy it again, or send a full update to start a new snapshot."
         )
-    host_copy = HostCopy(chain[0].plan())
+    host_copy = HostCopy(PlanIndex(chain[0].plan()))
     for entry in chain:
         _apply(host_copy, entry)
     return host_copy
@@ -127,12 +142,12 @@ def _resume(checkpoint_folder: Path, chain: list[StoredVersion]) -> HostCopy | N
         for position in reversed(range(len(chain))):
             manifest = chain[position].manifest()
             if held in (manifest.held, (manifest.base_version, manifest.base_hash)):
-                host_copy = HostCopy(checkpoint.read_plan(checkpoint_folder))
+                host_copy = HostCopy(PlanIndex(checkpoint.read_plan(checkpoint_folder)))
                 host_copy.begin(stated["version"])
                 host_copy.put_all(checkpoint.read_tensors(checkpoint_folder, host_copy.index.plan))
                 host_copy.check(held.hash or "")
                 host_copy.keep()
-                for entry in chain[position + (held == manifest.held) :]:
+                for entry in chain[position + 1 if held == manifest.held else position :]:
                     _apply(host_copy, entry)
                 return host_copy
     return None
@@ -149,7 +164,7 @@ def _apply(host_copy: HostCopy, entry: StoredVersion) -> None:
         host_copy.begin(entry.version)
         for groups, data in entry.records(host_copy.index):
             if groups is None:
-                host_copy.apply(data)
+                host_copy.put(Patch(data))
             else:
                 host_copy.put(host_copy.index.bucket(groups, torch.from_numpy(data)))
         host_copy.check(manifest.hash)

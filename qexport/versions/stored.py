@@ -1,13 +1,12 @@
 """The files of a version directory. docs/deltas.md describes them."""
 
 import contextlib
-import json
 import os
 import re
 import secrets
 import shutil
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -16,9 +15,11 @@ import numpy as np
 import pydantic
 
 from qexport.errors import InputError
+from qexport.wire.checkpoint import TokenizerFiles, write_files
 from qexport.wire.index import Bytes, PlanIndex
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Held
+from qexport.wire.versioned import OtherVersionError, UnreadableError, read_versioned
 
 FORMAT_VERSION = 1
 MANIFEST, DATA, PLAN, FILES = "manifest.json", "data.bin", "plan.json", "files"
@@ -83,20 +84,13 @@ class StoredVersion:
         with self.reading():
             text = (self.path / MANIFEST).read_bytes()
         try:
-            fields = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise self.damaged(f"{MANIFEST} is not JSON: {error}") from None
-        found = fields.get("format_version") if isinstance(fields, dict) else None
-        if found != FORMAT_VERSION:
+            manifest = read_versioned(text, Manifest.model_validate, FORMAT_VERSION)
+        except OtherVersionError as error:
             raise InputError(
-                f"{self.path / MANIFEST} has format version {found!r:.20}, and this qexport reads"
-                f" {FORMAT_VERSION}. Use the qexport release that wrote it."
-            )
-        try:
-            manifest = Manifest.model_validate(fields)
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            raise self.damaged(f"{first['loc'][0]} in {MANIFEST}: {first['msg']}") from None
+                f"{self.path / MANIFEST} {error}. Use the qexport release that wrote it."
+            ) from None
+        except UnreadableError as error:
+            raise self.damaged(f"{MANIFEST} {error}") from None
         if manifest.version != self.version:
             raise self.damaged(f"its {MANIFEST} is that of version {manifest.version}")
         return manifest
@@ -168,13 +162,11 @@ class Draft:
             file.write(_RECORD.pack(groups.start, groups.stop, len(data)))
             file.write(data.data)
 
-    def describe(self, plan: Plan, files: Mapping[str, Path | bytes]) -> None:
+    def describe(self, plan: Plan, files: TokenizerFiles) -> None:
         """What a snapshot needs to become a checkpoint."""
         (self._folder / PLAN).write_text(plan.to_json(), encoding="utf-8")
         (self._folder / FILES).mkdir()
-        for name, content in files.items():
-            data = content.read_bytes() if isinstance(content, Path) else content
-            (self._folder / FILES / name).write_bytes(data)
+        write_files(self._folder / FILES, files)
 
     def seal(self, manifest: Manifest) -> None:
         """Make it durable, so that a power cut cannot leave a visible entry without its data."""

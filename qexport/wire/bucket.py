@@ -8,7 +8,6 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from qexport.errors import InputError
 from qexport.formats.dtypes import dtype_named
 from qexport.wire.plan import TensorSpec
 
@@ -50,12 +49,10 @@ class BucketLayout:
         self.specs = specs
         self.offsets = list(itertools.accumulate((aligned(s.nbytes) for s in specs), initial=0))
         self.nbytes = self.offsets.pop()
-        self._places: list[tuple[torch.dtype, tuple[int, ...], list[int], int]] = []
         self._entries: list[Entry] = []
         tails = []
         for spec, offset in zip(specs, self.offsets, strict=True):
-            dtype, nbytes = dtype_named(spec.dtype), spec.nbytes
-            self._places.append((dtype, spec.shape, _strides(spec.shape), offset // dtype.itemsize))
+            nbytes = spec.nbytes
             self._entries.append(
                 Entry(name=spec.name, dtype=spec.dtype, shape=[], offset=offset, nbytes=nbytes)
             )
@@ -72,13 +69,7 @@ class BucketLayout:
     def open(self, buffer: Tensor) -> list[Tensor]:
         """Zero the gaps in `buffer`, and give the view to write each tensor to."""
         self.zero_gaps(buffer)
-        data = buffer[: self.nbytes]
-        typed = {dtype: data.view(dtype) for dtype in {place[0] for place in self._places}}
-        base = {dtype: view.storage_offset() for dtype, view in typed.items()}
-        return [
-            typed[dtype].as_strided(shape, strides, base[dtype] + start)
-            for dtype, shape, strides, start in self._places
-        ]
+        return [view for _, view in self.bucket(buffer).tensors()]
 
     def bucket(self, buffer: Tensor) -> Bucket:
         """The bucket that `buffer` holds. Its entries are the caller's to keep or change."""
@@ -90,9 +81,11 @@ class BucketLayout:
 
 
 def bucket_layouts(specs: Sequence[TensorSpec], bucket_size: int) -> list[BucketLayout]:
+    return [BucketLayout(run) for run in bucket_runs(specs, bucket_size)]
+
+
+def bucket_runs(specs: Sequence[TensorSpec], bucket_size: int) -> list[list[TensorSpec]]:
     """Divide tensors into buckets, in order. A group above `bucket_size` gets one to itself."""
-    if isinstance(bucket_size, bool) or not isinstance(bucket_size, int) or bucket_size <= 0:
-        raise InputError(f"bucket_size must be a positive number of bytes, not {bucket_size!r}.")
     runs: list[list[TensorSpec]] = []
     room = -1
     for _, members in itertools.groupby(specs, lambda spec: spec.group):
@@ -103,15 +96,8 @@ def bucket_layouts(specs: Sequence[TensorSpec], bucket_size: int) -> list[Bucket
             room = bucket_size
         runs[-1] += group
         room -= size
-    return [BucketLayout(run) for run in runs]
+    return runs
 
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
-
-
-def _strides(shape: tuple[int, ...]) -> list[int]:
-    strides = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
-    return strides

@@ -26,36 +26,68 @@ PLAN_FILE = "qexport/plan.json"
 ATTRIBUTES_FILE = "qexport/attrs.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
+TokenizerFiles = Mapping[str, Path | bytes]
+"""What a checkpoint holds besides weights and config: a path or the content, by file name."""
+
+
+class ShardWriter:
+    """Writes a shard for each bucket into `folder`, and at the end the index and the config."""
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self.folder, self._plan = folder, plan
+        self._attributes: dict[str, Tensor] = {}
+        self._shards: list[list[str]] = []
+
+    def add(self, bucket: Bucket) -> None:
+        tensors = dict(Bucket(bucket.data.cpu(), bucket.entries).tensors())
+        for name in [name for name in tensors if self._plan.by_name[name].role in ATTRIBUTE_ROLES]:
+            self._attributes[name] = tensors.pop(name).clone()
+        if tensors:
+            _save(tensors, self.folder / str(len(self._shards)))
+            self._shards.append(list(tensors))
+
+    def finish(self) -> None:
+        folder, files = self.folder, dict[str, str]()
+        if self._attributes:
+            _save(self._attributes, folder / ATTRIBUTES_FILE)
+        for index, names in enumerate(self._shards):
+            file = f"model-{index + 1:05}-of-{len(self._shards):05}.safetensors"
+            (folder / str(index)).rename(folder / file)
+            files |= dict.fromkeys(names, file)
+        size = sum(self._plan.by_name[name].nbytes for name in files)
+        _write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": files})
+        _write_json(folder / "config.json", self._plan.config)
+
 
 def write(
     directory: Path,
     plan: Plan,
     buckets: Iterable[Bucket],
-    tokenizer_files: Mapping[str, Path | bytes],
+    tokenizer_files: TokenizerFiles,
 ) -> Path:
-    """Write one shard per bucket, beside `directory`, and then move the whole into place.
-
-    Args:
-        tokenizer_files: Further files by name, such as the tokenizer's: a path or the content.
-    """
+    """Write one shard per bucket, beside `directory`, and then move the whole into place."""
     target = directory.expanduser().resolve()
-    staging = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         require_replaceable(target)
-        (staging / PLAN_FILE).parent.mkdir(parents=True)
-        _write_tensors(staging, plan, buckets)
-        for name, content in tokenizer_files.items():
-            (staging / name).write_bytes(
-                content.read_bytes() if isinstance(content, Path) else content
-            )
-        _write_json(staging / "config.json", plan.config)
-        (staging / PLAN_FILE).write_text(plan.to_json(), encoding="utf-8")
-        _replace(target, staging)
+        (draft / PLAN_FILE).parent.mkdir(parents=True)
+        writer = ShardWriter(draft, plan)
+        for bucket in buckets:
+            writer.add(bucket)
+        write_files(draft, tokenizer_files)
+        writer.finish()
+        (draft / PLAN_FILE).write_text(plan.to_json(), encoding="utf-8")
+        _replace(target, draft)
     except (OSError, SafetensorError) as error:
         raise InputError(f"The export could not be written to {directory}: {error}") from error
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
     return directory
+
+
+def write_files(folder: Path, files: TokenizerFiles) -> None:
+    for name, content in files.items():
+        (folder / name).write_bytes(content.read_bytes() if isinstance(content, Path) else content)
 
 
 def read_plan(directory: Path) -> Plan:
@@ -115,27 +147,6 @@ def _shards(directory: Path) -> dict[str, str]:
     return shards
 
 
-def _write_tensors(folder: Path, plan: Plan, buckets: Iterable[Bucket]) -> None:
-    attributes: dict[str, Tensor] = {}
-    shards: list[list[str]] = []
-    for bucket in buckets:
-        tensors = dict(bucket.tensors())
-        for name in [name for name in tensors if plan.by_name[name].role in ATTRIBUTE_ROLES]:
-            attributes[name] = tensors.pop(name).clone()
-        if tensors:
-            _save(tensors, folder / str(len(shards)))
-            shards.append(list(tensors))
-    if attributes:
-        _save(attributes, folder / ATTRIBUTES_FILE)
-    files: dict[str, str] = {}
-    for index, names in enumerate(shards):
-        file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
-        (folder / str(index)).rename(folder / file)
-        files |= dict.fromkeys(names, file)
-    size = sum(plan.by_name[name].nbytes for name in files)
-    _write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": files})
-
-
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
     save_file(tensors, path, metadata={"format": "pt"})
     # As readable as any other new file: an engine often runs as another user.
@@ -160,22 +171,22 @@ def require_replaceable(directory: Path) -> None:
         )
 
 
-def _replace(target: Path, staging: Path) -> None:
-    """Put `staging` in place of `target`. Files that a user added to an earlier export stay."""
+def _replace(target: Path, draft: Path) -> None:
+    """Put `draft` in place of `target`. Files that a user added to an earlier export stay."""
     if not target.exists() or not any(target.iterdir()):
-        staging.replace(target)
+        draft.replace(target)
         return
     for path in target.iterdir():
         stale = path.name == "qexport" or path.match("model-?????-of-?????.safetensors")
-        if not stale and not (staging / path.name).exists():
+        if not stale and not (draft / path.name).exists():
             if path.is_dir() and not path.is_symlink():
-                shutil.copytree(path, staging / path.name, symlinks=True)
+                shutil.copytree(path, draft / path.name, symlinks=True)
             else:
-                shutil.copy2(path, staging / path.name, follow_symlinks=False)
-    previous = staging.with_suffix(".previous")
+                shutil.copy2(path, draft / path.name, follow_symlinks=False)
+    previous = draft.with_suffix(".previous")
     os.rename(target, previous)
     try:
-        os.rename(staging, target)
+        os.rename(draft, target)
     except BaseException:
         os.rename(previous, target)
         raise

@@ -21,6 +21,13 @@ _FORMAT_KEYS = (
 )  # fmt: skip
 
 
+def check_same_plan(held: Plan, sent: Plan) -> None:
+    if problem := held.difference(sent):
+        raise UnsupportedError(
+            f"The engine was started from another model or format: {problem}. {RESTART}"
+        )
+
+
 def check_config(plan: Plan, config: Mapping[str, Any]) -> None:
     """Compare the `config.json` that an engine was started from with the plan's."""
     _check_shapes(plan.config, config)

@@ -1,4 +1,4 @@
-"""Reads a weight or a range back from its tensors on the wire, as an engine does."""
+"""Reads a weight or an amax back from its tensors on the wire, as an engine does."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from qexport.wire.plan import Plan, Role
 def decode_weight(plan: Plan, name: str, tensors: Mapping[Role, Tensor]) -> Tensor:
     """The values of what the plan's tensors call their `weight`, from those tensors by role.
 
-    A packed weight comes back in fp32. So does the range behind a scale of activations.
+    A packed weight comes back in fp32. So does the amax behind a scale of activations.
     """
     if "codes" in tensors:
         return _unpack(plan, name, tensors)

@@ -1,4 +1,4 @@
-"""An export as one run of bytes, its image: all its buckets end to end, whatever their size."""
+"""An export as one run of bytes: all its buckets end to end, whatever their size."""
 
 import itertools
 import json
@@ -33,12 +33,12 @@ class Block(NamedTuple):
 
 
 class PlanIndex:
-    """Where a plan's tensors, groups and blocks lie in the image. Groups count from 0.
+    """Where a plan's tensors, groups and blocks lie in those bytes. Groups count from 0.
 
     Attributes:
-        key: Equal for two plans whose images are laid out alike.
-        offsets: Each tensor's start, then the image's end.
-        bounds: Each group's start, then the image's end.
+        key: Equal for two plans whose bytes are laid out alike.
+        offsets: Each tensor's start, then the end.
+        bounds: Each group's start, then the end.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -67,7 +67,7 @@ class PlanIndex:
         return range(self._first_blocks[groups.start], self._first_blocks[groups.stop])
 
     def groups_in(self, bucket: Bucket) -> range:
-        """The groups of a bucket that is a slice of the image, as an export's buckets are."""
+        """The groups of a bucket that is a slice of those bytes, as an export's buckets are."""
         numbers = [self.numbers.get(entry["name"], -1) for entry in bucket.entries]
         if numbers and min(numbers) >= 0:
             groups = range(self.group_of[numbers[0]], self.group_of[numbers[-1]] + 1)

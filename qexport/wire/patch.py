@@ -27,6 +27,12 @@ _CHECKSUM = struct.Struct("<Q")
 _COUNT = np.dtype("<i4")
 
 
+class Patch(NamedTuple):
+    """One bucket's changes, as they travel."""
+
+    data: Bytes
+
+
 class Header(NamedTuple):
     base: Held
     version: int
@@ -69,7 +75,7 @@ def size(sections: Sequence[Section]) -> int:
     return _HEADER.size + sum(section.nbytes for section in sections) + _CHECKSUM.size
 
 
-def write(header: Header, sections: Sequence[Section]) -> Bytes:
+def write(header: Header, sections: Sequence[Section]) -> Patch:
     (base, base_hash), version, groups = header
     fields = (base, bytes.fromhex(base_hash or ""), version, groups.start, groups.stop)
     parts = [np.frombuffer(_HEADER.pack(_MAGIC, FORMAT_VERSION, *fields), np.uint8)]
@@ -79,11 +85,12 @@ def write(header: Header, sections: Sequence[Section]) -> Bytes:
     data = np.concatenate([*parts, np.zeros(_CHECKSUM.size, np.uint8)])
     end = len(data) - _CHECKSUM.size
     _CHECKSUM.pack_into(data.data, end, xxhash.xxh3_64_intdigest(data[:end].data))
-    return data
+    return Patch(data)
 
 
-def read(data: Bytes, index: PlanIndex) -> tuple[Header, list[Section]]:
-    """Check a patch's frame. The sections are views of `data`."""
+def read(patch: Patch, index: PlanIndex) -> tuple[Header, list[Section]]:
+    """Check a patch's checksum and structure. The sections are views of it."""
+    data = patch.data
     end = len(data) - _CHECKSUM.size
     _require(end >= _HEADER.size, "it is cut short")
     _require(

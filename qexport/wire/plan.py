@@ -15,6 +15,7 @@ from qexport.formats.dtypes import dtype_named
 from qexport.layouts import FOLDED, LAYOUTS
 from qexport.layouts.base import Role
 from qexport.wire.fingerprint import CONFIG_KEYS, fingerprint
+from qexport.wire.versioned import OtherVersionError, UnreadableError, read_versioned
 
 FORMAT_VERSION = 1
 
@@ -128,21 +129,13 @@ class Plan:
     @classmethod
     def from_json(cls, text: str | bytes) -> "Plan":
         try:
-            fields = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"The plan is not valid JSON: {error}") from None
-        version = fields.get("format_version") if isinstance(fields, dict) else None
-        if version != FORMAT_VERSION:
+            plan = read_versioned(text, _adapter().validate_python, FORMAT_VERSION)
+        except OtherVersionError as error:
             raise InputError(
-                f"The plan has format version {version!r}, and this qexport reads"
-                f" {FORMAT_VERSION}. Install the same qexport release on both sides."
-            )
-        try:
-            plan = _adapter().validate_python(fields)
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, first["loc"]))
-            raise InputError(f"The plan is malformed at {place}: {first['msg']}.") from None
+                f"The plan {error}. Install the same qexport release on both sides."
+            ) from None
+        except UnreadableError as error:
+            raise InputError(f"The plan {error}.") from None
         _check(plan)
         return plan
 

@@ -1,7 +1,11 @@
 """What an export needs from whatever takes its buckets, and what it reports back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
 
 from qexport.wire.bucket import Bucket
 from qexport.wire.plan import Plan
@@ -56,6 +60,24 @@ class Sender(Protocol):
     def abort(self, error: BaseException) -> None: ...
 
 
+class SenderOptions:
+    """The attributes that a `Sender` may have, or else their defaults."""
+
+    def __init__(self, sender: Sender | None) -> None:
+        self._sender = sender
+        self.device: torch.device | str | None = getattr(sender, "device", None)
+        self.allocate: Callable[[int], Tensor] | None = getattr(sender, "allocate", None)
+
+    def version(self) -> int:
+        return getattr(self._sender, "version", None) or 0
+
+    def before_begin(self, timeout: float, tokenizer_files: Callable[[], object]) -> None:
+        if take_companions := getattr(self._sender, "take_companions", None):
+            take_companions(tokenizer_files())
+        if limit_waits := getattr(self._sender, "limit_waits", None):
+            limit_waits(timeout)
+
+
 @dataclass(frozen=True, slots=True)
 class Report:
     """One committed update.
@@ -63,7 +85,7 @@ class Report:
     Attributes:
         stages: Seconds in `check`, `begin`, `encode`, `send` and `commit`. Encoding and sending
             overlap, so the sum may exceed `seconds`.
-        clipped: The share of quantized weights that lie beyond their stored range.
+        clipped: The share of quantized weights that lie beyond their static amax.
         paused_seconds: How long the engine served nothing, where the sender knows.
         notes: What the update left as it was, and other things worth a log line.
         bytes_saved: How many fewer bytes a delta sent than a full update would have.

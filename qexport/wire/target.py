@@ -1,41 +1,91 @@
-"""What a sender must add to `Sender` to take deltas."""
+"""What an update is sent to: one of qexport's own senders, or an adapter around any other."""
 
-from collections.abc import Callable, Iterator
-from typing import Protocol, runtime_checkable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 
 from qexport.wire.bucket import Bucket
-from qexport.wire.index import Bytes
+from qexport.wire.patch import Patch
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Held, Receipt, Sender
 
-Replay = Callable[[], Iterator[Bucket]]
+Replay = Callable[[], Iterable[Bucket]]
 """Gives all the buckets of the new version once more, from host memory."""
 
 
-@runtime_checkable
-class DeltaTarget(Sender, Protocol):
-    """Takes `begin_delta`, then `send_patch` or `send` for each bucket, then `commit_delta`.
+class Target(ABC):
+    """Takes `begin_update`, `send_payload` for each bucket, then `commit_update` or `abort`.
 
-    `abort` may come at any point, as for any `Sender`.
+    It is a `Sender` too, whose calls are those of an update without a base.
+
+    Attributes:
+        closed: It takes no more updates.
     """
 
-    def why_no_deltas(self) -> str | None:
-        """`None`, unless this one must get an ordinary update instead."""
+    closed = False
 
-    def begin_delta(self, plan: Plan, version: int, base: Held) -> str | None:
-        """Returns `None` to get patches against `base`, or else why it needs every bucket whole.
+    @property
+    def version(self) -> int | None:
+        return None
 
-        `base` has no hash when the trainer has nothing to compare with.
+    @abstractmethod
+    def begin_update(self, plan: Plan, version: int, base: Held | None) -> str | None:
+        """With a `base`, returns `None` to get patches against it, or why it needs whole buckets.
+
+        A base has no hash when the trainer has nothing to compare with. The update then goes whole,
+        and may be the base of the next.
         """
 
-    def send_patch(self, patch: Bytes) -> None:
-        """The patch is the target's to keep."""
+    @abstractmethod
+    def send_payload(self, payload: Bucket | Patch) -> None:
+        """Return once a bucket's memory may be written again. A patch is the target's to keep."""
 
-    def commit_delta(self, expected: str, replay: Replay) -> Receipt:
-        """Commit if the weights have the hash `expected`."""
+    @abstractmethod
+    def commit_update(self, expected: str | None, replay: Replay) -> Receipt:
+        """After a base, commit only if the weights have the hash `expected`."""
+
+    @abstractmethod
+    def abort(self, error: BaseException) -> None: ...
+
+    def why_no_deltas(self) -> str | None:
+        """`None`, unless this one must not be given a base."""
+        return None
+
+    def begin(self, plan: Plan, version: int) -> Held:
+        self.begin_update(plan, version, None)
+        return Held(self.version)
+
+    def send(self, bucket: Bucket) -> None:
+        self.send_payload(bucket)
+
+    def commit(self) -> Receipt:
+        return self.commit_update(None, tuple)
 
 
-def mismatch(held: Held, base: Held) -> str | None:
+class SenderTarget(Target):
+    """Any `Sender`, through its public methods."""
+
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender
+
+    def why_no_deltas(self) -> str:
+        return f"a {type(self._sender).__name__} takes no deltas"
+
+    def begin_update(self, plan: Plan, version: int, base: Held | None) -> None:
+        self._sender.begin(plan, version)
+
+    def send_payload(self, payload: Bucket | Patch) -> None:
+        assert isinstance(payload, Bucket)
+        self._sender.send(payload)
+
+    def commit_update(self, expected: str | None, replay: Replay) -> Receipt:
+        receipt = self._sender.commit()
+        return receipt if isinstance(receipt, Receipt) else Receipt()
+
+    def abort(self, error: BaseException) -> None:
+        self._sender.abort(error)
+
+
+def why_no_patches(held: Held, base: Held) -> str | None:
     """Why a receiver that has `held` cannot take patches against `base`."""
     if base.hash is None:
         return "the trainer has no earlier version to compare with"

@@ -1,4 +1,4 @@
-"""A receiver's copy of an export, in which a group can be replaced without losing the old one."""
+"""An export's bytes in host memory, where a group is replaced without losing the old one."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -45,7 +45,7 @@ class DoubleBuffer:
         self._memory.bytes[start + nbytes : start + aligned(nbytes)] = 0
 
     def tensors(self, specs: Iterable[TensorSpec] | None = None) -> Iterator[tuple[str, Tensor]]:
-        """Views, valid until the image is next written."""
+        """Views, valid until the buffer is next written."""
         for spec in self.index.plan.tensors if specs is None else specs:
             start = self._start(spec.name)
             data = self._flat[start : start + spec.nbytes]

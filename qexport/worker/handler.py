@@ -1,33 +1,33 @@
-"""A worker's end of qexport's own protocol: JSON messages in, JSON replies out.
+"""A worker's end of the protocol in `qexport.wire.messages`."""
 
-A trainer `check`s its plan, `attach`es a transport, then for each update sends `start`, a `load`
-for every bucket, and `finish` or `cancel`. It `detach`es when it is done.
-"""
-
-import json
 import logging
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Protocol
 
-import pydantic
 import torch
 from torch import Tensor
 
 from qexport.errors import QExportError, TransferError, UnsupportedError
-from qexport.transport.base import Handle, Reader, WorkerInfo
-from qexport.transport.broadcast import BroadcastReader, nccl_version
+from qexport.transport.base import Address, Reader, WorkerInfo
+from qexport.transport.broadcast import BroadcastReader
 from qexport.transport.cuda_ipc import CudaIpcReader
 from qexport.transport.direct import DirectReader
-from qexport.transport.files import DirectoryReader, SharedMemoryReader
+from qexport.transport.directory import DirectoryReader
+from qexport.transport.process_group import nccl_version
+from qexport.transport.shared_memory import SharedMemoryReader
+from qexport.wire import messages
 from qexport.wire.bucket import Bucket, aligned
 from qexport.wire.digest import check_digest
+from qexport.wire.messages import BucketRef, Message, Reply
+from qexport.wire.patch import Patch
 from qexport.wire.plan import Plan
+from qexport.worker.loader import Loader
 from qexport.worker.receiver import Receiver
+from qexport.worker.shared_copy import open_folder
+from qexport.worker.staged import StagedWeights
 
 log = logging.getLogger(__name__)
 
-PROTOCOL_VERSION = 1
-READERS: dict[str, Callable[[Handle, WorkerInfo], Reader]] = {
+READERS: dict[str, Callable[[Address, WorkerInfo], Reader]] = {
     "direct": DirectReader,
     "cuda-ipc": CudaIpcReader,
     "shared-memory": SharedMemoryReader,
@@ -39,191 +39,198 @@ _MAKE_ROOM = (
     " Send with a smaller `bucket_size`, or start the engine with a lower --gpu-memory-utilization."
 )
 
-Reply = dict[str, Any]
-
-
-class Loader(Protocol):
-    """The engine's model, as an endpoint needs it."""
-
-    def check(self, plan: Plan) -> list[str]:
-        """Refuse a plan that the model cannot serve. Returns notes for the report."""
-
-    def open(self) -> None:
-        """Make the weights writable. From here until `seal` succeeds, the model must not run."""
-
-    def load(self, tensors: list[tuple[str, Tensor]]) -> None:
-        """Return once nothing reads the tensors."""
-
-    def seal(self) -> None: ...
-
-
-class BucketRef(pydantic.BaseModel, strict=True):
-    ticket: dict[str, Any]
-    nbytes: Annotated[int, pydantic.Field(ge=0)]
-    hash: str
-    entries: list[Any] = []
-
-
-class Message(pydantic.BaseModel, strict=True):
-    """`sender` names a connection, and `update` one attempt of its."""
-
-    op: Literal[
-        "status", "check", "attach", "start", "load", "finish", "cancel", "detach",
-        "stage", "verify", "keep", "undo", "restore",  # for a `StagingEndpoint`
-    ]  # fmt: skip
-    sender: str
-    seconds: Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
-    update: int = 0
-    plan: str | None = None
-    transport: str = ""
-    address: dict[str, Any] = {}
-    shipment: BucketRef | None = None
-    version: int | None = None
-    hashed: bool = False
-    hash: str | None = None
+_Attempt = tuple[str | None, int | None]
+"""A sender, and one of its updates."""
 
 
 class UpdateHandler:
-    """Checks what arrives, and touches the model only once a sound bucket is in hand.
+    """Checks what arrives, and touches the model only once a sound bucket or version is in hand.
+
+    Each message goes to the method `_on_<op>`.
+
+    Args:
+        alone: It is its engine's only worker.
 
     Attributes:
         mixed: The model has been opened and not sealed.
     """
 
-    def __init__(self, loader: Loader, worker: WorkerInfo) -> None:
+    def __init__(self, loader: Loader, worker: WorkerInfo, *, alone: bool = False) -> None:
         self.mixed = False
-        self._loader, self._worker = loader, worker
+        self._loader, self._worker, self._alone = loader, worker, alone
         self._sender: str | None = None
         self._receiver: Receiver | None = None
         self._reader: Reader | None = None
-        self._limit = 0
-        self._update: int | None = None
+        self._staged: StagedWeights | None = None
+        self._largest_bucket = 0
+        self._update: int | None = None  # the open one
         self._newest = 0
-        self._written_by: tuple[str | None, int | None] | None = None
+        self._staged_by: _Attempt | None = None
+        self._written_by: _Attempt | None = None
 
     def handle(self, text: str) -> Reply:
         """Errors are replies too, so that every worker answers every message."""
         try:
-            message = _parse(text)
-            if message.op not in ("status", "check") and message.sender != self._sender:
-                raise TransferError("The engine restarted, or another trainer took it over.")
-            reply = getattr(self, f"_{message.op}")(message) or {}
+            reply = self._dispatch(messages.read_message(text))
+        except QExportError as error:
+            log.error("Weight update: %s", error)  # noqa: TRY400  (its message says it all)
+            reply = Reply(error=str(error), refused=isinstance(error, UnsupportedError))
         except Exception as error:
-            foreign = not isinstance(error, QExportError)
-            log.error("Weight update: %s", error, exc_info=foreign)
-            reply = {
-                "error": f"{type(error).__name__}: {error}" if foreign else str(error),
-                "refused": isinstance(error, UnsupportedError),
-            }
-            if isinstance(error, torch.OutOfMemoryError):
-                reply["error"] += _MAKE_ROOM
-        return {**reply, "mixed": self.mixed}
+            log.exception("Weight update failed.")
+            advice = _MAKE_ROOM if isinstance(error, torch.OutOfMemoryError) else ""
+            reply = Reply(error=f"{type(error).__name__}: {error}{advice}", refused=False)
+        return reply | {"mixed": self.mixed}
 
     def close(self) -> None:
         reader, self._reader, self._update = self._reader, None, None
         if reader is not None:
             reader.close()
 
-    def _status(self, message: Message) -> Reply:
-        known = message.sender == self._sender
-        return {
-            "known": known,
-            "attached": known and self._reader is not None,
-            "device": self._worker.device.type,
-            "nccl": nccl_version(self._worker.device),
-        }
+    def _dispatch(self, message: Message) -> Reply:
+        if message.op not in ("status", "check") and message.sender != self._sender:
+            raise TransferError("The engine restarted, or another trainer took it over.")
+        return getattr(self, f"_on_{message.op}")(message) or Reply()
 
-    def _check(self, message: Message) -> Reply:
-        plan = Plan.from_json(message.plan or "")
+    def _on_status(self, message: messages.StatusMessage) -> Reply:
+        known, held = message.sender == self._sender, self._staged and self._staged.held
+        return Reply(
+            known=known,
+            attached=known and self._reader is not None,
+            device=self._worker.device.type,
+            nccl=nccl_version(self._worker.device),
+            held=list(held) if held else None,
+        )
+
+    def _on_check(self, message: messages.CheckMessage) -> Reply:
+        plan = Plan.from_json(message.plan)
         notes = self._loader.check(plan)
         if message.sender != self._sender:
             self.close()
             self._sender, self._newest = message.sender, 0
         self._receiver, self._update = Receiver(plan, self._write), None
-        self._limit = sum(aligned(spec.nbytes) for spec in plan.tensors)
-        return {"notes": notes}
+        self._largest_bucket = sum(aligned(spec.nbytes) for spec in plan.tensors)
+        return Reply(notes=notes)
 
-    def _attach(self, message: Message) -> None:
-        """Without a shipment to prove it by, a transport is taken on trust."""
+    def _on_attach(self, message: messages.AttachMessage) -> None:
         self.close()
         if message.transport not in READERS:
             raise TransferError(f"The engine has no transport {message.transport!r:.50}.")
         address = {**message.address, "seconds": message.seconds}
         with self._worker.joining():
             self._reader = READERS[message.transport](address, self._worker)
-            if message.shipment is not None:
+            if message.probe is not None:
                 try:
-                    self._fetch(message, _LARGEST_PROBE)
+                    self._fetch(message.probe, _LARGEST_PROBE, message.seconds)
                 except Exception:
                     self.close()
                     raise
 
-    def _start(self, message: Message) -> None:
+    def _on_detach(self, message: messages.DetachMessage) -> None:
+        self.close()
+
+    def _on_start(self, message: Message) -> None:
         if message.update <= self._newest:
             raise TransferError("This update was given up.")
-        assert self._receiver is not None
-        self._receiver.begin()
         self._update = self._newest = message.update
+        self._open_receiver(message).begin()
 
-    def _load(self, message: Message) -> None:
-        receiver = self._current(message)
-        data = self._fetch(message, self._limit)
-        assert message.shipment is not None
-        receiver.send(Bucket(data, message.shipment.entries))
+    def _on_stage(self, message: messages.StageMessage) -> None:
+        self._on_start(message)
+        if self._staged is None:
+            folder = open_folder(message.sender, message.seconds, alone=self._alone)
+            self._staged = StagedWeights(self._loader, folder)
+        plan = self._open_receiver(message).plan
+        self._staged.stage(plan, message.version, hashed=message.hashed)
+        self._staged_by = _attempt(message)
 
-    def _finish(self, message: Message) -> None:
-        self._current(message).commit()
+    def _on_load(self, message: messages.LoadMessage) -> None:
+        receiver, entries = self._open_receiver(message), message.bucket.entries
+        # On every worker, whether it writes the host copy or not: a broadcast needs them all.
+        data = self._fetch(message.bucket, self._largest_bucket, message.seconds)
+        if not self._is_staged(message):
+            receiver.send(Bucket(data, entries))
+        elif entries:
+            self._staged_for(message).put(Bucket(data, entries))
+        else:
+            self._staged_for(message).put(Patch(data.to("cpu", copy=True).numpy()))
+
+    def _on_verify(self, message: messages.VerifyMessage) -> None:
+        self._open_receiver(message)
+        self._staged_for(message).verify(message.hash)
+
+    def _on_finish(self, message: messages.FinishMessage) -> None:
+        receiver = self._open_receiver(message)
+        if self._is_staged(message):
+            staged = self._staged_for(message)
+            staged.require_verified()
+            self._written_by, self.mixed = _attempt(message), True
+            staged.load()
+            self.mixed = False
+            return
+        receiver.commit()
         self._update = None
-        if self._written_by == (message.sender, message.update):
+        if self._written_by == _attempt(message):
             self._loader.seal()
             self.mixed = False
 
-    def _cancel(self, message: Message) -> Reply:
+    def _on_keep(self, message: messages.KeepMessage) -> None:
+        self._open_receiver(message)
+        self._staged_for(message).keep()
+        self._update = self._staged_by = None
+
+    def _on_cancel(self, message: Message) -> Reply:
         """A message of this update that is still on its way will be refused."""
+        if self._is_staged(message):
+            self._staged_for(message).roll_back()
         self._newest = max(self._newest, message.update)
         if self._update is not None and self._update <= message.update:
             self._update = None
-        return {"written": self._written_by == (message.sender, message.update)}
+        return Reply(written=self._written_by == _attempt(message))
 
-    def _detach(self, message: Message) -> None:
-        self.close()
+    def _on_undo(self, message: messages.UndoMessage) -> None:
+        self._on_cancel(message)
+        self._staged_for(message).undo()
 
-    def _current(self, message: Message) -> Receiver:
+    def _on_restore(self, message: messages.RestoreMessage) -> None:
+        staged = self._staged_for(message)
+        if self._update is not None:
+            raise TransferError("The update has not been undone.")
+        if self._written_by == _attempt(message):
+            self.mixed = True
+            staged.restore()
+            self._written_by, self.mixed = None, False
+
+    def _open_receiver(self, message: Message) -> Receiver:
         if self._receiver is None or message.update != self._update:
             raise TransferError("This update was given up, or never started.")
         return self._receiver
 
-    def _fetch(self, message: Message, limit: int) -> Tensor:
-        shipment = message.shipment
-        if self._reader is None or shipment is None:
-            raise TransferError("No transport is attached, or the message names no bucket.")
-        if shipment.nbytes > limit:
-            raise TransferError(f"A bucket of {shipment.nbytes:,} bytes exceeds the whole plan.")
-        data = self._reader.fetch(shipment.ticket, shipment.nbytes, message.seconds)
-        check_digest(data, shipment.hash)
+    def _is_staged(self, message: Message) -> bool:
+        return self._staged_by == _attempt(message)
+
+    def _staged_for(self, message: Message) -> StagedWeights:
+        if self._staged is None or not self._is_staged(message):
+            raise TransferError("This update is not staged, or is over.")
+        return self._staged
+
+    def _fetch(self, bucket: BucketRef, limit: int, seconds: float) -> Tensor:
+        if self._reader is None:
+            raise TransferError("No transport is attached.")
+        if bucket.nbytes > limit:
+            raise TransferError(f"A bucket of {bucket.nbytes:,} bytes exceeds the whole plan.")
+        data = self._reader.fetch(bucket.handle, bucket.nbytes, seconds)
+        check_digest(data, bucket.hash)
         return data
 
     def _write(self, tensors: list[tuple[str, Tensor]]) -> None:
+        """A bucket of an update that is not staged."""
         if self._written_by != (self._sender, self._update):
+            if self._staged is not None:
+                self._staged.drop()
             self._written_by, self.mixed = (self._sender, self._update), True
             self._loader.open()
         self._loader.load(tensors)
 
 
-def _parse(text: str) -> Message:
-    try:
-        fields = json.loads(text)
-    except (TypeError, ValueError, RecursionError):
-        raise TransferError("The message is not JSON.") from None
-    version = fields.get("protocol") if isinstance(fields, dict) else None
-    if version != PROTOCOL_VERSION:
-        raise UnsupportedError(
-            f"The trainer speaks protocol {version!r:.20} and the engine {PROTOCOL_VERSION}."
-            " Install the same qexport release on both sides."
-        )
-    try:
-        return Message.model_validate(fields)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise TransferError(f"The message is malformed at {place}: {first['msg']}.") from None
+def _attempt(message: Message) -> _Attempt:
+    return message.sender, message.update

@@ -1,4 +1,4 @@
-"""The receiving side: the next version is put together and checked beside the one being served."""
+"""The host copy of an export: the next version is put together beside the one being served."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +11,6 @@ from qexport.errors import TransferError
 from qexport.wire import patch
 from qexport.wire.bucket import Bucket
 from qexport.wire.index import Bytes, PlanIndex, hash_block, in_parallel, sections
-from qexport.wire.plan import Plan
 from qexport.wire.sender import Held
 from qexport.worker.double_buffer import DoubleBuffer
 from qexport.worker.receiver import Receiver
@@ -20,18 +19,18 @@ from qexport.worker.receiver import Receiver
 class HostCopy:
     """Holds one version in host memory or in a mapped `file`. It is for one thread at a time.
 
-    An update is `begin`, `put` or `apply` for each bucket, `check`, and `keep` once the engine has
+    An update is `begin`, `put` for each bucket or patch, `check`, and `keep` once the engine has
     loaded `buffer`. Until then, `roll_back` brings the last version back.
 
     Attributes:
         held: The last version kept. It has no hash if it came without one.
     """
 
-    def __init__(self, plan: Plan, file: Path | None = None) -> None:
-        self.index = PlanIndex(plan)
+    def __init__(self, index: PlanIndex, file: Path | None = None) -> None:
+        self.index = index
         self.buffer = DoubleBuffer(self.index, file)
         self.held = Held(None)
-        self._checker = Receiver(plan, lambda tensors: None)
+        self._checker = Receiver(index.plan, lambda tensors: None)
         self._hashes = self.index.new_hashes()
         self._arrived = np.zeros(self.index.groups, bool)
         self._incoming: int | None = None
@@ -46,34 +45,19 @@ class HostCopy:
         self._checker.begin()
         self._incoming, self._hashed = version, hashed
 
-    def put(self, bucket: Bucket) -> None:
-        """Take a bucket whole."""
+    def put(self, payload: Bucket | patch.Patch) -> None:
+        """A patch must stay as it is until the update ends, since it is the way back."""
         self._require_open()
-        self._checker.send(bucket)
-        index, data = self.index, bucket.data.detach()
-        groups = sorted({index.group_of[index.numbers[entry["name"]]] for entry in bucket.entries})
-        entries = bucket.entries
-        self._replace(groups, ((e["name"], data[e["offset"] :][: e["nbytes"]]) for e in entries))
+        if isinstance(payload, patch.Patch):
+            self._put_patch(payload)
+        else:
+            self._put_bucket(payload)
 
     def put_all(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Take every tensor of the plan, from a reader that has checked them against it."""
         self._require_open()
         flat = ((name, tensor.reshape(-1).view(torch.uint8)) for name, tensor in tensors)
         self._replace(list(range(self.index.groups)), flat)
-
-    def apply(self, data: Bytes) -> None:
-        """Take a patch. It must stay as it is until the update ends, since it is the way back."""
-        self._require_open()
-        header, found = patch.read(data, self.index)
-        if not self._hashed or (header.base, header.version) != (self.held, self._incoming):
-            raise TransferError(
-                f"The delta leads from {_named(header.base)} to version {header.version}, and this"
-                f" update from {_named(self.held)} to version {self._incoming}."
-            )
-        groups = list(header.groups)
-        self._require_new(groups)
-        in_parallel(self._patch, found)
-        self._arrived[groups] = True
 
     def check(self, expected: str | None = None) -> None:
         """Refuse an update that is incomplete, or whose bytes do not have the hash `expected`."""
@@ -92,13 +76,9 @@ class HostCopy:
             )
         self._checked = Held(version, found)
 
-    def require_checked(self) -> Held:
-        if self._checked is None:
-            raise TransferError("This update was given up, or has not been checked.")
-        return self._checked
-
     def keep(self) -> None:
-        self.held = self.require_checked()
+        assert self._checked is not None
+        self.held = self._checked
         self._end()
 
     def roll_back(self) -> None:
@@ -110,12 +90,31 @@ class HostCopy:
         self._end()
 
     def intact(self) -> bool:
-        """Between updates: whether the image holds the last version, by its hash if it has one."""
+        """Between updates: whether it holds the last version, by its hash if it has one."""
         if self.held.hash is not None:
             in_parallel(self._hash, sections(range(len(self.index.blocks))))
             if self.index.hash(self._hashes) != self.held.hash:
                 self.held = Held(None)
         return self.held.version is not None
+
+    def _put_bucket(self, bucket: Bucket) -> None:
+        self._checker.send(bucket)
+        index, data = self.index, bucket.data.detach()
+        groups = sorted({index.group_of[index.numbers[entry["name"]]] for entry in bucket.entries})
+        entries = bucket.entries
+        self._replace(groups, ((e["name"], data[e["offset"] :][: e["nbytes"]]) for e in entries))
+
+    def _put_patch(self, payload: patch.Patch) -> None:
+        header, found = patch.read(payload, self.index)
+        if not self._hashed or (header.base, header.version) != (self.held, self._incoming):
+            raise TransferError(
+                f"The delta leads from {_named(header.base)} to version {header.version}, and this"
+                f" update from {_named(self.held)} to version {self._incoming}."
+            )
+        groups = list(header.groups)
+        self._require_new(groups)
+        in_parallel(self._patch, found)
+        self._arrived[groups] = True
 
     def _replace(self, groups: list[int], tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._require_new(groups)

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qexport.errors import TransferError, UnsupportedError
+from qexport.errors import TransferError
 from qexport.wire.bucket import ALIGNMENT, Bucket
+from qexport.wire.config import check_same_plan
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Held
 
@@ -38,12 +39,7 @@ class Receiver:
     def begin(self, plan: Plan | str | None = None, version: int | None = None) -> Held:
         """Start an update afresh. A `plan` other than the receiver's is refused."""
         if plan is not None:
-            other = plan if isinstance(plan, Plan) else Plan.from_json(plan)
-            if problem := self.plan.difference(other):
-                raise UnsupportedError(
-                    f"The engine was started from another model or format: {problem}."
-                    " Restart it from what this export's `save` writes."
-                )
+            check_same_plan(self.plan, plan if isinstance(plan, Plan) else Plan.from_json(plan))
         self._missing = set(self.plan.by_name)
         self._incoming = (self.version or 0) + 1 if version is None else version
         return Held(self.version)

@@ -1,126 +1,158 @@
-"""A sender for an engine in this process that loads only whole, checked versions."""
+"""An update that is put together and verified in host memory while the engine serves."""
 
-import logging
-import threading
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 from torch import Tensor
 
 from qexport.errors import TransferError
-from qexport.wire.bucket import Bucket
-from qexport.wire.index import Bytes
+from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket, bucket_runs
+from qexport.wire.index import PlanIndex
+from qexport.wire.patch import Patch
 from qexport.wire.plan import Plan
-from qexport.wire.sender import Held, Receipt
-from qexport.wire.target import Replay, mismatch
+from qexport.wire.sender import Held
+from qexport.worker.double_buffer import DoubleBuffer
 from qexport.worker.host_copy import HostCopy
-from qexport.worker.receiver import Receiver
+from qexport.worker.loader import Loader
+from qexport.worker.shared_copy import CopyFolder
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True, eq=False)
+class _Copy:
+    """A worker that is not the writer has no `host_copy`, and maps `file` when it loads."""
+
+    index: PlanIndex
+    file: Path | None
+    host_copy: HostCopy | None
+
+    def buffer(self) -> DoubleBuffer:
+        if self.host_copy is not None:
+            return self.host_copy.buffer
+        return DoubleBuffer(self.index, self.file, writer=False)
+
+    def remove(self) -> None:
+        if self.host_copy is not None and self.file is not None:
+            self.file.unlink(missing_ok=True)
 
 
-class StagedEngine(ABC):
-    """Takes full updates and deltas into host memory while it serves, then pauses to load them.
+class StagedWeights:
+    """An update is `stage`, `put` for each bucket or patch, `verify`, `load`, and `keep`.
 
-    Attributes:
-        version: 0 for the tensors that it started from, then that of the last update.
+    Before `keep`, `roll_back` gives it up. If it was loaded, `undo` and `restore` put the last
+    version back. It is for one thread at a time.
+
+    Args:
+        folder: Where the engine's workers share their copy. Without one, it is this process's.
     """
 
-    def __init__(self, plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        self.plan, self.version = plan, 0
-        self._serving = threading.RLock()  # held while the model runs, or is loaded
-        self._staging = threading.Lock()
-        self._whole = False
-        self._host_copy = self._next = HostCopy(plan)
-        self._host_copy.begin(0, hashed=False)
-        self._host_copy.put_all(tensors)
-        self._commit(None)
+    def __init__(self, loader: Loader, folder: CopyFolder | None = None) -> None:
+        self._loader, self._folder = loader, folder
+        self._is_writer = folder is None or folder.is_writer
+        self._kept: _Copy | None = None  # has the version that the engine serves
+        self._next: _Copy | None = None  # the same, unless the update orders its tensors otherwise
+        self._verified = False
 
-    @abstractmethod
-    def _check(self, tensors: Mapping[str, Tensor]) -> None:
-        """Refuse values that `_load` could not take."""
+    @property
+    def held(self) -> Held | None:
+        """The version that patches must be made against. Only the writer knows."""
+        if self._kept is not None and self._kept.host_copy is not None:
+            return self._kept.host_copy.held
+        return Held(None) if self._is_writer else None
 
-    @abstractmethod
-    def _load(self, tensors: Mapping[str, Tensor]) -> None:
-        """Copy all the tensors of an export into the model."""
+    def stage(self, plan: Plan, version: int, *, hashed: bool) -> None:
+        """Start afresh. Unless `hashed`, the update takes no patch and cannot be a delta's base."""
+        self.roll_back()
+        fits = self._kept is not None and self._kept.index.fits(plan)
+        self._next = self._kept if fits else self._new_copy(PlanIndex(plan))
+        if host_copy := self._open().host_copy:
+            host_copy.begin(version, hashed=hashed)
 
-    def begin(self, plan: Plan, version: int) -> Held:
-        return self._begin(plan, version, hashed=False)
+    def put(self, payload: Bucket | Patch) -> None:
+        if host_copy := self._open().host_copy:
+            host_copy.put(payload)
 
-    def why_no_deltas(self) -> str | None:
-        return None
+    def put_all(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        if host_copy := self._open().host_copy:
+            host_copy.put_all(tensors)
 
-    def begin_delta(self, plan: Plan, version: int, base: Held) -> str | None:
-        return mismatch(self._begin(plan, version, hashed=True), base)
-
-    def send(self, bucket: Bucket) -> None:
-        with self._staging:
-            self._next.put(bucket)
-
-    def send_patch(self, patch: Bytes) -> None:
-        with self._staging:
-            self._next.apply(patch)
-
-    def commit(self) -> Receipt:
-        return self._commit(None)
-
-    def commit_delta(self, expected: str, replay: Replay) -> Receipt:
-        return self._commit(expected)
-
-    def abort(self, error: BaseException | None = None) -> None:
-        with self._staging:
-            self._roll_back()
-
-    def _begin(self, plan: Plan, version: int, *, hashed: bool) -> Held:
-        if self.plan.difference(plan):
-            Receiver(self.plan, lambda tensors: None).begin(plan)  # raises, with the remedy
-        with self._staging:
-            self._roll_back()
-            if not self._host_copy.index.fits(
-                plan
-            ):  # another trainer may order its tensors otherwise
-                self._next = HostCopy(plan)
-            self._next.begin(version, hashed=hashed)
-            return self._host_copy.held
-
-    def _commit(self, expected: str | None) -> Receipt:
-        with self._staging:
-            host_copy = self._next
+    def verify(self, expected: str | None) -> None:
+        """Refuse an update that is incomplete, or whose bytes do not have the hash `expected`."""
+        if host_copy := self._open().host_copy:
             host_copy.check(expected)
-            incoming, tensors = host_copy.require_checked(), dict(host_copy.buffer.tensors())
-            self._check(tensors)
-        with self._serving, self._staging:
-            paused = time.perf_counter()
-            if host_copy.require_checked() is not incoming:  # given up while a generation ran
-                raise TransferError("This update was given up.")
-            self._whole = False
-            try:
-                self._load(tensors)
-            except Exception:
-                self._put_back()
-                raise
-            assert incoming.version is not None
-            self._whole, self._host_copy, self.version = True, host_copy, incoming.version
-            host_copy.keep()
-        return Receipt(paused_seconds=time.perf_counter() - paused)
+        self._verified = True
 
-    def _put_back(self) -> None:
-        self._roll_back()
-        try:
-            if self._host_copy.intact():
-                self._load(dict(self._host_copy.buffer.tensors()))
-                self._whole = True
-        except Exception:
-            log.exception("Version %d could not be put back.", self.version)
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Views of the open update, or else of the last version."""
+        return (self._next or self._require_kept()).buffer().tensors()
 
-    def _roll_back(self) -> None:
-        self._next.roll_back()
-        self._next = self._host_copy
+    def require_verified(self) -> None:
+        if not self._verified:
+            raise TransferError("This update was given up, or has not been verified.")
 
-    def _require_whole(self) -> None:
-        if not self._whole:
-            raise TransferError(
-                "The last update failed while it was being loaded, and the version before it could"
-                " not be put back, so the engine is paused. Send another."
-            )
+    def load(self) -> None:
+        self.require_verified()
+        self._load(self._open())
+
+    def keep(self) -> None:
+        self.require_verified()
+        copy = self._open()
+        if copy.host_copy is not None:
+            copy.host_copy.keep()
+        if self._kept is not None and self._kept is not copy:
+            self._kept.remove()
+        self._kept, self._next, self._verified = copy, None, False
+
+    def roll_back(self) -> None:
+        """Give up the open update, if there is one."""
+        copy, self._next, self._verified = self._next, None, False
+        if copy is not None and copy is not self._kept:
+            copy.remove()
+        elif copy is not None and copy.host_copy is not None:
+            copy.host_copy.roll_back()
+
+    def undo(self) -> None:
+        """Roll back, and raise unless `restore` would load the last version intact."""
+        self.roll_back()
+        host_copy = self._require_kept().host_copy
+        if host_copy is not None and not host_copy.intact():
+            raise _no_copy()
+
+    def restore(self) -> None:
+        self._load(self._require_kept())
+
+    def drop(self) -> None:
+        """Free the copy, since the engine is getting weights that pass it by."""
+        self.roll_back()
+        copy, self._kept = self._kept, None
+        if copy is not None:
+            copy.remove()
+
+    def _new_copy(self, index: PlanIndex) -> _Copy:
+        file = None if self._folder is None else self._folder.path / f"weights-{index.key.hex()}"
+        if not self._is_writer:
+            return _Copy(index, file, None)
+        if file is not None:
+            file.unlink(missing_ok=True)  # one that a full disk cut short
+        return _Copy(index, file, HostCopy(index, file))
+
+    def _load(self, copy: _Copy) -> None:
+        buffer = copy.buffer()
+        self._loader.open()
+        for specs in bucket_runs(copy.index.plan.tensors, DEFAULT_BUCKET_SIZE):
+            self._loader.load(list(buffer.tensors(specs)))
+        self._loader.seal()
+
+    def _open(self) -> _Copy:
+        if self._next is None:
+            raise TransferError("This update was given up, or never started.")
+        return self._next
+
+    def _require_kept(self) -> _Copy:
+        if self._kept is None:
+            raise _no_copy()
+        return self._kept
+
+
+def _no_copy() -> TransferError:
+    return TransferError("The engine has no copy of the version that it served.")

@@ -7,9 +7,9 @@ import torch
 
 import qexport
 from qexport import InputError, TransferError, UnsupportedError
+from qexport.engines.base import EngineRoutes, Settings, Status
 from qexport.engines.connection import Connection
 from qexport.engines.outgoing import Transports
-from qexport.engines.replica import EngineRoutes, Settings, Status
 from qexport.transport.deadline import Deadline, in_background
 from tests.support.engines.workers import PLAN, send
 from tests.support.models import tiny

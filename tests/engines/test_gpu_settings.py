@@ -8,9 +8,11 @@ import torch
 
 import qexport
 from qexport import TransferError, UnsupportedError
-from qexport.engines import plain, sglang, sglang_processes
+from qexport.engines import plain
+from qexport.engines.base import Settings
 from qexport.engines.outgoing import Transports
-from qexport.engines.replica import Settings
+from qexport.engines.sglang import processes
+from qexport.engines.sglang.routes import SGLang
 from qexport.transport import cuda_ipc
 from qexport.transport.deadline import Deadline
 from tests.support.models import tiny
@@ -35,11 +37,11 @@ def test_sglangs_cumem_setting_is_checked_first(trainer, launcher, flags, advice
     monkeypatch.delenv("NCCL_CUMEM_ENABLE", raising=False)
     if trainer:
         monkeypatch.setenv("NCCL_CUMEM_ENABLE", trainer)
-    monkeypatch.setattr(sglang_processes, "find", lambda: ["scheduler"])
+    monkeypatch.setattr(processes, "find", lambda: ["scheduler"])
     settings = None if launcher is None else {"PATH": "", **launcher}
-    monkeypatch.setattr(sglang_processes, "environment", lambda scheduler: settings)
+    monkeypatch.setattr(processes, "environment", lambda scheduler: settings)
     options, joined = Settings(transport="broadcast"), []
-    engine = sglang.SGLang("http://127.0.0.1:1", options, Transports(GPU, None), Deadline(1))
+    engine = SGLang("http://127.0.0.1:1", options, Transports(GPU, None), Deadline(1))
     answer = {"model_path": "", "model_type": "llama", "tp_size": 1, "device": "cuda", **flags}
     engine._server.get, engine._join = lambda route: answer, joined.append
     engine.status()

@@ -1,4 +1,4 @@
-"""Replicas whose workers are processes that run the real endpoint. Only the model is a toy."""
+"""Replicas whose workers are processes that run the real handler. Only the model is a toy."""
 
 import contextlib
 import json
@@ -11,14 +11,14 @@ import pytest
 import torch
 
 import qexport
+from qexport.engines.base import Settings, Status
+from qexport.engines.connection import Connection
 from qexport.engines.outgoing import Transports
-from qexport.engines.replica import Settings, Status
-from qexport.engines.staging_connection import StagingConnection
-from qexport.engines.vllm.staging import StagingPlugin
+from qexport.engines.vllm.plugin_routes import PluginRoutes
 from qexport.transport.base import WorkerInfo
 from qexport.transport.deadline import Deadline
+from qexport.worker.handler import UpdateHandler
 from qexport.worker.shared_copy import DIRECTORY_VARIABLE
-from qexport.worker.staging_handler import StagingEndpoint
 from tests.support.deltas import Trainer, die, in_child, is_full, same
 
 FORK = multiprocessing.get_context("fork")
@@ -51,9 +51,9 @@ def work(pipe, toy, rank, alone, largest_file):
     if largest_file:
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
-    endpoint = StagingEndpoint(toy, WorkerInfo(rank, torch.device("cpu")), alone=alone)
+    handler = UpdateHandler(toy, WorkerInfo(rank, torch.device("cpu")), alone=alone)
     while True:
-        pipe.send(endpoint.handle(pipe.recv()))
+        pipe.send(handler.handle(pipe.recv()))
 
 
 class Replica:
@@ -141,8 +141,8 @@ class Replica:
 
 def connect(*replicas, staged=False, transport="auto"):
     transports, settings = Transports(torch.device("cpu"), None), Settings(transport=transport)
-    engines = [StagingPlugin(each, settings, transports, Deadline(20)) for each in replicas]
-    return StagingConnection(engines, transports, 20, staged=staged)
+    engines = [PluginRoutes(each, settings, transports, Deadline(20)) for each in replicas]
+    return Connection(engines, transports, 20, staged=staged)
 
 
 @pytest.fixture
@@ -176,8 +176,8 @@ def test_workers_share_one_copy_and_pause_only_to_load(trainer, start, tmp_path,
             assert (receipt.bytes_saved > 100 * receipt.bytes_sent) == (share < 1)
             assert list(dict.fromkeys(replica.steps)) == STEPS
             replica.serves(trainer, trainer.version)
-    (image,) = tmp_path.glob("*/image")
-    assert 1 <= image.stat().st_blocks * 512 / trainer.plan.total_bytes < 1.1
+    (copy,) = tmp_path.glob("*/weights-*")
+    assert 1 <= copy.stat().st_blocks * 512 / trainer.plan.total_bytes < 1.1
 
 
 def test_a_lone_worker_needs_no_file(trainer, start, monkeypatch, tmp_path):
@@ -196,7 +196,7 @@ def test_full_updates_are_staged_on_request(trainer, start, staged, tmp_path):
         replica.steps.clear()
         trainer.step().send(engine, delta=False)
         assert (replica.steps.index("load") < replica.steps.index("pause")) == staged
-        assert bool(list(tmp_path.glob("*/image"))) == staged
+        assert bool(list(tmp_path.glob("*/weights-*"))) == staged
         replica.serves(trainer, 2)
         assert is_full(trainer.step().send(engine))
         replica.serves(trainer, 3)
@@ -257,7 +257,7 @@ def test_without_a_way_back_the_engine_stays_paused(trainer, start, before, fail
 def test_a_full_staging_disk_is_an_error_before_the_pause(trainer, start):
     replica = start(largest_file=1 << 20)
     with connect(replica) as engine:
-        with pytest.raises(qexport.TransferError, match=r"cannot be kept in .*image"):
+        with pytest.raises(qexport.TransferError, match=r"cannot be kept in .*weights-"):
             trainer.step().send(engine)
         assert "pause" not in replica.steps
         replica.serves(trainer, 0)

@@ -13,7 +13,7 @@ import pytest
 import qexport
 from qexport import TransferError, UnsupportedError
 from qexport.engines import checks
-from qexport.engines.sglang import model_name
+from qexport.engines.sglang.routes import model_name
 from qexport.formats.dtypes import dtype_named
 from tests.support.engines import serve_sglang
 from tests.support.engines.cases import changed, distance, needs, trainer_logprobs, watching

@@ -342,7 +342,7 @@ def test_the_standard_route_takes_no_unchecked_tensors(pair):
 def test_200_updates_leak_nothing(server, pair):
     def held():
         processes = [psutil.Process(pid) for pid in (os.getpid(), *server.members())]
-        files = len(list(Path(sender.engines[0].medium.address()["folder"]).iterdir()))
+        files = len(list(Path(sender._replicas[0].routes.transport.address()["folder"]).iterdir()))
         counts = [each.num_fds() for each in processes], files, threading.active_count()
         return counts, [each.memory_info().rss for each in processes]
 

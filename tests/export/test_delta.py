@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qexport
-from qexport.export.delta import Deltas
+from qexport.export.export import state_of
 from tests.support.deltas import TENSORS, Engine, Trainer, is_full, plan_of, same
 
 
@@ -108,7 +108,7 @@ def test_the_hash_depends_on_the_weights_and_not_on_how_they_came():
     ("upset", "why"),
     [
         (lambda t, e: t.step().send(e, delta=False), "no copy of version 1"),
-        (lambda t, e: setattr(t, "deltas", Deltas()), "no earlier version"),
+        (lambda t, e: t.restart(), "no earlier version"),
     ],
 )
 def test_a_receiver_without_the_base_gets_everything_and_then_deltas_again(pair, upset, why):
@@ -152,7 +152,7 @@ def test_a_new_sender_inherits_the_base_of_one_that_is_gone(tmp_path):
     trainer = Trainer()
     receipts = [trainer.step().send(qexport.VersionDirectory(tmp_path)) for _ in range(3)]
     assert [is_full(receipt) for receipt in receipts] == [True, False, False]
-    assert len(trainer.deltas._owners) == 1
+    assert len(state_of(trainer.export).baselines._owners) == 1
 
 
 def test_the_copies_do_not_grow(pair):

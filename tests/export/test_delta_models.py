@@ -121,7 +121,7 @@ def test_a_sharded_trainer_sends_deltas(tmp_path):
 
 def test_the_receiving_side_imports_only_small_libraries():
     code = (
-        "import sys, qexport.versions.history, qexport.worker.staged, qexport.worker.handler;"
+        "import sys, qexport.versions.history, qexport.worker.handler;"
         "print(*sorted({'numba', 'modelopt', 'transformers', 'httpx'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

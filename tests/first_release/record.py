@@ -20,13 +20,13 @@ sys.path.insert(0, ".")
 import modelopt.torch.opt as mto
 import torch
 import typer
+from qexport.delta.endpoint import StagingEndpoint
+from qexport.transfer.transports.base import Seat
 from safetensors.torch import save_file
 
 import qexport
 from qexport.cli.commands import app
-from qexport.delta.endpoint import StagingEndpoint
 from qexport.integrations import trl
-from qexport.transfer.transports.base import Seat
 from tests.support.exports import PACKED_LAYOUTS, by_modelopt, quantized, rule, trained_weights
 from tests.support.models import tiny, tokens
 

@@ -15,7 +15,7 @@ import qexport
 from qexport.export.saved import export_of
 from qexport.transport.base import WorkerInfo
 from qexport.wire import checkpoint
-from qexport.worker.staging_handler import StagingEndpoint
+from qexport.worker.handler import UpdateHandler
 from tests.first_release import FILES, digests, lines
 from tests.support.engines.workers import Workers
 
@@ -41,7 +41,7 @@ class Loader:
 
 def test_todays_worker_answers_the_first_releases_trainer(tmp_path):
     loader = Loader()
-    handler = StagingEndpoint(loader, WorkerInfo(0, torch.device("cpu")), alone=True)
+    handler = UpdateHandler(loader, WorkerInfo(0, torch.device("cpu")), alone=True)
     for line in lines("protocol.jsonl"):
         message, loader.fails = line["message"], line["fails"]
         if address := message.get("address"):

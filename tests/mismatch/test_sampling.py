@@ -6,7 +6,7 @@ import torch
 
 import qexport
 from qexport.engines.distribution import Sampling
-from qexport.mismatch.rollouts import Completion
+from qexport.engines.sampling import Completion
 from tests.support.exports import served
 from tests.support.models import VOCABULARY, tiny
 

@@ -41,9 +41,9 @@ def record_messages():
     """The messages that this rank sends, a list for each exchange."""
     exchanges, exchange = [], ProcessGroup.exchange
 
-    def recording(self, sends, takes, timeout):
+    def recording(self, sends, receives, timeout):
         exchanges.append([(peer, len(data)) for peer, data in sends])
-        exchange(self, sends, takes, timeout)
+        exchange(self, sends, receives, timeout)
 
     ProcessGroup.exchange = recording
     return exchanges
@@ -136,7 +136,7 @@ def test_save_writes_one_checkpoint(model, tmp_path):
 
 def test_the_plan_is_agreed_once_and_again_when_any_rank_changes(model):
     def work():
-        from qexport.export import sharded as module
+        from qexport.export import state as module
 
         export, plans, assemble = sharded(model), [], module.assemble
         module.assemble = lambda *args: plans.append(1) or assemble(*args)
@@ -170,10 +170,10 @@ def test_verify_sees_bytes_that_were_damaged_between_ranks(model):
     def work():
         export, exchange = sharded(model), ProcessGroup.exchange
 
-        def damaging(self, sends, takes, timeout):
-            exchange(self, sends, takes, timeout)
+        def damaging(self, sends, receives, timeout):
+            exchange(self, sends, receives, timeout)
             if dist.get_rank() == 1:
-                takes[0].data[0] ^= 1
+                receives[0].data[0] ^= 1
 
         assert export.verify().ok
         ProcessGroup.exchange = damaging
@@ -366,7 +366,7 @@ def test_the_death_of_the_rank_that_hosts_the_store(model, tmp_path):
 def test_ranks_that_make_different_calls_all_raise(model, expected):
     def work():
         export, rank = sharded(model), dist.get_rank()
-        mistakes = [
+        misreceives = [
             (lambda: export.verify() if rank else dict(export), "out of step.*iteration.*verify"),
             (lambda: list(export.buckets(BUCKET + rank)), "bucket_size=150000.*bucket_size=150001"),
             (lambda: qexport.export_for_rollout(model, bool(rank)), "keep_attrs=False.*=True"),
@@ -375,7 +375,7 @@ def test_ranks_that_make_different_calls_all_raise(model, expected):
             (lambda: list(export.buckets(ranks=[2])), r"some of the global ranks .* \[0, 1\]"),
             (lambda: export.send(Recorder(), bucket_size=-rank or 1), "must be a positive"),
         ]
-        for mistake, message in mistakes:
+        for mistake, message in misreceives:
             with pytest.raises(qexport.InputError, match=message):
                 mistake()
         assert_same_tensors(dict(export), expected)

@@ -5,13 +5,13 @@ import signal
 
 import torch
 
-from qexport.export.delta import Deltas
-from qexport.export.update import Update
+from qexport.engines.local.in_process import InProcessEngine
+from qexport.export.export import state_of
+from qexport.export.saved import export_of
 from qexport.formats import Scheme
 from qexport.formats.dtypes import dtype_named
 from qexport.wire.bucket import bucket_layouts
 from qexport.wire.plan import Plan, TensorSpec
-from qexport.worker.staged import StagedEngine
 from tests.support.numbers import same_bits
 
 # name, shape, dtype, group, role. `embed` spans three blocks.
@@ -41,10 +41,15 @@ class Trainer:
 
     def __init__(self, seed=0, plan=None):
         self.plan, self.version, self.history = plan or plan_of(), 0, {}
-        self.deltas = Deltas()
+        self.restart()
         self._random = torch.Generator().manual_seed(seed)
         self.raw = {spec.name: self._bytes(spec.nbytes, 0) for spec in self.plan.tensors}
         self.history[0] = self.weights()
+
+    def restart(self):
+        """A new export. Its buckets are made here, since an encoder refuses bytes that are NaN."""
+        self.export = export_of(self.plan, lambda spec: self.weights()[spec.name])
+        state_of(self.export).stream.buckets = lambda _, __, size, *more: self.buckets(size)
 
     def weights(self):
         return {
@@ -74,23 +79,16 @@ class Trainer:
             yield layout.bucket(buffer)
 
     def send(self, sender, *, delta=True, bucket_size=BUCKET_SIZE, version=None, timeout=30):
-        """As `Export.send` does it. Returns the sender's receipt."""
         self.version = self.version + 1 if version is None else version
         self.history[self.version] = self.weights()
-        update = Update(self.deltas.wrap(sender, bucket_size) if delta else sender, timeout)
-        try:
-            update.begin(self.plan, self.version)
-            update.send_all(self.buckets(bucket_size))
-            return update.commit()
-        except BaseException as error:
-            update.abort(error)
-            raise
+        options = {"bucket_size": bucket_size, "timeout": timeout, "delta": delta}
+        return self.export.send(sender, version=self.version, **options)
 
     def _bytes(self, count, least):
         return torch.randint(least, 256, (count,), dtype=torch.uint8, generator=self._random)
 
 
-class Engine(StagedEngine):
+class Engine(InProcessEngine):
     """`on_load(name)` is called before each tensor is copied."""
 
     def __init__(self, trainer):
@@ -98,9 +96,11 @@ class Engine(StagedEngine):
         super().__init__(trainer.plan, trainer.weights().items())
 
     def served(self):
-        with self._serving:
-            self._require_whole()
+        with self._serving():
             return self.weights
+
+    def host_copy(self):
+        return self._staged._kept.host_copy
 
     def _check(self, tensors):
         """It takes any values."""

@@ -10,11 +10,11 @@ from qexport import TransferError
 from qexport.transport.tempdir import TempFolder
 
 
-def crash(root, with_janitor):
+def crash(root, with_cleaner):
     def main():
         folder = TempFolder(root)
         os.close(folder.create("bucket-0"))
-        for child in psutil.Process().children() if with_janitor else ():
+        for child in psutil.Process().children() if with_cleaner else ():
             child.kill()
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -37,7 +37,7 @@ def test_it_is_private_whatever_the_umask(tmp_path):
 
 
 def test_it_goes_when_its_process_is_killed(tmp_path):
-    crash(tmp_path, with_janitor=False)
+    crash(tmp_path, with_cleaner=False)
     deadline = time.monotonic() + 20
     while any(tmp_path.iterdir()) and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -47,7 +47,7 @@ def test_it_goes_when_its_process_is_killed(tmp_path):
 def test_the_next_one_sweeps_up_the_dead_and_nothing_else(tmp_path):
     living = TempFolder(tmp_path)
     (tmp_path / "qexport-notes").mkdir()
-    crash(tmp_path, with_janitor=True)
+    crash(tmp_path, with_cleaner=True)
     assert len(list(tmp_path.iterdir())) == 3
     latest = TempFolder(tmp_path)
     assert set(tmp_path.iterdir()) == {living.path, latest.path, tmp_path / "qexport-notes"}
@@ -63,5 +63,5 @@ def test_a_forked_child_leaves_it_alone(tmp_path):
 
 def test_a_root_that_is_a_file(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(TransferError, match="Cannot make a staging folder"):
+    with pytest.raises(TransferError, match="Cannot make a temporary folder"):
         TempFolder(tmp_path / "file")

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import qexport
 from qexport import TransferError
-from qexport.transport import files
+from qexport.transport import shared_memory
 from qexport.transport.base import WorkerInfo
 from qexport.transport.cuda_ipc import CudaIpc, CudaIpcReader
 from qexport.wire.bucket import Bucket, bucket_layouts
@@ -100,7 +100,7 @@ def test_full_shared_memory_is_an_error_with_a_remedy(monkeypatch):
     def no_room(*arguments):
         raise OSError(28, "No space left on device")
 
-    transport = files.SharedMemory()
+    transport = shared_memory.SharedMemory()
     monkeypatch.setattr(os, "posix_fallocate", no_room)
     with pytest.raises(TransferError, match=r"no room .* transport=\"broadcast\""):
         transport.allocate(4096)
@@ -123,8 +123,8 @@ def test_a_hash_notices_flipped_bits_and_swapped_words(method, size):
             check_digest(other, expected)
 
 
-def _read_on_gpu(ticket, nbytes, expected):
-    data = CudaIpcReader({}, WorkerInfo(0, torch.device("cuda", 0))).fetch(ticket, nbytes, 60)
+def _read_on_gpu(handle, nbytes, expected):
+    data = CudaIpcReader({}, WorkerInfo(0, torch.device("cuda", 0))).fetch(handle, nbytes, 60)
     check_digest(data, expected)
     assert data.cpu().tolist() == list(range(200))
 
@@ -133,7 +133,7 @@ def _read_on_gpu(ticket, nbytes, expected):
 def test_another_process_maps_a_gpu_bucket():
     transport = CudaIpc(torch.device("cuda", 0))
     data = transport.allocate(200).copy_(torch.arange(200))
-    arguments = (transport.ticket(transport.place(data), 1), 200, digest(data))
+    arguments = (transport.handle(transport.place(data), 1), 200, digest(data))
     reader = torch.multiprocessing.get_context("spawn").Process(target=_read_on_gpu, args=arguments)
     reader.start()
     reader.join(120)

@@ -151,7 +151,10 @@ def test_deltas_in_the_wrong_order_are_refused(run):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 2}, "format version 2"), ({"files": ["../x"]}, "files in manifest")],
+    [
+        ({"format_version": 2}, "format version 2"),
+        ({"files": ["../x"]}, "manifest.json is malformed at files"),
+    ],
 )
 def test_a_manifest_that_cannot_be_followed_is_refused(run, change, message):
     _, _, root, out = run

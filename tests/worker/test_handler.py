@@ -26,16 +26,19 @@ def assert_rejected(engine, cause, **options):
     ):
         send(sender)
     assert (engine.models[0].events, engine.models[0].weights) == ([], {})
-    assert not engine.endpoints[0].mixed
+    assert not engine.handlers[0].mixed
 
 
 @pytest.mark.parametrize("transport", ["shared-memory", "directory"])
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda it: it["ticket"].update(file="../bucket-0"), "not a bucket in the staging folder"),
-        (lambda it: it["ticket"].update(file="/bucket-0"), "not a bucket in the staging folder"),
-        (lambda it: it["ticket"].update(file="lock"), "not a bucket in the staging folder"),
+        (
+            lambda it: it["ticket"].update(file="../bucket-0"),
+            "not a bucket in the temporary folder",
+        ),
+        (lambda it: it["ticket"].update(file="/bucket-0"), "not a bucket in the temporary folder"),
+        (lambda it: it["ticket"].update(file="lock"), "not a bucket in the temporary folder"),
         (lambda it: it["ticket"].update(file="bucket-99"), "cannot open"),
         (lambda it: it["ticket"].update(offset=-1), "at offset -1"),
         (lambda it: it["ticket"].update(offset=64), "at offset 64"),
@@ -77,7 +80,7 @@ def test_a_folder_that_is_no_staging_folder(tmp_path):
     def tamper(message):
         message.get("address", {})["folder"] = str(tmp_path)
 
-    assert_rejected(Workers(tamper=tamper), "not a staging folder", directory=tmp_path)
+    assert_rejected(Workers(tamper=tamper), "not a temporary folder", directory=tmp_path)
 
 
 def test_a_bucket_that_comes_twice():
@@ -130,6 +133,6 @@ def test_any_value_in_a_shipment_is_an_error_that_writes_nothing(field, value):
     "text", ["", "[]", "[" * 100_000, pickle.dumps({}), json.dumps({"protocol": 1})], ids=range(5)
 )
 def test_what_is_no_message_gets_an_error_reply(text):
-    reply = Workers().endpoints[0].handle(text)
+    reply = Workers().handlers[0].handle(text)
     assert reply["error"]
     assert not reply["mixed"]

@@ -12,42 +12,43 @@ import xxhash
 
 import qexport
 from qexport.wire.bucket import Bucket
+from qexport.wire.index import PlanIndex
+from qexport.wire.patch import Patch
+from qexport.wire.target import Target
 from qexport.worker.host_copy import HostCopy
 from tests.support.deltas import Engine, Trainer, is_full, same
 
 
-class Channel:
+class Channel(Target):
     """Holds an update's messages until the commit, and lets `tamper` at the list of them."""
 
     def __init__(self, engine):
         self.engine, self.tamper, self.past = engine, lambda messages: None, []
 
-    def __getattr__(self, name):
-        return getattr(self.engine, name)
-
-    def begin(self, plan, version):
-        raise AssertionError("only deltas come this way")
-
-    def begin_delta(self, *arguments):
+    def begin_update(self, plan, version, base):
+        assert base is not None, "only deltas come this way"
         self.messages = []
-        return self.engine.begin_delta(*arguments)
+        return self.engine.begin_update(plan, version, base)
 
-    def send(self, bucket):
-        self.messages.append([bucket.data.numpy().copy(), bucket])
+    def send_payload(self, payload):
+        if isinstance(payload, Patch):
+            self.messages.append([payload.data, None])
+        else:
+            self.messages.append([payload.data.numpy().copy(), payload])
 
-    def send_patch(self, patch):
-        self.messages.append([patch, None])
-
-    def commit_delta(self, expected, replay):
+    def commit_update(self, expected, replay):
         sent = [[data.copy(), bucket] for data, bucket in self.messages]
         self.tamper(self.messages)
         self.past = sent
         for data, bucket in self.messages:
             if bucket is None:
-                self.engine.send_patch(data)
+                self.engine.send_payload(Patch(data))
             else:
-                self.engine.send(Bucket(bucket.data.new_tensor(data), bucket.entries))
-        return self.engine.commit_delta(expected, replay)
+                self.engine.send_payload(Bucket(bucket.data.new_tensor(data), bucket.entries))
+        return self.engine.commit_update(expected, replay)
+
+    def abort(self, error):
+        self.engine.abort(error)
 
 
 def resealed(data):
@@ -118,7 +119,7 @@ def test_a_damaged_delta_changes_nothing(trio, fault):
         except qexport.QExportError:
             failures += 1
             assert engine.version == good
-            assert engine._host_copy.intact()
+            assert engine.host_copy().intact()
         assert same(engine.served(), trainer.history[engine.version])
         channel.tamper = lambda messages: None
         trainer.step().send(channel)
@@ -141,7 +142,7 @@ def test_a_patch_of_a_later_format_is_named(trio):
 
 def test_damage_to_the_receivers_copy_is_never_loaded(trio):
     trainer, engine, channel = trio
-    engine._host_copy.buffer.block(1)[5] ^= 1
+    engine.host_copy().buffer.block(1)[5] ^= 1
     with pytest.raises(qexport.TransferError, match="does not have the sender's hash"):
         trainer.step(names=["norm"]).send(channel)
     assert same(engine.served(), trainer.history[1])
@@ -186,10 +187,10 @@ def test_a_delta_is_applied_and_checked_while_the_engine_serves(trio):
     checked, check = threading.Event(), engine._check
     engine._check = lambda tensors: (check(tensors), checked.set())
     sending = threading.Thread(target=trainer.step().send, args=(channel,))
-    with engine._serving:
+    with engine._serving():
         sending.start()
         assert checked.wait(30)
-        assert same(engine._host_copy.buffer.tensors(), trainer.weights())
+        assert same(engine.host_copy().buffer.tensors(), trainer.weights())
         assert same(engine.served(), trainer.history[1])
     sending.join()
     assert same(engine.served(), trainer.weights())
@@ -207,7 +208,7 @@ def test_a_trainer_that_fails_halfway_leaves_no_trace(trio):
     trainer.buckets = broken
     with pytest.raises(qexport.BadValueError):
         trainer.send(engine)
-    assert same(engine._host_copy.buffer.tensors(), trainer.history[2])
+    assert same(engine.host_copy().buffer.tensors(), trainer.history[2])
     trainer.buckets = buckets
     trainer.send(engine)
     assert same(engine.served(), trainer.weights())
@@ -215,7 +216,7 @@ def test_a_trainer_that_fails_halfway_leaves_no_trace(trio):
 
 def test_a_disk_that_fills_up_during_an_update_keeps_the_last_version(tmp_path, monkeypatch):
     trainer = Trainer()
-    host_copy = HostCopy(trainer.plan, tmp_path / "image")
+    host_copy = HostCopy(PlanIndex(trainer.plan), tmp_path / "copy")
     host_copy.begin(0)
     host_copy.put_all(trainer.weights().items())
     host_copy.check()
@@ -228,7 +229,7 @@ def test_a_disk_that_fills_up_during_an_update_keeps_the_last_version(tmp_path, 
     host_copy.begin(1)
     host_copy.put(first)
     monkeypatch.setattr(os, "posix_fallocate", no_room)
-    with pytest.raises(qexport.TransferError, match=r"image: .*No space left"):
+    with pytest.raises(qexport.TransferError, match=r"copy: .*No space left"):
         host_copy.put(second)
     host_copy.roll_back()
     assert host_copy.intact()

@@ -8,14 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
+from qexport.arguments import usable_device
+from qexport.engines.distribution import Sampling
+from qexport.engines.local.in_process import InProcessEngine
 from qexport.engines.local.model import LocalModel
+from qexport.engines.local.sampling import generate
+from qexport.engines.sampling import Completion, SamplingRequest
 from qexport.wire import checkpoint
-from qexport.worker.staged import StagedEngine
 
 
-class LocalEngine(StagedEngine):
+class LocalEngine(InProcessEngine):
     """A `Sender` that holds a Transformers model, loaded from a saved export.
 
     It decodes packed weights and computes in the export's dtype. It keeps a copy of the export in
@@ -27,19 +31,21 @@ class LocalEngine(StagedEngine):
         version: 0 for the saved export, then that of the last update.
     """
 
+    device: torch.device
+
     def __init__(
         self, directory: str | os.PathLike[str], *, device: torch.device | str = "cpu"
     ) -> None:
         folder = Path(directory).expanduser()
         plan = checkpoint.read_plan(folder)
-        self.device = torch.empty(0, device=device).device
+        self.device = usable_device(device)
         self._local = LocalModel(plan, self.device)
         super().__init__(plan, checkpoint.read_tensors(folder, plan))
 
-        self.model: Any = self._local.model
+        self.model: PreTrainedModel = self._local.model
         self.model.forward = self._between_updates(self.model.forward)
         if self.model.can_generate():
-            # Its cache of keys and values belongs to one version.
+            # Its KV cache belongs to one version.
             self.model.generate = self._between_updates(self.model.generate)
             if (folder / "generation_config.json").is_file():
                 self.model.generation_config = GenerationConfig.from_pretrained(folder)
@@ -51,6 +57,15 @@ class LocalEngine(StagedEngine):
     def __exit__(self, *exception: object) -> None:
         self.abort()
 
+    def versions(self) -> dict[str, int | None]:
+        return {"engine": self.version}
+
+    def complete(
+        self, prompts: list[list[int]], request: SamplingRequest
+    ) -> tuple[list[Completion], Sampling]:
+        with self._serving():
+            return generate(self.model, prompts, request), Sampling(request.sampling.temperature)
+
     def _check(self, tensors: Mapping[str, Tensor]) -> None:
         self._local.check(tensors)
 
@@ -60,8 +75,7 @@ class LocalEngine(StagedEngine):
     def _between_updates(self, call: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(call)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            with self._serving:
-                self._require_whole()
+            with self._serving():
                 return call(*args, **kwargs)
 
         return guarded

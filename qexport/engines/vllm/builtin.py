@@ -4,16 +4,18 @@ import base64
 import contextlib
 
 from qexport.engines import checks, plain
+from qexport.engines.base import EngineRoutes, Settings, Status
 from qexport.engines.http import RefusedError
 from qexport.engines.outgoing import OutgoingBucket, Transports
-from qexport.engines.replica import EngineRoutes, Settings, Status
+from qexport.engines.sampling import Sampler, SamplingRequest
 from qexport.engines.vllm.control import ServerControl
 from qexport.transport import nccl
-from qexport.transport.broadcast import together
+from qexport.transport.broadcast import with_collective
 from qexport.transport.deadline import Deadline
 from qexport.wire.bucket import Bucket
 from qexport.wire.config import check_dtype, check_no_activations, check_quantization
 from qexport.wire.plan import Plan
+from qexport.worker.vllm import DRAFT_NOTE
 
 _NAME = "vLLM without qexport's plugin"
 
@@ -46,7 +48,7 @@ class BuiltinNccl(EngineRoutes):
         if self._communicator is None or config["instance_id"] != self._instance:
             self._join()
             self._instance = config["instance_id"]
-        draft = ["vLLM's draft model was not updated."] * bool(config.get("speculative_config"))
+        draft = [DRAFT_NOTE] if config.get("speculative_config") else []
         return [*notes, *draft, *self._control.wake_weights()]
 
     def pause(self) -> None:
@@ -68,7 +70,7 @@ class BuiltinNccl(EngineRoutes):
         body = {"update_info": plain.manifest(bucket, "dtype_names")}
         pieces = plain.pieces(Bucket(bucket.data.to(self.device), bucket.entries))
         seconds = self.deadline.left("the broadcast")
-        together(
+        with_collective(
             self.deadline,
             lambda: self._server.post("/update_weights", body),
             lambda: communicator.broadcast(pieces, seconds),
@@ -98,6 +100,9 @@ class BuiltinNccl(EngineRoutes):
                 with contextlib.suppress(RefusedError):  # the route is there from vLLM 0.32
                     self._server.post("/shutdown_weight_transfer_engine")
 
+    def sampler(self, request: SamplingRequest) -> Sampler:
+        return self._control.sampler(request)
+
     def _start_writing(self) -> None:
         """vLLM's start already undoes the weights' repacking, so it counts as a write."""
         self._started = True
@@ -118,9 +123,9 @@ class BuiltinNccl(EngineRoutes):
             "rank_offset": 1,
             "world_size": size,
         }
-        seconds = self.deadline.left("the invitation")
+        seconds = self.deadline.left("the rendezvous")
         try:
-            together(
+            with_collective(
                 self.deadline,
                 lambda: self._server.post("/init_weight_transfer_engine", {"init_info": info}),
                 lambda: communicator.join(unique_id, 0, size, seconds),

@@ -1,12 +1,14 @@
-"""Pausing, flushing and calling the workers of a vLLM: a server, or an engine held in Python."""
+"""Pausing, flushing and calling the workers of a vLLM: a server, or an `LLM` object."""
 
 import inspect
 import re
 from typing import Any, Protocol
 
 from qexport.engines import plain
+from qexport.engines.base import Settings, Status, cannot_sample
 from qexport.engines.http import RefusedError, Server
-from qexport.engines.replica import Settings, Status
+from qexport.engines.sampling import Sampler, SamplingRequest
+from qexport.engines.vllm import sampling
 from qexport.errors import InputError, QExportError, TransferError, UnsupportedError
 from qexport.transport.broadcast import local_address
 from qexport.transport.deadline import Deadline, in_background
@@ -35,13 +37,16 @@ class Control(Protocol):
     def set_label(self, label: str) -> None: ...
     def resume(self) -> None: ...
     def close(self) -> None: ...
+    def sampler(self, request: SamplingRequest) -> Sampler: ...
 
 
 class ServerControl:
-    """Attributes:
-    config: The server's `VllmConfig`, as JSON.
-    label: Its `weight_version` at the last `status`.
-    release: Its major and minor version, unless it was built from a branch.
+    """A vLLM server, through its HTTP routes.
+
+    Attributes:
+        config: The server's `VllmConfig`, as JSON.
+        label: Its `weight_version` at the last `status`.
+        release: Its major and minor version, unless it was built from a branch.
     """
 
     pausable = True
@@ -129,8 +134,12 @@ class ServerControl:
     def close(self) -> None:
         self.server.close()
 
+    def sampler(self, request: SamplingRequest) -> Sampler:
+        mode = self.config["model_config"]["logprobs_mode"]
+        return sampling.sampler(self.server.within(request.timeout), mode, request.sampling)
 
-class HeldControl:
+
+class LlmControl:
     """A `vllm.LLM`, or a Ray actor that has its methods. It runs only inside its own calls."""
 
     pausable = False
@@ -163,7 +172,7 @@ class HeldControl:
             return []
         awake = self._call("wake_up", ["weights"])  # None before vLLM 0.32
         asleep = awake is False if core is None else core.is_sleeping()
-        return [ASLEEP] * asleep
+        return [ASLEEP] if asleep else []
 
     def call_workers(self, method: str, argument: str) -> list[Any]:
         return list(self._call("collective_rpc", method, args=(argument,)))
@@ -196,6 +205,9 @@ class HeldControl:
 
     def close(self) -> None:
         """The engine is its owner's."""
+
+    def sampler(self, request: SamplingRequest) -> Sampler:
+        raise cannot_sample(self.name)
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         def call() -> Any:

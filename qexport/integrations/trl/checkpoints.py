@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001  (ModelOpt's list of the classes that it patches is private)
 """Checkpoints that keep a model's quantizers."""
 
 from modelopt.torch.opt.plugins import huggingface

@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001  (TRL's trainer keeps its step and its metrics private)
 """Rollouts for TRL's `GRPOTrainer`, from an engine that an export keeps up to date."""
 
 import dataclasses
@@ -11,12 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qexport.engines.distribution import Sampling
+from qexport.engines.sampling import Completion
 from qexport.errors import InputError, QExportError
-from qexport.export import Export
+from qexport.export.export import Export
 from qexport.integrations.trl import models, settings
 from qexport.integrations.trl.checkpoints import enable_checkpointing
 from qexport.layouts import FOLDED
-from qexport.mismatch.rollouts import Completion, Rollouts
+from qexport.mismatch.rollouts import Rollouts
 from qexport.mismatch.sampling import sample
 from qexport.sources import fsdp1_hooks
 from qexport.training.guards import evaluating

@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001  (TRL tokenizes prompts in a private method)
 """What a `GRPOTrainer` asks of its rollouts, and what of that an engine cannot do."""
 
 import dataclasses

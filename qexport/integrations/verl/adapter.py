@@ -10,7 +10,7 @@ from qexport.engines.connect import connect
 from qexport.engines.connection import Connection
 from qexport.errors import UnsupportedError
 from qexport.integrations.verl import trainer
-from qexport.transport.files import shared_memory_free
+from qexport.transport.shared_memory import shared_memory_free
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
 
 

@@ -1,13 +1,12 @@
 """qexport's settings in verl's config."""
 
-import difflib
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import pydantic
 
+from qexport.arguments import DEFAULT_TIMEOUT, did_you_mean
 from qexport.errors import InputError
-from qexport.export.update import DEFAULT_TIMEOUT
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
 
 PREFIX = "qexport_"
@@ -36,9 +35,9 @@ def read_options(override_config: Mapping[str, Any]) -> Options:
         for key, value in override_config.items()
         if key.startswith(PREFIX)
     }
-    for name in given.keys() - Options.model_fields.keys():
-        close = difflib.get_close_matches(name, Options.model_fields, n=1)
-        hint = f" Did you mean {PREFIX}{close[0]}?" if close else ""
+    if unknown := given.keys() - Options.model_fields.keys():
+        name = min(unknown)
+        hint = did_you_mean(name, Options.model_fields, lambda choice: PREFIX + choice)
         known = ", ".join(PREFIX + each for each in Options.model_fields)
         raise InputError(f"{PLACE}.{PREFIX}{name} is no setting.{hint} Settings: {known}.")
     if "recipe" not in given:

@@ -63,7 +63,7 @@ class VllmServer(vLLMHttpServer):
             raise UnsupportedError(problem)
         if quantization.get("kv_cache_scheme"):
             raise UnsupportedError(
-                "A vLLM that starts from dummy weights may keep their K/V scales in its CUDA"
+                "A vLLM that starts from dummy weights may keep their KV cache scales in its CUDA"
                 " graphs. Use qexport_layout=folded, or a recipe that leaves K and V alone."
             )
         engine_kwargs.update(load_format="dummy", weight_transfer_config={"backend": BACKEND})

@@ -14,7 +14,7 @@ from qexport.errors import UnsupportedError
 from qexport.integrations.verl.options import PREFIX, read_options
 
 if TYPE_CHECKING:
-    from qexport.export import Export
+    from qexport.export.export import Export
     from qexport.wire.sender import Sender
 
 log = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ WORKER_METHOD = "qexport_update"
 LABEL_METHOD = "qexport_weight_version"
 PLAN_OPTION = "qexport_plan"
 """In `additional_config`: a plan's file, for a vLLM that starts from dummy weights."""
+DRAFT_NOTE = "vLLM's draft model was not updated."
 
 
 def register() -> None:

@@ -198,7 +198,7 @@ class Activations:
             return inner.apply(layer, first.inputs(x)[1].contiguous(), bias)
 
         def apply_each(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-            # Each of the trainer's layers has ranges of its own, which any update may set apart.
+            # Each of the trainer's layers has an amax of its own, which any update may set apart.
             return torch.cat(
                 [projection.output(x, layer.weight, bias) for projection in projections], dim=-1
             )
@@ -221,7 +221,7 @@ class Activations:
             columns = slice(rank * width, (rank + 1) * width)
             gathers = ranks > 1 and not quantizer.splits(width)
         elif b is not None:
-            # Several ranks hold the same rows where K/V heads are fewer than ranks.
+            # Several ranks hold the same rows where KV heads are fewer than ranks.
             shard = rank * (len(b) // size) // ranks
             low_rank_rows = slice(shard * size, (shard + 1) * size)
         return Projection(

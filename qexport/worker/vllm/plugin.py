@@ -25,16 +25,23 @@ from qexport.errors import TransferError, UnsupportedError
 from qexport.transport.base import WorkerInfo
 from qexport.wire import checkpoint
 from qexport.wire.config import (
-    RESTART,
     check_config,
     check_dtype,
     check_no_activations,
     check_quantization,
+    check_same_plan,
 )
+from qexport.wire.messages import Reply
 from qexport.wire.plan import ATTRIBUTE_ROLES, Plan
-from qexport.worker.handler import Reply, UpdateHandler
-from qexport.worker.staging_handler import StagingEndpoint
-from qexport.worker.vllm import BACKEND, LABEL_METHOD, PLAN_OPTION, WORKER_METHOD, releases
+from qexport.worker.handler import UpdateHandler
+from qexport.worker.vllm import (
+    BACKEND,
+    DRAFT_NOTE,
+    LABEL_METHOD,
+    PLAN_OPTION,
+    WORKER_METHOD,
+    releases,
+)
 from qexport.worker.vllm.activations import Activations, applies_quantizers
 from qexport.worker.vllm.reload import Reload
 
@@ -46,7 +53,7 @@ class InitInfo(WeightTransferInitInfo):
 
 @dataclass
 class UpdateInfo(WeightTransferUpdateInfo):
-    """Only the endpoint can fill this in: no request carries tensors."""
+    """Only the handler can fill this in: no request carries tensors."""
 
     tensors: "_Checked"
 
@@ -129,7 +136,7 @@ class Backend(WeightTransferEngine):
 
 
 class _WorkerLoader:
-    """A vLLM worker, as the `Loader` of an endpoint."""
+    """A vLLM worker, as the `Loader` of a handler."""
 
     def __init__(self, worker: Any) -> None:
         self._backend: Backend = worker.weight_transfer_engine
@@ -143,18 +150,13 @@ class _WorkerLoader:
         check_quantization(plan, config.quantization)
         check_dtype(plan, config.dtype)
         if backend.started_from is not None:
-            if problem := _served(backend.started_from).difference(_served(plan)):
-                raise UnsupportedError(
-                    f"The engine was started from another model or format: {problem}. {RESTART}"
-                )
+            check_same_plan(_served(backend.started_from), _served(plan))
         else:
             check_config(plan, config.hf_config.to_dict())
             check_no_activations(plan, "A vLLM that was not started from `Export.save`")
         self._check_memory()
         self._roles = {spec.name: spec.role for spec in plan.tensors}
-        return ["vLLM's draft model was not updated."] * bool(
-            backend.vllm_config.speculative_config
-        )
+        return [DRAFT_NOTE] if backend.vllm_config.speculative_config else []
 
     def open(self) -> None:
         try:
@@ -229,7 +231,7 @@ def _update(worker: Any, message: str) -> Reply:
             rank = 0  # each trainer rank drives the one worker in its own process
         alone = parallel.world_size == parallel.data_parallel_size == 1
         info = WorkerInfo(rank, torch.device(backend.device), releases.unpinned_nccl_env)
-        backend.handler = StagingEndpoint(_WorkerLoader(worker), info, alone=alone)
+        backend.handler = UpdateHandler(_WorkerLoader(worker), info, alone=alone)
     with set_current_vllm_config(worker.vllm_config):  # a worker's own methods do so from 0.27
         reply = backend.handler.handle(message)
     # vLLM returns the first data-parallel engine's answers only. The others must raise to be heard.

@@ -43,9 +43,10 @@ def why_too_old(quantization_config: dict[str, Any] | None) -> str | None:
     first, name = max(needs, default=(release, None))
     if first <= release:
         return None
+    where = "beside other formats in the modelopt layout" if mixed else "in the modelopt layout"
     return (
-        f"vLLM {VERSION} cannot serve {name}{' beside other formats' * bool(mixed)} in the modelopt"
-        f' layout. Use vLLM {first[0]}.{first[1]} or later, or layout="compressed-tensors".'
+        f"vLLM {VERSION} cannot serve {name} {where}."
+        f' Use vLLM {first[0]}.{first[1]} or later, or layout="compressed-tensors".'
     )
 
 

@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001  (a reload swaps a module's buffers behind torch's back, and so must this)
 """vLLM's reload of a worker's weights, and what it would get wrong by itself."""
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""An engine of several workers in this process: real endpoints around models that only record."""
+"""An engine of several workers in this process: real handlers around models that only record."""
 
 import json
 import time
@@ -47,14 +47,14 @@ class Workers:
     def __init__(self, *delays, tamper=lambda message: None):
         self.models = [Model(delay) for delay in delays or (0,)]
         seats = [WorkerInfo(rank, torch.device("cpu")) for rank in range(len(self.models))]
-        self.endpoints = list(map(UpdateHandler, self.models, seats))
+        self.handlers = list(map(UpdateHandler, self.models, seats))
         self.version, self.tamper = "default", tamper
 
     def collective_rpc(self, method, args):
         message = json.loads(args[0])
         self.tamper(message)
-        with ThreadPoolExecutor(len(self.endpoints)) as pool:
-            return list(pool.map(lambda each: each.handle(json.dumps(message)), self.endpoints))
+        with ThreadPoolExecutor(len(self.handlers)) as pool:
+            return list(pool.map(lambda each: each.handle(json.dumps(message)), self.handlers))
 
     def reset_prefix_cache(self, *flags):
         return True

@@ -1,62 +1,32 @@
 """Updates for an unmodified SGLang server."""
 
 import contextlib
-import json
 import os
-import shutil
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
-from torch.multiprocessing import reductions
 
-from qexport.engines import checks, plain, sglang_processes
+from qexport.engines import checks, plain
+from qexport.engines.base import EngineRoutes, Settings, Status
+from qexport.engines.group import WeightUpdateGroup
 from qexport.engines.http import RefusedError, Server
 from qexport.engines.outgoing import OutgoingBucket, Transports
-from qexport.engines.replica import EngineRoutes, Settings, Status
-from qexport.errors import TransferError, UnsupportedError
+from qexport.engines.sampling import Sampler, SamplingRequest
+from qexport.engines.sglang import processes, sampling
+from qexport.engines.sglang.checkpoints import Checkpoints
+from qexport.engines.sglang.handles import TorchSharedMemory, pickled_view
+from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import dtype_named
-from qexport.transport.base import BufferTransport, Slot
-from qexport.transport.broadcast import BroadcastRoot
-from qexport.transport.cuda_ipc import CudaIpc, for_older_torch
+from qexport.transport.cuda_ipc import CudaIpc
 from qexport.transport.deadline import Deadline
-from qexport.transport.files import SHARED_MEMORY, shared_memory_free
-from qexport.transport.tempdir import TempFolder
+from qexport.transport.shared_memory import shared_memory_free
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket
 from qexport.wire.config import check_config, check_dtype, check_no_activations, check_quantization
 from qexport.wire.plan import Plan
 
 TRANSPORTS = ("cuda-ipc", "shared-memory", "broadcast", "directory", "http")
 _CUMEM = "NCCL_CUMEM_ENABLE"
-
-
-class TorchSharedMemory(BufferTransport):
-    """torch's own segments, the one kind that SGLang's unpickler maps by name.
-
-    They are private to the user, and torch's manager process removes them after a crash.
-    """
-
-    name = "shared-memory"
-
-    def _new(self, nbytes: int) -> Slot:
-        if nbytes > shared_memory_free():
-            raise TransferError(
-                f"/dev/shm has no room for a bucket of {nbytes:,} bytes."
-                ' Enlarge it, lower `bucket_size`, or connect with transport="broadcast".'
-            )
-        storage = torch.UntypedStorage._new_using_filename_cpu(nbytes)
-        # torch counts readers, and a request that fails would leave its count too high. With one
-        # count that is never returned, removing the segment is always left to `_free`.
-        storage._shared_incref()
-        path = SHARED_MEMORY / storage._share_filename_cpu_()[1].decode().lstrip("/")
-        return Slot(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage), path)
-
-    def _free(self, slot: Slot) -> None:
-        slot.handle.unlink(missing_ok=True)
 
 
 class SGLang(EngineRoutes):
@@ -68,10 +38,10 @@ class SGLang(EngineRoutes):
         self._server = Server(url, settings.api_key, deadline)
         self.name = self._server.name
         self.staged = settings.transport == "directory"
-        self._group: BroadcastRoot | None = None
-        self._checkpoints: _Checkpoints | None = None
+        self._group = WeightUpdateGroup.of(self._server, settings, deadline)
+        self._checkpoints: Checkpoints | None = None
         self._model: dict[str, Any] = {}
-        self._label = ""
+        self._label = self._started = ""
         self._marked = self._has_broadcast = False
 
     def status(self) -> Status:
@@ -87,20 +57,20 @@ class SGLang(EngineRoutes):
         info = self._server.get("/server_info")
         notes = self._check_model(plan, info)
         self._plan, self._ranks = plan, info["tp_size"] * info.get("pp_size", 1)
-        self.transport_name = self._choose_transport(plan, info)
+        self.transport_name, self.transport = self._choose_transport(plan, info), None
         on_gpu = info.get("device") == self.transports.device.type == "cuda"
         self.device = self.transports.device if on_gpu else torch.device("cpu")
         if self.transport_name == "cuda-ipc":
-            self.transport = self.transports.transport(CudaIpc, self.transports.device)
+            self.transport = self.transports.get(CudaIpc, self.transports.device)
         elif self.transport_name == "shared-memory":
-            self.transport = self.transports.transport(TorchSharedMemory)
+            self.transport = self.transports.get(TorchSharedMemory)
         elif self.transport_name == "broadcast":
             if on_gpu:
                 self._check_cumem(info)
             self._join(str(info.get("startup_time")))
         elif self.transport_name == "directory" and self._checkpoints is None:
             assert self.transports.directory is not None
-            self._checkpoints = _Checkpoints(self.transports.directory)
+            self._checkpoints = Checkpoints(self.transports.directory)
         if info.get("speculative_algorithm"):
             notes.append("SGLang's draft model takes only the tensors that the export has for it.")
         return notes
@@ -140,12 +110,12 @@ class SGLang(EngineRoutes):
         for entry in entries:
             entry["name"] = model_name(self._plan, entry["name"])
         bucket = Bucket(bucket.data, entries)
-        if self._group is not None:
+        if self.transport_name == "broadcast":
             packed = outgoing.once("without gaps", lambda: plain.without_gaps(bucket))
             body = {**plain.manifest(packed), "group_name": self._group.name, **common}
             route = "/update_weights_from_distributed"
             with plain.nccl_advice(self.device, untried=not self._has_broadcast):
-                self._group.send(self.deadline, lambda: self._server.post(route, body), packed.data)
+                self._group.broadcast(lambda: self._server.post(route, body), packed.data)
             self._has_broadcast = True
         else:
             payloads = [self._payload(outgoing, bucket) for _ in range(self._ranks)]
@@ -158,7 +128,7 @@ class SGLang(EngineRoutes):
             return
         self._end_session()
         self._mark()
-        body = {"model_path": str(self._checkpoints.complete()), "flush_cache": False}
+        body = {"model_path": str(self._checkpoints.finish()), "flush_cache": False}
         self._server.post("/update_weights_from_disk", body)
         self._checkpoints.keep()
 
@@ -166,7 +136,8 @@ class SGLang(EngineRoutes):
         # Aborted requests may take a moment to leave. But given a timeout, SGLang also waits for
         # retracted ones, which cannot end while it is paused.
         waits = self.settings.in_flight == "abort"
-        self._server.post("/flush_cache", timeout=waits * 0.9 * self.deadline.left("/flush_cache"))
+        timeout = 0.9 * self.deadline.left("/flush_cache") if waits else 0.0
+        self._server.post("/flush_cache", timeout=timeout)
 
     def set_version(self, version: int) -> None:
         self._set_label(str(version))
@@ -189,7 +160,10 @@ class SGLang(EngineRoutes):
         with contextlib.closing(self._server):
             if self._checkpoints is not None:
                 self._checkpoints.close()
-            self._leave()
+            self._group.leave()
+
+    def sampler(self, request: SamplingRequest) -> Sampler:
+        return sampling.sampler(self._server.within(request.timeout), request.sampling)
 
     def _check_model(self, plan: Plan, info: dict[str, Any]) -> list[str]:
         check_config(plan, {**plan.config, "model_type": self._model.get("model_type")})
@@ -197,7 +171,7 @@ class SGLang(EngineRoutes):
             check_quantization(plan, info["quantization"])
         if info.get("dtype", "auto") != "auto":
             check_dtype(plan, info["dtype"])
-        # After a load from disk, `model_path` names a staging folder that may be gone.
+        # After a load from disk, `model_path` names a temporary folder that may be gone.
         folders = (self._model["model_path"], info.get("model_path"))
         notes = checks.check_folder(plan, folders)
         if info.get("dtype") == "auto" and (config := checks.read_config(info.get("model_path"))):
@@ -216,7 +190,7 @@ class SGLang(EngineRoutes):
             )
         # A handle that SGLang cannot open ends its scheduler, so none is sent on a guess.
         local = info.get("nnodes", 1) == 1 and self._server.is_on_this_host()
-        schedulers = sglang_processes.find() if local else []
+        schedulers = processes.find() if local else []
         near = bool(schedulers)
         room = shared_memory_free() >= min(plan.total_bytes, 2 * DEFAULT_BUCKET_SIZE)
         on_gpu = info.get("device") == "cuda"
@@ -232,7 +206,7 @@ class SGLang(EngineRoutes):
                 raise UnsupportedError(f"{asked} does not reach this SGLang. Use one of: {able}.")
             return asked
         # A handle is opened on the GPU that it names, which every rank must be able to see.
-        works["cuda-ipc"] &= all(map(sglang_processes.sees_our_gpus, schedulers))
+        works["cuda-ipc"] &= all(map(processes.sees_our_gpus, schedulers))
         works["shared-memory"] &= room or self.transport_name == "shared-memory"
         return next(name for name, holds in works.items() if holds)
 
@@ -244,7 +218,7 @@ class SGLang(EngineRoutes):
         if info.get("enable_symm_mem"):
             theirs = {"1"}
         else:
-            launchers = filter(None, map(sglang_processes.environment, sglang_processes.find()))
+            launchers = filter(None, map(processes.environment, processes.find()))
             theirs = {each.get(_CUMEM, "0") for each in launchers}
         if not theirs:  # its environment cannot be read, so the trainer's is taken on trust
             if ours:
@@ -268,7 +242,7 @@ class SGLang(EngineRoutes):
         else:
             transport = self.transport
             slot, offset = outgoing.once(transport, lambda: transport.place(bucket.data))
-            data = _handle(slot.memory)
+            data = pickled_view(slot.memory)
         metadata = [
             SimpleNamespace(
                 name=entry["name"],
@@ -284,24 +258,9 @@ class SGLang(EngineRoutes):
 
     def _join(self, started: str) -> None:
         """`started` tells a restarted server, which has forgotten the group, from the old one."""
-        if self._group is not None and self._group.is_open and started == self._started:
-            return
-        self._leave()
-        address = self.settings.address or self._server.own_address()
-        seconds = self.deadline.left("the invitation")
-        self._group = BroadcastRoot(address, self.settings.port, self._ranks, self.device, seconds)
-        self._started: str = started
-        self._has_broadcast = False
-        self._group.gather(
-            self.deadline, lambda body: self._server.post("/init_weights_update_group", body)
-        )
-
-    def _leave(self) -> None:
-        group, self._group = self._group, None
-        if group is not None:
-            group.close()
-            with contextlib.suppress(RefusedError):
-                self._server.post("/destroy_weights_update_group", {"group_name": group.name})
+        if not self._group.is_open or started != self._started:
+            self._started, self._has_broadcast = started, False
+            self._group.join(self._ranks, self.device)
 
     def _end_session(self) -> None:
         try:
@@ -319,72 +278,7 @@ class SGLang(EngineRoutes):
         self._server.post("/update_weight_version", body)
 
 
-class _Checkpoints:
-    """Checkpoints for SGLang to load. The last stays, since SGLang rolls back to it."""
-
-    def __init__(self, root: Path) -> None:
-        self._staging = TempFolder(root)
-        self._count = 0
-        self._kept: Path | None = None
-        self._open: Path | None = None
-        self._files: dict[str, str] = {}
-
-    def start(self, plan: Plan) -> None:
-        self.discard()
-        self._count += 1
-        self._open, self._files = self._staging.path / str(self._count), {}
-        self._open.mkdir()
-        (self._open / "config.json").write_text(json.dumps(plan.config), encoding="utf-8")
-
-    def add(self, bucket: Bucket) -> None:
-        assert self._open is not None
-        tensors = dict(Bucket(bucket.data.cpu(), bucket.entries).tensors())
-        path = self._open / f"model-{len(self._files):06}.safetensors"
-        try:
-            save_file(tensors, path, metadata={"format": "pt"})
-        except (OSError, SafetensorError) as error:
-            raise TransferError(f"Cannot write {path}: {error}") from error
-        self._files |= dict.fromkeys(tensors, path.name)
-
-    def complete(self) -> Path:
-        assert self._open is not None
-        index = json.dumps({"metadata": {}, "weight_map": self._files})
-        (self._open / "model.safetensors.index.json").write_text(index, encoding="utf-8")
-        return self._open
-
-    def keep(self) -> None:
-        self._kept, self._open = self._open, self._kept
-        self.discard()
-
-    def discard(self) -> None:
-        if self._open is not None:
-            shutil.rmtree(self._open, ignore_errors=True)
-            self._open = None
-
-    def close(self) -> None:
-        self._staging.close()
-
-
 def model_name(plan: Plan, name: str) -> str:
     """What SGLang's checkpoint loader hands to the model. Its other routes do not rename."""
     mxfp8 = (plan.config.get("quantization_config") or {}).get("quant_algo") == "MXFP8"
     return f"{name}_inv" if mxfp8 and name.endswith(".weight_scale") else name
-
-
-def _handle(memory: Tensor) -> plain.PickledCall:
-    """What unpickles, in SGLang, as a view of `memory`."""
-    if memory.is_cuda:
-        # SGLang numbers GPUs in its own way, and its `rebuild_cuda_tensor` takes a UUID.
-        reduce = getattr(reductions, "_reduce_tensor_original", reductions.reduce_tensor)
-        rebuild, arguments = reduce(memory)
-        arguments = for_older_torch(arguments)
-        uuid = str(torch.cuda.get_device_properties(memory.device).uuid)
-        return plain.PickledCall(rebuild, *arguments[:6], uuid, *arguments[7:])
-    storage = memory.untyped_storage()
-    name = storage._share_filename_cpu_()
-    storage._shared_incref()  # the reader takes this count over
-    mapped = plain.PickledCall(reductions.rebuild_storage_filename, torch.UntypedStorage, *name)
-    typed = plain.PickledCall(reductions.rebuild_typed_storage, mapped, torch.uint8)
-    return plain.PickledCall(
-        reductions.rebuild_tensor, Tensor, typed, (0, memory.shape, (1,), False)
-    )

@@ -1,0 +1,74 @@
+"""The process group in which the trainer broadcasts to one engine's workers."""
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from qexport.engines.base import Settings
+from qexport.engines.http import RefusedError, Server
+from qexport.transport.base import Address
+from qexport.transport.broadcast import BroadcastRoot
+from qexport.transport.deadline import Deadline
+
+
+class WeightUpdateGroup:
+    """Joined when an update first needs it, and again after a failure or the engine's restart.
+
+    Args:
+        own_address: Finds this host's address, as the engine's host sees it.
+        join: Asks the workers to join.
+        leave: Asks them to leave the group of that name.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        deadline: Deadline,
+        own_address: Callable[[], str],
+        join: Callable[[Address], object],
+        leave: Callable[[str], object] = lambda name: None,
+    ) -> None:
+        self._settings, self._deadline, self._own_address = settings, deadline, own_address
+        self._join, self._leave = join, leave
+        self._root: BroadcastRoot | None = None
+
+    @classmethod
+    def of(cls, server: Server, settings: Settings, deadline: Deadline) -> "WeightUpdateGroup":
+        """By the routes that SGLang and LMDeploy share."""
+        return cls(
+            settings,
+            deadline,
+            server.own_address,
+            lambda rendezvous: server.post("/init_weights_update_group", rendezvous),
+            lambda name: server.post("/destroy_weights_update_group", {"group_name": name}),
+        )
+
+    @property
+    def is_open(self) -> bool:
+        return self._root is not None and not self._root.closed
+
+    @property
+    def name(self) -> str:
+        assert self._root is not None
+        return self._root.name
+
+    def join(self, workers: int, device: torch.device, probe: Tensor | None = None) -> None:
+        self.leave()
+        address = self._settings.address or self._own_address()
+        seconds = self._deadline.left("the rendezvous")
+        self._root = BroadcastRoot(address, self._settings.port, workers, device, seconds)
+        self._root.connect(self._deadline, self._join, probe)
+
+    def broadcast(self, request: Callable[[], object], data: Tensor) -> None:
+        """`request` asks the workers to receive."""
+        assert self._root is not None
+        self._root.send(self._deadline, request, data)
+
+    def leave(self) -> None:
+        root, self._root = self._root, None
+        if root is not None:
+            root.close()
+            with contextlib.suppress(RefusedError):
+                self._leave(root.name)

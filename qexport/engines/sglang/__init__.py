@@ -1,0 +1,1 @@
+"""The trainer's side of an unmodified SGLang server."""

@@ -1,0 +1,229 @@
+"""Updates for a vLLM that has qexport's plugin."""
+
+import contextlib
+import logging
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from qexport.engines import plain
+from qexport.engines.base import EngineRoutes, Settings, Status
+from qexport.engines.group import WeightUpdateGroup
+from qexport.engines.outgoing import OutgoingBucket, Transports
+from qexport.engines.sampling import Sampler, SamplingRequest
+from qexport.engines.vllm.control import Control, LlmControl
+from qexport.errors import QExportError, TransferError, UnsupportedError
+from qexport.transport.base import Address, Transport
+from qexport.transport.cuda_ipc import CudaIpc
+from qexport.transport.deadline import Deadline
+from qexport.transport.direct import Direct
+from qexport.transport.directory import Directory
+from qexport.transport.process_group import nccl_version
+from qexport.transport.shared_memory import SharedMemory, shared_memory_free
+from qexport.wire import messages
+from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
+from qexport.wire.messages import BucketRef, Message, Reply
+from qexport.wire.plan import Plan
+from qexport.wire.sender import Held
+from qexport.worker.handler import READERS
+from qexport.worker.vllm import LABEL_METHOD, WORKER_METHOD
+
+log = logging.getLogger(__name__)
+
+START_WITH_PLUGIN = """Start it with weight_transfer_config {"backend": "qexport"}"""
+
+
+class PluginRoutes(EngineRoutes):
+    """Speaks the protocol of `qexport.wire.messages` to every worker."""
+
+    keeps_host_copy = True
+
+    def __init__(
+        self, control: Control, settings: Settings, transports: Transports, deadline: Deadline
+    ) -> None:
+        super().__init__(settings, transports, deadline)
+        plain.check_transport(settings, "vLLM", tuple(READERS))
+        self.name, self.pausable = control.name, control.pausable
+        self._control = control
+        self._sender, self._update, self._hashed = secrets.token_hex(8), 0, False
+        self._workers: list[Reply] = []  # their last status
+        self._checked: tuple[Plan, list[str]] | None = None
+        self._group = WeightUpdateGroup(
+            settings, deadline, control.own_address, lambda it: self._ask_to_attach("broadcast", it)
+        )
+        self._readers = 0
+
+    def status(self) -> Status:
+        try:
+            status = self._control.status()
+            self._workers = self._ask(messages.StatusMessage)
+        except TransferError as error:
+            if WORKER_METHOD not in str(error) and LABEL_METHOD not in str(error):
+                raise
+            raise UnsupportedError(
+                f"It does not run qexport's plugin. {START_WITH_PLUGIN}."
+            ) from error
+        mixed = any(reply["mixed"] for reply in self._workers)
+        copies = {Held(*held) for reply in self._workers if (held := reply.get("held"))}
+        host_copy = copies.pop() if len(copies) == 1 else Held(None)
+        return Status(status.version, status.halted or mixed, host_copy)
+
+    def prepare(self, plan: Plan) -> list[str]:
+        known = all(reply["known"] for reply in self._workers)
+        if self._checked is None or self._checked[0] is not plan or not known:
+            replies = self._ask(messages.CheckMessage, plan=plan.to_json())
+            self._checked = plan, [note for reply in replies for note in reply["notes"]]
+        attached = self.transport is not None or self._group.is_open
+        if not attached or not all(reply["attached"] for reply in self._workers):
+            self._attach(plan)
+        return [*self._checked[1], *self._control.wake_weights()]
+
+    def choose_staging(self, *, staged: bool, hashed: bool) -> None:
+        self.staged, self._hashed = staged, hashed
+
+    def pause(self) -> None:
+        self._control.pause()
+
+    def start(self, version: int) -> None:
+        self._update += 1
+        if self.staged:
+            self._ask(messages.StageMessage, version=version, hashed=self._hashed)
+        else:
+            self._ask(messages.StartMessage)
+
+    def load(self, outgoing: OutgoingBucket) -> None:
+        bucket = self._refer_to(outgoing, self.transport)
+        if self.transport is not None:
+            self._ask(messages.LoadMessage, bucket=bucket)
+        else:
+            data = outgoing.bucket.data
+            self._group.broadcast(lambda: self._ask(messages.LoadMessage, bucket=bucket), data)
+
+    def verify(self, expected: str | None) -> None:
+        if self.staged:
+            self._ask(messages.VerifyMessage, hash=expected)
+
+    def finish(self) -> None:
+        self._ask(messages.FinishMessage)
+        if self.staged:
+            self._ask(messages.KeepMessage)
+
+    def flush(self) -> None:
+        assert self._checked is not None
+        config = self._checked[0].config
+        self._control.flush(multimodal="vision_config" in config or "audio_config" in config)
+
+    def set_version(self, version: int) -> None:
+        self._control.set_label(str(version))
+
+    def resume(self) -> None:
+        self._control.resume()
+
+    def cancel(self, maybe_written: bool) -> bool:
+        if self.staged and maybe_written:
+            try:
+                self._ask(messages.UndoMessage)
+                self._ask(messages.RestoreMessage)
+            except QExportError as error:
+                log.warning("%s could not go back to its last version: %s", self.name, error)
+            else:
+                return True
+        # An engine that an earlier update left mixed was found halted, and is not resumed.
+        return not any(reply["written"] for reply in self._ask(messages.CancelMessage))
+
+    def close(self) -> None:
+        with contextlib.closing(self._control):
+            self._leave()
+            if self._checked is not None:
+                self._ask(messages.DetachMessage)
+
+    def sampler(self, request: SamplingRequest) -> Sampler:
+        return self._control.sampler(request)
+
+    def _attach(self, plan: Plan) -> None:
+        """Take the first transport through which every worker can read."""
+        self._leave()
+        self._readers = self._control.world_size(len(self._workers))
+        on_gpu = self.transports.device.type == "cuda" == self._workers[0]["device"]
+        self.device = self.transports.device if on_gpu else torch.device("cpu")
+        names = list(self._candidates(plan, on_gpu))
+        for name in names:
+            try:
+                self._attach_by(name)
+            except (TransferError, RuntimeError) as error:
+                if name == names[-1]:
+                    raise TransferError(
+                        f"The {name} transport does not reach it: {error}"
+                    ) from error
+                log.info("%s cannot use %s: %s", self.name, name, error)
+            else:
+                self.transport_name = name
+                return
+
+    def _candidates(self, plan: Plan, on_gpu: bool) -> Iterator[str]:
+        if self.settings.transport != "auto":
+            yield self.settings.transport
+            return
+        if isinstance(self._control, LlmControl) and not self._control.is_remote:
+            yield "direct"
+        if on_gpu:
+            yield "cuda-ipc"
+        if shared_memory_free() >= min(2 * plan.total_bytes, 3 * DEFAULT_BUCKET_SIZE):
+            yield "shared-memory"
+        yield "broadcast"
+
+    def _attach_by(self, name: str) -> None:
+        if name == "broadcast":
+            self._check_nccl()
+            self._group.join(self._readers, self.device, self.transports.probe().bucket.data)
+            return
+        if name == "cuda-ipc" and self.transports.device.type != "cuda":
+            raise UnsupportedError("cuda-ipc needs the trainer on a GPU. Pass `device`.")
+        kinds: dict[str, Any] = {
+            "direct": (Direct,),
+            "cuda-ipc": (CudaIpc, self.transports.device),
+            "shared-memory": (SharedMemory,),
+            "directory": (Directory, self.transports.directory),
+        }
+        transport = self.transports.get(*kinds[name])
+        self._ask_to_attach(name, transport.address(), transport)
+        self.transport = transport
+
+    def _ask_to_attach(
+        self, name: str, address: Address, transport: Transport | None = None
+    ) -> None:
+        probe = self._refer_to(self.transports.probe(), transport)
+        self._ask(messages.AttachMessage, transport=name, address=address, probe=probe)
+
+    def _check_nccl(self) -> None:
+        ours, theirs = nccl_version(self.device), self._workers[0].get("nccl")
+        if ours and theirs and ours != theirs:
+            raise UnsupportedError(
+                f"It has NCCL {theirs} and the trainer {ours}, and a broadcast needs the same on"
+                ' both sides. Install the same torch, or connect with device="cpu" to use gloo.'
+            )
+
+    def _leave(self) -> None:
+        self._group.leave()
+        self.transport = self.transport_name = None
+
+    def _refer_to(self, outgoing: OutgoingBucket, transport: Transport | None) -> BucketRef:
+        return BucketRef(
+            handle={} if transport is None else outgoing.handle(transport, self._readers),
+            nbytes=outgoing.bucket.data.numel(),
+            hash=outgoing.digest(),
+            entries=outgoing.bucket.entries,
+        )
+
+    def _ask(self, kind: type[Message], **fields: Any) -> list[Reply]:
+        seconds = self.deadline.left(kind.model_fields["op"].default)
+        message = kind(sender=self._sender, update=self._update, seconds=seconds, **fields)
+        replies: list[Reply] = self._control.call_workers(WORKER_METHOD, message.to_json())
+        for rank, reply in enumerate(replies):
+            if "error" in reply:
+                worker = f"Worker {rank}: " if len(replies) > 1 else ""
+                error = UnsupportedError if reply["refused"] else TransferError
+                raise error(worker + reply["error"])
+        return replies

@@ -1,0 +1,60 @@
+"""Runs a target's calls on another thread, so that each has a deadline and overlaps encoding."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from qexport.errors import QExportError, TransferError
+from qexport.transport.deadline import in_background
+from qexport.wire.target import Target
+
+
+class SenderThread:
+    """One call is in flight at a time. On a rank without a target, none is.
+
+    Attributes:
+        seconds: The target's time in each stage.
+    """
+
+    def __init__(self, target: Target | None, timeout: float) -> None:
+        self.seconds: dict[str, float] = {}
+        self._target, self._timeout = target, timeout
+        self._pending: tuple[str, Future[Any]] | None = None
+
+    def start(self, stage: str, what: str, call: Callable[..., object], *args: object) -> None:
+        """Wait for the previous call, and return once `call(target, *args)` is under way."""
+
+        def timed() -> object:
+            started = time.perf_counter()
+            with torch.no_grad():
+                result = call(self._target, *args)
+            self.seconds[stage] += time.perf_counter() - started
+            return result
+
+        self.wait()
+        self.seconds.setdefault(stage, 0.0)
+        if self._target is not None:
+            self._pending = what, in_background(timed)
+
+    def wait(self) -> Any:
+        """The result of the call in flight, if there is one."""
+        if self._pending is None:
+            return None
+        (what, future), self._pending = self._pending, None
+        try:
+            error = future.exception(self._timeout)
+        except TimeoutError:
+            raise TransferError(
+                f"The engine did not answer {what} within {self._timeout:g} s. Check that it is"
+                " alive, or raise `timeout`, and send again."
+            ) from None
+        if error is None:
+            return future.result()
+        if isinstance(error, QExportError) or not isinstance(error, Exception):
+            raise error
+        raise TransferError(
+            f"The update failed at {what}: {type(error).__name__}: {error}"
+        ) from error

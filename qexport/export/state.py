@@ -1,0 +1,74 @@
+"""What an export keeps from one call to the next."""
+
+from collections.abc import Callable
+from typing import Any
+
+from qexport.export.baselines import Baselines
+from qexport.export.stream import Stream
+from qexport.planning.checks import Preflight
+from qexport.planning.planner import BoundPlan
+from qexport.planning.shard_map import assemble
+from qexport.sources.source import Source
+from qexport.transport.buffers import HostPool
+from qexport.transport.ranks import Ranks
+
+
+class ExportState:
+    """Every rank makes one at the same time. A model that has no weights yet is planned too.
+
+    Args:
+        read: Reads what this rank holds of the model.
+        bind: Plans the whole model.
+        options: Words for what `read` and `bind` were given, which all ranks must agree on.
+
+    Attributes:
+        timeout: For every call but `send`.
+        stream: Of the plan that the ranks last agreed on.
+        version: That of the last update, or 0.
+    """
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        read: Callable[[], Source],
+        bind: Callable[[Source], BoundPlan],
+        options: str,
+        timeout: float,
+    ) -> None:
+        self.ranks, self.timeout = ranks, timeout
+        self.version = 0
+        self.pool, self.baselines = HostPool(), Baselines()
+        self._read, self._bind, self._options = read, bind, options
+        with ranks.collective("export_for_rollout", timeout) as call:
+            self._plan(call)
+            if self.stream.bound.source.is_loaded():
+                self._preflight.run(call)
+            call.barrier("the end")
+
+    def current(self) -> BoundPlan:
+        """One of several ranks may ask alone, and so gets the plan of their last call."""
+        if self.ranks.size == 1 and self._changed():
+            self._plan(self.ranks)
+        return self.stream.bound
+
+    def check(self, call: Ranks, options: str = "", value: Any = None) -> list[Any]:
+        """Before a pass: plan again if any rank's model has changed, and check the live values.
+
+        All ranks must give the same `options`. Returns each one's `value`, which is JSON.
+        """
+        label = f"plan {self.stream.bound.plan.fingerprint[:8]} ({options})"
+        changed, values = zip(*call.barrier(label, [self._changed(), value]), strict=True)
+        if any(changed):
+            self._plan(call)
+        self._preflight.run(call)
+        return list(values)
+
+    def _changed(self) -> bool:
+        return self._unplanned or self.stream.bound.source.changed()
+
+    def _plan(self, call: Ranks) -> None:
+        self._unplanned = True  # if this fails, the next call tries again
+        source, shard_map = assemble(call, f"the plan ({self._options})", self._read())
+        bound = self._bind(source)
+        self._preflight, self.stream = Preflight(bound, shard_map), Stream(bound, shard_map)
+        self._unplanned = False

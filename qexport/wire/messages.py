@@ -1,0 +1,158 @@
+"""Protocol 1: what a trainer says to each of an engine's workers, and the reply. All is JSON.
+
+A trainer sends `check` and `attach` once, and `detach` when it is done. In between, an update is:
+
+- `start`, a `load` for every bucket, and `finish`, all while the engine is paused; or
+- `stage`, a `load` for every bucket or patch, and `verify`, while the engine serves. Then, paused,
+  `finish`, and `keep` once every worker has loaded. If one has not, `undo` and then `restore` put
+  the last version back.
+
+`cancel` gives either kind up. `status` may come at any time.
+"""
+
+from typing import Annotated, Any, Literal, TypedDict
+
+import pydantic
+from pydantic import Field
+
+from qexport.errors import TransferError, UnsupportedError
+from qexport.wire.versioned import OtherVersionError, UnreadableError, read_versioned
+
+PROTOCOL_VERSION = 1
+
+
+def _on_wire(name: str) -> Any:
+    return Field(validation_alias=name, serialization_alias=name)
+
+
+class BucketRef(pydantic.BaseModel, strict=True, populate_by_name=True):
+    """Where a transport has a bucket's bytes. A patch travels as a bucket without `entries`."""
+
+    handle: Annotated[dict[str, Any], _on_wire("ticket")]
+    nbytes: Annotated[int, Field(ge=0)]
+    hash: str
+    entries: list[Any] = []
+
+
+class Message(pydantic.BaseModel, strict=True, populate_by_name=True):
+    """`sender` names a connection, and `update` one attempt of its. `seconds` is the deadline."""
+
+    protocol: int = PROTOCOL_VERSION
+    op: str
+    sender: str
+    update: int = 0
+    seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+    def to_json(self) -> str:
+        return self.model_dump_json(by_alias=True)
+
+
+class StatusMessage(Message):
+    op: Literal["status"] = "status"
+
+
+class CheckMessage(Message):
+    """Makes `sender` the worker's trainer, unless `plan`, which is JSON, is refused."""
+
+    op: Literal["check"] = "check"
+    plan: str
+
+
+class AttachMessage(Message):
+    """`probe` is random bytes to read through the transport. Without, it is taken on trust."""
+
+    op: Literal["attach"] = "attach"
+    transport: str
+    address: dict[str, Any] = {}
+    probe: Annotated[BucketRef | None, _on_wire("shipment")] = None
+
+
+class StartMessage(Message):
+    op: Literal["start"] = "start"
+
+
+class StageMessage(Message):
+    """`hashed`: the update is a delta, or may become the base of one."""
+
+    op: Literal["stage"] = "stage"
+    version: int
+    hashed: bool = False
+
+
+class LoadMessage(Message):
+    op: Literal["load"] = "load"
+    bucket: Annotated[BucketRef, _on_wire("shipment")]
+
+
+class VerifyMessage(Message):
+    op: Literal["verify"] = "verify"
+    hash: str | None = None
+
+
+class FinishMessage(Message):
+    op: Literal["finish"] = "finish"
+
+
+class KeepMessage(Message):
+    op: Literal["keep"] = "keep"
+
+
+class CancelMessage(Message):
+    op: Literal["cancel"] = "cancel"
+
+
+class UndoMessage(Message):
+    op: Literal["undo"] = "undo"
+
+
+class RestoreMessage(Message):
+    op: Literal["restore"] = "restore"
+
+
+class DetachMessage(Message):
+    op: Literal["detach"] = "detach"
+
+
+class Reply(TypedDict, total=False):
+    """Plain data, since it passes through the engine's own RPC.
+
+    Attributes:
+        mixed: The model holds part of an update.
+        refused: `error` is an `UnsupportedError`.
+        known: To `status`: this sender is the worker's trainer.
+        held: To `status`: the version and hash of the host copy, from the worker that writes it.
+        notes: To `check`.
+        written: To `cancel`: the update had reached the model.
+    """
+
+    mixed: bool
+    error: str
+    refused: bool
+    known: bool
+    attached: bool
+    device: str
+    nccl: str | None
+    held: list[Any] | None
+    notes: list[str]
+    written: bool
+
+
+_BY_OP = {kind.model_fields["op"].default: kind for kind in Message.__subclasses__()}
+
+
+def read_message(text: str) -> Message:
+    try:
+        return read_versioned(text, _validate, PROTOCOL_VERSION, key="protocol")
+    except OtherVersionError as error:
+        raise UnsupportedError(
+            f"The trainer's message {error}. Install the same qexport release on both sides."
+        ) from None
+    except UnreadableError as error:
+        raise TransferError(f"The message {error}.") from None
+
+
+def _validate(fields: dict[str, Any]) -> Message:
+    op = fields.get("op")
+    if not isinstance(op, str) or op not in _BY_OP:
+        raise UnreadableError(f"is malformed at op: there is no {op!r:.50}")
+    return _BY_OP[op].model_validate(fields)
