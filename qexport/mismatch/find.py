@@ -73,7 +73,10 @@ def find_mismatch(
 
     first, answer = _first_answer(ranks, "the rollouts", timeout, ask_engine)
     if answer is None:
-        raise InputError("No rank passed an engine to find_mismatch, and at least one must.")
+        raise InputError(
+            "No rank passed an engine to find_mismatch, and at least one must. Only a LocalEngine"
+            " or what qexport.connect returns can sample."
+        )
     rows, completions, versions, local = answer
     repeated = [row for row in rows for _ in range(len(completions) // len(rows))]
     rollouts = Rollouts.of(repeated, [Completion(*each) for each in completions])
