@@ -1,6 +1,6 @@
 """Other exporters. Each gives a function that packs a list of linear layers, or `None`.
 
-They get every advantage: ranges are found beforehand where the peer allows it, and nothing is
+They get every advantage: the amax is found beforehand where the peer allows it, and nothing is
 copied into a bucket afterwards.
 """
 
@@ -73,10 +73,10 @@ def compressed_tensors(recipe, layers, folded):
     def state_of(weight):
         rows, cols = weight.shape
         height, width = arguments.block_structure or (1, arguments.group_size or cols)
-        peaks = weight.view(rows // height, height, cols // width, width).abs().amax((1, 3))
-        peaks = peaks.max().reshape(1) if recipe == "fp8" else peaks
-        top = generate_gparam(-peaks.max(), peaks.max()) if recipe.startswith("nvfp4") else None
-        scale, _ = calculate_qparams(-peaks, peaks, arguments, global_scale=top)
+        amax = weight.view(rows // height, height, cols // width, width).abs().amax((1, 3))
+        amax = amax.max().reshape(1) if recipe == "fp8" else amax
+        top = generate_gparam(-amax.max(), amax.max()) if recipe.startswith("nvfp4") else None
+        scale, _ = calculate_qparams(-amax, amax, arguments, global_scale=top)
         state = {"weight": weight, "weight_scale": scale}
         return state if top is None else state | {"weight_global_scale": top}
 

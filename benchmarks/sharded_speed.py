@@ -54,7 +54,7 @@ def measured(run, repeats):
 
 
 def gather_then_quantize(pieces, pack):
-    """The best case: to rank 0 alone, into memory that is reused, with ranges known beforehand."""
+    """The best case: to rank 0 alone, into memory that is reused, with the amax known beforehand."""
     first = dist.get_rank() == 0
     inboxes = [[torch.empty_like(it) for _ in range(RANKS)] if first else None for it, _ in pieces]
 
@@ -111,9 +111,9 @@ def speed(trainer, recipe, peer, model):
 
 def copy_of(layer):
     """A layer that keeps its whole weight when the model is sharded."""
-    twin = object.__new__(type(layer))
-    twin.__dict__.update(layer.__dict__, _parameters=dict(layer._parameters))
-    return twin
+    shallow = object.__new__(type(layer))
+    shallow.__dict__.update(layer.__dict__, _parameters=dict(layer._parameters))
+    return shallow
 
 
 def memory(experts, sizes):

@@ -68,8 +68,8 @@ def row(recipe: str, device: torch.device) -> str:
     cells = [
         copies(lambda: ours[0].weight_quantizer(weight)),
         "none" if missing else copies(lambda: theirs[0].weight_quantizer(weight)),
-        copies(lambda: qexport.recalibrate(ours)) if static else "no ranges",
-        copies(lambda: modelopt_recalibrate(theirs)) if static else "no ranges",
+        copies(lambda: qexport.recalibrate(ours)) if static else "no static amax",
+        copies(lambda: modelopt_recalibrate(theirs)) if static else "no static amax",
     ]
     return f"| `{recipe}` | {' | '.join(cells)} |"
 

@@ -3,7 +3,7 @@
 python -m benchmarks.update_speed [--recipes int4_w4a16 fp8_channel] [--repeats 5]
 
 Each way pauses, loads, flushes the prefix cache and resumes. The other two get every advantage:
-compressed-tensors has its ranges beforehand and its file stays in the page cache, and tensor by
+compressed-tensors has its scales beforehand and its file stays in the page cache, and tensor by
 tensor uses qexport's encoder and shared memory.
 """
 

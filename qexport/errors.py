@@ -10,7 +10,7 @@ class UnsupportedError(QExportError):
 
 
 class BadValueError(QExportError):
-    """A weight or a range holds NaN or infinity. Nothing was committed."""
+    """A weight or an amax holds NaN or infinity. Nothing was committed."""
 
 
 class InputError(QExportError):

@@ -2,7 +2,7 @@
 metadata:
   recipe_type: ptq
   description: >-
-    The fp8 recipe with an FP8 K/V cache. Choose it when long rollouts fill the engine's cache.
+    The fp8 recipe with an FP8 KV cache. Choose it when long rollouts fill the engine's cache.
     Needs calibration data.
 
 quantize:

@@ -3,7 +3,7 @@ metadata:
   recipe_type: ptq
   description: >-
     MXFP4 weights, and unquantized activations. Choose it for the open microscaling format; it
-    stores no range that could go stale. Needs no data.
+    stores no amax that could go stale. Needs no data.
 
 quantize:
   algorithm: null

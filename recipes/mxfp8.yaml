@@ -3,7 +3,7 @@ metadata:
   recipe_type: ptq
   description: >-
     MXFP8 weights and activations. Choose it for 8-bit matrix products on Blackwell GPUs; it
-    stores no range that could go stale. Needs no data.
+    stores no amax that could go stale. Needs no data.
 
 quantize:
   algorithm: null

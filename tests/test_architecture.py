@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -76,3 +77,18 @@ def test_nothing_heavy_loads_before_it_is_needed(code, absent):
 def test_every_public_name_loads_and_is_in_the_manual(name):
     assert getattr(qexport, name).__name__ == name
     assert f"`{name}" in (PACKAGE.parent / "docs/api.md").read_text()
+
+
+def test_no_two_classes_have_one_name():
+    trees = (ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py"))
+    names = Counter(it.name for tree in trees for it in tree.body if isinstance(it, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_transports_know_no_plan_and_a_worker_needs_no_http_client():
+    found = {(part, ".".join(module.split(".")[:2])) for _, part, module in imports()}
+    assert {name for part, name in found if part == "transport" and "qexport." in name} == {
+        "qexport.errors",
+        "qexport.transport",
+    }
+    assert not any(part == "worker" and name.startswith("httpx") for part, name in found)

@@ -87,22 +87,27 @@ class Batch:
 
     def finish(self) -> Tally:
         self.flush()
-        pending = [self._write_scales(*kind, jobs) for kind, jobs in self._scales.items()]
+        pending = [
+            self._write_scales(*kind, pending_scales)
+            for kind, pending_scales in self._scales.items()
+        ]
         counts = torch.cat([self.tally.flatten(), *pending]).cpu().numpy()
         tally, scale_bits = np.split(counts, [self.tally.numel()])
         amax_bits, clipped = tally.reshape(-1, 2).T
-        slots = [slot for jobs in self._scales.values() for slot, _, _ in jobs]
+        slots = [slot for pending_scales in self._scales.values() for slot, _, _ in pending_scales]
         np.maximum.at(amax_bits, np.array(slots, dtype=np.int64), scale_bits)
         return Tally(amax_bits, clipped)
 
     def _write_scales(
-        self, number: str, invert: bool, jobs: list[tuple[int, Tensor, Tensor]]
+        self, number: str, invert: bool, pending_scales: list[tuple[int, Tensor, Tensor]]
     ) -> Tensor:
         """All scales of one kind in a few operations, since a model has thousands of them."""
-        amaxes = torch.stack([amax.view(()) if amax.ndim else amax for _, amax, _ in jobs]).float()
+        amaxes = torch.stack(
+            [amax.view(()) if amax.ndim else amax for _, amax, _ in pending_scales]
+        ).float()
         scales = FORMATS[number].tensor_scale(amaxes)
         scales = scales.reciprocal() if invert else scales
-        outs = [out.view(()) if out.ndim else out for _, _, out in jobs]
+        outs = [out.view(()) if out.ndim else out for _, _, out in pending_scales]
         torch._foreach_copy_(outs, scales.unbind())
         return torch.maximum(_bits(amaxes), _bits(scales))
 

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+# Loggers have these as keys, so they keep their spelling. A "range" is an amax.
 Cause = Literal[
     "swapped",
     "other values",

@@ -1,4 +1,4 @@
-"""What an update is sent to: one of qexport's own senders, or an adapter around any other."""
+"""What an update is sent to: one of qexport's own senders, or an adapter around any `Sender`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable

@@ -99,10 +99,10 @@ def test_closing_gaps_keeps_every_tensor_aligned_and_whole():
         TensorSpec(name, tuple(it.shape), str(it.dtype)[6:], "", name, 0)
         for name, it in tensors.items()
     ]
-    frame, buffer = BucketLayout(specs), torch.empty(256, dtype=torch.uint8)
-    for view, tensor in zip(frame.open(buffer), tensors.values(), strict=True):
+    layout, buffer = BucketLayout(specs), torch.empty(256, dtype=torch.uint8)
+    for view, tensor in zip(layout.open(buffer), tensors.values(), strict=True):
         view.copy_(tensor)
-    packed = plain.without_gaps(frame.bucket(buffer))
+    packed = plain.without_gaps(layout.bucket(buffer))
     assert len(packed.data) == 1 + 6 + 4 + 16
     assert {name: it.tolist() for name, it in packed.tensors()} == {
         name: it.tolist() for name, it in tensors.items()

@@ -19,7 +19,7 @@ from qexport.transport.base import WorkerInfo
 from qexport.transport.deadline import Deadline
 from qexport.worker.handler import UpdateHandler
 from qexport.worker.shared_copy import DIRECTORY_VARIABLE
-from tests.support.deltas import Trainer, die, in_child, is_full, same
+from tests.support.deltas import TENSORS, Trainer, die, in_child, is_full, plan_of, same
 
 FORK = multiprocessing.get_context("fork")
 STEPS = ["status", "stage", "load", "verify", "pause", "finish", "keep", "flush", "label", "resume"]
@@ -313,3 +313,18 @@ def test_a_killed_engine_leaves_no_file(trainer, start, tmp_path):
     deadline = Deadline(20)
     while os.listdir(tmp_path):
         deadline.left("the removal")
+
+
+def test_a_trainer_that_orders_its_tensors_otherwise_is_undone_or_takes_over(
+    trainer, start, tmp_path
+):
+    replica, other = start(), Trainer(seed=1, plan=plan_of(TENSORS[::-1]))
+    with connect(replica) as engine:
+        trainer.step().send(engine)
+        replica.toys[1].failures.value = 1
+        with pytest.raises(qexport.TransferError, match="keeps its old version"):
+            other.send(engine, version=5)
+        replica.serves(trainer, 1)
+        assert [is_full(other.step().send(engine)) for _ in range(2)] == [True, False]
+    replica.serves(other, 7)
+    assert len(list(tmp_path.glob("*/weights-*"))) == 1

@@ -163,15 +163,15 @@ def test_what_a_layerwise_reload_from_dummy_weights_gets_wrong_by_itself(flags, 
     assert found["captured"] == pytest.approx(found["sent"])
 
 
-def own_ranges():
-    """K and V are quantized too, and one of three fused layers has another range."""
+def own_amax():
+    """K and V are quantized too, and one of three fused layers has another amax."""
     model = quantized("fp8_kv", dtype=torch.float32)
     model.model.layers[0].self_attn.k_proj.input_quantizer.amax /= 8
     return model
 
 
 def svdquant():
-    """Pre-quant scales, low-rank terms, and a dynamic range that spans both ranks' columns."""
+    """Pre-quant scales, low-rank terms, and a dynamic amax that spans both ranks' columns."""
     rules = [
         rule("*"),
         rule("*proj.weight_quantizer", num_bits=4, block_sizes={-1: 32}),
@@ -185,7 +185,7 @@ def svdquant():
     return model
 
 
-@pytest.mark.parametrize(("make", "ranks"), [(own_ranges, 1), (svdquant, 2)])
+@pytest.mark.parametrize(("make", "ranks"), [(own_amax, 1), (svdquant, 2)])
 def test_activations_are_quantized_as_in_the_trainer(make, ranks, tmp_path):
     model = make()
     export = qexport.export_for_rollout(model)

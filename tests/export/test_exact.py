@@ -42,7 +42,7 @@ def assert_folded_as_trained(model, **options):
 def test_folded_weights_are_the_trainers(recipe, dtype):
     model = quantized(recipe, "qwen3_moe", dtype)
     for parameter in model.parameters():
-        parameter.data *= 1.03  # the ranges are now stale
+        parameter.data *= 1.03  # each amax is now stale
     assert_folded_as_trained(model)
 
 
@@ -109,7 +109,7 @@ def test_fp32_masters_under_autocast_are_quantized_in_fp32():
     assert not torch.equal(cast_first, trained.bfloat16())
 
 
-def test_a_changed_range_is_used_and_clipping_is_reported():
+def test_a_changed_amax_is_used_and_clipping_is_reported():
     model = quantized("fp8_channel")
     export, layer = qexport.export_for_rollout(model), model.get_submodule(Q_PROJ)
     assert export.send(Recorder()).clipped == 0

@@ -113,7 +113,7 @@ def test_two_hundred_updates_leak_no_thread_or_descriptor():
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("recipe", [r for r in PACKED_LAYOUTS if r != "nvfp4_experts"])
-def test_a_bad_weight_or_range_is_named_and_nothing_is_committed(recipe, value):
+def test_a_bad_weight_or_amax_is_named_and_nothing_is_committed(recipe, value):
     for layout in ("folded", *PACKED_LAYOUTS[recipe]):
         model = quantized(recipe)
         export, layer = (

@@ -11,6 +11,8 @@ import qexport
 import qexport.integrations.trl
 from qexport.cli.commands import app
 from tests.first_release import lines
+from tests.support.exports import Recorder
+from tests.support.models import tiny
 
 BY_NAME = ("KEYWORD_ONLY", "VAR_KEYWORD")
 
@@ -41,3 +43,29 @@ def test_a_command_keeps_its_flags(command, flags):
 def test_an_installed_entry_point_still_leads_to_the_plugin():
     point = importlib.metadata.EntryPoint("qexport", "qexport.engines.vllm:register", "")
     assert callable(point.load())
+
+
+def test_a_subclass_that_overrides_a_senders_methods_still_works(tmp_path):
+    class Logged(qexport.VersionDirectory):
+        def begin(self, plan, version):
+            calls.append("begin")
+            return super().begin(plan, version)
+
+        def commit(self):
+            calls.append("commit")
+            return super().commit()
+
+    calls, export, directory = [], qexport.export_for_rollout(tiny()), Logged(tmp_path)
+    for delta in (False, True, True):
+        export.send(directory, delta=delta)
+    assert calls == ["begin", "commit"]
+    assert [it.snapshot for it in qexport.list_versions(tmp_path)] == [True, True, False]
+
+
+def test_a_senders_options_are_still_used():
+    sender, got = Recorder(), {}
+    sender.version, sender.device = 4, "cpu"
+    sender.limit_waits = lambda seconds: got.update(seconds=seconds)
+    sender.take_companions = lambda files: got.update(files=list(files))
+    assert qexport.export_for_rollout(tiny()).send(sender, timeout=9).version == 5
+    assert got == {"seconds": 9, "files": ["generation_config.json"]}

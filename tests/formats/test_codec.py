@@ -64,8 +64,8 @@ def nvfp4_block(block, amax):
 
 
 def mx_block(block, grid):
-    peak = max(map(abs, block))
-    scale = 2.0 ** math.ceil(math.log2(peak / grid[-1])) if peak else 1
+    largest = max(map(abs, block))
+    scale = 2.0 ** math.ceil(math.log2(largest / grid[-1])) if largest else 1
     return [nearest(grid, value / scale) * scale for value in block]
 
 

@@ -33,7 +33,7 @@ def run_snippet(heading, monkeypatch, modules=None):
 
 @torch.no_grad()
 def step(*models):
-    """Weights outgrow their ranges."""
+    """Weights outgrow their amax."""
     for model in models:
         for parameter in model.parameters():
             parameter.mul_(2)

@@ -9,7 +9,7 @@ from tests.support.numbers import DTYPES, awkward, ranges, same_bits
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("block", [(0, 0), (1, 0), (1, 512), (128, 128)], ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_peaks_are_each_blocks_largest_magnitude(dtype, block, device):
+def test_the_amax_is_each_blocks_largest_magnitude(dtype, block, device):
     scheme, matrix = Scheme("fp8", block), awkward(1000, 300, dtype).to(device).T
     assert same_bits(measure_amax(matrix, scheme), ranges(matrix, scheme))
     matrix[-1, -1] = -torch.nan

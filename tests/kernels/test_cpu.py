@@ -100,10 +100,10 @@ def test_copy_is_exact_at_any_length(count, dtype, three_threads):
     out = torch.full((count + 40,), 7, dtype=dtype)
     batch = CpuBatch(CPU, 1)
     batch.copy(0, source, out[:count])
-    peak = batch.finish().amax_bits[0]
+    largest = batch.finish().amax_bits[0]
     assert same_bits(out[:count], source)
     assert (out[count:] == 7).all()
-    assert peak == torch.tensor(50.0 if count else 0.0).view(torch.int32)
+    assert largest == torch.tensor(50.0 if count else 0.0).view(torch.int32)
 
 
 def test_tensor_scales_are_written_together():
@@ -116,7 +116,7 @@ def test_tensor_scales_are_written_together():
     assert [out.item() for out in outs[:2]] == pytest.approx([2.0, 2.0])
 
 
-def test_a_range_of_the_wrong_size_is_never_read():
+def test_an_amax_of_the_wrong_size_is_never_read():
     matrix = awkward(4, 64, torch.bfloat16)
     with pytest.raises(RuntimeError):
         CpuBatch(CPU, 1).quantize(0, matrix, Scheme("int8", (1, 0)), torch.ones(3), matrix.clone())

@@ -40,7 +40,7 @@ def real_model(recipe):
 
 @functools.cache
 def hard_case(recipe):
-    """Zero rows, a zero layer, tiny blocks beside large ones, and ranges gone stale."""
+    """Zero rows, a zero layer, tiny blocks beside large ones, and an amax gone stale."""
     model = real_model(recipe)
     matrices = [p.data for n, p in model.named_parameters() if "proj" in n]
     for matrix in matrices:

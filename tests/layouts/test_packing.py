@@ -118,7 +118,7 @@ def test_scales_of_activations(recipe, layout, name, quantizer, scale_of):
     assert scale.item() == pytest.approx(scale_of(model.get_submodule(quantizer).amax.item()), 1e-6)
 
 
-def test_a_constant_kv_range_gives_a_scale_of_one():
+def test_a_constant_kv_amax_gives_a_scale_of_one():
     kv = rule("*[kv]_bmm_quantizer", num_bits=(4, 3), axis=None, use_constant_amax=True)
     model = by_modelopt(tiny(), "FP8_DEFAULT_CFG", kv)
     qexport.recalibrate(model)
@@ -193,7 +193,7 @@ def test_the_fp8_layout_holds_one_format():
 @pytest.mark.parametrize(
     ("recipe", "layout"), [cell for cell in CELLS if cell[0] in ("fp8", "nvfp4", "fp8_kv")]
 )
-def test_fused_layers_with_different_ranges_are_refused_before_a_byte_moves(
+def test_fused_layers_with_different_amax_are_refused_before_a_byte_moves(
     recipe, layout, quantizer
 ):
     model = quantized(recipe)

@@ -72,7 +72,7 @@ def test_a_sound_engine_has_no_suspects(tmp_path, recipe, family, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("recipe", ["int4_w4a16", "fp8_channel"])
-def test_a_stale_weight_range(tmp_path, recipe, layout):
+def test_a_stale_weight_amax(tmp_path, recipe, layout):
     model, export, engine = set_up(tmp_path, recipe, layout=layout)
     weight = model.get_submodule(UP).weight.data
     weight[:7, 3] = 2 * weight.abs().max()
@@ -88,7 +88,7 @@ def test_a_stale_weight_range(tmp_path, recipe, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_an_activation_range_that_the_engine_missed(tmp_path, layout):
+def test_an_activation_amax_that_the_engine_missed(tmp_path, layout):
     model, export, engine = set_up(tmp_path, "fp8", layout=layout)
     name = "model.layers.0.mlp.down_proj.input_quantizer"
     old = float(model.get_submodule(name).amax)

@@ -146,3 +146,19 @@ def test_kl_by_arithmetic():
 def test_bad_input(engine, prompts, options, message):
     with pytest.raises(qexport.InputError, match=message):
         qexport.sample(engine, prompts, **options)
+
+
+def test_the_checkpoints_generation_config_gives_only_its_stop_tokens(engine):
+    expected = qexport.sample(engine, PROMPTS, samples=2, seed=0).rows()
+    config = engine.model.generation_config
+    config.repetition_penalty, config.suppress_tokens = 5.0, list(range(128))
+    assert qexport.sample(engine, PROMPTS, samples=2, seed=0).rows() == expected
+    assert engine.model.generation_config is config
+
+
+def test_a_prompt_is_read_once_for_all_its_samples(engine):
+    shapes = []
+    embedding = engine.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, args, __: shapes.append(tuple(args[0].shape)))
+    qexport.sample(engine, PROMPTS, max_tokens=2, samples=4, seed=0)
+    assert shapes == [(3, 4), (12, 1), (12, 1)]

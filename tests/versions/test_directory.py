@@ -6,10 +6,12 @@ import resource
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 import qexport
+from qexport.transport.lock import locked
 from qexport.wire import checkpoint
 from tests.support.deltas import Trainer, die, in_child, is_full, same
 
@@ -277,3 +279,15 @@ def test_what_a_killed_trainer_left_is_swept_away(run):
     assert len(os.listdir(root)) == len(kinds(root)) + 1
     trainer.send(qexport.VersionDirectory(root))
     assert len(os.listdir(root)) == len(kinds(root)) == 5
+
+
+def test_a_second_prune_waits_for_the_first(run):
+    trainer, _, root, out = run
+    with ThreadPoolExecutor(2) as pool:
+        with locked(root / ".pruning.lock", 1):
+            prunes = [pool.submit(qexport.prune_versions, root, keep) for keep in (1, 2)]
+            assert not wait(prunes, 0.3).done
+        deleted = [version for prune in prunes for version in prune.result()]
+    assert sorted(deleted) == [1, 2, 3]
+    assert os.listdir(root) == ["00000004-v4.snapshot"]
+    assert_all_rebuild(root, trainer, out)

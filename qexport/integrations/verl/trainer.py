@@ -110,11 +110,11 @@ class QuantizedEngine(FSDPEngineWithLMHead):
         if self.options.save_export:
             self._make_current()
             self.export.save(Path(local_path, EXPORT_FOLDER))
-        self._leave_out_weight_ranges()
+        self._leave_out_weight_amax()
         super().save_checkpoint(local_path, *args, **kwargs)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._leave_out_weight_ranges()
+        self._leave_out_weight_amax()
         super().load_checkpoint(*args, **kwargs)
 
     def _make_current(self) -> None:
@@ -124,7 +124,7 @@ class QuantizedEngine(FSDPEngineWithLMHead):
         if self.options.recipe is not None:
             qexport.recalibrate(self.module)
 
-    def _leave_out_weight_ranges(self) -> None:
+    def _leave_out_weight_amax(self) -> None:
         """Each update measures them afresh. Without them, verl's own tools read a checkpoint."""
         from qexport.sources import quantizers
         from qexport.training.sites import find_sites

@@ -19,7 +19,7 @@ _QUEUED = 1 << 24  # elements to collect before waking the other threads
 _SMALLEST_SHARE = 1 << 18  # fewer elements than this cost less than waking a thread
 
 
-class _Job(NamedTuple):
+class _LoopCall(NamedTuple):
     slot: int
     loop: Loop
     rows: int
@@ -43,7 +43,7 @@ class CpuBatch(batch.Batch):
         super().__init__(device, slots)
         self._counts = self.tally.numpy()
         self._threads = torch.get_num_threads()
-        self._jobs: list[_Job] = []
+        self._calls: list[_LoopCall] = []
         self._queued = 0
 
     def copy(self, slot: int, source: Tensor, out: Tensor) -> None:
@@ -97,20 +97,20 @@ class CpuBatch(batch.Batch):
             scale_kind = 0 if scales is None else _KINDS[scales.dtype]
             args = (source.data_ptr(), cols, height, width, low, *amax_args, *outputs, scale_kind)
         strip = height if amax is None else 1
-        self._add(_Job(slot, loop, rows, cols, strip, args, (source, amax, out, scales)))
+        self._add(_LoopCall(slot, loop, rows, cols, strip, args, (source, amax, out, scales)))
 
     def flush(self) -> None:
-        jobs, share = self._jobs, max(_SMALLEST_SHARE, self._queued // (4 * self._threads))
+        calls, share = self._calls, max(_SMALLEST_SHARE, self._queued // (4 * self._threads))
         helpers = min(self._threads, self._queued // _SMALLEST_SHARE) - 1
-        self._jobs, self._queued = [], 0
+        self._calls, self._queued = [], 0
         pieces = []
-        for job in jobs:
-            step = -(-share // (job.cols * job.strip)) * job.strip
-            pieces += [(job, row, min(row + step, job.rows)) for row in range(0, job.rows, step)]
+        for call in calls:
+            step = -(-share // (call.cols * call.strip)) * call.strip
+            pieces += [(call, row, min(row + step, call.rows)) for row in range(0, call.rows, step)]
         queue = iter(pieces)
 
         def drain() -> list[tuple[int, tuple[int, int]]]:
-            return [(job.slot, job.loop(first, last, *job.args)) for job, first, last in queue]
+            return [(call.slot, call.loop(first, last, *call.args)) for call, first, last in queue]
 
         others = [_pool().submit(drain) for _ in range(helpers)]
         try:
@@ -125,14 +125,14 @@ class CpuBatch(batch.Batch):
     def _add_plain(self, slot: int, source: Tensor, out: Tensor | None) -> None:
         loop = compiled(plain.build, _KINDS[source.dtype])
         args = (source.data_ptr(), 0 if out is None else out.data_ptr())
-        self._add(_Job(slot, loop, source.numel(), 1, batch.CHUNK, args, (source, out)))
+        self._add(_LoopCall(slot, loop, source.numel(), 1, batch.CHUNK, args, (source, out)))
 
-    def _add(self, job: _Job) -> None:
-        size = job.rows * job.cols
+    def _add(self, call: _LoopCall) -> None:
+        size = call.rows * call.cols
         if self._threads == 1 or size < _SMALLEST_SHARE // 8:
-            self._count(job.slot, *job.loop(0, job.rows, *job.args))
+            self._count(call.slot, *call.loop(0, call.rows, *call.args))
             return
-        self._jobs.append(job)
+        self._calls.append(call)
         self._queued += size
         if self._queued >= _QUEUED:
             self.flush()

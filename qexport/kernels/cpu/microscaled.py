@@ -27,7 +27,7 @@ def _pair_amax(source: int, kind: int, index: int, end: int) -> Any:
 
 @helper
 def _merge(first: Any, second: Any) -> Any:
-    """Halve 32 peaks to 16 by joining neighbours."""
+    """Halve 32 amax values to 16 by joining neighbours."""
     return maximum(evens(first, second), odds(first, second))
 
 
@@ -88,7 +88,7 @@ def build(element: int, width: int, source_kind: int, out_kind: int, signature: 
         out: int,
         scales: int,
     ) -> tuple[int, int]:
-        """Quantize the rows `first` to `last`. `amax` is NVFP4's range for the whole tensor."""
+        """Quantize the rows `first` to `last`. `amax` is NVFP4's, for the whole tensor."""
         signature  # noqa: B018 (makes it part of the cache key)
         table = np.empty((2, _TILE // width), np.float32)
         factors, inverses = table[0], table[1]

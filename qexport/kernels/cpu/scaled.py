@@ -31,7 +31,7 @@ def _measure(
 
 @helper
 def _factors(amax_args: Any, element: int) -> Any:
-    """For 16 ranges: the factor into levels, the number that undoes it, and the stored scale."""
+    """For 16 amax values: the factor into levels, the number that undoes it, and the stored scale."""
     if element == E4M3:
         factor = floats(1.0) / where(amax_args <= _FP8_FLOOR, 1.0, amax_args) * 448.0
         back = floats(1.0) / factor
@@ -71,7 +71,7 @@ def build(element: int, source_kind: int, out_kind: int, signature: str) -> Any:
         scales: int,
         scale_kind: int,
     ) -> tuple[int, int]:
-        """Quantize the rows `first` to `last`. An address of 0 for `amax` measures the ranges."""
+        """Quantize the rows `first` to `last`. An address of 0 for `amax` has it measured."""
         signature  # noqa: B018 (makes it part of the cache key)
         across = (cols + width - 1) // width
         table = np.zeros((3, across + LANES), np.float32)
@@ -90,7 +90,7 @@ def build(element: int, source_kind: int, out_kind: int, signature: str) -> Any:
                     simd.store32(amax_args.ctypes.data + 4 * block, words(some))
                     seen_amax = maximum(
                         seen_amax, words(some + 0.0)
-                    )  # a negative range counts as NaN
+                    )  # a negative amax counts as NaN
                 factor, back, stored = _factors(some, element)
                 simd.store32(factors.ctypes.data + 4 * block, words(factor))
                 simd.store32(backs.ctypes.data + 4 * block, words(back))

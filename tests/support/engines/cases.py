@@ -34,7 +34,7 @@ def packed_for_two_workers():
 
 @torch.no_grad()
 def changed(model, quantized=True, seed=1):
-    """A copy in which every weight and every range is another."""
+    """A copy in which every weight and every amax is another."""
     other, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
     for parameter in other.parameters():
         columns = torch.randn(parameter.shape[-1], generator=generator)

@@ -46,8 +46,8 @@ class Workers:
 
     def __init__(self, *delays, tamper=lambda message: None):
         self.models = [Model(delay) for delay in delays or (0,)]
-        seats = [WorkerInfo(rank, torch.device("cpu")) for rank in range(len(self.models))]
-        self.handlers = list(map(UpdateHandler, self.models, seats))
+        infos = [WorkerInfo(rank, torch.device("cpu")) for rank in range(len(self.models))]
+        self.handlers = list(map(UpdateHandler, self.models, infos))
         self.version, self.tamper = "default", tamper
 
     def collective_rpc(self, method, args):

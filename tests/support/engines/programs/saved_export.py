@@ -9,11 +9,11 @@ def send(saved, sender, only_first=False):
     tensors = checkpoint.read_tensors(saved, plan)
     sender.begin(plan, 7)
     runs = bucket_layouts(plan.tensors, 200_000)
-    buffer = sender.allocate(max(frame.nbytes for frame in runs))
-    for frame in runs:
-        for view in frame.open(buffer):
+    buffer = sender.allocate(max(layout.nbytes for layout in runs))
+    for layout in runs:
+        for view in layout.open(buffer):
             view.copy_(next(tensors)[1])
-        sender.send(frame.bucket(buffer))
+        sender.send(layout.bucket(buffer))
         if only_first:
             return sender.abort(KeyboardInterrupt())
     return sender.commit()
