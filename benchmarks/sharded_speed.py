@@ -54,7 +54,7 @@ def measured(run, repeats):
 
 
 def gather_then_quantize(pieces, pack):
-    """The best case: to rank 0 alone, into memory that is reused, with the amax known beforehand."""
+    """The best case: to rank 0 alone, into memory that is reused, with each amax known."""
     first = dist.get_rank() == 0
     inboxes = [[torch.empty_like(it) for _ in range(RANKS)] if first else None for it, _ in pieces]
 

@@ -31,7 +31,7 @@ def _measure(
 
 @helper
 def _factors(amax_args: Any, element: int) -> Any:
-    """For 16 amax values: the factor into levels, the number that undoes it, and the stored scale."""
+    """For the amax of 16 blocks: the factor into levels, what undoes it, and the stored scale."""
     if element == E4M3:
         factor = floats(1.0) / where(amax_args <= _FP8_FLOOR, 1.0, amax_args) * 448.0
         back = floats(1.0) / factor
