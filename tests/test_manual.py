@@ -84,3 +84,12 @@ def test_links(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_files_that_a_page_names_exist(page):
+    folders = "|".join(path.name for path in (ROOT / "qexport").iterdir() if path.is_dir())
+    named = re.findall(rf"`((?:tests|benchmarks|qexport|{folders})/[\w/]+\.py)`", page.read_text())
+    assert [
+        it for it in named if not ((ROOT / it).exists() or (ROOT / "qexport" / it).exists())
+    ] == []
