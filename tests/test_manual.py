@@ -15,7 +15,7 @@ from tests.support.exports import logits, quantized
 from tests.support.models import SMOLLM, smollm, smollm_folder, tokens
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
