@@ -1,9 +1,15 @@
 """What differs between the releases of torch that qexport admits: FSDP2's private records."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+
+def is_fsdp1(module: object) -> bool:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    return issubclass(type(module), kind)
 
 
 def fsdp_parameters(module: Any) -> Iterator[tuple[Any, torch.dtype | None]]:

@@ -11,13 +11,13 @@ from qexport.sources.source import ReadOptions, Source
 def read_source(model: Any, request: ReadOptions) -> Source:
     from transformers import PreTrainedModel
 
+    from qexport.sources.fsdp1_root import with_fsdp1_root
     from qexport.sources.megatron.chunks import is_megatron
-    from qexport.sources.outermost import with_wrapper
     from qexport.sources.transformers import source
     from qexport.sources.wrappers import unwrap
 
     if isinstance(model, nn.Module) and isinstance(unwrap(model), PreTrainedModel):
-        return source.read(with_wrapper(model), request)
+        return source.read(with_fsdp1_root(model), request)
     if is_megatron(model):
         from qexport.sources.megatron.source import read
 

@@ -16,11 +16,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qexport.compat.releases import warn_if_untested
+from qexport.compat.torch import is_fsdp1
 from qexport.errors import UnsupportedError
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Flat:
+class FlatShard:
     """A tensor that begins at `offset` of a vector, of which each rank has `size` elements.
 
     Attributes:
@@ -58,7 +59,7 @@ class Flat:
         """The elements, after the first, at which another rank's run begins."""
         return range(self.size - self.offset % self.size, self.numel, self.size)
 
-    def expert(self, index: int | None) -> "Flat":
+    def expert(self, index: int | None) -> "FlatShard":
         """One matrix of a stack."""
         if index is None:
             return self
@@ -82,18 +83,18 @@ class Flat:
         return whole.view(self.shape)
 
 
-Flats = dict[nn.Module, dict[str, Flat]]
+FlatShards = dict[nn.Module, dict[str, FlatShard]]
 """For each module, its flattened parameters in their order. Tied ones are one object."""
 
 
-def find(model: nn.Module) -> Flats:
-    found: Flats = {}
+def find(model: nn.Module) -> FlatShards:
+    found: FlatShards = {}
     for unit in fsdp1_units(model):
         if unit._handle is not None:
             for module, attr, flat in _fsdp1(unit._handle):
                 found.setdefault(module, {})[attr] = flat
     if "deepspeed" in sys.modules and any(map(is_partitioned, model.parameters())):
-        known: dict[Tensor, Flat] = {}
+        known: dict[Tensor, FlatShard] = {}
         for name, module in model.named_modules():
             for attr, parameter in module._parameters.items():
                 if hasattr(parameter, "ds_tensor"):
@@ -110,11 +111,6 @@ def is_partitioned(parameter: Tensor) -> bool:
     """
     gathered = getattr(parameter, "_ds_z3_gathered_param_context_depth", 0)
     return hasattr(parameter, "ds_tensor") and not gathered
-
-
-def is_fsdp1(module: object) -> bool:
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
-    return issubclass(type(module), kind)
 
 
 def fsdp1_units(model: nn.Module) -> list[Any]:
@@ -142,7 +138,7 @@ def cast_buffers(model: nn.Module) -> None:
             inner.add(buffer)
 
 
-def _fsdp1(handle: Any) -> Iterator[tuple[nn.Module, str, Flat]]:
+def _fsdp1(handle: Any) -> Iterator[tuple[nn.Module, str, FlatShard]]:
     vector, sharded = handle.flat_param, handle.uses_sharded_strategy
     if any(vector._param_extensions) or not all(vector._contiguities):
         raise UnsupportedError(
@@ -157,7 +153,7 @@ def _fsdp1(handle: Any) -> Iterator[tuple[nn.Module, str, Flat]]:
     for numel, is_padding in zip(vector._numels_with_padding, vector._is_padding_mask, strict=True):
         if not is_padding:
             info, shape = next(infos)
-            flat = Flat("FSDP1", tuple(shape), dtype, handle.device, offset, *shared)
+            flat = FlatShard("FSDP1", tuple(shape), dtype, handle.device, offset, *shared)
             own[info.module, info.param_name] = flat
             yield info.module, info.param_name, flat
         offset += numel
@@ -170,7 +166,7 @@ def _local_shard(vector: Any) -> Tensor:
     return getattr(vector, "_local_shard", vector)
 
 
-def _zero3(name: str, parameter: Any) -> Flat:
+def _zero3(name: str, parameter: Any) -> FlatShard:
     warn_if_untested("deepspeed")
     shard, group = parameter.ds_tensor, parameter.ds_process_group
     if shard.final_location == "nvme":
@@ -185,7 +181,7 @@ def _zero3(name: str, parameter: Any) -> Flat:
             f"Under DeepSpeed's {setting}, the forward pass gets other values than ZeRO-3 stores"
             f" of {name}. Turn that setting off, and train with bf16 enabled."
         )
-    return Flat(
+    return FlatShard(
         "ZeRO-3", tuple(parameter.ds_shape), shard.dtype, parameter.device, 0,
         max(1, shard.ds_numel), dist.get_rank(group), dist.get_world_size(group), group,
         lambda: parameter.ds_tensor,

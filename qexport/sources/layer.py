@@ -20,7 +20,7 @@ USE_FOLDED = 'Export with layout="folded"'
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class LayerWeight:
     """What one weight quantizer sees: a linear layer's weight, or one expert of a stack.
 
     Attributes:
@@ -88,7 +88,7 @@ class Rows(NamedTuple):
     unpackable_reason: str | None
 
 
-def rows_of(layer: Layer, first: int, last: int, absorb: bool) -> Rows:
+def rows_of(layer: LayerWeight, first: int, last: int, absorb: bool) -> Rows:
     """Rows `first` to `last` of a layer, as a part whose start is the origin."""
     shape = (last - first, *layer.shape[1:])
     start = (0,) * len(shape)
@@ -105,7 +105,7 @@ def rows_of(layer: Layer, first: int, last: int, absorb: bool) -> Rows:
 
 
 def weight_attributes(
-    layer: Layer, name: str, rows: tuple[int, int] | None = None, origin: str | None = None
+    layer: LayerWeight, name: str, rows: tuple[int, int] | None = None, origin: str | None = None
 ) -> list[Weight]:
     """The attributes of a layer's weight quantizer, which the engine calls `name`.
 
@@ -148,7 +148,7 @@ def require_absorbable(quantizer: Quantizer, origin: str, before_weight: bool) -
         )
 
 
-def _scheme_of_rows(layer: Layer, first: int, last: int, absorb: bool) -> Scheme | str:
+def _scheme_of_rows(layer: LayerWeight, first: int, last: int, absorb: bool) -> Scheme | str:
     """The scheme that gives exactly these rows, or the obstacle to packing them."""
     if layer.added is not None:
         return (
@@ -178,7 +178,7 @@ def _scheme_of_rows(layer: Layer, first: int, last: int, absorb: bool) -> Scheme
     return scheme
 
 
-def _unquantized(layer: Layer, scheme: Scheme, first: int, last: int) -> Unquantized:
+def _unquantized(layer: LayerWeight, scheme: Scheme, first: int, last: int) -> Unquantized:
     quantizer, master = layer.weight_quantizer, layer.master
     stored = functools.partial(quantizers.stored_amax, quantizer)
     reference = quantizers.reference(quantizer)
@@ -222,7 +222,7 @@ def _reader(quantizer: Quantizer, attr: str) -> Callable[[], Tensor]:
 
 
 def _rows_reader(
-    read: Callable[[], Tensor], layer: Layer, first: int, last: int
+    read: Callable[[], Tensor], layer: LayerWeight, first: int, last: int
 ) -> Callable[[], Tensor]:
     """Cut an attribute whose first axis follows the layer's rows. Any other stays whole."""
     value, rows = read(), layer.shape[0]

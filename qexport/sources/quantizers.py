@@ -27,7 +27,7 @@ BACKEND = "qexport"
 GROUP_SIZE = "group_size"
 """In `backend_extra_args`: measure a range per this many columns, or per token if it is 0."""
 
-AMAX, GLOBAL_RANGE, PRE_QUANT_SCALE = "_amax", "_global_amax", "_pre_quant_scale"
+AMAX, GLOBAL_AMAX, PRE_QUANT_SCALE = "_amax", "_global_amax", "_pre_quant_scale"
 LOW_RANK_A, LOW_RANK_B = "_svdquant_lora_a", "_svdquant_lora_b"
 
 _PLAIN_FORMATS = {it.num_bits: it.name for it in FORMATS.values() if it.scale_bits is None}
@@ -104,7 +104,7 @@ def attribute_names(quantizer: Quantizer) -> list[str]:
         names = [name for name in names if name != PRE_QUANT_SCALE]
     if not compat.is_nvfp4_static(quantizer) and not getattr(quantizer, "_lsq", False):
         # `Module.to` gives fused integer layers one, which they never read.
-        names = [name for name in names if name != GLOBAL_RANGE]
+        names = [name for name in names if name != GLOBAL_AMAX]
     return names
 
 
@@ -153,20 +153,20 @@ def activation_scheme(quantizer: Quantizer) -> Scheme | None:
 def apply(quantizer: Quantizer, tensor: Tensor) -> Tensor:
     """What the trainer's forward pass makes of `tensor`. The quantizer is left as it was."""
     for stage in stages(quantizer):
-        tensor = _forward(_twin(stage, tensor.device), tensor)
+        tensor = _forward(_shallow_copy(stage, tensor.device), tensor)
     return tensor
 
 
 def reference(quantizer: Quantizer) -> Reference:
     """The quantizer, for a matrix of another shape under other ranges."""
-    return functools.partial(_probe, quantizer)
+    return functools.partial(_apply_with_amax, quantizer)
 
 
-def stamp(quantizer: Quantizer) -> object:
+def signature(quantizer: Quantizer) -> object:
     """A cheap value that changes when the quantizer's settings or set of attributes do."""
     state = quantizer.__dict__
     if "_disabled" not in state:
-        return [stamp(stage) for stage in quantizer]
+        return [signature(stage) for stage in quantizer]
     return _SETTINGS(state), *state["_buffers"]
 
 
@@ -292,9 +292,9 @@ def as_matrix(quantizer: Quantizer, inputs: Tensor) -> tuple[Tensor, Scheme, Ten
 
 def without_backend(quantizer: Quantizer, inputs: Tensor) -> Tensor:
     """ModelOpt's own fake quantization of what a backend is given."""
-    twin = object.__new__(type(quantizer))
-    twin.__dict__.update(quantizer.__dict__, backend=None)
-    return twin._fake_quantize(inputs)
+    shallow = object.__new__(type(quantizer))
+    shallow.__dict__.update(quantizer.__dict__, backend=None)
+    return shallow._fake_quantize(inputs)
 
 
 def calibrates(quantizer: Quantizer) -> bool:
@@ -312,23 +312,23 @@ def config_calibrates(config: Any) -> bool:
 
 def measure(quantizer: Quantizer, tensor: Tensor) -> Tensor:
     """The range that max calibration on `tensor` alone would give, NaN included."""
-    twin = _twin(quantizer, tensor.device)
-    twin.__dict__.update(_if_quant=True, _fake_quant=True)
+    shallow = _shallow_copy(quantizer, tensor.device)
+    shallow.__dict__.update(_if_quant=True, _fake_quant=True)
     ranges = []
 
     def note(inputs: Tensor) -> Tensor:
-        ranges.append(twin._get_amax(inputs))
+        ranges.append(shallow._get_amax(inputs))
         return inputs
 
-    twin._buffers.pop(AMAX, None)
-    twin.__dict__["_fake_quantize"] = note
-    twin.forward(tensor)
+    shallow._buffers.pop(AMAX, None)
+    shallow.__dict__["_fake_quantize"] = note
+    shallow.forward(tensor)
     return ranges[0]
 
 
-def set_placeholder_range(quantizer: Quantizer, weight: Tensor) -> None:
+def set_placeholder_amax(quantizer: Quantizer, weight: Tensor) -> None:
     """Give it a meta tensor shaped like the range of the meta tensor `weight`."""
-    key = (repr(stamp(quantizer)), weight.shape, weight.dtype)
+    key = (repr(signature(quantizer)), weight.shape, weight.dtype)
     if key not in _PLACEHOLDERS:  # operations on meta tensors are slow, and layers repeat
         _PLACEHOLDERS[key] = measure(quantizer, weight).shape
     integer = quantizer.is_static_block_quant and isinstance(quantizer._num_bits, int)
@@ -336,14 +336,14 @@ def set_placeholder_range(quantizer: Quantizer, weight: Tensor) -> None:
     set_attribute(quantizer, AMAX, torch.empty(_PLACEHOLDERS[key], dtype=dtype, device="meta"))
 
 
-def rehearse(quantizer: Quantizer, tensor: Tensor) -> None:
+def try_out(quantizer: Quantizer, tensor: Tensor) -> None:
     """Calibrate and run a copy of an uncalibrated quantizer, to see whether it raises."""
-    twin = copy.deepcopy(quantizer)
-    twin.__dict__.update(_calibrator=MaxCalibrator(axis=twin._axis), _bias=None)
-    if compat.is_nvfp4_static(twin):
-        twin.amax = measure(twin, tensor)
-        compat.StaticBlockScaleQuantizer.from_tensor_quantizer(twin, tensor.abs().max())
-    twin(tensor)
+    shallow = copy.deepcopy(quantizer)
+    shallow.__dict__.update(_calibrator=MaxCalibrator(axis=shallow._axis), _bias=None)
+    if compat.is_nvfp4_static(shallow):
+        shallow.amax = measure(shallow, tensor)
+        compat.StaticBlockScaleQuantizer.from_tensor_quantizer(shallow, tensor.abs().max())
+    shallow(tensor)
 
 
 @contextlib.contextmanager
@@ -406,45 +406,45 @@ def _scheme(quantizer: Quantizer, number: str, block: tuple[int, int]) -> Scheme
     return Scheme(number, block, dynamic=stored_amax(quantizer) is None, narrow=narrow)
 
 
-def _twin(quantizer: Quantizer, device: torch.device) -> Quantizer:
+def _shallow_copy(quantizer: Quantizer, device: torch.device) -> Quantizer:
     """A copy that shares the quantizer's tensors, and takes what a forward pass would change."""
-    twin = object.__new__(type(quantizer))
-    twin.__dict__.update(quantizer.__dict__, _if_calib=False)
-    twin.__dict__["_calibrator"] = copy.copy(quantizer.__dict__.get("_calibrator"))
-    twin.__dict__["_buffers"] = {
+    shallow = object.__new__(type(quantizer))
+    shallow.__dict__.update(quantizer.__dict__, _if_calib=False)
+    shallow.__dict__["_calibrator"] = copy.copy(quantizer.__dict__.get("_calibrator"))
+    shallow.__dict__["_buffers"] = {
         name: value if value is None else value.to(device)
         for name, value in quantizer._buffers.items()
     }
-    return twin
+    return shallow
 
 
-def _forward(twin: Quantizer, tensor: Tensor) -> Tensor:
-    if twin.backend is None and not tensor.is_cuda and not twin._disabled:
-        scheme = weight_scheme(twin)
+def _forward(shallow: Quantizer, tensor: Tensor) -> Tensor:
+    if shallow.backend is None and not tensor.is_cuda and not shallow._disabled:
+        scheme = weight_scheme(shallow)
         if isinstance(scheme, Scheme) and scheme.format in _MICROSCALED_FORMATS.values():
-            if loses_small_blocks(twin):
+            if loses_small_blocks(shallow):
                 raise UnsupportedError(
                     "ModelOpt before 0.48 rounds small NVFP4 blocks in a way that only its GPU"
                     " kernel repeats, and the weights are on the CPU. Move them to the GPU,"
                     " quantize with qexport.quantize, or install 'nvidia-modelopt>=0.48'."
                 )
             # ModelOpt has these formats on CUDA only, and a trainer may offload its weights.
-            folded = codec.fold(tensor.reshape(-1, tensor.shape[-1]), scheme, stored_amax(twin))
+            folded = codec.fold(tensor.reshape(-1, tensor.shape[-1]), scheme, stored_amax(shallow))
             return folded.to(tensor.dtype).reshape(tensor.shape)
-    return twin.forward(tensor)
+    return shallow.forward(tensor)
 
 
-def _probe(quantizer: Quantizer, matrix: Tensor, amax: Tensor | None) -> Tensor:
-    twin, scheme = _twin(quantizer, matrix.device), weight_scheme(quantizer)
+def _apply_with_amax(quantizer: Quantizer, matrix: Tensor, amax: Tensor | None) -> Tensor:
+    shallow, scheme = _shallow_copy(quantizer, matrix.device), weight_scheme(quantizer)
     assert isinstance(scheme, Scheme)
     for cached in ("_block_reshape_size", "_original_shape", "_padding", "_slices"):
-        twin.__dict__.pop(cached, None)
-    twin._buffers.pop(AMAX, None)
+        shallow.__dict__.pop(cached, None)
+    shallow._buffers.pop(AMAX, None)
     if amax is not None:
         down, across = scheme.grid(*matrix.shape)
         shape = (down, 1, across, 1) if scheme.granularity == "block" else (-1, 1)
-        twin._buffers[AMAX] = amax.reshape(() if amax.numel() == 1 else shape)
-    return _forward(twin, matrix)
+        shallow._buffers[AMAX] = amax.reshape(() if amax.numel() == 1 else shape)
+    return _forward(shallow, matrix)
 
 
 def _to_json(value: Any) -> Any:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qexport.compat.torch import is_fsdp1
 from qexport.errors import UnsupportedError
 from qexport.sources import flat, quantizers, wrappers
-from qexport.sources.flat import Flat, Flats
-from qexport.sources.layer import Layer
+from qexport.sources.flat import FlatShard, FlatShards
+from qexport.sources.layer import LayerWeight
 from qexport.sources.quantizers import Quantizer
 
 
@@ -56,7 +57,7 @@ class Param:
     adapter: Any = None
     adapters: tuple[str, ...] = ()
     adapted_first: bool = False
-    flat: Flat | None = None
+    flat: FlatShard | None = None
 
     @property
     def slots(self) -> dict[str, Any]:
@@ -103,13 +104,13 @@ class Param:
         if self.offload_hook is None:
             self.tensor()
 
-    def layer(self, expert: int = 0) -> Layer:
+    def layer(self, expert: int = 0) -> LayerWeight:
         """The tensor as the forward pass uses it; of a stack, one expert."""
         inputs = self.inputs.quantizer if self.inputs else None
         quantizer = self.weights[expert].quantizer if self.weights else None
         if self.stacked:
             origin, shape = f"{self.name}[{expert}]", self.shape[1:]
-            return Layer(
+            return LayerWeight(
                 origin, shape, self.dtype, lambda: self.tensor()[expert], quantizer, inputs
             )
         master, added, adapters = self.tensor, None, list(self.adapters)
@@ -120,11 +121,11 @@ class Param:
             added = functools.partial(wrappers.lora_term, self.adapter, adapters, rows_are_inputs)
         # ModelOpt's rule for a stack under one quantizer, as GPT-OSS and Llama 4 have.
         transposed = quantizer is not None and len(self.shape) == 3 and self.attr != "weight"
-        return Layer(
+        return LayerWeight(
             self.name, self.shape, self.dtype, master, quantizer, inputs, added, transposed
         )
 
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[LayerWeight]:
         return [self.layer(expert) for expert in range(len(self.weights) if self.stacked else 1)]
 
 
@@ -148,7 +149,7 @@ def walk(model: nn.Module, prefix: str = "") -> Iterator[Param | QuantizerRef]:
     return _walk(model, prefix, flat.find(model))
 
 
-def _walk(model: nn.Module, prefix: str, flats: Flats) -> Iterator[Param | QuantizerRef]:
+def _walk(model: nn.Module, prefix: str, flats: FlatShards) -> Iterator[Param | QuantizerRef]:
     module: Any = wrappers.unwrap(model)
     adapter, adapters = None, []
     if wrappers.is_adapter(module):
@@ -159,7 +160,7 @@ def _walk(model: nn.Module, prefix: str, flats: Flats) -> Iterator[Param | Quant
 
     claimed = set()
     flattened = flats.get(module, {})
-    tensors: list[tuple[str, Tensor | Flat, bool]] = [(*it, False) for it in flattened.items()]
+    tensors: list[tuple[str, Tensor | FlatShard, bool]] = [(*it, False) for it in flattened.items()]
     tensors += [it for it in _tensors(module) if it[0] not in flattened]
     for attr, tensor, is_buffer in tensors:
         weights, stacked = _weight_sites(prefix, owner, attr)
@@ -186,7 +187,7 @@ def _walk(model: nn.Module, prefix: str, flats: Flats) -> Iterator[Param | Quant
             yield QuantizerRef(prefix, owner, attr)
 
 
-def stamp(model: nn.Module) -> list[object]:
+def signature(model: nn.Module) -> list[object]:
     """A cheap value that changes with the model's structure, sharding and quantizers' settings."""
     marks: list[object] = []
     pending: list[Any] = [model]
@@ -197,11 +198,11 @@ def stamp(model: nn.Module) -> list[object]:
         # FSDP2's parameters are DTensors only while it has not gathered them.
         sharded = sharded or hasattr(type(module), "_get_fsdp_state")
         if quantizers.is_quantizer(module):
-            marks.append(quantizers.stamp(module))
+            marks.append(quantizers.signature(module))
             continue
         if wrappers.is_adapter(module):
             marks.append(wrappers.adapter_state(module))
-        if flat.is_fsdp1(module) and module._handle is not None:
+        if is_fsdp1(module) and module._handle is not None:
             marks.append(flat.forward_dtype(module._handle))
         for attr, tensor, _ in _tensors(module):
             # The shapes that FSDP1 and ZeRO-3 show change as they gather.

@@ -95,7 +95,7 @@ def live_adapters(layer: Any, name: str) -> list[str]:
     return live
 
 
-class Factors(NamedTuple):
+class LoraFactors(NamedTuple):
     """Takes the place of a LoRA layer whose A and B are sharded, and reads them whole."""
 
     scaling: dict[str, float]
@@ -104,7 +104,7 @@ class Factors(NamedTuple):
 
 def lora_factors(layer: Any, adapter: str) -> tuple[Tensor, Tensor]:
     """A and B, detached."""
-    if isinstance(layer, Factors):
+    if isinstance(layer, LoraFactors):
         return layer.read(adapter)
     if adapter in layer.lora_embedding_A:
         return layer.lora_embedding_A[adapter].detach(), layer.lora_embedding_B[adapter].detach()

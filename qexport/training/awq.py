@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from qexport.sources import quantizers
 from qexport.training import dataflow
-from qexport.training.dataflow import Call, Link
+from qexport.training.dataflow import ChannelLink, ForwardArgs
 from qexport.training.loaders.recipes import Recipe
 from qexport.training.sites import Site, find_sites, listed
 
@@ -25,7 +25,7 @@ def folds(recipe: Recipe, every: list[Site]) -> bool:
 
 
 @torch.no_grad()
-def fold_scales(model: nn.Module, calls: list[Call]) -> None:
+def fold_scales(model: nn.Module, calls: list[ForwardArgs]) -> None:
     """Give the readers of each input one scale, and move it to the layer that makes the input.
 
     The model computes what it did before, up to rounding. Its weight ranges go stale.
@@ -47,7 +47,7 @@ def fold_scales(model: nn.Module, calls: list[Call]) -> None:
         )
 
 
-def _fold(link: Link) -> None:
+def _fold(link: ChannelLink) -> None:
     device = link.producer.weight.device
     channels = link.channels.to(device)
     own = {reader: scale for reader in link.readers if (scale := _scale(reader)) is not None}
@@ -90,12 +90,12 @@ def _scale_output(layer: Any, scale: Tensor) -> Tensor | None:
 def _gain_offset(norm: Any) -> float | None:
     """0 for a norm that multiplies by its weight, 1 for one that multiplies by `1 + weight`."""
     weight = norm.weight
-    probe = torch.linspace(-1, 2, len(weight)).to(weight)[None, None]
+    sample = torch.linspace(-1, 2, len(weight)).to(weight)[None, None]
     others = {"bias": torch.zeros_like(weight)} if getattr(norm, "bias", None) is not None else {}
 
     def output(value: float) -> Tensor:
         parameters = {"weight": torch.full_like(weight, value), **others}
-        return torch.func.functional_call(norm, parameters, probe).float()
+        return torch.func.functional_call(norm, parameters, sample).float()
 
     for offset in (0.0, 1.0):
         once, twice = output(1 - offset), output(2 - offset)

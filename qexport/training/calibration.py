@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from qexport.errors import InputError
 from qexport.sources.megatron.chunks import is_megatron
-from qexport.training import megatron, units
+from qexport.training import megatron, sharded
 from qexport.training.loaders import tables
 from qexport.training.loaders.rows import Chat, Sample, Tokens, read_rows, to_sample
 from qexport.training.loaders.textfiles import suggestion
@@ -52,13 +52,13 @@ def forward_loop(model: nn.Module, calibration: Any, tokenizer: Any = None) -> F
 
     def loop(model: nn.Module) -> None:
         call, left, last = _caller(model), batches(model), None
-        together = not is_megatron(model) and units.is_sharded(model)
+        together = not is_megatron(model) and sharded.is_sharded(model)
         while True:
             ids = next(left, None)
             if ids is None and last is None:
                 raise InputError("The calibration data has no tokens.")
             more = ids is not None
-            if not (units.on_any_rank(more, model) if together else more):
+            if not (sharded.on_any_rank(more, model) if together else more):
                 return
             # A sharded model's pass is collective, so a rank that has run out repeats its last.
             last = last if ids is None else ids

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+ForwardArgs = tuple[tuple[Any, ...], dict[str, Any]]
 _READING_WEIGHTS = ("weight", "gate_up_proj", "up_proj")
 """The parameter that meets the input first, in a linear layer, a router or stacked experts."""
 
 
 @dataclass(frozen=True, eq=False)
-class Link:
+class ChannelLink:
     """Scaling a channel of `producer`'s output scales columns of the readers' input, and no more.
 
     Attributes:
@@ -34,9 +34,9 @@ class Link:
 
 
 @contextlib.contextmanager
-def first_call(model: nn.Module) -> Iterator[list[Call]]:
+def first_call(model: nn.Module) -> Iterator[list[ForwardArgs]]:
     """Yields a list that receives a copy of the arguments of the model's first forward pass."""
-    calls: list[Call] = []
+    calls: list[ForwardArgs] = []
 
     def keep(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not calls:
@@ -47,7 +47,7 @@ def first_call(model: nn.Module) -> Iterator[list[Call]]:
 
 
 @torch.no_grad()
-def find_links(model: nn.Module, call: Call, wanted: set[nn.Module]) -> list[Link]:
+def find_links(model: nn.Module, call: ForwardArgs, wanted: set[nn.Module]) -> list[ChannelLink]:
     """The links that have one of `wanted` as a reader. Quantizers must be switched off.
 
     Shapes only suggest a link. It holds if the model's output stays the same when half of the
@@ -81,7 +81,7 @@ def find_links(model: nn.Module, call: Call, wanted: set[nn.Module]) -> list[Lin
         members = (*modules, *(link.producer for link in options))
         roles[tuple(re.sub(r"\d+(?=\.)", "", names[each]) for each in members)].append(options)
 
-    found: list[Link] = []
+    found: list[ChannelLink] = []
     for places in roles.values():
         for links in zip(*places, strict=True):
             with _rescaled(links):
@@ -125,14 +125,14 @@ def _guesses(
     order: dict[nn.Module, int],
     modules: list[Any],
     norm: Any,
-) -> Iterator[Link]:
+) -> Iterator[ChannelLink]:
     readers = {each: w for each in modules if (w := _reading_weight(each)) is not None}
     width = next(iter(readers.values())).shape[-1]
     if any(weight.shape[-1] != width for weight in readers.values()):
         return
     if norm is not None:
         if norm.weight.shape == (width,):
-            yield Link(norm, readers, torch.arange(width))
+            yield ChannelLink(norm, readers, torch.arange(width))
         return
     parent = model.get_submodule(names[modules[0]].rpartition(".")[0])
     earlier = [
@@ -142,7 +142,7 @@ def _guesses(
     ]
     for producer in sorted(earlier, key=order.__getitem__, reverse=True):
         for channels in _channel_maps(parent, producer.out_features, width):
-            yield Link(producer, readers, channels)
+            yield ChannelLink(producer, readers, channels)
 
 
 def _channel_maps(parent: nn.Module, rows: int, width: int) -> Iterator[Tensor]:
@@ -162,7 +162,7 @@ def _channel_maps(parent: nn.Module, rows: int, width: int) -> Iterator[Tensor]:
 
 
 @contextlib.contextmanager
-def _rescaled(links: tuple[Link, ...]) -> Iterator[None]:
+def _rescaled(links: tuple[ChannelLink, ...]) -> Iterator[None]:
     generator = torch.Generator().manual_seed(0)
     with contextlib.ExitStack() as undo:
         for link in links:

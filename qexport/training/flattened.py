@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qexport.compat.torch import is_fsdp1
 from qexport.errors import UnsupportedError
 from qexport.sources import flat
 from qexport.sources.quantizers import Quantizer
-from qexport.sources.transformers.sharded import Sharded
-from qexport.training import units
+from qexport.sources.transformers.sharded import ShardedParam
+from qexport.training import sharded
 from qexport.training.loaders.recipes import Recipe
 
 
@@ -54,10 +55,10 @@ def as_built(model: nn.Module) -> Iterator[nn.Module]:
                 blanks.append((module, attr, blank))
         for module in list(model.modules()):
             for attr, child in module._modules.items():
-                if child is not None and flat.is_fsdp1(child):
+                if child is not None and is_fsdp1(child):
                     undo.callback(module._modules.__setitem__, attr, child)
                     module._modules[attr] = child.get_submodule("_fsdp_wrapped_module")
-        yield model.get_submodule("_fsdp_wrapped_module") if flat.is_fsdp1(model) else model
+        yield model.get_submodule("_fsdp_wrapped_module") if is_fsdp1(model) else model
         for module, attr, blank in blanks:
             if module._parameters.get(attr) is not blank:
                 raise UnsupportedError(
@@ -69,8 +70,8 @@ def as_built(model: nn.Module) -> Iterator[nn.Module]:
 @contextlib.contextmanager
 def gathering(model: nn.Module) -> Iterator[None]:
     """Inside, ModelOpt's calibration gets each flattened weight whole, one at a time."""
-    by_module: dict[nn.Module, list[Sharded]] = {}
-    for stored in units.sharded_tensors(model) if flat.find(model) else ():
+    by_module: dict[nn.Module, list[ShardedParam]] = {}
+    for stored in sharded.sharded_tensors(model) if flat.find(model) else ():
         by_module.setdefault(stored.module, []).append(stored)
         if stored.adapted_first:  # its quantizer comes with the base layer's
             by_module[stored.weights[0].owner] = []
@@ -83,9 +84,9 @@ def gathering(model: nn.Module) -> Iterator[None]:
             del vars(module)["iter_weights_for_calibration"]
 
 
-def _weights(own: list[Sharded]) -> Iterator[tuple[Tensor, Quantizer]]:
+def _weights(own: list[ShardedParam]) -> Iterator[tuple[Tensor, Quantizer]]:
     for stored in own:
-        yield from units.seen_by_quantizers(stored)
+        yield from sharded.seen_by_quantizers(stored)
 
 
 def _restore(slots: dict[str, Any], before: dict[str, Any]) -> None:

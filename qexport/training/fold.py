@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from qexport.errors import BadValueError, UnsupportedError
 from qexport.sources import deferred, flat, quantizers, wrappers
+from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.layer import require_absorbable
 from qexport.sources.megatron.chunks import borrows_embedding, is_megatron, wrapped_chunks
-from qexport.sources.outermost import with_wrapper
-from qexport.sources.transformers.sharded import Sharded, attach
+from qexport.sources.transformers.sharded import ShardedParam, attach
 from qexport.sources.walk import Param, QuantizerRef, walk
-from qexport.training import units
+from qexport.training import sharded
 from qexport.training.megatron import as_module
 
 Model = TypeVar("Model")
@@ -45,7 +45,7 @@ def fold_weights(model: Model, keep_attrs: bool = False) -> Model:
     uses = Counter(id(each.slots[each.attr]) for each in stored)
     for each in changing:
         parameter = each.slots[each.attr]
-        if isinstance(each, Sharded):
+        if isinstance(each, ShardedParam):
             _fold_shard(each, not keep_attrs)
             continue
         if uses[id(parameter)] > 1:
@@ -78,7 +78,7 @@ def folded(model: Model) -> Iterator[Model]:
             store[key] = value
 
         root, items = _items(model)
-        undo.callback(units.reshard, root)
+        undo.callback(sharded.reshard, root)
         tied = _tied_for_good(root, items, absorb=False)  # these go on quantizing
         with torch.no_grad():
             for each in items:
@@ -86,8 +86,8 @@ def folded(model: Model) -> Iterator[Model]:
                     continue
                 if each.weights[0].quantizer in tied:
                     continue
-                if isinstance(each, Sharded):
-                    for shard in units.written_by_fold(each):
+                if isinstance(each, ShardedParam):
+                    for shard in sharded.written_by_fold(each):
                         undo.callback(shard.copy_, shard.clone())
                     _fold_shard(each, False)
                 else:
@@ -104,10 +104,10 @@ def folded(model: Model) -> Iterator[Model]:
 
 
 def _items(model: Any) -> tuple[nn.Module, list[Param | QuantizerRef]]:
-    root = with_wrapper(as_module(model))
+    root = with_fsdp1_root(as_module(model))
     if calibrate := deferred.calibration_of(wrappers.unwrap(root)):
         calibrate()
-    units.reshard(root)
+    sharded.reshard(root)
     flat.cast_buffers(root)
     items = attach(root, list(walk(root)))[0]
     for each in items:
@@ -130,11 +130,11 @@ def _tied_for_good(
     root: nn.Module, items: list[Param | QuantizerRef], absorb: bool
 ) -> dict[Any, str]:
     """The quantizers and names of heads whose weight FSDP2 or Megatron shares with an embedding."""
-    sharded = [each for each in items if isinstance(each, Sharded)]
-    uses = Counter(id(each.slots[each.attr]) for each in sharded)
+    shards = [each for each in items if isinstance(each, ShardedParam)]
+    uses = Counter(id(each.slots[each.attr]) for each in shards)
     tied = {
         each.weights[0].quantizer: each.name
-        for each in sharded
+        for each in shards
         if uses[id(each.slots[each.attr])] > 1 and each.changes(absorb)
     }
     for chunk in wrapped_chunks(root) if is_megatron(root) else ():
@@ -145,11 +145,11 @@ def _tied_for_good(
     return tied
 
 
-def _fold_shard(stored: Sharded, absorb: bool) -> None:
-    unit = units.unit_of(stored)
+def _fold_shard(stored: ShardedParam, absorb: bool) -> None:
+    whole = sharded.unsharded(stored)
     # As wide as the master, since absorbed scales give values that a narrower dtype would round.
-    out = torch.empty_like(unit.tensor(), dtype=stored.shard.local().dtype)
-    units.store(stored, _folded_values(unit, absorb, out))
+    out = torch.empty_like(whole.tensor(), dtype=stored.shard.local().dtype)
+    sharded.store(stored, _folded_values(whole, absorb, out))
 
 
 def _folded_values(stored: Param, absorb: bool, out: Tensor) -> Tensor:
@@ -181,7 +181,7 @@ def _require_absorbable(items: list[Param | QuantizerRef]) -> None:
 
 def _require_finite(stored: list[Param]) -> None:
     """Folding cannot be undone, so look before the first weight is overwritten."""
-    for each in map(units.unit_of, stored):
+    for each in map(sharded.unsharded, stored):
         ranges = [
             quantizers.stored_amax(stage)
             for site in each.weights

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qexport.compat.megatron import context_parallel_share
 from qexport.errors import InputError, UnsupportedError
 from qexport.sources import quantizers
-from qexport.sources.megatron import health
+from qexport.sources.megatron import checks
 from qexport.sources.megatron.chunks import bare, is_megatron, wrapped_chunks
 from qexport.training.loaders.recipes import Recipe
 
@@ -53,7 +53,7 @@ def pipeline_loop(model: Any, loop: _Loop | None, callers_own: bool) -> _Loop | 
 
 
 def require_support(model: nn.Module, recipe: Recipe) -> None:
-    if is_megatron(model) and (failure := health.plugin_failure()):
+    if is_megatron(model) and (failure := checks.plugin_failure()):
         raise UnsupportedError(failure)
     if isinstance(model, Chunks) and recipe.methods not in ([], ["max"]):
         raise UnsupportedError(
@@ -65,7 +65,7 @@ def require_support(model: nn.Module, recipe: Recipe) -> None:
 
 def warn_if_unconverted(model: nn.Module) -> None:
     if is_megatron(model):
-        health.warn_if_unconverted(chunks_of(model))
+        checks.warn_if_unconverted(chunks_of(model))
 
 
 def on_any_stage(model: nn.Module, holds: object) -> bool:

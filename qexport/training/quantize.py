@@ -15,22 +15,23 @@ from modelopt.torch.quantization.model_calib import max_calibrate
 from modelopt.torch.quantization.utils import is_quantized_linear
 from torch import nn
 
+from qexport.compat import fsdp1_hooks
 from qexport.compat.modelopt import CALIBRATES_UNREACHED_WEIGHTS, is_nvfp4_static
+from qexport.compat.torch import is_fsdp1
 from qexport.errors import BadValueError, InputError, UnsupportedError
-from qexport.sources import fsdp1_hooks, quantizers
-from qexport.sources.flat import is_fsdp1
+from qexport.sources import quantizers
+from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.megatron.chunks import is_megatron
-from qexport.sources.outermost import with_wrapper
 from qexport.sources.wrappers import is_deepspeed, layers_of
 from qexport.training import (
+    amax,
     awq,
     backend,
     dataflow,
     flattened,
     megatron,
-    ranges,
     rules,
-    units,
+    sharded,
     unloaded,
 )
 from qexport.training.calibration import ForwardLoop, forward_loop
@@ -67,20 +68,20 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
         _quantize_unloaded(bare, loaded, loop)
         return model
     if not unloaded.is_on_meta(bare):
-        units.reshard(bare)
+        sharded.reshard(bare)
     if loop is None and rules.needs_data(loaded):
         raise _no_data(loaded)
 
     with evaluating(bare), contextlib.ExitStack() as stack:
         with undone_on_error(bare):
             every = _insert(bare, loaded)
-            rules.check_runs(loaded, every, units.compute_device(bare))
+            rules.check_runs(loaded, every, sharded.compute_device(bare))
             static = megatron.on_any_stage(bare, loaded.methods and _static_activations(every))
             if not static and not loaded.searches_with_data:
                 loop = None
             elif loop is None:
                 raise _no_data(loaded)
-            folds = awq.folds(loaded, every) and not (is_megatron(bare) or units.is_sharded(bare))
+            folds = awq.folds(loaded, every) and not (is_megatron(bare) or sharded.is_sharded(bare))
             calls = stack.enter_context(dataflow.first_call(bare)) if folds else []
             _calibrate(bare, loaded, loop)
         # From here on the weights may depend on the quantizers' scales, so those must stay.
@@ -88,12 +89,12 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
             awq.fold_scales(bare, calls)
         if folds or loaded.methods == ["max"]:
             # Without a forward pass, ModelOpt measures the base weight of a LoRA layer.
-            ranges.store(ranges.measure_weights(bare, every))
+            amax.store(amax.measure_weights(bare, every))
         if loop is not None:
-            ranges.fill_unreached(every)
-        ranges.share_fused(every)
-        if units.is_sharded(bare):  # its weights may be offloaded, and measured on the host
-            ranges.move(every, units.compute_device(bare))
+            amax.fill_unreached(every)
+        amax.share_fused(every)
+        if sharded.is_sharded(bare):  # its weights may be offloaded, and measured on the host
+            amax.move(every, sharded.compute_device(bare))
     return model
 
 
@@ -131,16 +132,16 @@ def recalibrate(model: Model, *, calibration: Any = None, tokenizer: Any = None)
 
 def _measure(model: nn.Module, loop: ForwardLoop | None) -> None:
     every = find_sites(model)
-    measured = ranges.measure_weights(model, every)
+    measured = amax.measure_weights(model, every)
     if loop is not None and megatron.on_any_stage(model, _static_activations(every)):
         loop = _audible(loop)
         with undone_on_error(model), evaluating(model), quiet(), _explained("recalibrate"):
             afresh = quantizers.calibrating_afresh([site.quantizer for site in every])
             with afresh, flattened.gathering(model):
                 max_calibrate(model, loop)
-            ranges.fill_unreached(every)
-    ranges.store(measured)
-    ranges.share_fused(every)
+            amax.fill_unreached(every)
+    amax.store(measured)
+    amax.share_fused(every)
 
 
 def _quantize_unloaded(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> None:
@@ -162,7 +163,7 @@ def _quantize_unloaded(model: nn.Module, recipe: Recipe, loop: ForwardLoop | Non
             if is_nvfp4_static(site.quantizer) or site.quantizer.bias is not None:
                 raise refusal(f"{site.name} has static block scales or an offset")
         _insert_placeholders(model, recipe, every)
-        unloaded.Deferred(model, loop, _measure)
+        unloaded.DeferredCalibration(model, loop, _measure)
 
 
 def _insert_placeholders(model: nn.Module, recipe: Recipe, every: list[Site]) -> None:
@@ -172,7 +173,7 @@ def _insert_placeholders(model: nn.Module, recipe: Recipe, every: list[Site]) ->
     scaled = recipe.scales_inputs and not awq.folds(recipe, every)
     for layer, weight, quantizer in weights(model):
         if quantizers.calibrates(quantizer):
-            quantizers.set_placeholder_range(quantizer, weight.to("meta"))
+            quantizers.set_placeholder_amax(quantizer, weight.to("meta"))
         if scaled and is_quantized_linear(layer):
             scale = weight.new_empty(weight.shape[-1])
             quantizers.set_attribute(layer.input_quantizer, quantizers.PRE_QUANT_SCALE, scale)
@@ -192,7 +193,7 @@ def _loop(model: Any, bare: nn.Module, calibration: Any, tokenizer: Any) -> Forw
     def run(inner: nn.Module) -> None:
         flattened.require_forward(inner)
         loop(outer or inner)
-        units.reshard_fsdp1(outer or inner)
+        sharded.reshard_fsdp1(outer or inner)
 
     return run
 
@@ -226,7 +227,7 @@ def _insert(model: nn.Module, recipe: Recipe) -> list[Site]:
     if not megatron.on_any_stage(model, every) or every:
         with flattened.as_built(model) as built:
             rules.check_matches(recipe, built, every)
-    device = units.compute_device(model)
+    device = sharded.compute_device(model)
     for site in every:
         if not site.is_fused_away:
             backend.install(site.quantizer, device, is_weight=site.is_weight)
@@ -242,7 +243,7 @@ def _calibrate(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> No
             elif recipe.methods:
                 max_calibrate(model, loop)
         if loop is not None and recipe.methods and not CALIBRATES_UNREACHED_WEIGHTS:
-            ranges.fill_unreached_weights(model)
+            amax.fill_unreached_weights(model)
     except BaseException as error:
         if recipe.searches_with_data and not isinstance(error, InputError):
             error.add_note(f"{recipe.name} may have changed some weights; load the model afresh.")
@@ -309,4 +310,4 @@ def _unwrap(model: Any) -> nn.Module:
     if is_deepspeed(model):
         return _unwrap(layers_of(model)[1])
     compiled = dict(model.named_children()).get("_orig_mod")
-    return with_wrapper(model) if compiled is None else _unwrap(compiled)
+    return with_fsdp1_root(model) if compiled is None else _unwrap(compiled)

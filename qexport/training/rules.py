@@ -63,7 +63,7 @@ def check_runs(recipe: Recipe, enabled: list[Site], device: torch.device) -> Non
     if device.type == "cuda":
         return
     foreign = {
-        repr(quantizers.stamp(site.quantizer)): site
+        repr(quantizers.signature(site.quantizer)): site
         for site in reversed(enabled)
         if site.is_fused_away or not quantizers.has_format(site.quantizer)
     }
@@ -72,7 +72,7 @@ def check_runs(recipe: Recipe, enabled: list[Site], device: torch.device) -> Non
             if site.is_fused_away:
                 raise NotImplementedError("it is part of a GPU attention kernel")
             with quiet():
-                quantizers.rehearse(site.quantizer, torch.ones((256, 256), device=device))
+                quantizers.try_out(site.quantizer, torch.ones((256, 256), device=device))
         except Exception as error:
             raise UnsupportedError(
                 f"{recipe.name}: ModelOpt cannot run {site.name} on {device.type}: "

@@ -13,7 +13,7 @@ from qexport.compat.modelopt import module_names, reading_weights
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.wrappers import merged_as_trained
-from qexport.training import units
+from qexport.training import sharded
 
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _NAME = re.compile(r"(?:(.*)\.)?(\w*quantizers?(?:\.\d+)*)")
@@ -58,14 +58,14 @@ def weights(model: nn.Module) -> Iterator[tuple[Any, Tensor, Quantizer]]:
     """
     names = functools.cache(lambda: module_names(model))
     owners: dict[Quantizer, nn.Module] = {}  # an adapter comes before the layer that it wraps
-    sharded = set()
-    for stored in units.sharded_tensors(model):
-        sharded |= {stored.module, *(site.owner for site in stored.weights)}
-        for weight, quantizer in units.seen_by_quantizers(stored):
+    gathered = set()
+    for stored in sharded.sharded_tensors(model):
+        gathered |= {stored.module, *(site.owner for site in stored.weights)}
+        for weight, quantizer in sharded.seen_by_quantizers(stored):
             enabled = (stage for stage in quantizers.stages(quantizer) if stage.is_enabled)
             yield from ((stored.module, weight, stage) for stage in enabled)
     for module in model.modules():
-        if not isinstance(module, QuantModule) or module in sharded:
+        if not isinstance(module, QuantModule) or module in gathered:
             continue
         with contextlib.ExitStack() as access:
             if hasattr(module, "_hf_hook"):

@@ -13,10 +13,10 @@ from torch import nn
 
 from qexport.errors import InputError
 from qexport.sources import deferred, quantizers
-from qexport.sources.outermost import with_wrapper
-from qexport.sources.quantizers import AMAX, GLOBAL_RANGE, Quantizer
+from qexport.sources.fsdp1_root import with_fsdp1_root
+from qexport.sources.quantizers import AMAX, GLOBAL_AMAX, Quantizer
 from qexport.sources.wrappers import unwrap
-from qexport.training import ranges, units
+from qexport.training import amax, sharded
 from qexport.training.calibration import ForwardLoop
 from qexport.training.sites import Site, find_sites, listed
 
@@ -36,7 +36,7 @@ def _loads_on_first_rank() -> bool:
 
 def _awaits_broadcast(model: nn.Module) -> bool:
     """Whether Transformers has left its weights, or only its buffers, for FSDP to bring."""
-    if not _loads_on_first_rank() or units.is_sharded(model):
+    if not _loads_on_first_rank() or sharded.is_sharded(model):
         return False
     return not sys.modules["transformers.modeling_utils"].is_local_dist_rank_0()
 
@@ -50,16 +50,16 @@ def _has_zeros(model: nn.Module) -> bool:
 def must_wait(model: nn.Module, can_wait: bool) -> bool:
     """Whether any rank lacks its weights, or lacks buffers that calibration `can_wait` for."""
     lacks = is_on_meta(model) or (_awaits_broadcast(model) if can_wait else _has_zeros(model))
-    return units.on_any_rank(lacks, model)
+    return sharded.on_any_rank(lacks, model)
 
 
-def due(model: nn.Module) -> "Deferred | None":
+def due(model: nn.Module) -> "DeferredCalibration | None":
     return next(
         (vars(it)[deferred.KEY] for it in model.modules() if deferred.KEY in vars(it)), None
     )
 
 
-class Deferred:
+class DeferredCalibration:
     """The calibration that is due. The first forward pass or export calls it, on every rank.
 
     Args:
@@ -112,10 +112,10 @@ class Deferred:
         self._finish()
 
     def _loaded(self) -> nn.Module:
-        model = with_wrapper(self._model)
+        model = with_fsdp1_root(self._model)
         if is_on_meta(model):
             raise InputError("The model is still on the meta device. Load its weights first.")
-        if _loads_on_first_rank() and units.on_any_rank(_has_zeros(model), model):
+        if _loads_on_first_rank() and sharded.on_any_rank(_has_zeros(model), model):
             raise InputError(
                 "Only the first rank has weights, until FSDP broadcasts them. Make this call after"
                 " accelerator.prepare, or set fsdp_cpu_ram_efficient_loading: false."
@@ -123,10 +123,10 @@ class Deferred:
         return model
 
     def _unset(self, model: nn.Module) -> list[Site]:
-        device = units.compute_device(model)
+        device = sharded.compute_device(model)
         for site in self._sites:
             _materialize(site.quantizer, device)
-        ranges.move(self._sites, device)
+        amax.move(self._sites, device)
         flags = [_range(site.quantizer).isnan().any() for site in self._sites]
         found = torch.stack(flags).tolist() if flags else []
         return [site for site, unset in zip(self._sites, found, strict=True) if unset]
@@ -163,12 +163,14 @@ class Deferred:
             vars(module).pop(deferred.KEY, None)
 
 
-def _first_call(calibrate: Deferred, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _first_call(
+    calibrate: DeferredCalibration, module: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
     torch.compiler.disable(_outside_inference)(calibrate, module)
     return type(module)._call_impl(module, *args, **kwargs)
 
 
-def _outside_inference(calibrate: Deferred, module: nn.Module) -> None:
+def _outside_inference(calibrate: DeferredCalibration, module: nn.Module) -> None:
     with torch.inference_mode(False), torch.no_grad():
         calibrate(module)
 
@@ -196,4 +198,4 @@ def _before_load(quantizer: Quantizer, state: dict[str, Any], prefix: str, *_: A
     """A checkpoint of the unquantized model is complete, and loads with `strict=True`."""
     _materialize(quantizer, torch.device("cpu"))
     state.setdefault(prefix + AMAX, _range(quantizer))
-    state.pop(prefix + GLOBAL_RANGE, None)  # ModelOpt's integer formats save one and never read it
+    state.pop(prefix + GLOBAL_AMAX, None)  # ModelOpt's integer formats save one and never read it

@@ -89,14 +89,14 @@ def test_settings_survive_json():
         assert same_bits(again(MATRIX), expected)
 
 
-def test_a_stamp_follows_settings_and_attributes_but_not_values():
+def test_a_signature_follows_settings_and_attributes_but_not_values():
     each = quantizer()
-    stamps = [quantizers.stamp(each)]
+    signatures = [quantizers.signature(each)]
     for change in (
         lambda: setattr(each, "amax", 1.0),
         lambda: setattr(each, "amax", 2.0),
         each.disable,
     ):
         change()
-        stamps.append(quantizers.stamp(each))
-    assert [a == b for a, b in itertools.pairwise(stamps)] == [False, True, False]
+        signatures.append(quantizers.signature(each))
+    assert [a == b for a, b in itertools.pairwise(signatures)] == [False, True, False]

@@ -17,7 +17,7 @@ from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import dtype_named
 from qexport.sources import quantizers
 from qexport.sources.quantizers import LOW_RANK_A, LOW_RANK_B
-from qexport.sources.transformers.names import Piece, module_renames, pieces
+from qexport.sources.transformers.names import CheckpointTensor, checkpoint_tensors, module_renames
 from qexport.sources.walk import Param, QuantizerRef, join, walk
 from qexport.training import backend
 from qexport.wire.decode import decode_weight
@@ -39,7 +39,7 @@ class LocalModel:
         self.model = _build(plan, device, with_quantizers=bool(attributes or plan.activations))
 
         items = list(walk(self.model))
-        found = pieces(self.model, [item for item in items if isinstance(item, Param)])
+        found = checkpoint_tensors(self.model, [item for item in items if isinstance(item, Param)])
         self._pieces = {piece.name: piece for piece in found if piece.name not in plan.aliases}
         self._require_same_tensors(set(attributes))
         sites = _sites(items, found)
@@ -81,12 +81,12 @@ class LocalModel:
         parts = {role: tensors[each].to(self._device) for role, each in self._weights[name].items()}
         return decode_weight(self._plan, name, parts)
 
-    def _scatter(self, piece: Piece, values: Tensor) -> None:
+    def _scatter(self, piece: CheckpointTensor, values: Tensor) -> None:
         """Undo a rearrangement that is no view, by putting each element's index through it."""
         sizes = [math.prod(source.shape) for source in piece.sources]
         runs = torch.arange(sum(sizes), device=self._device).split(sizes)
         indices = {s: run.view(s.shape) for s, run in zip(piece.sources, runs, strict=True)}
-        index, first = piece.cut(self.model, indices.__getitem__), 0
+        index, first = piece.extract(self.model, indices.__getitem__), 0
         for source, size in zip(piece.sources, sizes, strict=True):
             mine = (index >= first) & (index < first + size)
             source.tensor().view(-1)[index[mine] - first] = values[mine].to(source.tensor().dtype)
@@ -138,7 +138,9 @@ def _build(plan: Plan, device: torch.device, with_quantizers: bool) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _sites(items: list[Param | QuantizerRef], found: list[Piece]) -> dict[str, QuantizerRef]:
+def _sites(
+    items: list[Param | QuantizerRef], found: list[CheckpointTensor]
+) -> dict[str, QuantizerRef]:
     """The model's quantizers by their names on the wire."""
     renames = module_renames(found)
     sites = {

@@ -10,7 +10,7 @@ from torch import nn
 from qexport.errors import UnsupportedError
 from qexport.sources import quantizers, wrappers
 from qexport.sources.transformers.config import ROUNDED
-from qexport.training import flattened, units
+from qexport.training import flattened, sharded
 from qexport.training.quiet import quiet
 from qexport.training.sites import is_adapter
 
@@ -60,12 +60,12 @@ def quantize_reference(reference: nn.Module, policy: nn.Module, resumed: bool) -
         return
     state = copy.deepcopy(mto.modelopt_state(wrappers.unwrap(policy)))
     searches = [mode for mode, _ in state["modelopt_state_dict"] if mode not in _MEASURING]
-    if searches and (resumed or units.is_sharded(reference)):
+    if searches and (resumed or sharded.is_sharded(reference)):
         raise UnsupportedError(
             f"{searches[0]} changed the model that TRL loads the reference from, and a resumed or"
             f" sharded job cannot rebuild it. {_FROM_A_FOLDER}"
         )
-    device = units.compute_device(reference)
+    device = sharded.compute_device(reference)
     with quiet(), flattened.as_built(reference) as built:
         mto.restore_from_modelopt_state(wrappers.unwrap(built), state)
     # Not the whole model's `state_dict`, for which FSDP1 would gather every weight.

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from qexport.compat import fsdp1_hooks
 from qexport.engines.distribution import Sampling
 from qexport.engines.sampling import Completion
 from qexport.errors import InputError, QExportError
@@ -20,7 +21,6 @@ from qexport.integrations.trl.checkpoints import enable_checkpointing
 from qexport.layouts import FOLDED
 from qexport.mismatch.rollouts import Rollouts
 from qexport.mismatch.sampling import sample
-from qexport.sources import fsdp1_hooks
 from qexport.training.guards import evaluating
 from qexport.training.quantize import recalibrate
 from qexport.wire.sender import Report

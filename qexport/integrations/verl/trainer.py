@@ -131,7 +131,7 @@ class QuantizedEngine(FSDPEngineWithLMHead):
 
         for site in find_sites(self.module):
             if site.is_weight and quantizers.calibrates(site.quantizer):
-                for name in (quantizers.AMAX, quantizers.GLOBAL_RANGE):
+                for name in (quantizers.AMAX, quantizers.GLOBAL_AMAX):
                     if (amax := quantizers.attribute(site.quantizer, name)) is not None:
                         site.quantizer.register_buffer(name, amax, persistent=False)
 

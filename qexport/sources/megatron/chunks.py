@@ -13,13 +13,13 @@ from qexport.compat.releases import warn_if_untested
 from qexport.errors import InputError
 from qexport.sources import quantizers, wrappers
 from qexport.sources.megatron import names
-from qexport.sources.megatron.geometry import Split
-from qexport.sources.megatron.names import Target
+from qexport.sources.megatron.geometry import Partition
+from qexport.sources.megatron.names import CheckpointModules
 from qexport.sources.walk import join
 
 _LAYER = re.compile(r"(decoder|mtp)\.layers\.(\d+)\.(.*)")
 _EXPERT = re.compile(r"mlp\.experts(?:\.local_experts\.(\d+))?(?:\.(linear_fc[12]))?")
-_SPLIT_AXES = {"ColumnParallel": 0, "VocabParallel": 0, "RowParallel": 1}
+_PARTITION_AXES = {"ColumnParallel": 0, "VocabParallel": 0, "RowParallel": 1}
 
 
 def is_megatron(model: Any) -> bool:
@@ -61,7 +61,7 @@ def borrows_embedding(chunk: Any) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class ChunkModule:
     """One of a chunk's modules.
 
     Attributes:
@@ -73,24 +73,24 @@ class Place:
 
     path: str
     module: Any
-    split: Split
+    partition: Partition
     layer: int | None = None
-    target: Target | None = None
+    target: CheckpointModules | None = None
     experts: tuple[int, ...] = ()
     projection: str | None = None
 
-    def expert_target(self, expert: int, projection: str) -> Target:
+    def expert_target(self, expert: int, projection: str) -> CheckpointModules:
         return names.EXPERT[projection].under(f"model.layers.{self.layer}.mlp.experts.{expert}")
 
 
-def places(chunk: Any) -> Iterator[Place]:
+def chunk_modules(chunk: Any) -> Iterator[ChunkModule]:
     """Every module of a `GPTModel` apart from the quantizers."""
     modules = dict(_walk(chunk, ""))
     table = names.LATENT_LAYER if chunk.config.multi_latent_attention else names.LAYER
     for path, module in modules.items():
-        split = _split(module, chunk.pg_collection.tp)
+        partition = _partition(module, chunk.pg_collection.tp)
         if not (match := _LAYER.fullmatch(path)):
-            yield Place(path, module, split, target=names.MODEL.get(path))
+            yield ChunkModule(path, module, partition, target=names.MODEL.get(path))
             continue
         block, index, rest = match.groups()
         layer = modules[f"{block}.layers.{index}"].layer_number - 1
@@ -102,12 +102,14 @@ def places(chunk: Any) -> Iterator[Place]:
             numbers = modules[f"{path.removesuffix(rest)}mlp"].local_expert_indices
             held = tuple(numbers) if expert[1] is None else (numbers[int(expert[1])],)
             group = chunk.pg_collection.expt_tp
-            split = _split(module, group) if expert[2] else Split(0, group.rank(), group.size())
-            yield Place(path, module, split, layer, experts=held, projection=expert[2])
+            partition = (
+                _partition(module, group) if expert[2] else Partition(0, group.rank(), group.size())
+            )
+            yield ChunkModule(path, module, partition, layer, experts=held, projection=expert[2])
         else:
             target = target or table.get(rest)
-            yield Place(
-                path, module, split, layer, target and target.under(f"model.layers.{layer}")
+            yield ChunkModule(
+                path, module, partition, layer, target and target.under(f"model.layers.{layer}")
             )
 
 
@@ -126,10 +128,10 @@ def _walk(wrapped: nn.Module, path: str) -> Iterator[tuple[str, Any]]:
             yield from _walk(child, join(path, name))
 
 
-def _split(module: nn.Module, group: Any) -> Split:
+def _partition(module: nn.Module, group: Any) -> Partition:
     """By the module's class: MLA's down projections are column-parallel or whole, by the spec."""
     for kind in type(module).__mro__:
-        for mark, axis in _SPLIT_AXES.items():
+        for mark, axis in _PARTITION_AXES.items():
             if mark in kind.__name__:
-                return Split(axis, group.rank(), group.size())
-    return Split()
+                return Partition(axis, group.rank(), group.size())
+    return Partition()

@@ -3,11 +3,11 @@
 import functools
 from typing import NamedTuple
 
-from qexport.sources.cuts import Cut, Run, row_grain
 from qexport.sources.megatron.names import Fusion
+from qexport.sources.split import Run, Split, row_alignment
 
 
-class Split(NamedTuple):
+class Partition(NamedTuple):
     """A tensor is divided along `axis` among `size` ranks, and this is number `rank`."""
 
     axis: int = 0
@@ -15,7 +15,7 @@ class Split(NamedTuple):
     size: int = 1
 
 
-class Sizes(NamedTuple):
+class ModelSizes(NamedTuple):
     """The vocabulary is the checkpoint's, without Megatron's padding."""
 
     heads: int
@@ -25,19 +25,21 @@ class Sizes(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def cuts(fusion: Fusion, local: tuple[int, ...], split: Split, sizes: Sizes) -> tuple[Cut, ...]:
+def splits(
+    fusion: Fusion, local: tuple[int, ...], partition: Partition, sizes: ModelSizes
+) -> tuple[Split, ...]:
     """One cut for each of the checkpoint's tensors that a local tensor of this shape holds."""
     rows, others = local[0], local[1:]
-    if split.axis == 1 and split.size > 1:
-        shape, left = (rows, local[1] * split.size), local[1] * split.rank
-        return (Cut(shape, (Run(0, 0, rows),), (left,), (False, True), (0, local[1])),)
-    by_rank = [_MAPS[fusion](rows, rank, split.size, sizes) for rank in range(split.size)]
+    if partition.axis == 1 and partition.size > 1:
+        shape, left = (rows, local[1] * partition.size), local[1] * partition.rank
+        return (Split(shape, (Run(0, 0, rows),), (left,), (False, True), (0, local[1])),)
+    by_rank = [_MAPS[fusion](rows, rank, partition.size, sizes) for rank in range(partition.size)]
     found = []
-    for index, (total, runs) in enumerate(by_rank[split.rank]):
+    for index, (total, runs) in enumerate(by_rank[partition.rank]):
         holders = [each[index][1] for each in by_rank if each[index][1]]
-        grain = row_grain((run for each in holders for run in each), rows, total)
+        alignment = row_alignment((run for each in holders for run in each), rows, total)
         offset, shared = (0,) * len(others), (len(holders) > 1, False)
-        found.append(Cut((total, *others), tuple(runs), offset, shared, (grain, 0)))
+        found.append(Split((total, *others), tuple(runs), offset, shared, (alignment, 0)))
     return tuple(found)
 
 
@@ -45,23 +47,23 @@ _Rows = list[tuple[int, list[Run]]]
 """For each of the checkpoint's tensors: its number of rows, and the runs that one rank holds."""
 
 
-def _plain(rows: int, rank: int, size: int, sizes: Sizes) -> _Rows:
+def _plain(rows: int, rank: int, size: int, sizes: ModelSizes) -> _Rows:
     return [(rows * size, [Run(0, rank * rows, rows)])]
 
 
-def _vocabulary(rows: int, rank: int, size: int, sizes: Sizes) -> _Rows:
+def _vocabulary(rows: int, rank: int, size: int, sizes: ModelSizes) -> _Rows:
     total = min(sizes.vocabulary, rows * size)
     kept = min(rows, total - rank * rows)
     return [(total, [Run(0, rank * rows, kept)] if kept > 0 else [])]
 
 
-def _gated(rows: int, rank: int, size: int, sizes: Sizes) -> _Rows:
+def _gated(rows: int, rank: int, size: int, sizes: ModelSizes) -> _Rows:
     """Each rank has its share of the gate, and then its share of the up projection."""
     half = rows // 2
     return [(half * size, [Run(first, rank * half, half)]) for first in (0, half)]
 
 
-def _qkv(rows: int, rank: int, size: int, sizes: Sizes) -> _Rows:
+def _qkv(rows: int, rank: int, size: int, sizes: ModelSizes) -> _Rows:
     """The whole matrix is each KV group's queries, key and value in turn, cut into equal shares.
 
     With fewer groups than ranks, a share begins or ends inside a group.

@@ -7,7 +7,7 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 Fusion = Literal["none", "qkv", "gated", "vocabulary"]
 
 
-class Target(NamedTuple):
+class CheckpointModules(NamedTuple):
     """The checkpoint's modules that one of Megatron's holds.
 
     Attributes:
@@ -18,29 +18,29 @@ class Target(NamedTuple):
     fusion: Fusion = "none"
     norm: str | None = None
 
-    def under(self, prefix: str) -> "Target":
+    def under(self, prefix: str) -> "CheckpointModules":
         modules = tuple(f"{prefix}.{module}" for module in self.modules)
-        return Target(modules, self.fusion, self.norm and f"{prefix}.{self.norm}")
+        return CheckpointModules(modules, self.fusion, self.norm and f"{prefix}.{self.norm}")
 
 
-def _one(module: str, norm: str | None = None) -> Target:
-    return Target((module,), norm=norm)
+def _one(module: str, norm: str | None = None) -> CheckpointModules:
+    return CheckpointModules((module,), norm=norm)
 
 
-def _gated(prefix: str, norm: str | None = None) -> Target:
-    return Target((f"{prefix}gate_proj", f"{prefix}up_proj"), "gated", norm)
+def _gated(prefix: str, norm: str | None = None) -> CheckpointModules:
+    return CheckpointModules((f"{prefix}gate_proj", f"{prefix}up_proj"), "gated", norm)
 
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 MODEL = {
-    "embedding.word_embeddings": Target((EMBEDDING,), "vocabulary"),
+    "embedding.word_embeddings": CheckpointModules((EMBEDDING,), "vocabulary"),
     "decoder.final_layernorm": _one("model.norm"),
-    "output_layer": Target((HEAD,), "vocabulary"),
+    "output_layer": CheckpointModules((HEAD,), "vocabulary"),
 }
 LAYER = {
     "input_layernorm": _one("input_layernorm"),
-    "self_attention.linear_qkv": Target(
+    "self_attention.linear_qkv": CheckpointModules(
         tuple(f"self_attn.{x}_proj" for x in "qkv"), "qkv", "input_layernorm"
     ),
     "self_attention.q_layernorm": _one("self_attn.q_norm"),

@@ -17,15 +17,22 @@ from torch.distributed.tensor import DTensor
 
 from qexport.errors import InputError, UnsupportedError
 from qexport.formats.dtypes import COMPUTE_DTYPES
-from qexport.sources import cuts, quantizers
 from qexport.sources import layer as layers
-from qexport.sources.layer import USE_FOLDED, Layer
-from qexport.sources.megatron import geometry, health, names, reference
-from qexport.sources.megatron.chunks import Place, bare, borrows_embedding, places, wrapped_chunks
-from qexport.sources.megatron.geometry import Sizes, Split
-from qexport.sources.megatron.names import Target
+from qexport.sources import quantizers
+from qexport.sources.layer import USE_FOLDED, LayerWeight
+from qexport.sources.megatron import checks, geometry, names, reference
+from qexport.sources.megatron.chunks import (
+    ChunkModule,
+    bare,
+    borrows_embedding,
+    chunk_modules,
+    wrapped_chunks,
+)
+from qexport.sources.megatron.geometry import ModelSizes, Partition
+from qexport.sources.megatron.names import CheckpointModules
 from qexport.sources.source import ReadOptions, Sharding, Source, Weight
-from qexport.sources.walk import Param, join, stamp
+from qexport.sources.split import LastResult, split_activation, split_attributes, split_weight
+from qexport.sources.walk import Param, join, signature
 from qexport.wire.plan import Activation
 
 _GROUPED = re.compile(r"(weight|bias)(\d+)")
@@ -37,7 +44,7 @@ def read(model: Any, request: ReadOptions) -> Source:
     chunks = [bare(chunk) for chunk in wrapped]
     config, settings = reference.load_config(request.hf_config), chunks[0].config
     reference.require_match(settings, config)
-    health.warn_if_unconverted(chunks)
+    checks.warn_if_unconverted(chunks)
 
     main = _main_dtype(chunks)
     autocast = settings.autocast_dtype if settings.enable_autocast else None
@@ -45,7 +52,7 @@ def read(model: Any, request: ReadOptions) -> Source:
     whole = reference.read_reference(config, dtype)
     mtp_layers = (settings.mtp_num_layers or 0) if config.model_type == "deepseek_v3" else 0
     shapes = reference.expected_shapes(whole, config, mtp_layers)
-    sizes = Sizes(
+    sizes = ModelSizes(
         settings.num_attention_heads,
         settings.num_query_groups,
         settings.kv_channels,
@@ -64,16 +71,16 @@ def read(model: Any, request: ReadOptions) -> Source:
 
     def require_storage() -> None:
         reader.recent.forget()
-        for each in reader.stored:
+        for each in reader.params:
             each.tensor()
-        health.warn_if_gathering(wrapped)
+        checks.warn_if_gathering(wrapped)
 
-    marks = [stamp(chunk) for chunk in wrapped]
+    marks = [signature(chunk) for chunk in wrapped]
     return dataclasses.replace(
         whole,
         device=lambda: next(chunks[0].parameters()).device,
         weights=reader.weights,
-        changed=lambda: [stamp(chunk) for chunk in wrapped] != marks,
+        changed=lambda: [signature(chunk) for chunk in wrapped] != marks,
         require_storage=require_storage,
         activations=reader.activations,
         skips=reader.skips,
@@ -83,35 +90,43 @@ def read(model: Any, request: ReadOptions) -> Source:
     )
 
 
-def layers_of(place: Place, chunk: Any) -> Iterator[tuple[Param, Layer, Target, str, Split]]:
+def layers_of(
+    item: ChunkModule, chunk: Any
+) -> Iterator[tuple[Param, LayerWeight, CheckpointModules, str, Partition]]:
     """Each tensor of a module, or each expert's: with its target, its name there, and its split."""
-    module = place.module
-    for stored in _stored(place, chunk):
-        attr, target, split, quantizer = stored.attr, place.target, place.split, None
-        grouped = _GROUPED.fullmatch(attr) if place.experts else None
-        if grouped and place.projection is None:
-            yield from _legacy_experts(place, stored, chunk.config.hidden_size)
+    module = item.module
+    for stored in _params(item, chunk):
+        attr, target, partition, quantizer = stored.attr, item.target, item.partition, None
+        grouped = _GROUPED.fullmatch(attr) if item.experts else None
+        if grouped and item.projection is None:
+            yield from _legacy_experts(item, stored, chunk.config.hidden_size)
             continue
         index = int(grouped[2]) if grouped else 0
         attr = grouped[1] if grouped else attr
-        if place.projection is not None and (grouped or len(place.experts) == 1):
-            target = place.expert_target(place.experts[index], place.projection)
+        if item.projection is not None and (grouped or len(item.experts) == 1):
+            target = item.expert_target(item.experts[index], item.projection)
         leaf = names.TENSORS.get(attr)
         if target is not None and target.norm and attr in names.NORM_TENSORS:
-            target, leaf, split = Target((target.norm,)), names.NORM_TENSORS[attr], Split()
+            target, leaf, partition = (
+                CheckpointModules((target.norm,)),
+                names.NORM_TENSORS[attr],
+                Partition(),
+            )
         if target is None or leaf is None:
             raise UnsupportedError(
-                f"{join(place.path, stored.attr)} has no place in the checkpoint: qexport does not"
+                f"{join(item.path, stored.attr)} has no place in the checkpoint: qexport does not"
                 " know this Megatron tensor. Remove it, or merge it into the model's own weights."
             )
         if attr == "weight":
             quantizer = module._modules.get("weight_quantizer")
             quantizer = quantizer[index] if isinstance(quantizer, nn.ModuleList) else quantizer
-        elif split.axis == 1:  # a row-parallel layer's bias is whole on every rank
-            split = Split()
+        elif partition.axis == 1:  # a row-parallel layer's bias is whole on every rank
+            partition = Partition()
         inputs = module._modules.get("input_quantizer") if attr == "weight" else None
-        layer = Layer(stored.name, stored.shape, stored.dtype, stored.tensor, quantizer, inputs)
-        yield stored, layer, target, leaf, split
+        layer = LayerWeight(
+            stored.name, stored.shape, stored.dtype, stored.tensor, quantizer, inputs
+        )
+        yield stored, layer, target, leaf, partition
 
 
 class _Reader:
@@ -120,17 +135,17 @@ class _Reader:
     def __init__(
         self,
         shapes: dict[str, tuple[int, ...]],
-        sizes: Sizes,
+        sizes: ModelSizes,
         absorb: bool,
         dtype_of: Callable[[str, torch.dtype], torch.dtype],
     ) -> None:
         self.weights: list[Weight] = []
-        self.stored: list[Param] = []
+        self.params: list[Param] = []
         self.activations: dict[str, Activation] = {}
         self.skips: dict[str, str] = {}
         self.order: dict[str, int] = {}
         self.claims: dict[str, str] = {}
-        self.recent = cuts.Recent()
+        self.recent = LastResult()
         self._shapes, self._sizes, self._absorb = shapes, sizes, absorb
         self._dtype_of = dtype_of
         self._positions = {name: index for index, name in enumerate(shapes)}
@@ -138,94 +153,106 @@ class _Reader:
 
     def add_chunk(self, chunk: Any, config: Any, mtp_layers: int) -> None:
         first_mtp = config.num_hidden_layers
-        for place in places(chunk):
-            if type(place.module).get_extra_state is not nn.Module.get_extra_state:
-                self.skips[join(place.path, "_extra_state")] = "the trainer's own state, never read"
-            if place.path.startswith("mtp") and not mtp_layers:
+        for item in chunk_modules(chunk):
+            if type(item.module).get_extra_state is not nn.Module.get_extra_state:
+                self.skips[join(item.path, "_extra_state")] = "the trainer's own state, never read"
+            if item.path.startswith("mtp") and not mtp_layers:
                 self.skips["mtp.layers"] = f"a {config.model_type} checkpoint has no MTP layers"
                 continue
-            self._claim(place, chunk)
-            for stored, layer, target, leaf, split in layers_of(place, chunk):
-                self.stored.append(stored)
+            self._claim(item, chunk)
+            for stored, layer, target, leaf, partition in layers_of(item, chunk):
+                self.params.append(stored)
                 modules = [target.modules]
-                if place.path == "output_layer" and _stays_tied(chunk, config):
+                if item.path == "output_layer" and _stays_tied(chunk, config):
                     modules = []
-                if copy := names.MTP_COPIES.get(place.path):
+                if copy := names.MTP_COPIES.get(item.path):
                     modules += [
                         (f"model.layers.{first_mtp + k}.{copy}",) for k in range(mtp_layers)
                     ]
                 for each in modules:
-                    self._add(place, stored, layer, target._replace(modules=each), leaf, split)
-            self._add_other_quantizers(place)
+                    self._add(item, stored, layer, target._replace(modules=each), leaf, partition)
+            self._add_other_quantizers(item)
 
-    def _claim(self, place: Place, chunk: Any) -> None:
+    def _claim(self, item: ChunkModule, chunk: Any) -> None:
         """Two ranks may hold one layer as replicas or shards, never as two stages."""
         groups = chunk.pg_collection
-        if place.layer is not None:
+        if item.layer is not None:
             stage = f"pipeline stage {groups.pp.rank()}"
             virtual = "" if chunk.vp_stage is None else f", chunk {chunk.vp_stage}"
-            self.claims[f"Layer {place.layer}"] = stage + virtual
-        for expert in place.experts:
+            self.claims[f"Layer {item.layer}"] = stage + virtual
+        for expert in item.experts:
             holder = f"expert-parallel rank {groups.ep.rank()}"
-            self.claims[f"Expert {expert} of layer {place.layer}"] = holder
+            self.claims[f"Expert {expert} of layer {item.layer}"] = holder
 
     def _add(
-        self, place: Place, stored: Param, layer: Layer, target: Target, leaf: str, split: Split
+        self,
+        item: ChunkModule,
+        stored: Param,
+        layer: LayerWeight,
+        target: CheckpointModules,
+        leaf: str,
+        partition: Partition,
     ) -> None:
-        found = geometry.cuts(target.fusion, layer.shape, split, self._sizes)
-        uses = sum(len(cut.runs) for cut in found)
+        found = geometry.splits(target.fusion, layer.shape, partition, self._sizes)
+        uses = sum(len(split.runs) for split in found)
         compute = functools.partial(layer.values, self._absorb)
         values = functools.partial(self.recent.get, layer, compute, uses)
         kind: Any = "buffer" if stored.is_buffer else "parameter"
-        for module, cut in zip(target.modules, found, strict=True):
+        for module, split in zip(target.modules, found, strict=True):
             name = f"{module}.{leaf}"
-            self._require_expected(name, cut.shape, layer.origin)
-            if not cut.runs or (name in self.order and target.fusion == "vocabulary"):
+            self._require_expected(name, split.shape, layer.origin)
+            if not split.runs or (name in self.order and target.fusion == "vocabulary"):
                 continue  # only padding, or the embedding again on a stage with MTP layers
             if name in self.order:
                 raise InputError(f"{name} is in two of this rank's chunks. Pass each chunk once.")
             dtype = self._dtype_of(name, layer.dtype)
-            weight = cuts.cut_weight(layer, cut, name, dtype, self._absorb, kind, values)
+            weight = split_weight(layer, split, name, dtype, self._absorb, kind, values)
             if weight.scheme is not None and module.endswith("embed_tokens"):
                 unpackable_reason = f"engines pack linear layers only. {USE_FOLDED}"
                 weight = dataclasses.replace(weight, unpackable_reason=unpackable_reason)
-            attributes, skips = cuts.cut_attributes(layer, cut, f"{module}.weight_quantizer")
+            attributes, skips = split_attributes(layer, split, f"{module}.weight_quantizer")
             self.skips |= skips
             self._put([weight, *attributes], self._positions[name])
             if layer.input_quantizer is not None:
-                seen = layer.shape[1], (cut.offset[0], cut.shape[1])
-                self._add_activation(place, "input_quantizer", module, self._positions[name], *seen)
+                seen = layer.shape[1], (split.offset[0], split.shape[1])
+                self._add_activation(item, "input_quantizer", module, self._positions[name], *seen)
 
-    def _add_other_quantizers(self, place: Place) -> None:
+    def _add_other_quantizers(self, item: ChunkModule) -> None:
         """Those of outputs, and of the attention's queries, keys and values."""
-        for attr, child in place.module._modules.items():
+        for attr, child in item.module._modules.items():
             if attr in ("weight_quantizer", "input_quantizer") or not quantizers.is_quantizer(
                 child
             ):
                 continue
             if not quantizers.changes_values(child):
                 continue
-            targets = [place.target] if place.target else []
-            if place.projection is not None:
-                targets = [place.expert_target(e, place.projection) for e in place.experts]
+            targets = [item.target] if item.target else []
+            if item.projection is not None:
+                targets = [item.expert_target(e, item.projection) for e in item.experts]
             if not targets:
                 raise UnsupportedError(
-                    f"{join(place.path, attr)} has no place in the engine's model. Disable it."
+                    f"{join(item.path, attr)} has no place in the engine's model. Disable it."
                 )
             for module in (module for target in targets for module in target.modules):
                 position = self._positions.get(f"{module}.weight", self._ends.get(module, 0))
-                self._add_activation(place, attr, module, position, 0, (0, 1))
+                self._add_activation(item, attr, module, position, 0, (0, 1))
 
     def _add_activation(
-        self, place: Place, attr: str, module: str, position: int, width: int, of: tuple[int, int]
+        self,
+        item: ChunkModule,
+        attr: str,
+        module: str,
+        position: int,
+        width: int,
+        of: tuple[int, int],
     ) -> None:
-        quantizer, origin = place.module._modules[attr], join(place.path, attr)
+        quantizer, origin = item.module._modules[attr], join(item.path, attr)
         if not quantizers.changes_values(quantizer):
             return
         if self._absorb:
             layers.require_absorbable(quantizer, origin, attr == "input_quantizer")
         name = f"{module}.{attr}"
-        activation, attributes = cuts.cut_activation(quantizer, name, origin, width, of)
+        activation, attributes = split_activation(quantizer, name, origin, width, of)
         self._put(attributes, position)
         if activation is not None:
             self.activations[name] = activation
@@ -244,15 +271,15 @@ class _Reader:
             )
 
 
-def _stored(place: Place, chunk: Any) -> Iterator[Param]:
-    module = place.module
-    if place.path == "output_layer" and borrows_embedding(chunk):
+def _params(item: ChunkModule, chunk: Any) -> Iterator[Param]:
+    module = item.module
+    if item.path == "output_layer" and borrows_embedding(chunk):
         module = chunk.embedding.word_embeddings
     for is_buffer, slots in ((False, module._parameters), (True, module._buffers)):
         for attr, tensor in slots.items():
             if tensor is None or not tensor.numel() or attr in module._non_persistent_buffers_set:
                 continue
-            name = join(place.path, attr)
+            name = join(item.path, attr)
             if isinstance(tensor, DTensor):
                 raise UnsupportedError(
                     f"{name} is a DTensor: qexport does not read a Megatron model under FSDP. Use"
@@ -262,20 +289,20 @@ def _stored(place: Place, chunk: Any) -> Iterator[Param]:
 
 
 def _legacy_experts(
-    place: Place, stored: Param, hidden: int
-) -> Iterator[tuple[Param, Layer, Target, str, Split]]:
+    item: ChunkModule, stored: Param, hidden: int
+) -> Iterator[tuple[Param, LayerWeight, CheckpointModules, str, Partition]]:
     """`GroupedMLP` has all its experts in two buffers, each expert's as [input, output]."""
-    count, first = len(place.experts), stored.attr == "weight1"
+    count, first = len(item.experts), stored.attr == "weight1"
     width = math.prod(stored.shape) // (count * hidden)
     rows, cols = (width, hidden) if first else (hidden, width)
 
     def reader(index: int) -> Callable[[], Tensor]:
         return lambda: stored.tensor().view(count, cols, rows)[index].T
 
-    for index, expert in enumerate(place.experts):
-        layer = Layer(f"{stored.name}[{index}]", (rows, cols), stored.dtype, reader(index))
-        target = place.expert_target(expert, "linear_fc1" if first else "linear_fc2")
-        yield stored, layer, target, "weight", place.split._replace(axis=0 if first else 1)
+    for index, expert in enumerate(item.experts):
+        layer = LayerWeight(f"{stored.name}[{index}]", (rows, cols), stored.dtype, reader(index))
+        target = item.expert_target(expert, "linear_fc1" if first else "linear_fc2")
+        yield stored, layer, target, "weight", item.partition._replace(axis=0 if first else 1)
 
 
 def _stays_tied(chunk: Any, config: Any) -> bool:

@@ -18,7 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from qexport.sources.walk import Param, QuantizerRef, join, was_conv1d
 
 
-class View(NamedTuple):
+class StridedView(NamedTuple):
     """The arguments of `as_strided`, for a contiguous tensor."""
 
     shape: tuple[int, ...]
@@ -30,7 +30,7 @@ class View(NamedTuple):
         return tensor.as_strided(self.shape, self.strides, tensor.storage_offset() + self.offset)
 
 
-class Span(NamedTuple):
+class RowSpan(NamedTuple):
     """Whole rows of a tensor, or of one matrix of a stack."""
 
     expert: int | None
@@ -39,7 +39,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class CheckpointTensor:
     """One tensor of the checkpoint.
 
     Attributes:
@@ -50,14 +50,14 @@ class Piece:
     name: str
     shape: tuple[int, ...]
     sources: tuple[Param, ...]
-    view: View | None
-    span: Span | None
+    view: StridedView | None
+    span: RowSpan | None
 
     @property
     def is_whole(self) -> bool:
         return self.span is not None and self.shape == self.sources[0].shape
 
-    def cut(self, model: Any, values: Callable[[Param], Tensor]) -> Tensor:
+    def extract(self, model: Any, values: Callable[[Param], Tensor]) -> Tensor:
         """The piece, from a tensor for each source."""
         if self.view is not None:
             return self.view.of(values(self.sources[0]))
@@ -77,7 +77,7 @@ class Piece:
         return join(module, site.name.removeprefix(source.name.rpartition(".")[0] + "."))
 
 
-def pieces(model: Any, stored: list[Param]) -> list[Piece]:
+def checkpoint_tensors(model: Any, stored: list[Param]) -> list[CheckpointTensor]:
     """The checkpoint's tensors, in the order of `stored`."""
     with torch.inference_mode(False), torch.no_grad():
         blanks = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in stored]
@@ -91,15 +91,18 @@ def pieces(model: Any, stored: list[Param]) -> list[Piece]:
         sources, shape = tuple(stored[i] for i in indices), tuple(tensor.shape)
         view = span = None
         if (tensor if tensor._base is None else tensor._base) is blanks[indices[0]]:
-            view = View(shape, tensor.stride(), int(tensor.storage_offset()))
+            view = StridedView(shape, tensor.stride(), int(tensor.storage_offset()))
             span = _span(view, sources[0].shape) if tensor.is_contiguous() else None
         found.append(
-            ((indices[0], view.offset if view else 0), Piece(name, shape, sources, view, span))
+            (
+                (indices[0], view.offset if view else 0),
+                CheckpointTensor(name, shape, sources, view, span),
+            )
         )
     return [piece for _, piece in sorted(found, key=lambda pair: pair[0])]
 
 
-def module_renames(found: list[Piece]) -> dict[str, str]:
+def module_renames(found: list[CheckpointTensor]) -> dict[str, str]:
     """The checkpoint's name for each module that it calls otherwise."""
     renames: dict[str, str] = {}
     for piece in found:
@@ -138,13 +141,13 @@ def _as_saved(stored: Param, tensor: Tensor) -> Tensor:
     return tensor.t() if stored.attr == "weight" and was_conv1d(stored.module) else tensor
 
 
-def _span(view: View, whole: tuple[int, ...]) -> Span | None:
+def _span(view: StridedView, whole: tuple[int, ...]) -> RowSpan | None:
     if view.shape == whole:
-        return Span(None, 0, whole[0] if whole else 0)
+        return RowSpan(None, 0, whole[0] if whole else 0)
     if len(view.shape) != 2 or len(whole) not in (2, 3) or view.shape[1] != whole[-1]:
         return None
     row, within = divmod(view.offset, whole[-1])
     expert, first = divmod(row, whole[-2])
     if within or first + view.shape[0] > whole[-2]:
         return None
-    return Span(expert if len(whole) == 3 else None, first, first + view.shape[0])
+    return RowSpan(expert if len(whole) == 3 else None, first, first + view.shape[0])

@@ -15,27 +15,27 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from qexport.errors import InputError, UnsupportedError
-from qexport.sources import cuts, wrappers
-from qexport.sources.cuts import Cut, Run
-from qexport.sources.dtensors import Shard, Shards
-from qexport.sources.fragments import Held, local_parts
-from qexport.sources.layer import Layer
-from qexport.sources.seams import flat_parts
+from qexport.sources import wrappers
+from qexport.sources.dtensor import LocalShard, ShardFinder
+from qexport.sources.flat_parts import flat_parts
+from qexport.sources.layer import LayerWeight
+from qexport.sources.shard_parts import LocalBox, local_parts
 from qexport.sources.source import Gather, Sharding, Source, Weight
-from qexport.sources.transformers.names import Piece
+from qexport.sources.split import Run, Split, row_alignment
+from qexport.sources.transformers.names import CheckpointTensor
 from qexport.sources.walk import Param, QuantizerRef
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class Sharded(Param):
+class ShardedParam(Param):
     """A stored tensor whose layers are those of its unit. Experts count from the unit's first.
 
     Attributes:
         factors: LoRA's A and B, for each adapter.
     """
 
-    shard: Shard
-    factors: dict[str, tuple[Shard, Shard]]
+    shard: LocalShard
+    factors: dict[str, tuple[LocalShard, LocalShard]]
     sharding: Sharding
 
     def require_storage(self) -> None:
@@ -45,17 +45,17 @@ class Sharded(Param):
         tensor = _whole(self.sharding, self.shard, None)
         return tensor.to(self.dtype) if self.factors else tensor
 
-    def layer(self, expert: int = 0) -> Layer:
+    def layer(self, expert: int = 0) -> LayerWeight:
         layer = Param.layer(self, expert)
         if not self.stacked:
-            return dataclasses.replace(layer, shape=self.shard.unit)
+            return dataclasses.replace(layer, shape=self.shard.unsharded_shape)
         master = functools.partial(_whole, self.sharding, self.shard, expert)
-        return dataclasses.replace(layer, shape=self.shard.unit[1:], master=master)
+        return dataclasses.replace(layer, shape=self.shard.unsharded_shape[1:], master=master)
 
     def needs(self, expert: int | None) -> tuple[str, ...]:
         """Ask for the unit, or one expert of it, to be gathered whenever its layer is read."""
         # Every rank must give the same answer, even one that has all of this expert.
-        if not self.factors and _is_unit(self.shard):
+        if not self.factors and _holds_all(self.shard):
             return ()
         wanted = [
             (self.shard, expert),
@@ -63,7 +63,7 @@ class Sharded(Param):
         ]
         for shard, index in wanted:
             box, local = held(shard, index)
-            shape = _unit(shard, index)
+            shape = _unsharded_shape(shard, index)
             gather = Gather((math.prod(shape),) if shard.flat else shape, shard.dtype, *box, local)
             self.sharding.gathers.setdefault(_key(shard, index), gather)
         return tuple(_key(*each) for each in wanted)
@@ -72,8 +72,8 @@ class Sharded(Param):
 def attach(
     model: nn.Module, items: list[Param | QuantizerRef]
 ) -> tuple[list[Param | QuantizerRef], Sharding]:
-    """`items`, with each tensor that is sharded, or whose adapters are, made `Sharded`."""
-    shards, sharding = Shards(model), Sharding()
+    """`items`, with each tensor that is sharded, or whose adapters are, made `ShardedParam`."""
+    shards, sharding = ShardFinder(model), Sharding()
     found: list[Param | QuantizerRef] = []
     for item in items:
         if isinstance(item, Param):
@@ -85,29 +85,29 @@ def attach(
     return found, sharding
 
 
-def held(shard: Shard, expert: int | None) -> Held:
+def held(shard: LocalShard, expert: int | None) -> LocalBox:
     """What this rank has of the unit, or of one expert of it. Of a flattened one, a run."""
     if shard.flat is not None:
         run = shard.flat.expert(expert)
         first, last = run.held
-        return Held(((first,), (last - first,)), run.local)
+        return LocalBox(((first,), (last - first,)), run.local)
     start, shape = shard.held
     if expert is None:
-        return Held(shard.held, shard.local)
+        return LocalBox(shard.held, shard.local)
     if not start[0] <= expert < start[0] + shape[0]:
-        return Held((start[1:], (0, *shape[2:])), shard.local)
-    return Held((start[1:], shape[1:]), lambda: shard.local()[expert - start[0]])
+        return LocalBox((start[1:], (0, *shape[2:])), shard.local)
+    return LocalBox((start[1:], shape[1:]), lambda: shard.local()[expert - start[0]])
 
 
-class Rows(NamedTuple):
+class LayerSplit(NamedTuple):
     """A piece that is rows of one layer, as far as this rank's unit has it."""
 
     expert: int | None
-    layer: Layer
-    cut: Cut
+    layer: LayerWeight
+    split: Split
 
 
-def rows_in_unit(piece: Piece, source: Sharded) -> Rows | None:
+def layer_split(piece: CheckpointTensor, source: ShardedParam) -> LayerSplit | None:
     assert piece.span is not None
     (expert, first, last), runs = piece.span, source.shard.runs
     if expert is not None:
@@ -126,32 +126,35 @@ def rows_in_unit(piece: Piece, source: Sharded) -> Rows | None:
     )
     if not rows or not all(runs):
         return None
-    unit = _unit(source.shard, expert)
+    unsharded_shape = _unsharded_shape(source.shard, expert)
     if source.stacked == (expert is not None):
         layer = source.layer(expert or 0)
     else:
         master = functools.partial(_whole, source.sharding, source.shard, expert)
-        layer = Layer(source.name, unit, source.dtype, master)
+        layer = LayerWeight(source.name, unsharded_shape, source.dtype, master)
     offset, columns = tuple(each[0].whole for each in runs[1:]), 0
-    if len(unit) == 2:
-        columns = cuts.row_grain(runs[1], unit[1], piece.shape[1])
-    shared = (sum(run.length for run in rows) < last - first, unit[1:] != piece.shape[1:])
-    grain = (cuts.row_grain(rows, unit[0], last - first), columns)
-    return Rows(expert, layer, Cut(piece.shape, rows, offset, shared, grain))
+    if len(unsharded_shape) == 2:
+        columns = row_alignment(runs[1], unsharded_shape[1], piece.shape[1])
+    shared = (
+        sum(run.length for run in rows) < last - first,
+        unsharded_shape[1:] != piece.shape[1:],
+    )
+    alignment = (row_alignment(rows, unsharded_shape[0], last - first), columns)
+    return LayerSplit(expert, layer, Split(piece.shape, rows, offset, shared, alignment))
 
 
-def own_parts(weight: Weight, source: Sharded, rows: Rows, absorb: bool) -> Weight:
+def own_parts(weight: Weight, source: ShardedParam, rows: LayerSplit, absorb: bool) -> Weight:
     """From a weight whose parts are the unit's, the one whose parts this rank can read."""
-    expert, layer, cut = rows
+    expert, layer, split = rows
     shard, key = source.shard, _key(source.shard, expert)
     if source.factors:
         parts = None
     elif shard.flat is not None:
         run = shard.flat.expert(expert)
-        parts = flat_parts(weight, layer, cut, run, absorb, source.sharding, key)
+        parts = flat_parts(weight, layer, split, run, absorb, source.sharding, key)
     else:
         mine = held(shard, expert)
-        parts = local_parts(weight, layer, cut, mine, absorb, source.sharding.dynamic_amax, key)
+        parts = local_parts(weight, layer, split, mine, absorb, source.sharding.dynamic_amax, key)
     if parts is None:
         return gathered(weight, source.needs(expert))
     return dataclasses.replace(weight, parts=parts)
@@ -162,13 +165,13 @@ def gathered(weight: Weight, needs: tuple[str, ...]) -> Weight:
     return dataclasses.replace(weight, parts=parts)
 
 
-def needs_of_whole(piece: Piece) -> tuple[str, ...]:
+def needs_of_whole(piece: CheckpointTensor) -> tuple[str, ...]:
     """What to gather for a piece that is not rows of one layer."""
     needs: list[str] = []
     for source in piece.sources:
-        if not isinstance(source, Sharded):
+        if not isinstance(source, ShardedParam):
             continue
-        if source.shard.unit != source.shape:
+        if source.shard.unsharded_shape != source.shape:
             raise UnsupportedError(
                 f"{source.name} is under tensor or expert parallelism, and the model's checkpoint"
                 " stores it stacked or rearranged. Shard it with FSDP2 alone."
@@ -186,8 +189,8 @@ def require_all(names: list[str], source: Source) -> Source:
 
 
 def _sharded(
-    stored: Param, shards: Shards, sharding: Sharding, slots: dict[str, list[Any]]
-) -> Sharded:
+    stored: Param, shards: ShardFinder, sharding: Sharding, slots: dict[str, list[Any]]
+) -> ShardedParam:
     shard = shards.of(stored.name, stored.module, stored.slots, stored.attr)
     factors = {
         name: (shards.of(f"{stored.name}.{name}.A", *a), shards.of(f"{stored.name}.{name}.B", *b))
@@ -196,7 +199,7 @@ def _sharded(
     fields = {field.name: getattr(stored, field.name) for field in dataclasses.fields(stored)}
     fields["dtype"] = shard.dtype
     if factors:
-        if shard.unit != stored.shape:
+        if shard.unsharded_shape != stored.shape:
             raise UnsupportedError(
                 f"{stored.name} has LoRA under tensor parallelism. Shard it with FSDP2 alone."
             )
@@ -205,8 +208,8 @@ def _sharded(
             a, b = (_whole(sharding, each, None).to(each.dtype) for each in factors[name])
             return a, b
 
-        fields["adapter"] = wrappers.Factors(stored.adapter.scaling, read)
-    return Sharded(**fields, shard=shard, factors=factors, sharding=sharding)
+        fields["adapter"] = wrappers.LoraFactors(stored.adapter.scaling, read)
+    return ShardedParam(**fields, shard=shard, factors=factors, sharding=sharding)
 
 
 def _factor_slots(adapter: Any, name: str) -> Iterator[tuple[Any, dict[str, Any], str]]:
@@ -218,24 +221,26 @@ def _factor_slots(adapter: Any, name: str) -> Iterator[tuple[Any, dict[str, Any]
             yield linear, linear._parameters, "weight"
 
 
-def _unit(shard: Shard, expert: int | None) -> tuple[int, ...]:
-    return shard.unit if expert is None else shard.unit[1:]
+def _unsharded_shape(shard: LocalShard, expert: int | None) -> tuple[int, ...]:
+    return shard.unsharded_shape if expert is None else shard.unsharded_shape[1:]
 
 
-def _is_unit(shard: Shard) -> bool:
-    return shard.held[1] == shard.unit if shard.flat is None else shard.flat.ranks == 1
+def _holds_all(shard: LocalShard) -> bool:
+    return shard.held[1] == shard.unsharded_shape if shard.flat is None else shard.flat.ranks == 1
 
 
-def _key(shard: Shard, expert: int | None) -> str:
+def _key(shard: LocalShard, expert: int | None) -> str:
     """The same on the ranks that hold shards of one unit, and on no others."""
     corner = [runs[0].whole if runs else 0 for runs in shard.runs]
     return f"{shard.name}{'' if expert is None else [expert]} at {corner}"
 
 
-def _whole(sharding: Sharding, shard: Shard, expert: int | None) -> Tensor:
+def _whole(sharding: Sharding, shard: LocalShard, expert: int | None) -> Tensor:
     gather = sharding.gathers.get(_key(shard, expert))
     if gather is not None and gather.value is not None:
-        return gather.value.view(_unit(shard, expert))
+        return gather.value.view(_unsharded_shape(shard, expert))
     (_, shape), local = held(shard, expert)
-    assert math.prod(shape) == math.prod(_unit(shard, expert)), f"{shard.name} was not gathered"
-    return local() if shard.flat is None else local().view(_unit(shard, expert))
+    assert math.prod(shape) == math.prod(_unsharded_shape(shard, expert)), (
+        f"{shard.name} was not gathered"
+    )
+    return local() if shard.flat is None else local().view(_unsharded_shape(shard, expert))

@@ -7,16 +7,18 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from qexport.compat import fsdp1_hooks
 from qexport.errors import UnsupportedError
-from qexport.sources import cuts, deferred, flat, fsdp1_hooks, quantizers
+from qexport.sources import deferred, flat, quantizers
 from qexport.sources import layer as layers
-from qexport.sources.layer import USE_FOLDED, Layer
+from qexport.sources.layer import USE_FOLDED, LayerWeight
 from qexport.sources.source import Kind, ReadOptions, Source, Weight, whole
+from qexport.sources.split import split_activation, split_attributes, split_weight
 from qexport.sources.tokenizer_files import tokenizer_files
 from qexport.sources.transformers import config, sharded
-from qexport.sources.transformers.names import Piece, module_renames, pieces
-from qexport.sources.transformers.sharded import Sharded
-from qexport.sources.walk import Param, QuantizerRef, await_offload, join, stamp, walk
+from qexport.sources.transformers.names import CheckpointTensor, checkpoint_tensors, module_renames
+from qexport.sources.transformers.sharded import ShardedParam
+from qexport.sources.walk import Param, QuantizerRef, await_offload, join, signature, walk
 from qexport.sources.wrappers import autocast_dtype, unwrap
 from qexport.wire.plan import Activation
 
@@ -37,7 +39,7 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         _require_readable(each)
     _require_placements(model, stored)
     dtype, dtype_of = config.wire_dtypes(model, stored, request.dtype or autocast_dtype(wrapped))
-    found = pieces(model, stored)
+    found = checkpoint_tensors(model, stored)
     renames = module_renames(found)
     ties, untied = _ties(model, stored, request.absorb)
     by_source: dict[Param | QuantizerRef, list[Any]] = {each: [] for each in stored}
@@ -54,7 +56,7 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         else:
             reader.add(step, dtype_of(step.sources[0]))
         sharding.order |= {weight.name: number for weight in reader.weights[before:]}
-    names = [step.name for step in steps if isinstance(step, Piece)]
+    names = [step.name for step in steps if isinstance(step, CheckpointTensor)]
     sharding.complete = functools.partial(sharded.require_all, names)
 
     def saved_name(name: str) -> str:
@@ -66,13 +68,15 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
             each.require_storage()
         await_offload(each.device for each in stored)
 
-    marks = stamp(wrapped)
+    marks = signature(wrapped)
     return Source(
         config=config.engine_config(model, dtype, untied),
         dtype=dtype,
         device=lambda: stored[0].device,
         weights=reader.weights,
-        changed=lambda: stamp(wrapped) != marks or _ties(model, stored, request.absorb)[0] != ties,
+        changed=lambda: (
+            signature(wrapped) != marks or _ties(model, stored, request.absorb)[0] != ties
+        ),
         require_storage=require_storage,
         activations=reader.activations,
         aliases={saved_name(name): saved_name(target) for name, target in ties.items()},
@@ -81,7 +85,7 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         tokenizer_files=lambda: tokenizer_files(
             model.config, getattr(model, "generation_config", None)
         ),
-        sharding=sharding if any(isinstance(each, Sharded) for each in stored) else None,
+        sharding=sharding if any(isinstance(each, ShardedParam) for each in stored) else None,
         deferred=lambda: deferred.calibration_of(model),
     )
 
@@ -95,12 +99,12 @@ class _Reader:
         self.skips: dict[str, str] = {}
         self._model, self._absorb = model, absorb
 
-    def add(self, piece: Piece, dtype: torch.dtype) -> None:
+    def add(self, piece: CheckpointTensor, dtype: torch.dtype) -> None:
         source, span = piece.sources[0], piece.span
         one_layer = span is not None and source.stacked == (span.expert is not None)
-        rows_of_shard = isinstance(source, Sharded) and span is not None and source.shape
+        rows_of_shard = isinstance(source, ShardedParam) and span is not None and source.shape
         if rows_of_shard and (one_layer or not _differs(source, self._absorb)):
-            self._add_shard(piece, cast(Sharded, source), dtype)
+            self._add_shard(piece, cast(ShardedParam, source), dtype)
             return
         if span is not None and one_layer and source.shape:
             expert = span.expert or 0
@@ -127,39 +131,43 @@ class _Reader:
         width: int = 0,
         columns: tuple[int, int] = (0, 0),
     ) -> None:
-        """`width` and `columns` are as in `qexport.sources.cuts.cut_activation`."""
+        """`width` and `columns` are as in `qexport.sources.split.split_activation`."""
         if not quantizers.changes_values(site.quantizer):
             return
         if self._absorb:
             layers.require_absorbable(site.quantizer, site.name, before_weight)
-        activation, attributes = cuts.cut_activation(
-            site.quantizer, name, site.name, width, columns
-        )
+        activation, attributes = split_activation(site.quantizer, name, site.name, width, columns)
         self.weights += attributes
         if activation is not None:
             self.activations[name] = activation
 
-    def _add_shard(self, piece: Piece, source: Sharded, dtype: torch.dtype) -> None:
+    def _add_shard(self, piece: CheckpointTensor, source: ShardedParam, dtype: torch.dtype) -> None:
         """Rows of a layer that other ranks hold some of."""
-        if (rows := sharded.rows_in_unit(piece, source)) is None:
+        if (rows := sharded.layer_split(piece, source)) is None:
             return
-        expert, layer, cut = rows
-        weight = cuts.cut_weight(layer, cut, piece.name, dtype, self._absorb, _kind(source))
+        expert, layer, split = rows
+        weight = split_weight(layer, split, piece.name, dtype, self._absorb, _kind(source))
         if weight.scheme is not None and not _packable(piece):
             weight = dataclasses.replace(weight, unpackable_reason=_NOT_LINEAR)
         self.weights.append(sharded.own_parts(weight, source, rows, self._absorb))
         if layer.weight_quantizer is not None:
             name = piece.quantizer_name(source.weights[expert or 0])
-            attributes, skips = cuts.cut_attributes(layer, cut, name)
+            attributes, skips = split_attributes(layer, split, name)
             self.weights += attributes
             self.skips |= skips
         if source.inputs is not None:
-            seen = (layer.shape[-1], (cut.offset[-1], cut.shape[-1])) if source.is_linear else ()
+            seen = (
+                (layer.shape[-1], (split.offset[-1], split.shape[-1])) if source.is_linear else ()
+            )
             name = piece.quantizer_name(source.inputs)
             self.add_activation(source.inputs, name, source.is_linear, *seen)
 
     def _add_attributes(
-        self, piece: Piece, site: QuantizerRef, layer: Layer, rows: tuple[int, int] | None
+        self,
+        piece: CheckpointTensor,
+        site: QuantizerRef,
+        layer: LayerWeight,
+        rows: tuple[int, int] | None,
     ) -> None:
         if quantizers.is_real(site.quantizer):
             raise UnsupportedError(
@@ -168,7 +176,7 @@ class _Reader:
             )
         self.weights += layers.weight_attributes(layer, piece.quantizer_name(site), rows)
 
-    def _rows(self, piece: Piece, layer: Layer, dtype: torch.dtype) -> Weight:
+    def _rows(self, piece: CheckpointTensor, layer: LayerWeight, dtype: torch.dtype) -> Weight:
         assert piece.span is not None
         part, scheme, unpackable_reason = layers.rows_of(
             layer, piece.span.first, piece.span.last, self._absorb
@@ -187,7 +195,7 @@ class _Reader:
             unpackable_reason,
         )
 
-    def _rearranged(self, piece: Piece, dtype: torch.dtype) -> Weight:
+    def _rearranged(self, piece: CheckpointTensor, dtype: torch.dtype) -> Weight:
         """A piece that is not rows of one layer."""
         source = piece.sources[0]
         quantized = any(layer.quantized for each in piece.sources for layer in each.layers())
@@ -197,7 +205,7 @@ class _Reader:
             " + ".join(each.name for each in piece.sources),
             piece.shape,
             dtype,
-            whole(piece.shape, lambda: self._cut(piece)),
+            whole(piece.shape, lambda: self._extract(piece)),
             _kind(source),
             unpackable_reason=f"the model's checkpoint {how}. {USE_FOLDED}" if quantized else None,
         )
@@ -212,11 +220,11 @@ class _Reader:
         )
         return dataclasses.replace(weight, parts=parts, scheme=scheme)
 
-    def _cut(self, piece: Piece) -> Tensor:
+    def _extract(self, piece: CheckpointTensor) -> Tensor:
         source, span = piece.sources[0], piece.span
         if span is not None and span.expert is not None and not _differs(source, self._absorb):
             return source.tensor()[span.expert, span.first : span.last]
-        return piece.cut(self._model, self._values)
+        return piece.extract(self._model, self._values)
 
     def _values(self, source: Param) -> Tensor:
         values = [layer.values(self._absorb) for layer in source.layers()]
@@ -243,7 +251,7 @@ def _require_readable(stored: Param) -> None:
 
 def _require_placements(model: Any, stored: list[Param]) -> None:
     """Older Transformers keep a rank's slices as plain tensors, which would pass for the whole."""
-    placed = any(isinstance(each, Sharded) and each.shard.spec is not None for each in stored)
+    placed = any(isinstance(each, ShardedParam) and each.shard.spec is not None for each in stored)
     if (getattr(model, "_tp_size", None) or 1) > 1 and not placed:
         raise UnsupportedError(
             "This Transformers shards a model for tensor parallelism without DTensors, so qexport"
@@ -252,7 +260,7 @@ def _require_placements(model: Any, stored: list[Param]) -> None:
         )
 
 
-def _packable(piece: Piece) -> bool:
+def _packable(piece: CheckpointTensor) -> bool:
     return piece.name.endswith(".weight") and not isinstance(piece.sources[0].module, nn.Embedding)
 
 

@@ -23,7 +23,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 200_000
 """In a recipe, once its aliases and imports are expanded."""
 
-_Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_YAML_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SCHEMA = re.compile(r"^\s*#\s*modelopt-schema:\s*(\S+)\s*$", re.MULTILINE)
 _FLOAT_FORMAT = re.compile(r"e(\d+)m(\d+)", re.IGNORECASE)
 _SLIPS = {
@@ -40,7 +40,7 @@ _OTHER_KINDS = {
 
 
 @dataclass(frozen=True)
-class File:
+class RecipeFile:
     """A YAML file with its imports expanded.
 
     Attributes:
@@ -73,18 +73,18 @@ def find(name: str, folders: Iterable[Path]) -> Path | None:
     return None
 
 
-def read(path: Path, library: Path) -> File:
+def read(path: Path, library: Path) -> RecipeFile:
     """Imports are looked for beside the importing file, in the working directory, in `library`."""
-    return _Reader(library).file(path, ())
+    return _ImportResolver(library).file(path, ())
 
 
 @dataclass
-class _Reader:
+class _ImportResolver:
     library: Path
-    done: dict[Path, File] = field(default_factory=dict)
+    done: dict[Path, RecipeFile] = field(default_factory=dict)
     read: int = 0
 
-    def file(self, path: Path, chain: tuple[Path, ...]) -> File:
+    def file(self, path: Path, chain: tuple[Path, ...]) -> RecipeFile:
         real = path.resolve()
         if real in chain:
             raise InputError(f"{path}: it imports itself, by way of {chain[-1]}.")
@@ -94,7 +94,7 @@ class _Reader:
             self.done[real] = self._file(path, (*chain, real))
         return self.done[real]
 
-    def _file(self, path: Path, chain: tuple[Path, ...]) -> File:
+    def _file(self, path: Path, chain: tuple[Path, ...]) -> RecipeFile:
         text = self._text(path)
         documents, values = _parse(path, text)
         if not documents or not isinstance(documents[-1], dict | list):
@@ -119,9 +119,9 @@ class _Reader:
             values += parts[name].values
         _check_values(path, values)
         content = _expand(path, header if isinstance(body, dict) else body, parts)
-        return File(next(iter(_SCHEMA.findall(text)), None), content, values)
+        return RecipeFile(next(iter(_SCHEMA.findall(text)), None), content, values)
 
-    def _import(self, path: Path, target: str, chain: tuple[Path, ...]) -> File:
+    def _import(self, path: Path, target: str, chain: tuple[Path, ...]) -> RecipeFile:
         found = find(target, (path.parent, Path(), self.library))
         if found is None or found.is_dir():
             known = self.library.glob("configs/**/*.yaml")
@@ -144,7 +144,7 @@ class _Reader:
         return "".join(lines)
 
 
-def _expand(path: Path, value: Any, parts: dict[str, File]) -> Any:
+def _expand(path: Path, value: Any, parts: dict[str, RecipeFile]) -> Any:
     """Replace each `$import` by its part, and each `e4m3` by the pair `(4, 3)`."""
     if isinstance(value, list):
         items = []
@@ -177,9 +177,9 @@ def _parse(path: Path, text: str) -> tuple[list[Any], int]:
     """The documents, and how many values they expand to."""
     try:
         values = _count_values(path, text)
-        for root in yaml.compose_all(text, _Loader):
+        for root in yaml.compose_all(text, _YAML_LOADER):
             _check_keys(path, root)
-        return [each for each in yaml.load_all(text, _Loader) if each is not None], values
+        return [each for each in yaml.load_all(text, _YAML_LOADER) if each is not None], values
     except yaml.MarkedYAMLError as error:
         index = (error.problem_mark or error.context_mark).line  # type: ignore[union-attr]
         # A stray character may only upset the parser on the next line.
@@ -198,7 +198,7 @@ def _count_values(path: Path, text: str) -> int:
     total = 0
     opened: list[list[Any]] = []  # per open collection: its anchor, `total` before it, its height
     anchored: dict[str | None, tuple[int, int]] = {}
-    for event in yaml.parse(text, _Loader):
+    for event in yaml.parse(text, _YAML_LOADER):
         height = 0
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append([event.anchor, total, 1])

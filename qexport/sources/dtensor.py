@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from qexport.compat.torch import fsdp_parameters, unsharded_spec
 from qexport.errors import UnsupportedError
 from qexport.sources import flat
-from qexport.sources.cuts import Run
-from qexport.sources.flat import Flat
+from qexport.sources.flat import FlatShard
+from qexport.sources.split import Run
 from qexport.sources.walk import with_storage
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]
@@ -26,7 +26,7 @@ Box = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 @dataclass(frozen=True, slots=True)
-class Shard:
+class LocalShard:
     """This rank's share of a tensor.
 
     Attributes:
@@ -45,10 +45,10 @@ class Shard:
     held: Box
     dtype: torch.dtype
     spec: Any
-    flat: Flat | None = None
+    flat: FlatShard | None = None
 
     @property
-    def unit(self) -> tuple[int, ...]:
+    def unsharded_shape(self) -> tuple[int, ...]:
         return tuple(sum(run.length for run in runs) for runs in self.runs)
 
     @property
@@ -64,7 +64,7 @@ class Shard:
         return with_storage(self.name, getattr(tensor, "_local_tensor", tensor).detach())
 
 
-class Shards:
+class ShardFinder:
     """Finds the shards of one model's tensors."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -87,16 +87,16 @@ class Shards:
         managed = (id(module), attr) in self._managed or attr in self._flats.get(module, ())
         return managed or isinstance(slots[attr], self._dtensor)
 
-    def of(self, name: str, module: Any, slots: dict[str, Any], attr: str) -> Shard:
+    def of(self, name: str, module: Any, slots: dict[str, Any], attr: str) -> LocalShard:
         """A plain tensor is a shard that holds everything."""
         if run := self._flats.get(module, {}).get(attr):
             first, last = run.held
-            runs, held = _unit_runs(name, run.shape, None), ((first,), (last - first,))
-            return Shard(name, slots, attr, None, runs, held, run.dtype, None, run)
+            runs, held = _unsharded_runs(name, run.shape, None), ((first,), (last - first,))
+            return LocalShard(name, slots, attr, None, runs, held, run.dtype, None, run)
         fsdp, dtype = self._managed.get((id(module), attr), (None, None))
         tensor = _sharded(slots, attr, fsdp)
         spec = getattr(tensor, "_spec", None) if fsdp is None else unsharded_spec(fsdp)
-        runs = _unit_runs(name, tuple(tensor.shape), spec)
+        runs = _unsharded_runs(name, tuple(tensor.shape), spec)
         start, shape = [0] * len(runs), [sum(run.length for run in each) for each in runs]
         if fsdp is not None and hasattr(fsdp.mesh_info, "shard_mesh_size"):
             axis, mesh = fsdp.fsdp_placement.dim, fsdp.mesh_info
@@ -109,7 +109,7 @@ class Shards:
                 " Shard it with fully_shard, parallelize_module or distribute_tensor."
             )
         dtype = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
-        return Shard(name, slots, attr, fsdp, runs, (tuple(start), tuple(shape)), dtype, spec)
+        return LocalShard(name, slots, attr, fsdp, runs, (tuple(start), tuple(shape)), dtype, spec)
 
 
 def _sharded(slots: dict[str, Any], attr: str, fsdp: Any) -> Any:
@@ -121,7 +121,7 @@ def _sharded(slots: dict[str, Any], attr: str, fsdp: Any) -> Any:
     return fsdp.sharded_param if gathered else slots[attr]
 
 
-def _unit_runs(name: str, shape: tuple[int, ...], spec: Any) -> tuple[tuple[Run, ...], ...]:
+def _unsharded_runs(name: str, shape: tuple[int, ...], spec: Any) -> tuple[tuple[Run, ...], ...]:
     steps: list[list[tuple[int, int, int]]] = [[] for _ in shape]
     for dim, placement in enumerate(spec.placements if spec is not None else ()):
         if placement.is_partial():

@@ -20,7 +20,7 @@ from qexport.layouts.fusion import fusion_key
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.walk import await_offload
-from qexport.training import units
+from qexport.training import sharded
 from qexport.training.sites import Site, listed, weights
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,9 @@ def measure_weights(model: nn.Module, every: list[Site]) -> dict[Quantizer, Tens
             measured[quantizer] = peaks if earlier is None else torch.maximum(earlier, peaks)
             owners[quantizer] = module
     groups = [(quantizer, _split_over(module, quantizer)) for quantizer, module in owners.items()]
-    groups += [pair for each in units.sharded_tensors(model) for pair in units.sharing_ranges(each)]
+    groups += [
+        pair for each in sharded.sharded_tensors(model) for pair in sharded.amax_groups(each)
+    ]
     for quantizer, group in dict.fromkeys(groups):
         if group is not None and quantizer in measured:
             torch.distributed.all_reduce(measured[quantizer], torch.distributed.ReduceOp.MAX, group)
@@ -59,7 +61,7 @@ def store(measured: dict[Quantizer, Tensor]) -> None:
     # Static NVFP4 also has a range for the whole tensor, which fused layers hold in common.
     wholes = defaultdict(list)
     for quantizer, peaks in measured.items():
-        if (whole := quantizers.attribute(quantizer, quantizers.GLOBAL_RANGE)) is not None:
+        if (whole := quantizers.attribute(quantizer, quantizers.GLOBAL_AMAX)) is not None:
             wholes[whole].append(peaks.max())
     for whole, parts in wholes.items():
         whole.copy_(_largest(parts))
@@ -145,7 +147,7 @@ def _kin(site: Site) -> list[tuple[int, str]]:
 def _whole_range(quantizer: Quantizer) -> Tensor | None:
     if not quantizers.calibrates(quantizer):
         return None
-    whole = quantizers.attribute(quantizer, quantizers.GLOBAL_RANGE)
+    whole = quantizers.attribute(quantizer, quantizers.GLOBAL_AMAX)
     if whole is not None or quantizer.is_static_block_quant or quantizer.axis is not None:
         return whole
     return quantizers.stored_amax(quantizer)

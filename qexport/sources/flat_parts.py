@@ -12,15 +12,21 @@ import torch
 from torch import Tensor
 
 from qexport.formats import FORMATS
-from qexport.sources.cuts import Cut
-from qexport.sources.flat import Flat
-from qexport.sources.fragments import Held, local_parts
-from qexport.sources.layer import Layer
+from qexport.sources.flat import FlatShard
+from qexport.sources.layer import LayerWeight
+from qexport.sources.shard_parts import LocalBox, local_parts
 from qexport.sources.source import Gather, Part, Sharding, Weight
+from qexport.sources.split import Split
 
 
 def flat_parts(
-    weight: Weight, layer: Layer, cut: Cut, flat: Flat, absorb: bool, sharding: Sharding, key: str
+    weight: Weight,
+    layer: LayerWeight,
+    split: Split,
+    flat: FlatShard,
+    absorb: bool,
+    sharding: Sharding,
+    key: str,
 ) -> tuple[Part, ...] | None:
     """The parts of `weight` that this rank has some of, or `None` if they need the whole layer."""
     (first, last), scheme = flat.held, weight.scheme
@@ -40,8 +46,8 @@ def flat_parts(
     width = math.prod(rest)
 
     def parts_of(top: int, count: int, read: functools.partial[Tensor]) -> tuple[Part, ...]:
-        held = Held(((top, *(0 for _ in rest)), (count, *rest)), read)
-        parts = local_parts(weight, layer, cut, held, absorb, sharding.dynamic_amax, key)
+        held = LocalBox(((top, *(0 for _ in rest)), (count, *rest)), read)
+        parts = local_parts(weight, layer, split, held, absorb, sharding.dynamic_amax, key)
         assert parts is not None
         return parts
 
@@ -64,11 +70,11 @@ def flat_parts(
     return tuple(sorted(parts, key=lambda part: part.start))
 
 
-def _rows(flat: Flat, start: int, stop: int) -> Tensor:
+def _rows(flat: FlatShard, start: int, stop: int) -> Tensor:
     return flat.local()[start:stop].view(-1, *flat.shape[1:])
 
 
-def _ends(flat: Flat, start: int, stop: int) -> Tensor:
+def _ends(flat: FlatShard, start: int, stop: int) -> Tensor:
     """What lies before and after the whole rows."""
     local = flat.local()
     return torch.cat([local[:start], local[stop:]]) if start < stop else local

@@ -1,6 +1,6 @@
 """A layer that holds some rows or columns of a checkpoint's tensor, as under tensor parallelism.
 
-One index map, a `Cut`, places the weight, its bias and its quantizers' attributes alike.
+One index map, a `Split`, places the weight, its bias and its quantizers' attributes alike.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from qexport.errors import UnsupportedError
 from qexport.formats import FORMATS, WHOLE, Scheme
 from qexport.sources import layer as layers
 from qexport.sources import quantizers
-from qexport.sources.layer import USE_FOLDED, Layer
+from qexport.sources.layer import USE_FOLDED, LayerWeight
 from qexport.sources.quantizers import AMAX, LOW_RANK_A, LOW_RANK_B, PRE_QUANT_SCALE, Quantizer
 from qexport.sources.source import Kind, Part, Weight
 from qexport.wire.plan import Activation
@@ -32,7 +32,7 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Cut:
+class Split:
     """Where a layer's rows lie in a tensor of `shape`. Along its other axes the layer is one box.
 
     Attributes:
@@ -46,10 +46,10 @@ class Cut:
     runs: tuple[Run, ...]
     offset: tuple[int, ...]
     shared: tuple[bool, bool] = (False, False)
-    grain: tuple[int, int] = (0, 0)
+    alignment: tuple[int, int] = (0, 0)
 
 
-def row_grain(runs: Iterable[Run], layer_rows: int, rows: int) -> int:
+def row_alignment(runs: Iterable[Run], layer_rows: int, rows: int) -> int:
     edges = []
     for local, whole, length in runs:
         edges += [local, whole]
@@ -58,7 +58,7 @@ def row_grain(runs: Iterable[Run], layer_rows: int, rows: int) -> int:
     return math.gcd(*edges)
 
 
-class Recent:
+class LastResult:
     """Keeps one result while the parts that are cut from it are read."""
 
     def __init__(self) -> None:
@@ -79,9 +79,9 @@ class Recent:
         return value
 
 
-def cut_weight(
-    layer: Layer,
-    cut: Cut,
+def split_weight(
+    layer: LayerWeight,
+    split: Split,
     name: str,
     dtype: torch.dtype,
     absorb: bool,
@@ -93,30 +93,32 @@ def cut_weight(
     Args:
         values: Gives `layer.values(absorb)`, if the caller keeps that from one part to the next.
     """
-    found = [layers.rows_of(layer, run.local, run.local + run.length, absorb) for run in cut.runs]
+    found = [layers.rows_of(layer, run.local, run.local + run.length, absorb) for run in split.runs]
     if not (layer.quantized or layer.added is not None or (absorb and layer.absorbs())):
         values = layer.master
     parts = []
-    for run, (part, _, _) in zip(cut.runs, found, strict=True):
+    for run, (part, _, _) in zip(split.runs, found, strict=True):
         read = part.read if values is None else functools.partial(_rows, values, layer, run)
-        parts.append(dataclasses.replace(part, start=(run.whole, *cut.offset), read=read))
+        parts.append(dataclasses.replace(part, start=(run.whole, *split.offset), read=read))
     obstacles = [each.unpackable_reason for each in found if each.unpackable_reason]
     scheme = found[0].scheme if found and not obstacles else None
     unpackable_reason = None
     if layer.quantized:
         whole = layers.rows_of(layer, 0, layer.shape[0], absorb)
         if whole.scheme is not None:
-            unpackable_reason = _obstacle(whole.scheme, cut, layer.origin)
+            unpackable_reason = _obstacle(whole.scheme, split, layer.origin)
         unpackable_reason = (
             whole.unpackable_reason or unpackable_reason or next(iter(obstacles), None)
         )
         scheme = scheme if found else whole.scheme
     return Weight(
-        name, layer.origin, cut.shape, dtype, tuple(parts), kind, scheme, unpackable_reason
+        name, layer.origin, split.shape, dtype, tuple(parts), kind, scheme, unpackable_reason
     )
 
 
-def cut_attributes(layer: Layer, cut: Cut, name: str) -> tuple[list[Weight], dict[str, str]]:
+def split_attributes(
+    layer: LayerWeight, split: Split, name: str
+) -> tuple[list[Weight], dict[str, str]]:
     """The attributes of the weight quantizer that the engine calls `name`, and those left out."""
     found, skips = [], {}
     if layer.weight_quantizer is not None and quantizers.is_real(layer.weight_quantizer):
@@ -125,9 +127,9 @@ def cut_attributes(layer: Layer, cut: Cut, name: str) -> tuple[list[Weight], dic
             " to export. Export the model without compressing it."
         )
     for attribute in layers.weight_attributes(layer, name):
-        if cut.shape == layer.shape and cut.runs == ((0, 0, cut.shape[0]),):
+        if split.shape == layer.shape and split.runs == ((0, 0, split.shape[0]),):
             found.append(attribute)
-        elif placed := _place(attribute, attribute.name.removeprefix(f"{name}."), layer, cut):
+        elif placed := _place(attribute, attribute.name.removeprefix(f"{name}."), layer, split):
             found.append(placed)
         elif attribute.kind == "baked":
             skips[attribute.name] = "folded into the weight; its blocks straddle the trainer's cuts"
@@ -138,7 +140,7 @@ def cut_attributes(layer: Layer, cut: Cut, name: str) -> tuple[list[Weight], dic
     return found, skips
 
 
-def cut_activation(
+def split_activation(
     quantizer: Quantizer, name: str, origin: str, width: int, columns: tuple[int, int]
 ) -> tuple[Activation | None, list[Weight]]:
     """A quantizer that sees `width` features. `columns`: the first of them, and how many exist."""
@@ -158,34 +160,38 @@ def cut_activation(
     return activation, attributes
 
 
-def _rows(values: Callable[[], Tensor], layer: Layer, run: Run) -> Tensor:
+def _rows(values: Callable[[], Tensor], layer: LayerWeight, run: Run) -> Tensor:
     rows = values()[run.local : run.local + run.length]
     return rows.to(layer.dtype) if values is layer.master else rows
 
 
-def _obstacle(scheme: Scheme, cut: Cut, origin: str) -> str | None:
+def _obstacle(scheme: Scheme, split: Split, origin: str) -> str | None:
     """Why one grid of scales over the whole tensor cannot hold what the shards' quantizers do."""
     for axis, what in enumerate(("rows", "columns")):
-        size, grain = scheme.block[axis], cut.grain[axis]
-        if size != WHOLE and grain % size:
-            fits = [str(n) for n in (8, 16, 32, 64, 128, 256) if grain % n == 0] or [str(grain)]
+        size, alignment = scheme.block[axis], split.alignment[axis]
+        if size != WHOLE and alignment % size:
+            fits = [str(n) for n in (8, 16, 32, 64, 128, 256) if alignment % n == 0] or [
+                str(alignment)
+            ]
             return (
-                f"the trainer cuts {origin} at multiples of {grain} {what}, inside its blocks of"
+                f"the trainer cuts {origin} at multiples of {alignment} {what}, inside its blocks of"
                 f" {size}. Blocks of {' or '.join(fits)} {what} would work, as would a parallelism"
                 f" that cuts at multiples of {size}. Or e{USE_FOLDED[1:]}"
             )
         spans = size == WHOLE or FORMATS[scheme.format].has_global_scale
-        if spans and cut.shared[axis] and scheme.dynamic:
+        if spans and split.shared[axis] and scheme.dynamic:
             return (
                 f"each shard of {origin} measures a range of its own, and the layout has one scale"
                 f" for them all. Give it a stored range, or e{USE_FOLDED[1:]}"
             )
-    if cut.grain[1] % 8 and FORMATS[scheme.format].bits == 4:
-        return f"its shards are {cut.grain[1]} columns wide, not a multiple of 8. {USE_FOLDED}"
+    if split.alignment[1] % 8 and FORMATS[scheme.format].bits == 4:
+        return (
+            f"its shards are {split.alignment[1]} columns wide, not a multiple of 8. {USE_FOLDED}"
+        )
     return None
 
 
-def _place(attribute: Weight, attr: str, layer: Layer, cut: Cut) -> Weight | None:
+def _place(attribute: Weight, attr: str, layer: LayerWeight, split: Split) -> Weight | None:
     """The attribute as one quantizer on the whole tensor would hold it, if one could."""
     read, count = attribute.parts[0].read, math.prod(attribute.shape)
     if len(layer.shape) != 2:
@@ -195,16 +201,18 @@ def _place(attribute: Weight, attr: str, layer: Layer, cut: Cut) -> Weight | Non
         return attribute if count == 1 else None
     tiles = Scheme("", block)
     down, across = tiles.grid(*layer.shape)
-    unaligned = any(size and grain % size for size, grain in zip(block, cut.grain, strict=True))
+    unaligned = any(
+        size and alignment % size for size, alignment in zip(block, split.alignment, strict=True)
+    )
     if unaligned or count != down * across * depth:
         return None
     if attr == LOW_RANK_A:
-        down, grid = depth, (depth, cut.shape[1])
+        down, grid = depth, (depth, split.shape[1])
     elif attr == LOW_RANK_B:
-        across, grid = depth, (cut.shape[0], depth)
+        across, grid = depth, (split.shape[0], depth)
     else:
-        grid = tiles.grid(*cut.shape)
-    (height, width), left = block, cut.offset[0]
+        grid = tiles.grid(*split.shape)
+    (height, width), left = block, split.offset[0]
 
     def part(first: int, length: int, top: int) -> Part:
         def strips() -> Tensor:
@@ -212,16 +220,16 @@ def _place(attribute: Weight, attr: str, layer: Layer, cut: Cut) -> Weight | Non
 
         return Part((top, left // width if width else 0), (length, across), strips)
 
-    parts = [part(0, down, 0)] if cut.runs else []
+    parts = [part(0, down, 0)] if split.runs else []
     if height:
-        parts = [part(a // height, -(-n // height), b // height) for a, b, n in cut.runs]
+        parts = [part(a // height, -(-n // height), b // height) for a, b, n in split.runs]
     wire = _stored_shape(attr, attribute.shape, block, grid)
     return dataclasses.replace(
         attribute, shape=grid, parts=tuple(parts), wire_shape=None if wire == grid else wire
     )
 
 
-def _coverage(attr: str, shape: tuple[int, ...], layer: Layer) -> tuple[tuple[int, int], int]:
+def _coverage(attr: str, shape: tuple[int, ...], layer: LayerWeight) -> tuple[tuple[int, int], int]:
     """The rows and columns of the weight that one entry covers, and the numbers in an entry."""
     if attr in (LOW_RANK_A, LOW_RANK_B):
         return ((WHOLE, 1), shape[0]) if attr == LOW_RANK_A else ((1, WHOLE), shape[1])

@@ -11,17 +11,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from qexport.compat.torch import fsdp_parameters
+from qexport.compat.torch import fsdp_parameters, is_fsdp1
 from qexport.formats import FORMATS, Scheme
 from qexport.sources import flat, quantizers, wrappers
-from qexport.sources.dtensors import Shard
+from qexport.sources.dtensor import LocalShard
 from qexport.sources.quantizers import Quantizer
-from qexport.sources.transformers.sharded import Sharded, attach
+from qexport.sources.transformers.sharded import ShardedParam, attach
 from qexport.sources.walk import Param, walk
 
 
 def is_sharded(model: nn.Module) -> bool:
-    if any(hasattr(each, "_get_fsdp_state") or flat.is_fsdp1(each) for each in model.modules()):
+    if any(hasattr(each, "_get_fsdp_state") or is_fsdp1(each) for each in model.modules()):
         return True
     return any(isinstance(it, DTensor) or flat.is_partitioned(it) for it in model.parameters())
 
@@ -31,7 +31,7 @@ def compute_device(model: nn.Module) -> torch.device:
     devices = [parameter.device for parameter in model.parameters()]
     module: Any
     for module in model.modules():
-        if flat.is_fsdp1(module):
+        if is_fsdp1(module):
             devices.append(module.compute_device)
         elif hasattr(module, "_get_fsdp_state"):
             devices += [parameter.device for parameter, _ in fsdp_parameters(module)]
@@ -78,29 +78,29 @@ def reshard_fsdp1(model: nn.Module) -> None:
             handle.reshard(free_unsharded_flat_param=True)
 
 
-def unit_of(stored: Param) -> Param:
+def unsharded(stored: Param) -> Param:
     """The tensor as its quantizers see it. Every rank that shares it must ask at the same time."""
-    if not isinstance(stored, Sharded):
+    if not isinstance(stored, ShardedParam):
         return stored
     fields = {field.name: getattr(stored, field.name) for field in dataclasses.fields(Param)}
     slots = {stored.attr: _gathered(stored.shard)}
     fields["module"] = SimpleNamespace(_parameters=slots, _buffers=slots)
-    fields["shape"], fields["flat"] = stored.shard.unit, None
+    fields["shape"], fields["flat"] = stored.shard.unsharded_shape, None
     if stored.factors:
         whole = {name: (_gathered(a), _gathered(b)) for name, (a, b) in stored.factors.items()}
-        fields["adapter"] = wrappers.Factors(stored.adapter.scaling, whole.__getitem__)
+        fields["adapter"] = wrappers.LoraFactors(stored.adapter.scaling, whole.__getitem__)
     return Param(**fields)
 
 
-def sharded_tensors(model: nn.Module) -> list[Sharded]:
+def sharded_tensors(model: nn.Module) -> list[ShardedParam]:
     """Those that have weight quantizers."""
     if not is_sharded(model):
         return []
     items = attach(model, list(walk(model)))[0]
-    return [each for each in items if isinstance(each, Sharded) and each.weights]
+    return [each for each in items if isinstance(each, ShardedParam) and each.weights]
 
 
-def seen_by_quantizers(stored: Sharded) -> Iterator[tuple[Tensor, Quantizer]]:
+def seen_by_quantizers(stored: ShardedParam) -> Iterator[tuple[Tensor, Quantizer]]:
     """Each matrix as the forward pass hands it to its quantizer, with that quantizer.
 
     A weight that is on the meta device gives meta tensors.
@@ -108,22 +108,22 @@ def seen_by_quantizers(stored: Sharded) -> Iterator[tuple[Tensor, Quantizer]]:
     stages = (stage for site in stored.weights for stage in quantizers.stages(site.quantizer))
     if not any(stage.is_enabled for stage in stages):
         return
-    unit = stored if stored.shard.is_meta else unit_of(stored)
+    unit = stored if stored.shard.is_meta else unsharded(stored)
 
     def read(master: Callable[[], Tensor], shape: tuple[int, ...]) -> Tensor:
         blank = stored.shard.is_meta
         return (torch.empty(shape, device="meta") if blank else master()).to(stored.dtype)
 
-    for expert in range(stored.shard.unit[0] if stored.stacked else 1):
+    for expert in range(stored.shard.unsharded_shape[0] if stored.stacked else 1):
         layer = unit.layer(expert)
         matrix = read(layer.master, layer.shape)
         yield matrix.mT.contiguous() if layer.transposed else matrix, layer.weight_quantizer
     if stored.adapted_first and "weight_quantizer" in stored.module._modules:
         # The base layer's own, for when the adapters are off.
-        yield read(unit.tensor, stored.shard.unit), stored.module.weight_quantizer
+        yield read(unit.tensor, stored.shard.unsharded_shape), stored.module.weight_quantizer
 
 
-def sharing_ranges(stored: Sharded) -> Iterator[tuple[Quantizer, dist.ProcessGroup]]:
+def amax_groups(stored: ShardedParam) -> Iterator[tuple[Quantizer, dist.ProcessGroup]]:
     """Each quantizer, with each group of tensor-parallel ranks that one of its ranges covers."""
     spec, ndim = stored.shard.spec, len(stored.shape)
     for site in stored.weights if spec is not None else ():
@@ -135,13 +135,13 @@ def sharing_ranges(stored: Sharded) -> Iterator[tuple[Quantizer, dist.ProcessGro
                 yield site.quantizer, spec.mesh.get_group(dim)
 
 
-def written_by_fold(stored: Sharded) -> list[Tensor]:
+def written_by_fold(stored: ShardedParam) -> list[Tensor]:
     """This rank's shard of the weight, and then of each LoRA B that is folded into it."""
     absorbed = stored.factors.values() if stored.adapted_first else ()
     return [stored.shard.local(), *(b.local() for _, b in absorbed)]
 
 
-def store(stored: Sharded, unit: Tensor) -> None:
+def store(stored: ShardedParam, unit: Tensor) -> None:
     """Keep this rank's share of the folded unit."""
     weight, *factors = written_by_fold(stored)
     start, shape = stored.shard.held
@@ -153,7 +153,7 @@ def store(stored: Sharded, unit: Tensor) -> None:
         factor.zero_()
 
 
-def _gathered(shard: Shard) -> Tensor:
+def _gathered(shard: LocalShard) -> Tensor:
     fsdp, local = shard.fsdp, shard.local()
     if shard.flat is not None:
         return shard.flat.gathered()
@@ -165,4 +165,4 @@ def _gathered(shard: Shard) -> Tensor:
         padded.narrow(axis, 0, local.shape[axis]).copy_(local)
     pieces = [torch.empty_like(padded) for _ in range(ranks)]
     dist.all_gather(pieces, padded, group=fsdp.mesh_info.shard_process_group)
-    return torch.cat(pieces, axis).narrow(axis, 0, shard.unit[axis]).contiguous()
+    return torch.cat(pieces, axis).narrow(axis, 0, shard.unsharded_shape[axis]).contiguous()

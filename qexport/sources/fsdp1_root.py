@@ -5,13 +5,14 @@ import weakref
 
 from torch import nn
 
+from qexport.compat.torch import is_fsdp1
 from qexport.errors import UnsupportedError
 from qexport.sources import flat
 
 _found: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]" = weakref.WeakKeyDictionary()
 
 
-def with_wrapper(model: nn.Module) -> nn.Module:
+def with_fsdp1_root(model: nn.Module) -> nn.Module:
     """`model`, or the FSDP1 root that has flattened it, as after `accelerator.unwrap_model`."""
     if not _lacks_wrapper(model):
         return model
@@ -20,7 +21,7 @@ def with_wrapper(model: nn.Module) -> nn.Module:
     from torch.distributed.fsdp import FullyShardedDataParallel as Wrapper
 
     # A module has no reference to its wrapper, but every wrapper has one to its class.
-    wrappers = filter(flat.is_fsdp1, gc.get_referrers(Wrapper, *Wrapper.__subclasses__()))
+    wrappers = filter(is_fsdp1, gc.get_referrers(Wrapper, *Wrapper.__subclasses__()))
     around = [each for each in wrappers if model in each.modules()]
     root = max(around, key=lambda it: len(flat.fsdp1_units(it)), default=None)
     if root is None or _lacks_wrapper(root):
@@ -36,7 +37,7 @@ def _lacks_wrapper(model: nn.Module) -> bool:
     pending = [model]
     while pending:
         module = pending.pop()
-        if flat.is_fsdp1(module):
+        if is_fsdp1(module):
             continue
         if any(getattr(it, "_fsdp_flattened", False) for it in module._parameters.values()):
             return True

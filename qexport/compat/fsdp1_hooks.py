@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qexport.sources.flat import is_fsdp1
+from qexport.compat.torch import is_fsdp1
 
 
 def install(model: nn.Module) -> None:

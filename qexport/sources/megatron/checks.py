@@ -9,7 +9,7 @@ from typing import Any
 from modelopt.torch.opt import ModeloptStateManager
 from torch import nn
 
-from qexport.sources.megatron.chunks import is_quantizers, places
+from qexport.sources.megatron.chunks import chunk_modules, is_quantizers
 
 PLUGIN = "modelopt.torch.quantization.plugins.megatron"
 
@@ -33,15 +33,15 @@ def warn_if_unconverted(chunks: Iterable[Any]) -> None:
     """A recipe leaves a layer alone by disabling its quantizer. These layers have none at all."""
     converted = [chunk for chunk in chunks if _was_converted(chunk)]
     missed = [
-        place
+        item
         for chunk in converted
-        for place in places(chunk)
-        if _is_linear(place.path, place.module) and "weight_quantizer" not in place.module._modules
+        for item in chunk_modules(chunk)
+        if _is_linear(item.path, item.module) and "weight_quantizer" not in item.module._modules
     ]
     if not missed:
         return
-    kinds = sorted({type(place.module).__name__ for place in missed})
-    shown = ", ".join(place.path for place in missed[:3])
+    kinds = sorted({type(item.module).__name__ for item in missed})
+    shown = ", ".join(item.path for item in missed[:3])
     more = f" and {len(missed) - 3} more" if len(missed) > 3 else ""
     cause = plugin_failure() or (
         f"It has no quantized form of {' or '.join(kinds)}. For experts, use TEGroupedMLP or"

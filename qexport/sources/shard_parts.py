@@ -15,13 +15,13 @@ from torch import Tensor
 from qexport.formats import FORMATS, WHOLE, Scheme
 from qexport.kernels.batch import tensor_amax
 from qexport.sources import quantizers
-from qexport.sources.cuts import Cut
-from qexport.sources.dtensors import Box
-from qexport.sources.layer import Layer
+from qexport.sources.dtensor import Box
+from qexport.sources.layer import LayerWeight
 from qexport.sources.source import DynamicAmax, Part, Unquantized, Weight
+from qexport.sources.split import Split
 
 
-class Held(NamedTuple):
+class LocalBox(NamedTuple):
     """The box of a layer that is on this rank, and its storage."""
 
     box: Box
@@ -30,9 +30,9 @@ class Held(NamedTuple):
 
 def local_parts(
     weight: Weight,
-    layer: Layer,
-    cut: Cut,
-    held: Held,
+    layer: LayerWeight,
+    split: Split,
+    held: LocalBox,
     absorb: bool,
     peaks: dict[str, DynamicAmax],
     key: str,
@@ -54,9 +54,9 @@ def local_parts(
         down, across = _grid(scheme, layer)
         measure = functools.partial(_measure, scheme, layer, held)
         peaks.setdefault(key, DynamicAmax(down * across, measure))
-    offset = tuple(a + b for a, b in zip(cut.offset, start[1:], strict=True))
+    offset = tuple(a + b for a, b in zip(split.offset, start[1:], strict=True))
     parts = []
-    for run in cut.runs:
+    for run in split.runs:
         low, high = max(run.local, start[0]), min(run.local + run.length, start[0] + shape[0])
         for first, last in _strips(low, high, scheme.block[0] if scheme else WHOLE):
             rows = functools.partial(_rows, held, first, last)
@@ -91,16 +91,16 @@ def _strips(first: int, last: int, height: int) -> list[tuple[int, int]]:
     return [(low, high) for low, high in ((first, edge), (edge, last)) if low < high]
 
 
-def _grid(scheme: Scheme, layer: Layer) -> tuple[int, int]:
+def _grid(scheme: Scheme, layer: LayerWeight) -> tuple[int, int]:
     return (1, 1) if FORMATS[scheme.format].has_global_scale else scheme.grid(*layer.shape)
 
 
-def _blocks(scheme: Scheme, layer: Layer, box: Box) -> tuple[slice, ...]:
+def _blocks(scheme: Scheme, layer: LayerWeight, box: Box) -> tuple[slice, ...]:
     edges = zip(*box, scheme.block_in(*layer.shape), strict=True)
     return tuple(slice(first // block, -(-(first + size) // block)) for first, size, block in edges)
 
 
-def _rows(held: Held, first: int, last: int) -> Tensor:
+def _rows(held: LocalBox, first: int, last: int) -> Tensor:
     top = held.box[0][0]
     return held.local()[first - top : last - top]
 
@@ -114,14 +114,16 @@ def _trained(source: Unquantized) -> Tensor:
     return source.reference(matrix, None if amax is None else amax.to(matrix.device))
 
 
-def _ranges(scheme: Scheme, layer: Layer, box: Box, peaks: DynamicAmax | None) -> Tensor | None:
+def _ranges(
+    scheme: Scheme, layer: LayerWeight, box: Box, peaks: DynamicAmax | None
+) -> Tensor | None:
     ranges = quantizers.stored_amax(layer.weight_quantizer) if peaks is None else peaks.value
     if ranges is None or ranges.numel() == 1:
         return ranges
     return ranges.reshape(_grid(scheme, layer))[_blocks(scheme, layer, box)]
 
 
-def _measure(scheme: Scheme, layer: Layer, held: Held) -> Tensor:
+def _measure(scheme: Scheme, layer: LayerWeight, held: LocalBox) -> Tensor:
     """The largest magnitude that this rank holds of each block, and zero for the others."""
     (top, left), (rows, cols) = held.box
     if (grid := _grid(scheme, layer)) == (1, 1):
