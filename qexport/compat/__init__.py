@@ -1,1 +1,1 @@
-"""What differs between the releases of each dependency, in one module for each."""
+"""What differs between the releases of each dependency, and the reads of their private state."""

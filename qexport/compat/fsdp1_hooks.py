@@ -1,7 +1,7 @@
 """Forward hooks that keep ModelOpt's layers quantizing their weights under FSDP1.
 
 ModelOpt quantizes a weight as the layer reads the attribute. FSDP1 deletes and sets that attribute
-around every pass, after which the layer would use the plain weight, and say nothing.
+around every pass, after which the layer would silently use the unquantized weight.
 """
 
 from collections.abc import Callable, Iterator
@@ -76,7 +76,9 @@ def _gather_factors(layer: Any, args: Any) -> None:
     FSDP1 gathers a unit, and takes its gradient, only if it is called. So each factor that is a
     unit of its own is called here, with a forward pass that returns its parameters.
     """
-    for unit in () if layer.disable_adapters or layer.merged else _units(layer):
+    if layer.disable_adapters or layer.merged:
+        return
+    for unit in _units(layer):
         linear = unit.module
         names = ("weight",) if linear.bias is None else ("weight", "bias")
         vars(linear)["forward"] = lambda it=linear, names=names: {

@@ -55,6 +55,7 @@ def context_parallel_share(batch: dict[str, Tensor], group: Any) -> dict[str, Te
     """This rank's part of each sequence."""
     from megatron.core.utils import get_batch_on_this_cp_rank
 
-    # Whether the group changes with each batch, under a name that 0.21 changed.
-    dynamic = (False,) if release("megatron.core") >= (0, 18) else ()
-    return get_batch_on_this_cp_rank(batch, *dynamic, cp_group=group)
+    if release("megatron.core") < (0, 18):
+        return get_batch_on_this_cp_rank(batch, cp_group=group)
+    # `False`: the group is the same for every batch. By position, since 0.21 renamed it.
+    return get_batch_on_this_cp_rank(batch, False, cp_group=group)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from modelopt.torch.quantization import config, nn, tensor_quant, utils
+from modelopt.torch.quantization import config, mode, nn, tensor_quant, utils
 from modelopt.torch.quantization.plugins import huggingface
 from torch import Tensor
 from torch import nn as torch_nn
@@ -20,7 +20,7 @@ StaticBlockScaleQuantizer = (
 )
 
 CALIBRATES_UNREACHED_WEIGHTS = RELEASE >= (0, 49)
-"""Whether every algorithm gives a range to the weights of an expert that got no token."""
+"""Whether every algorithm gives an amax to the weights of an expert that got no token."""
 
 KERNEL_HAS_SCALE_FLOOR = RELEASE < (0, 48)
 """Whether the Triton kernel for NVFP4 takes a block scale under 1e-5 as 1, and so gives zeros."""
@@ -60,6 +60,22 @@ def applicable(rules: list[Any]) -> list[Any]:
         return is_layer and not rule["enable"] and name not in nn.QuantModuleRegistry
 
     return [rule for rule in rules if not idle(rule)]
+
+
+def calibration_algorithms() -> list[str]:
+    """The names that a recipe's `algorithm` may give."""
+    return [
+        name.removesuffix("_calibrate")
+        for name in mode.CalibrateModeRegistry._name2descriptor
+        if name.endswith("_calibrate") and not name.startswith("_")
+    ]
+
+
+def current_recipe_name(name: str) -> str:
+    """Where ModelOpt has moved one of its recipes, as from `huggingface/` to `model_type/`."""
+    loader = sys.modules.get("modelopt.torch.opt.config_loader")  # 0.44 has none
+    alias = getattr(loader, "_alias_builtin_recipe_prefix", None)
+    return name if alias is None else alias(name)
 
 
 def usual_exclusions() -> list[Any]:

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 from typing import Any
 
+import torch
 import transformers
 
 from qexport.compat.releases import warn_if_untested
@@ -14,9 +15,14 @@ _SWITCH_EXPERTS = getattr(transformers.GenerationMixin, "_optimize_model_for_dec
 
 
 def cache_name() -> str:
-    """What a model's arguments and outputs call the cache of keys and values."""
+    """What a model's arguments and outputs call the KV cache."""
     parameters = inspect.signature(transformers.LlamaForCausalLM.forward).parameters
     return "cache" if "cache" in parameters else "past_key_values"
+
+
+def kept_in_fp32(model: Any, dtype: torch.dtype) -> list[str]:
+    """Patterns for the tensors that the model keeps in fp32 when it is loaded in `dtype`."""
+    return list(model._get_dtype_plan(dtype))
 
 
 def keep_experts_quantized() -> None:

@@ -1,14 +1,13 @@
 """A trainer's model, read as logical weights with their quantizer state."""
 
-from typing import Any
-
 from torch import nn
 
 from qexport.errors import InputError
 from qexport.sources.source import ReadOptions, Source
 
 
-def read_source(model: Any, request: ReadOptions) -> Source:
+def read_source(model: object, request: ReadOptions) -> Source:
+    """Read a Transformers or Megatron-Core model, inside any wrappers."""
     from transformers import PreTrainedModel
 
     from qexport.sources.fsdp1_root import with_fsdp1_root

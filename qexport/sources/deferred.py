@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 KEY = "_qexport_deferred"
-"""In the attributes of the model inside all wrappers, until it has been calibrated."""
+"""An attribute of the unwrapped model, until it has been calibrated."""
 
 
 def calibration_of(model: nn.Module) -> Callable[[], None] | None:

@@ -1,40 +1,47 @@
-"""Which box of a DTensor this rank holds, and which box the forward pass's quantizer sees.
+"""Which slice of a DTensor this rank holds, and which slice its quantizer sees.
 
-FSDP2 gathers its shards before the forward pass, so a quantizer sees across them. It never sees
-across tensor or expert parallelism. What it sees is called the *unit*.
+As in FSDP2, the *unsharded* tensor is what the all-gather before the forward pass gives, and so
+what a quantizer sees. Under tensor or expert parallelism it is still a slice of the whole tensor.
 """
 
 import functools
 import itertools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qexport.compat.torch import fsdp_parameters, unsharded_spec
+from qexport.compat.torch import fsdp2_modules, fsdp_owners, fsdp_parameters, unsharded_spec
 from qexport.errors import UnsupportedError
 from qexport.sources import flat
 from qexport.sources.flat import FlatShard
 from qexport.sources.split import Run
 from qexport.sources.walk import with_storage
 
-Box = tuple[tuple[int, ...], tuple[int, ...]]
-"""A start and a shape."""
+
+class LocalBox(NamedTuple):
+    """The slice of a tensor that is on this rank, and a function that reads it."""
+
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
 class LocalShard:
-    """This rank's share of a tensor.
+    """This rank's shard of the tensor `slots[attr]`.
 
     Attributes:
-        runs: For each axis, where the unit's indices lie in the whole tensor.
-        held: The box of the unit that is on this rank. It may be empty.
+        fsdp: FSDP2's `FSDPParam` for it, if it has one.
+        runs: For each axis, where the unsharded tensor's indices lie in the whole tensor.
+        start: Where the shard begins in the unsharded tensor. Its `shape` may be empty.
         dtype: The dtype that the forward pass gets.
-        spec: The placements that make the unit, if it is not the whole tensor.
-        flat: Set where the rank has a run of the flattened tensor. `held` is then that run.
+        spec: The unsharded tensor's `DTensorSpec`, under tensor or expert parallelism.
+        flat: Set under FSDP1 and ZeRO-3. `start` and `shape` then count flattened elements.
     """
 
     name: str
@@ -42,7 +49,8 @@ class LocalShard:
     attr: str
     fsdp: Any
     runs: tuple[tuple[Run, ...], ...]
-    held: Box
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
     dtype: torch.dtype
     spec: Any
     flat: FlatShard | None = None
@@ -50,6 +58,11 @@ class LocalShard:
     @property
     def unsharded_shape(self) -> tuple[int, ...]:
         return tuple(sum(run.length for run in runs) for runs in self.runs)
+
+    @property
+    def holds_all(self) -> bool:
+        """Whether the shard is the unsharded tensor, on every rank."""
+        return self.shape == self.unsharded_shape if self.flat is None else self.flat.ranks == 1
 
     @property
     def is_meta(self) -> bool:
@@ -63,36 +76,56 @@ class LocalShard:
         tensor = _sharded(self.slots, self.attr, self.fsdp)
         return with_storage(self.name, getattr(tensor, "_local_tensor", tensor).detach())
 
+    def shape_of(self, expert: int | None) -> tuple[int, ...]:
+        """The shape of the unsharded tensor, or of one expert of it."""
+        return self.unsharded_shape if expert is None else self.unsharded_shape[1:]
+
+    def box(self, expert: int | None) -> LocalBox:
+        """What this rank has of the unsharded tensor, or of one expert of it."""
+        if self.flat is not None:
+            flat = self.flat.expert(expert)
+            first, last = flat.held
+            return LocalBox((first,), (last - first,), flat.local)
+        if expert is None:
+            return LocalBox(self.start, self.shape, self.local)
+        index = expert - self.start[0]
+        if not 0 <= index < self.shape[0]:
+            return LocalBox(self.start[1:], (0, *self.shape[2:]), self.local)
+        return LocalBox(self.start[1:], self.shape[1:], lambda: self.local()[index])
+
+    def key(self, expert: int | None) -> str:
+        """A name that is the same on the ranks that share one unsharded tensor, and no others."""
+        corner = [runs[0].whole if runs else 0 for runs in self.runs]
+        name = self.name if expert is None else f"{self.name}[{expert}]"
+        return f"{name} at {corner}"
+
 
 class ShardFinder:
     """Finds the shards of one model's tensors."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._managed: dict[tuple[int, str], tuple[Any, torch.dtype | None]] = {}
         self._flats = flat.find(model)
         self._dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-        fsdp: Any = sys.modules.get("torch.distributed.fsdp")
-        for module in model.modules() if fsdp is not None else ():
-            if isinstance(module, fsdp.FSDPModule):
-                for parameter, dtype in fsdp_parameters(module):
-                    self._add(parameter, dtype)
+        self._managed: dict[tuple[int, str], tuple[Any, torch.dtype | None]] = {
+            (id(owner), attr): (parameter, dtype)
+            for module in fsdp2_modules(model)
+            for parameter, dtype in fsdp_parameters(module)
+            for owner, attr in fsdp_owners(parameter)
+        }
 
-    def _add(self, parameter: Any, dtype: torch.dtype | None) -> None:
-        info = parameter._module_info
-        owners = [(info.module, info.param_name)]
-        owners += zip(info.shared_modules, info.shared_param_names, strict=True)
-        self._managed |= {(id(module), attr): (parameter, dtype) for module, attr in owners}
-
-    def is_sharded(self, module: Any, slots: dict[str, Any], attr: str) -> bool:
+    def is_sharded(self, module: nn.Module, slots: dict[str, Any], attr: str) -> bool:
         managed = (id(module), attr) in self._managed or attr in self._flats.get(module, ())
         return managed or isinstance(slots[attr], self._dtensor)
 
-    def of(self, name: str, module: Any, slots: dict[str, Any], attr: str) -> LocalShard:
+    def find(self, name: str, module: nn.Module, slots: dict[str, Any], attr: str) -> LocalShard:
         """A plain tensor is a shard that holds everything."""
-        if run := self._flats.get(module, {}).get(attr):
-            first, last = run.held
-            runs, held = _unsharded_runs(name, run.shape, None), ((first,), (last - first,))
-            return LocalShard(name, slots, attr, None, runs, held, run.dtype, None, run)
+        if flattened := self._flats.get(module, {}).get(attr):
+            first, last = flattened.held
+            runs = _unsharded_runs(name, flattened.shape, None)
+            return LocalShard(
+                name, slots, attr, None, runs, (first,), (last - first,), flattened.dtype, None,
+                flattened,
+            )  # fmt: skip
         fsdp, dtype = self._managed.get((id(module), attr), (None, None))
         tensor = _sharded(slots, attr, fsdp)
         spec = getattr(tensor, "_spec", None) if fsdp is None else unsharded_spec(fsdp)
@@ -109,7 +142,7 @@ class ShardFinder:
                 " Shard it with fully_shard, parallelize_module or distribute_tensor."
             )
         dtype = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
-        return LocalShard(name, slots, attr, fsdp, runs, (tuple(start), tuple(shape)), dtype, spec)
+        return LocalShard(name, slots, attr, fsdp, runs, tuple(start), tuple(shape), dtype, spec)
 
 
 def _sharded(slots: dict[str, Any], attr: str, fsdp: Any) -> Any:
@@ -123,7 +156,8 @@ def _sharded(slots: dict[str, Any], attr: str, fsdp: Any) -> Any:
 
 def _unsharded_runs(name: str, shape: tuple[int, ...], spec: Any) -> tuple[tuple[Run, ...], ...]:
     steps: list[list[tuple[int, int, int]]] = [[] for _ in shape]
-    for dim, placement in enumerate(spec.placements if spec is not None else ()):
+    placements = () if spec is None else spec.placements
+    for dim, placement in enumerate(placements):
         if placement.is_partial():
             raise UnsupportedError(f"{name} is a partial sum across ranks. Redistribute it first.")
         if not placement.is_replicate():

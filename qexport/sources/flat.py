@@ -1,7 +1,10 @@
-"""Parameters that a trainer has flattened and cut into equal runs: FSDP1's and ZeRO-3's.
+"""Parameters that FSDP1 or ZeRO-3 has flattened and divided into equal shards.
 
-Each rank reads its own run where it lies, so neither trainer is asked to gather anything.
+Each rank reads its own shard in place, so neither trainer is asked to gather anything.
 """
+
+# ruff: noqa: SLF001
+# FSDP1 has no public way to find a parameter in its flat parameter.
 
 import dataclasses
 import functools
@@ -22,12 +25,12 @@ from qexport.errors import UnsupportedError
 
 @dataclass(frozen=True, slots=True, eq=False)
 class FlatShard:
-    """A tensor that begins at `offset` of a vector, of which each rank has `size` elements.
+    """A tensor at `offset` of a flat parameter, of which each rank has `size` elements.
 
     Attributes:
         dtype: The dtype that the forward pass gets, on `compute_device`.
-        group: The ranks that share the vector. `rank` is this one's place among the `ranks`.
-        storage: This rank's elements of the vector, as they are now.
+        group: The `ranks` that share the flat parameter, of which this is number `rank`.
+        storage: Reads this rank's shard of the flat parameter.
     """
 
     trainer: Literal["FSDP1", "ZeRO-3"]
@@ -38,7 +41,7 @@ class FlatShard:
     size: int
     rank: int
     ranks: int
-    group: Any
+    group: dist.ProcessGroup | None
     storage: Callable[[], Tensor]
 
     @property
@@ -56,7 +59,7 @@ class FlatShard:
         return min(max(start, 0), self.numel), min(max(start + self.size, 0), self.numel)
 
     def edges(self) -> range:
-        """The elements, after the first, at which another rank's run begins."""
+        """The elements, after the first, at which another rank's shard begins."""
         return range(self.size - self.offset % self.size, self.numel, self.size)
 
     def expert(self, index: int | None) -> "FlatShard":
@@ -76,7 +79,7 @@ class FlatShard:
         """The whole tensor as the forward pass gets it. Every rank of `group` must ask."""
         if self.ranks == 1:
             return self.local().to(self.compute_device, self.dtype).view(self.shape)
-        # The runs are uneven, which gloo cannot gather. Adding zeros is exact.
+        # The ranks hold uneven shares, which gloo cannot gather. Adding zeros is exact.
         whole = torch.zeros(self.numel, dtype=self.dtype, device=self.compute_device)
         whole[slice(*self.held)] = self.local().to(self.compute_device)
         dist.all_reduce(whole, group=self.group)
@@ -126,7 +129,7 @@ def forward_dtype(handle: Any) -> torch.dtype:
 
 
 def cast_buffers(model: nn.Module) -> None:
-    """Give buffers the dtype that FSDP1's first forward pass would, since that may round ranges."""
+    """Give buffers the dtype that FSDP1's first forward pass would, which may round an amax."""
     units = [unit for unit in fsdp1_units(model) if unit._is_root is None]
     inner: set[Tensor] = set()
     for unit in reversed(units):
@@ -138,32 +141,44 @@ def cast_buffers(model: nn.Module) -> None:
             inner.add(buffer)
 
 
+def reshard_fsdp1(model: nn.Module) -> None:
+    """Without a backward pass, FSDP1 keeps its root gathered, and under ZeRO-2 every unit."""
+    for unit in fsdp1_units(model):
+        handle = unit._handle
+        if unit._is_root is None or handle is None or not handle.uses_sharded_strategy:
+            continue
+        if handle._training_state.name == "IDLE" and not handle.needs_unshard():
+            handle.reshard(free_unsharded_flat_param=True)
+
+
 def _fsdp1(handle: Any) -> Iterator[tuple[nn.Module, str, FlatShard]]:
-    vector, sharded = handle.flat_param, handle.uses_sharded_strategy
-    if any(vector._param_extensions) or not all(vector._contiguities):
+    flat_param, sharded = handle.flat_param, handle.uses_sharded_strategy
+    if any(flat_param._param_extensions) or not all(flat_param._contiguities):
         raise UnsupportedError(
-            f"The FSDP1 unit of {vector._fqns[0]} has a tensor-parallel or strided weight, which"
-            " qexport cannot place. Shard the model with FSDP2's fully_shard."
+            f"The FSDP1 unit of {flat_param._fqns[0]} has a tensor-parallel or strided weight,"
+            " which qexport cannot place. Shard the model with FSDP2's fully_shard."
         )
-    storage, dtype = functools.partial(_local_shard, vector), forward_dtype(handle)
+    storage, dtype = functools.partial(_local_shard, flat_param), forward_dtype(handle)
     rank, ranks = (handle.rank, handle.world_size) if sharded else (0, 1)
-    shared = (vector._sharded_size.numel(), rank, ranks, handle.process_group, storage)
+    shared = (flat_param._sharded_size.numel(), rank, ranks, handle.process_group, storage)
     own, offset = {}, 0
-    infos = zip(vector._param_infos, vector._shapes, strict=True)
-    for numel, is_padding in zip(vector._numels_with_padding, vector._is_padding_mask, strict=True):
+    infos = zip(flat_param._param_infos, flat_param._shapes, strict=True)
+    for numel, is_padding in zip(
+        flat_param._numels_with_padding, flat_param._is_padding_mask, strict=True
+    ):
         if not is_padding:
             info, shape = next(infos)
             flat = FlatShard("FSDP1", tuple(shape), dtype, handle.device, offset, *shared)
             own[info.module, info.param_name] = flat
             yield info.module, info.param_name, flat
         offset += numel
-    for info in vector._shared_param_infos:
+    for info in flat_param._shared_param_infos:
         yield info.module, info.param_name, own[info.prim_module, info.prim_param_name]
 
 
-def _local_shard(vector: Any) -> Tensor:
+def _local_shard(flat_param: Any) -> Tensor:
     """From the first forward pass on, the parameter itself may be a gathered copy."""
-    return getattr(vector, "_local_shard", vector)
+    return getattr(flat_param, "_local_shard", flat_param)
 
 
 def _zero3(name: str, parameter: Any) -> FlatShard:

@@ -5,7 +5,7 @@ import weakref
 
 from torch import nn
 
-from qexport.compat.torch import is_fsdp1
+from qexport.compat.torch import is_fsdp1, own_modules, own_parameters
 from qexport.errors import UnsupportedError
 from qexport.sources import flat
 
@@ -39,7 +39,7 @@ def _lacks_wrapper(model: nn.Module) -> bool:
         module = pending.pop()
         if is_fsdp1(module):
             continue
-        if any(getattr(it, "_fsdp_flattened", False) for it in module._parameters.values()):
+        if any(getattr(it, "_fsdp_flattened", False) for it in own_parameters(module).values()):
             return True
-        pending += [child for child in module._modules.values() if child is not None]
+        pending += [child for child in own_modules(module).values() if child is not None]
     return False

@@ -1,4 +1,4 @@
-"""ModelOpt's quantizers. Only this file and `compat.modelopt` use their private attributes."""
+"""ModelOpt's quantizers. Only this file and `qexport.compat` use their private attributes."""
 
 import contextlib
 import copy
@@ -25,7 +25,7 @@ Quantizer = Any
 
 BACKEND = "qexport"
 GROUP_SIZE = "group_size"
-"""In `backend_extra_args`: measure a range per this many columns, or per token if it is 0."""
+"""In `backend_extra_args`: measure an amax per this many columns, or per token if it is 0."""
 
 AMAX, GLOBAL_AMAX, PRE_QUANT_SCALE = "_amax", "_global_amax", "_pre_quant_scale"
 LOW_RANK_A, LOW_RANK_B = "_svdquant_lora_a", "_svdquant_lora_b"
@@ -45,6 +45,11 @@ def is_quantizer(module: object) -> bool:
     return isinstance(module, TensorQuantizer | SequentialQuantizer)
 
 
+def is_enabled_stage(module: object) -> bool:
+    """Whether it is one enabled quantizer, rather than a chain of them."""
+    return isinstance(module, TensorQuantizer) and module.is_enabled
+
+
 def stages(quantizer: Quantizer) -> list[Quantizer]:
     return list(quantizer) if isinstance(quantizer, SequentialQuantizer) else [quantizer]
 
@@ -57,10 +62,15 @@ def rotates(quantizer: Quantizer) -> bool:
     return any(stage.rotate_is_enabled for stage in stages(quantizer))
 
 
+def is_active(quantizer: Quantizer) -> bool:
+    """Whether it does more than apply a pre-quant scale."""
+    return quantizes(quantizer) or rotates(quantizer)
+
+
 def changes_values(quantizer: Quantizer) -> bool:
     """A disabled quantizer still applies its pre-quant scale and its rotation."""
     scaled = any(pre_quant_scale(stage) is not None for stage in stages(quantizer))
-    return quantizes(quantizer) or scaled or rotates(quantizer)
+    return is_active(quantizer) or scaled
 
 
 def is_real(quantizer: Quantizer) -> bool:
@@ -69,7 +79,7 @@ def is_real(quantizer: Quantizer) -> bool:
 
 
 def stored_amax(quantizer: Quantizer) -> Tensor | None:
-    """The range that the forward pass uses, or `None` where it measures one."""
+    """The static amax that the forward pass uses, or `None` if the quantizer is dynamic."""
     if quantizer._use_constant_amax:
         return torch.tensor(torch.finfo(torch.float8_e4m3fn).max)
     return None if quantizer.is_mx_format else attribute(quantizer, AMAX)
@@ -131,7 +141,7 @@ def weight_scheme(quantizer: Quantizer) -> Scheme | str:
         axis = quantizer._axis
         axes = {each % 2 for each in ((axis,) if isinstance(axis, int) else axis or ())}
         if 1 in axes:
-            return "it has a range per input column"
+            return "it has an amax per input column"
         block = (1, WHOLE) if axes else (WHOLE, WHOLE)
     return _scheme(quantizer, number, block)
 
@@ -158,7 +168,7 @@ def apply(quantizer: Quantizer, tensor: Tensor) -> Tensor:
 
 
 def reference(quantizer: Quantizer) -> Reference:
-    """The quantizer, for a matrix of another shape under other ranges."""
+    """A function that applies the quantizer to a matrix of any shape, under a given amax."""
     return functools.partial(_apply_with_amax, quantizer)
 
 
@@ -201,6 +211,10 @@ def set_attribute(quantizer: Quantizer, name: str, value: Tensor) -> None:
     quantizer._buffers[name] = value
 
 
+def pop_attribute(quantizer: Quantizer, name: str) -> Tensor:
+    return quantizer._buffers.pop(name)
+
+
 def switch_off(quantizer: Quantizer, keep_attrs: bool) -> Callable[[], None]:
     """Make one stage pass values through, and return the undo. Kept low-rank factors still apply.
 
@@ -226,7 +240,7 @@ def has_format(quantizer: Quantizer) -> bool:
 
 
 def dynamic_group_size(quantizer: Quantizer) -> int | None:
-    """For an activation quantizer that measures a range per group, its size; per token, 0."""
+    """For an activation quantizer that measures an amax per group, its size; per token, 0."""
     found = _format_and_block(quantizer)
     if isinstance(found, str) or not quantizer._fake_quant:
         return None
@@ -265,9 +279,9 @@ def passes_gradient(quantizer: Quantizer) -> bool:
 
 
 def as_matrix(quantizer: Quantizer, inputs: Tensor) -> tuple[Tensor, Scheme, Tensor | None] | None:
-    """What a backend is given, as a matrix with its scheme and stored range, if it has a scheme.
+    """What a backend is given, as a matrix with its scheme and static amax, if it has a scheme.
 
-    ModelOpt has by then cut static blocks into `[blocks, size]` or `[down, rows, across, cols]`.
+    ModelOpt has by then reshaped static blocks to `[blocks, size]` or `[down, rows, across, cols]`.
     """
     found = _format_and_block(quantizer)
     if isinstance(found, str) or inputs.ndim == 0 or not inputs.is_floating_point():
@@ -298,7 +312,7 @@ def without_backend(quantizer: Quantizer, inputs: Tensor) -> Tensor:
 
 
 def calibrates(quantizer: Quantizer) -> bool:
-    """Whether calibration gives it a range."""
+    """Whether calibration gives it an amax."""
     fixed = compat.has_constant_amax(quantizer)
     learnt = quantizer.__dict__.get("_lsq", False)
     return not (quantizer._dynamic or quantizer.is_mx_format or fixed or learnt)
@@ -311,23 +325,23 @@ def config_calibrates(config: Any) -> bool:
 
 
 def measure(quantizer: Quantizer, tensor: Tensor) -> Tensor:
-    """The range that max calibration on `tensor` alone would give, NaN included."""
+    """The amax that max calibration on `tensor` alone would give, NaN included."""
     shallow = _shallow_copy(quantizer, tensor.device)
     shallow.__dict__.update(_if_quant=True, _fake_quant=True)
-    ranges = []
+    seen = []
 
     def note(inputs: Tensor) -> Tensor:
-        ranges.append(shallow._get_amax(inputs))
+        seen.append(shallow._get_amax(inputs))
         return inputs
 
     shallow._buffers.pop(AMAX, None)
     shallow.__dict__["_fake_quantize"] = note
     shallow.forward(tensor)
-    return ranges[0]
+    return seen[0]
 
 
 def set_placeholder_amax(quantizer: Quantizer, weight: Tensor) -> None:
-    """Give it a meta tensor shaped like the range of the meta tensor `weight`."""
+    """Give it a meta tensor shaped like the amax of the meta tensor `weight`."""
     key = (repr(signature(quantizer)), weight.shape, weight.dtype)
     if key not in _PLACEHOLDERS:  # operations on meta tensors are slow, and layers repeat
         _PLACEHOLDERS[key] = measure(quantizer, weight).shape
@@ -338,31 +352,27 @@ def set_placeholder_amax(quantizer: Quantizer, weight: Tensor) -> None:
 
 def try_out(quantizer: Quantizer, tensor: Tensor) -> None:
     """Calibrate and run a copy of an uncalibrated quantizer, to see whether it raises."""
-    shallow = copy.deepcopy(quantizer)
-    shallow.__dict__.update(_calibrator=MaxCalibrator(axis=shallow._axis), _bias=None)
-    if compat.is_nvfp4_static(shallow):
-        shallow.amax = measure(shallow, tensor)
-        compat.StaticBlockScaleQuantizer.from_tensor_quantizer(shallow, tensor.abs().max())
-    shallow(tensor)
+    trial = copy.deepcopy(quantizer)
+    trial.__dict__.update(_calibrator=MaxCalibrator(axis=trial._axis), _bias=None)
+    if compat.is_nvfp4_static(trial):
+        trial.amax = measure(trial, tensor)
+        compat.StaticBlockScaleQuantizer.from_tensor_quantizer(trial, tensor.abs().max())
+    trial(tensor)
 
 
 @contextlib.contextmanager
-def calibrating_afresh(every: list[Quantizer]) -> Iterator[None]:
+def calibrating_afresh(enabled: list[Quantizer]) -> Iterator[None]:
     """Make calibrators forget earlier data, and put back the flags that calibration sets."""
-    flags = [(quantizer._if_quant, quantizer._if_calib) for quantizer in every]
-    for quantizer in every:
+    flags = [(quantizer._if_quant, quantizer._if_calib) for quantizer in enabled]
+    for quantizer in enabled:
         for calibrator in (quantizer._calibrator, quantizer._bias_calibrator):
             if calibrator is not None:
                 calibrator.reset()
     try:
         yield
     finally:
-        for quantizer, before in zip(every, flags, strict=True):
+        for quantizer, before in zip(enabled, flags, strict=True):
             quantizer._if_quant, quantizer._if_calib = before
-
-
-def remove_pre_quant_scale(quantizer: Quantizer) -> None:
-    del quantizer._buffers[PRE_QUANT_SCALE]
 
 
 def _format_and_block(quantizer: Quantizer) -> tuple[str, tuple[int, int] | None] | str:
@@ -407,7 +417,7 @@ def _scheme(quantizer: Quantizer, number: str, block: tuple[int, int]) -> Scheme
 
 
 def _shallow_copy(quantizer: Quantizer, device: torch.device) -> Quantizer:
-    """A copy that shares the quantizer's tensors, and takes what a forward pass would change."""
+    """Shares the quantizer's tensors. A forward pass on it leaves the quantizer as it was."""
     shallow = object.__new__(type(quantizer))
     shallow.__dict__.update(quantizer.__dict__, _if_calib=False)
     shallow.__dict__["_calibrator"] = copy.copy(quantizer.__dict__.get("_calibrator"))

@@ -1,6 +1,6 @@
 """A trainer's model as logical weights, under the names and shapes of its checkpoint.
 
-Nothing here holds a tensor. Every reader finds its storage afresh, since trainers offload.
+Nothing here holds a tensor. Each read looks its storage up again, since trainers offload weights.
 """
 
 from collections.abc import Callable
@@ -21,10 +21,11 @@ class Unquantized:
     """What a kernel needs to give a part's values without calling the trainer's quantizer.
 
     Attributes:
-        matrix: The part before quantization. Its corner is a block's corner.
-        amax: Its ranges, as `qexport.formats.codec` takes them. Where a scale covers more than the
-            part, this is the range that the trainer uses, never `None`.
+        matrix: Reads the part before quantization. It begins at a block's corner.
+        amax: Reads its amax, as `qexport.formats.codec` takes it. Where a scale covers more than
+            the part, this is the amax that the trainer uses, never `None`.
         dtype: The dtype that the forward pass quantizes in.
+        reference: The trainer's own quantizer, against which a kernel checks itself.
     """
 
     matrix: Callable[[], Tensor]
@@ -35,7 +36,7 @@ class Unquantized:
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """A box of a weight that this process holds.
+    """A rectangular slice of a weight, which this process holds.
 
     Attributes:
         read: The values that the forward pass uses, by the trainer's own quantizer. Detached.
@@ -64,7 +65,7 @@ class Weight:
         kind: `attr` and `baked` are as in `qexport.layouts.base.Role`.
         scheme: Set where qexport's formats give exactly what the trainer's quantizer gives.
         unpackable_reason: Set where it is quantized and cannot be packed: the cause and remedy.
-        wire_shape: The shape that it is sent in, if its parts are boxes of another view of it.
+        wire_shape: The shape that it is sent in, if its parts are slices of another view of it.
     """
 
     name: str
@@ -97,9 +98,10 @@ class ReadOptions:
 
 @dataclass(slots=True)
 class Gather:
-    """A tensor that some part needs whole, and the box of it that this rank has in `local`.
+    """A sharded tensor that must be gathered before some part is read.
 
     Attributes:
+        local: Reads this rank's slice of it, which begins at `start` and has the shape `held`.
         value: The whole tensor, only while those parts are read.
     """
 
@@ -113,7 +115,7 @@ class Gather:
 
 @dataclass(slots=True)
 class DynamicAmax:
-    """Dynamic ranges that span ranks. Before each pass, `value` becomes the largest `measure`."""
+    """A dynamic amax that spans ranks. Before each pass, `measure` is all-reduced into `value`."""
 
     size: int
     measure: Callable[[], Tensor]
@@ -126,7 +128,7 @@ class Sharding:
 
     Attributes:
         order: Each weight's place in the whole model. Ties keep their order.
-        claims: Statements that every rank which makes one must agree on.
+        claims: Who holds what, as `{"Layer 3": "pipeline stage 1"}`. Ranks must agree on each key.
         complete: Checks and finishes the source once it lists every rank's weights.
     """
 
@@ -144,10 +146,12 @@ class Source:
     Attributes:
         config: Its Transformers config, as `config.json` holds it.
         weights: Layer by layer. A quantizer's attributes follow their module's weight.
-        activations: Enabled quantizers of activations, by `<module>.<quantizer>`.
+        activations: Enabled activation quantizers, by `<module>.<quantizer>`.
+        aliases: Tied weights, which are not sent, with the weight that each is tied to.
+        skips: Tensors that are not sent, with the reason.
         module_names: The model's own name for a module that its checkpoint calls otherwise.
         tokenizer_files: Finds the files that go beside a saved export's weights.
-        changed: Whether the model's structure or a quantizer's settings are no longer these.
+        changed: Whether the model's structure or a quantizer's settings have changed since.
         require_storage: Raises if the trainer has freed a weight.
         sharding: Set where other ranks may hold more of the model.
         deferred: The calibration still due to a model that was quantized before it was loaded.

@@ -1,9 +1,9 @@
-"""A layer that holds some rows or columns of a checkpoint's tensor, as under tensor parallelism.
+"""Which rows and columns of a checkpoint's tensor a layer holds, and the parts that they give.
 
-One index map, a `Split`, places the weight, its bias and its quantizers' attributes alike.
+A fused layer holds several of the checkpoint's tensors, and a tensor-parallel rank holds a slice of
+each. An unsharded, unfused layer is the split that covers everything.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -13,18 +13,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qexport.errors import UnsupportedError
 from qexport.formats import FORMATS, WHOLE, Scheme
-from qexport.sources import layer as layers
+from qexport.kernels.batch import tensor_amax
 from qexport.sources import quantizers
-from qexport.sources.layer import USE_FOLDED, LayerWeight
-from qexport.sources.quantizers import AMAX, LOW_RANK_A, LOW_RANK_B, PRE_QUANT_SCALE, Quantizer
-from qexport.sources.source import Kind, Part, Weight
-from qexport.wire.plan import Activation
+from qexport.sources.layer import EXPORT_FOLDED, USE_FOLDED, LayerWeight
+from qexport.sources.source import Kind, Part, Unquantized, Weight
+
+_NOT_LINEAR = f"engines pack linear layers only. {USE_FOLDED}, or leave it unquantized"
 
 
 class Run(NamedTuple):
-    """`length` rows, which begin at `local` in the layer and at `whole` in the tensor."""
+    """`length` consecutive rows, from row `local` of the layer and row `whole` of the tensor."""
 
     local: int
     whole: int
@@ -33,13 +32,14 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Split:
-    """Where a layer's rows lie in a tensor of `shape`. Along its other axes the layer is one box.
+    """Where a layer's rows lie in a checkpoint's tensor of `shape`.
 
     Attributes:
-        offset: Where the layer begins along the other axes.
-        shared: Whether other layers, with quantizers of their own, hold further rows, and columns.
-        grain: Every edge of a run, in any of those layers or in the tensor, is a multiple of these
-            rows and columns. 0 where there is no edge.
+        offset: Where the layer begins along the other axes, in each of which it is one slice.
+        shared: Whether other ranks, with quantizers of their own, hold further rows, and columns.
+        alignment: Every boundary of a run, on any of those ranks or in the tensor, is a multiple of
+            these rows and columns. 0 where there is no boundary between shards.
+        sharded: Whether the trainer may have spread the layer over several ranks.
     """
 
     shape: tuple[int, ...]
@@ -47,9 +47,20 @@ class Split:
     offset: tuple[int, ...]
     shared: tuple[bool, bool] = (False, False)
     alignment: tuple[int, int] = (0, 0)
+    sharded: bool = True
+
+    @classmethod
+    def unsharded(cls, shape: tuple[int, ...], first_row: int = 0) -> "Split":
+        """All of a tensor of `shape`, which begins at `first_row` of the layer."""
+        return cls(shape, (Run(first_row, 0, shape[0]),), (0,) * (len(shape) - 1), sharded=False)
+
+    def is_all_of(self, layer: LayerWeight) -> bool:
+        """Whether the layer and the tensor are one and the same."""
+        return self.shape == layer.shape and self.runs == ((0, 0, self.shape[0]),)
 
 
 def row_alignment(runs: Iterable[Run], layer_rows: int, rows: int) -> int:
+    """The greatest common divisor of the runs' boundaries, apart from the end of both tensors."""
     edges = []
     for local, whole, length in runs:
         edges += [local, whole]
@@ -58,203 +69,112 @@ def row_alignment(runs: Iterable[Run], layer_rows: int, rows: int) -> int:
     return math.gcd(*edges)
 
 
-class LastResult:
-    """Keeps one result while the parts that are cut from it are read."""
-
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._key: object = None
-        self._value: Tensor | None = None
-        self._left = 0
-
-    def get(self, key: object, compute: Callable[[], Tensor], uses: int) -> Tensor:
-        if self._key is not key or self._value is None:
-            self.forget()
-            self._value, self._key, self._left = compute(), key, uses
-        value, self._left = self._value, self._left - 1
-        if not self._left:
-            self.forget()
-        return value
-
-
 def split_weight(
     layer: LayerWeight,
     split: Split,
     name: str,
     dtype: torch.dtype,
     absorb: bool,
+    *,
     kind: Kind = "parameter",
+    is_linear: bool = True,
     values: Callable[[], Tensor] | None = None,
 ) -> Weight:
-    """The tensor `name`, with the parts that the layer holds.
+    """The checkpoint's tensor `name`, with one part for each run.
 
     Args:
-        values: Gives `layer.values(absorb)`, if the caller keeps that from one part to the next.
+        is_linear: Whether the engine runs it as a linear layer, and so could pack it.
+        values: A cached `layer.values(absorb)`, so that the runs of a layer share one result.
     """
-    found = [layers.rows_of(layer, run.local, run.local + run.length, absorb) for run in split.runs]
-    if not (layer.quantized or layer.added is not None or (absorb and layer.absorbs())):
-        values = layer.master
-    parts = []
-    for run, (part, _, _) in zip(split.runs, found, strict=True):
-        read = part.read if values is None else functools.partial(_rows, values, layer, run)
-        parts.append(dataclasses.replace(part, start=(run.whole, *split.offset), read=read))
-    obstacles = [each.unpackable_reason for each in found if each.unpackable_reason]
-    scheme = found[0].scheme if found and not obstacles else None
-    unpackable_reason = None
-    if layer.quantized:
-        whole = layers.rows_of(layer, 0, layer.shape[0], absorb)
-        if whole.scheme is not None:
-            unpackable_reason = _obstacle(whole.scheme, split, layer.origin)
-        unpackable_reason = (
-            whole.unpackable_reason or unpackable_reason or next(iter(obstacles), None)
+    scheme, reason = _packing(layer, split, absorb) if layer.quantized else (None, None)
+    if scheme is not None and not is_linear:
+        reason = _NOT_LINEAR
+    if scheme is None and layer.is_plain(absorb):
+        read = functools.partial(_master_rows, layer)
+    else:
+        read = functools.partial(_rows, values or functools.partial(layer.values, absorb))
+    parts = tuple(
+        Part(
+            (run.whole, *split.offset),
+            (run.length, *layer.shape[1:]),
+            functools.partial(read, run),
+            None if scheme is None else _unquantized(layer, scheme, run),
         )
-        scheme = scheme if found else whole.scheme
-    return Weight(
-        name, layer.origin, split.shape, dtype, tuple(parts), kind, scheme, unpackable_reason
+        for run in split.runs
     )
+    return Weight(name, layer.origin, split.shape, dtype, parts, kind, scheme, reason)
 
 
-def split_attributes(
-    layer: LayerWeight, split: Split, name: str
-) -> tuple[list[Weight], dict[str, str]]:
-    """The attributes of the weight quantizer that the engine calls `name`, and those left out."""
-    found, skips = [], {}
-    if layer.weight_quantizer is not None and quantizers.is_real(layer.weight_quantizer):
-        raise UnsupportedError(
-            f"{layer.origin} was compressed by mtq.compress, so it has no full-precision weight"
-            " to export. Export the model without compressing it."
-        )
-    for attribute in layers.weight_attributes(layer, name):
-        if split.shape == layer.shape and split.runs == ((0, 0, split.shape[0]),):
-            found.append(attribute)
-        elif placed := _place(attribute, attribute.name.removeprefix(f"{name}."), layer, split):
-            found.append(placed)
-        elif attribute.kind == "baked":
-            skips[attribute.name] = "folded into the weight; its blocks straddle the trainer's cuts"
-        else:
-            raise UnsupportedError(
-                f"{attribute.origin} cannot be divided as its weight is. Use keep_attrs=False."
-            )
-    return found, skips
+def _rows(values: Callable[[], Tensor], run: Run) -> Tensor:
+    return values()[run.local : run.local + run.length]
 
 
-def split_activation(
-    quantizer: Quantizer, name: str, origin: str, width: int, columns: tuple[int, int]
-) -> tuple[Activation | None, list[Weight]]:
-    """A quantizer that sees `width` features. `columns`: the first of them, and how many exist."""
-    activation, attributes = layers.activation_attributes(quantizer, name, origin)
-    first, total = columns
-    for index, attribute in enumerate(attributes):
-        if width == total or math.prod(attribute.shape) == 1:
-            continue
-        if attribute.shape[-1] != width:
-            raise UnsupportedError(
-                f"{attribute.origin} has the shape {list(attribute.shape)}, which cannot be joined"
-                " across this layer's shards. Give the quantizer one range, or a dynamic one."
-            )
-        lead = attribute.shape[:-1]
-        part = dataclasses.replace(attribute.parts[0], start=(*(0 for _ in lead), first))
-        attributes[index] = dataclasses.replace(attribute, shape=(*lead, total), parts=(part,))
-    return activation, attributes
+def _master_rows(layer: LayerWeight, run: Run) -> Tensor:
+    return _rows(layer.master, run).to(layer.dtype)
 
 
-def _rows(values: Callable[[], Tensor], layer: LayerWeight, run: Run) -> Tensor:
-    rows = values()[run.local : run.local + run.length]
-    return rows.to(layer.dtype) if values is layer.master else rows
+def _packing(layer: LayerWeight, split: Split, absorb: bool) -> tuple[Scheme | None, str | None]:
+    """The `scheme` and `unpackable_reason` of the weight that a quantized layer gives."""
+    scheme = layer.scheme(absorb)
+    if isinstance(scheme, str):
+        return None, scheme
+    inside_block = _ends_inside_block(layer, scheme, split)
+    return (None if inside_block else scheme), _shards_misfit(layer, scheme, split) or inside_block
 
 
-def _obstacle(scheme: Scheme, split: Split, origin: str) -> str | None:
-    """Why one grid of scales over the whole tensor cannot hold what the shards' quantizers do."""
+def _ends_inside_block(layer: LayerWeight, scheme: Scheme, split: Split) -> str | None:
+    """Why a run cannot be encoded without the rows beside it, if it cannot."""
+    if scheme.granularity == "tensor":
+        return None
+    height = scheme.block_in(*layer.shape)[0]
+    for run in split.runs:
+        for row in (run.local, run.local + run.length):
+            if row % height and row != layer.shape[0]:
+                return (
+                    f"it begins or ends at row {row} of {layer.origin}, inside a block of {height}"
+                    f" rows. {USE_FOLDED}, or use blocks whose height divides {row}"
+                )
+    return None
+
+
+def _shards_misfit(layer: LayerWeight, scheme: Scheme, split: Split) -> str | None:
+    """Why the shards' scales do not form one grid over the whole tensor, if they do not."""
+    number = FORMATS[scheme.format]
     for axis, what in enumerate(("rows", "columns")):
         size, alignment = scheme.block[axis], split.alignment[axis]
         if size != WHOLE and alignment % size:
-            fits = [str(n) for n in (8, 16, 32, 64, 128, 256) if alignment % n == 0] or [
-                str(alignment)
-            ]
+            fits = [n for n in (8, 16, 32, 64, 128, 256) if alignment % n == 0] or [alignment]
             return (
-                f"the trainer cuts {origin} at multiples of {alignment} {what}, inside its blocks of"
-                f" {size}. Blocks of {' or '.join(fits)} {what} would work, as would a parallelism"
-                f" that cuts at multiples of {size}. Or e{USE_FOLDED[1:]}"
+                f"the trainer splits {layer.origin} at multiples of {alignment} {what}, inside its"
+                f" blocks of {size}. Blocks of {' or '.join(map(str, fits))} {what} would work, as"
+                f" would a parallelism that splits at multiples of {size}. Or {EXPORT_FOLDED}"
             )
-        spans = size == WHOLE or FORMATS[scheme.format].has_global_scale
-        if spans and split.shared[axis] and scheme.dynamic:
+        spans_axis = size == WHOLE or number.has_global_scale
+        if spans_axis and split.shared[axis] and scheme.dynamic:
             return (
-                f"each shard of {origin} measures a range of its own, and the layout has one scale"
-                f" for them all. Give it a stored range, or e{USE_FOLDED[1:]}"
+                f"each shard of {layer.origin} measures an amax of its own, and the layout has one"
+                f" scale for them all. Give it a static amax, or {EXPORT_FOLDED}"
             )
-    if split.alignment[1] % 8 and FORMATS[scheme.format].bits == 4:
+    if split.alignment[1] % 8 and number.bits == 4:
         return (
             f"its shards are {split.alignment[1]} columns wide, not a multiple of 8. {USE_FOLDED}"
         )
     return None
 
 
-def _place(attribute: Weight, attr: str, layer: LayerWeight, split: Split) -> Weight | None:
-    """The attribute as one quantizer on the whole tensor would hold it, if one could."""
-    read, count = attribute.parts[0].read, math.prod(attribute.shape)
-    if len(layer.shape) != 2:
-        return attribute if count == 1 else None
-    block, depth = _coverage(attr, attribute.shape, layer)
-    if block == (WHOLE, WHOLE):
-        return attribute if count == 1 else None
-    tiles = Scheme("", block)
-    down, across = tiles.grid(*layer.shape)
-    unaligned = any(
-        size and alignment % size for size, alignment in zip(block, split.alignment, strict=True)
-    )
-    if unaligned or count != down * across * depth:
-        return None
-    if attr == LOW_RANK_A:
-        down, grid = depth, (depth, split.shape[1])
-    elif attr == LOW_RANK_B:
-        across, grid = depth, (split.shape[0], depth)
-    else:
-        grid = tiles.grid(*split.shape)
-    (height, width), left = block, split.offset[0]
+def _unquantized(layer: LayerWeight, scheme: Scheme, run: Run) -> Unquantized:
+    stored_amax = functools.partial(quantizers.stored_amax, layer.weight_quantizer)
+    reference = quantizers.reference(layer.weight_quantizer)
+    if run.length == layer.shape[0]:
+        return Unquantized(layer.master, stored_amax, layer.dtype, reference)
+    spans_layer = scheme.block[0] == WHOLE or FORMATS[scheme.format].has_global_scale
+    height, down = scheme.block_in(*layer.shape)[0], scheme.grid(*layer.shape)[0]
+    block_rows = slice(run.local // height, -(-(run.local + run.length) // height))
 
-    def part(first: int, length: int, top: int) -> Part:
-        def strips() -> Tensor:
-            return read().reshape(down, across)[first : first + length]
+    def amax() -> Tensor | None:
+        stored = stored_amax()
+        if stored is None:
+            return tensor_amax(layer.master(), layer.dtype) if spans_layer else None
+        return stored if stored.numel() == 1 else stored.reshape(down, -1)[block_rows]
 
-        return Part((top, left // width if width else 0), (length, across), strips)
-
-    parts = [part(0, down, 0)] if split.runs else []
-    if height:
-        parts = [part(a // height, -(-n // height), b // height) for a, b, n in split.runs]
-    wire = _stored_shape(attr, attribute.shape, block, grid)
-    return dataclasses.replace(
-        attribute, shape=grid, parts=tuple(parts), wire_shape=None if wire == grid else wire
-    )
-
-
-def _coverage(attr: str, shape: tuple[int, ...], layer: LayerWeight) -> tuple[tuple[int, int], int]:
-    """The rows and columns of the weight that one entry covers, and the numbers in an entry."""
-    if attr in (LOW_RANK_A, LOW_RANK_B):
-        return ((WHOLE, 1), shape[0]) if attr == LOW_RANK_A else ((1, WHOLE), shape[1])
-    if attr.endswith(PRE_QUANT_SCALE):
-        return (WHOLE, 1), 1
-    index, _, leaf = attr.rpartition(".")
-    stage = quantizers.stages(layer.weight_quantizer)[int(index or 0)]
-    blocks = stage.block_sizes or {}
-    sizes = {axis % 2: size for axis, size in blocks.items() if isinstance(axis, int) and size}
-    if leaf == AMAX and sizes and blocks.get("type") != "dynamic":
-        return (sizes.get(0, 1), sizes.get(1, 1)), 1
-    rows, cols = layer.shape
-    by_shape = {(rows, 1): (1, WHOLE), (1, cols): (WHOLE, 1)}
-    return by_shape.get(shape, (WHOLE, WHOLE)), 1  # type: ignore[arg-type]
-
-
-def _stored_shape(
-    attr: str, local: tuple[int, ...], block: tuple[int, int], grid: tuple[int, int]
-) -> tuple[int, ...]:
-    """The shape that ModelOpt gives a grid of entries."""
-    down, across = grid
-    if attr.endswith(PRE_QUANT_SCALE):
-        return (*local[:-1], across)
-    if WHOLE in block:
-        return grid
-    if down * across == 1:
-        return ()
-    return (down * across, 1) if block[0] == 1 else (down, 1, across, 1)
+    return Unquantized(functools.partial(_rows, layer.master, run), amax, layer.dtype, reference)

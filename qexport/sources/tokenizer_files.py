@@ -23,9 +23,9 @@ _PATTERNS = (
 
 
 def tokenizer_files(config: Any, generation_config: Any = None) -> dict[str, Path | bytes]:
-    """What the folder that `config` was loaded from has. Nothing is downloaded."""
+    """The files in the folder that `config` was loaded from. Nothing is downloaded."""
     files: dict[str, Path | bytes] = {}
-    if folder := _home(config):
+    if folder := _folder_of(config):
         files |= tokenizer_files_in(folder, with_code=bool(getattr(config, "auto_map", None)))
     if not any(name.startswith("tokenizer") for name in files):
         log.info("No tokenizer was found for %r, so the export has none.", config.name_or_path)
@@ -39,10 +39,12 @@ def tokenizer_files_in(folder: Path, with_code: bool) -> dict[str, Path]:
     return {p.name: p for pattern in patterns for p in folder.glob(pattern) if p.is_file()}
 
 
-def _home(config: Any) -> Path | None:
+def _folder_of(config: Any) -> Path | None:
     name = config.name_or_path
-    if not name or Path(name).is_dir():
-        return Path(name) if name else None
+    if not name:
+        return None
+    if Path(name).is_dir():
+        return Path(name)
     try:
         found = try_to_load_from_cache(
             name, "config.json", revision=getattr(config, "_commit_hash", None)

@@ -1,6 +1,10 @@
 """Walks a model for the tensors that it stores, and the quantizers that act on each."""
 
+# ruff: noqa: SLF001
+# ModelOpt and the wrappers override `getattr`, so the walk reads each module's own dicts.
+
 import functools
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from string import digits
@@ -9,29 +13,60 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qexport.compat.torch import is_fsdp1
+from qexport.compat.torch import is_fsdp1, is_fsdp2, persistent_tensors
 from qexport.errors import UnsupportedError
 from qexport.sources import flat, quantizers, wrappers
 from qexport.sources.flat import FlatShard, FlatShards
 from qexport.sources.layer import LayerWeight
 from qexport.sources.quantizers import Quantizer
+from qexport.sources.source import Kind
+
+_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_QUANTIZER_PATH = re.compile(r"(?:(.*)\.)?(\w*quantizers?(?:\.\d+)*)")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class QuantizerRef:
-    """Where a quantizer hangs: the child `attr` of `owner`, a module named `module`."""
+    """Where a quantizer is in a model.
 
-    module: str
-    owner: Any
-    attr: str
+    Attributes:
+        module_name: The name of its layer, as in the model without its wrappers.
+        path: Its name within that layer: `input_quantizer`, or `down_proj_weight_quantizers.3`.
+        owner: Its parent: the layer, or a list of quantizers in it.
+    """
+
+    module_name: str
+    path: str
+    owner: nn.Module
 
     @property
     def name(self) -> str:
-        return join(self.module, self.attr)
+        return join(self.module_name, self.path)
+
+    @property
+    def attr(self) -> str:
+        """Its name in `owner`."""
+        return self.path.rpartition(".")[2]
 
     @property
     def quantizer(self) -> Quantizer:
         return self.owner._modules[self.attr]
+
+    @property
+    def is_weight(self) -> bool:
+        return "weight_quantizer" in self.path
+
+    @property
+    def is_input(self) -> bool:
+        return self.path.startswith("input_quantizer")
+
+    @property
+    def is_in_attention_kernel(self) -> bool:
+        """Whether ModelOpt reads its settings into a GPU attention kernel instead of calling it."""
+        return self.path.startswith(("gdn_", "p_bmm_"))
+
+    def replace(self, quantizer: Quantizer) -> None:
+        self.owner._modules[self.attr] = quantizer
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,10 +74,11 @@ class Param:
     """A parameter or a persistent buffer, named as in the model without its wrappers.
 
     Attributes:
-        weights: Its weight quantizer, or one for each expert if `stacked`.
+        weight_refs: Its weight quantizer, or one for each expert if `stacked`.
+        input_ref: The quantizer of its layer's input.
         adapter: The peft layer around it, and `adapters` the names of the live LoRA adapters.
         adapted_first: The weight quantizer sees `W + BA` rather than `W`.
-        flat: Set where FSDP1 or ZeRO-3 has flattened it. The module's own tensor is then no use.
+        flat: Set where FSDP1 or ZeRO-3 has flattened it. The module's own tensor is then not read.
     """
 
     name: str
@@ -51,8 +87,8 @@ class Param:
     is_buffer: bool
     shape: tuple[int, ...]
     dtype: torch.dtype
-    weights: tuple[QuantizerRef, ...] = ()
-    inputs: QuantizerRef | None = None
+    weight_refs: tuple[QuantizerRef, ...] = ()
+    input_ref: QuantizerRef | None = None
     stacked: bool = False
     adapter: Any = None
     adapters: tuple[str, ...] = ()
@@ -65,6 +101,10 @@ class Param:
         if self.flat is not None:
             return {self.attr: self.flat}
         return self.module._buffers if self.is_buffer else self.module._parameters
+
+    @property
+    def kind(self) -> Kind:
+        return "buffer" if self.is_buffer else "parameter"
 
     @property
     def offload_hook(self) -> Any:
@@ -84,30 +124,34 @@ class Param:
 
     def changes(self, absorb: bool) -> bool:
         """Whether folding changes it."""
-        layers = self.layers() if self.weights else ()
-        return any(layer.quantized or (absorb and layer.absorbs()) for layer in layers)
+        if not self.weight_refs:
+            return False
+        return any(layer.quantized or (absorb and layer.absorbs()) for layer in self.layers())
 
     def tensor(self) -> Tensor:
         """Its storage as it is now, detached."""
-        assert self.flat is None, f"{self.name} is read through its shard"
-        tensor = self.slots[self.attr].detach()
         if (hook := self.offload_hook) is not None:
-            return hook.weights_map[self.attr].detach().to(tensor.dtype)
-        if flat.is_partitioned(self.slots[self.attr]):
+            return hook.weights_map[self.attr].detach().to(self.slots[self.attr].dtype)
+        return with_storage(self.name, self._module_tensor()).detach()
+
+    def _module_tensor(self) -> Tensor:
+        assert self.flat is None, f"{self.name} is read through its shard"
+        tensor = self.slots[self.attr]
+        if flat.is_partitioned(tensor):
             raise UnsupportedError(
                 f"ZeRO-3 partitioned {self.name} again while it was being exported. Finish inside"
                 " GatheredParameters, or export outside it on every rank."
             )
-        return with_storage(self.name, tensor)
+        return tensor
 
     def require_storage(self) -> None:
         if self.offload_hook is None:
-            self.tensor()
+            with_storage(self.name, self._module_tensor())
 
     def layer(self, expert: int = 0) -> LayerWeight:
         """The tensor as the forward pass uses it; of a stack, one expert."""
-        inputs = self.inputs.quantizer if self.inputs else None
-        quantizer = self.weights[expert].quantizer if self.weights else None
+        inputs = self.input_ref.quantizer if self.input_ref else None
+        quantizer = self.weight_refs[expert].quantizer if self.weight_refs else None
         if self.stacked:
             origin, shape = f"{self.name}[{expert}]", self.shape[1:]
             return LayerWeight(
@@ -126,10 +170,13 @@ class Param:
         )
 
     def layers(self) -> list[LayerWeight]:
-        return [self.layer(expert) for expert in range(len(self.weights) if self.stacked else 1)]
+        return [
+            self.layer(expert) for expert in range(len(self.weight_refs) if self.stacked else 1)
+        ]
 
 
 def with_storage(name: str, tensor: Tensor) -> Tensor:
+    """`tensor`, unless the trainer has freed it."""
     if tensor.is_meta or (not tensor.untyped_storage().nbytes() and tensor.numel()):
         raise UnsupportedError(
             f"{name} has no storage: the trainer freed it, or it is on the meta device."
@@ -152,8 +199,9 @@ def walk(model: nn.Module, prefix: str = "") -> Iterator[Param | QuantizerRef]:
 def _walk(model: nn.Module, prefix: str, flats: FlatShards) -> Iterator[Param | QuantizerRef]:
     module: Any = wrappers.unwrap(model)
     adapter, adapters = None, []
-    if wrappers.is_adapter(module):
-        adapter, adapters = module, wrappers.live_adapters(module, prefix)
+    if wrappers.is_peft_layer(module):
+        wrappers.require_plain_lora(module, prefix)
+        adapter, adapters = module, wrappers.live_adapters(module)
         module = wrappers.unwrap(module.base_layer)
     adapted_first = bool(adapters) and "weight_quantizer" in adapter._modules  # type: ignore[union-attr]
     owner: Any = adapter if adapted_first else module
@@ -161,21 +209,21 @@ def _walk(model: nn.Module, prefix: str, flats: FlatShards) -> Iterator[Param | 
     claimed = set()
     flattened = flats.get(module, {})
     tensors: list[tuple[str, Tensor | FlatShard, bool]] = [(*it, False) for it in flattened.items()]
-    tensors += [it for it in _tensors(module) if it[0] not in flattened]
+    tensors += [it for it in persistent_tensors(module) if it[0] not in flattened]
     for attr, tensor, is_buffer in tensors:
-        weights, stacked = _weight_sites(prefix, owner, attr)
+        weight_refs, stacked = _weight_refs(prefix, owner, attr)
         lead = "" if attr.rstrip(digits) == "weight" else f"{attr}_"
-        inputs = None
-        if weights and f"{lead}input_quantizer" in owner._modules:
-            inputs = QuantizerRef(prefix, owner, f"{lead}input_quantizer")
-        if weights:
+        input_ref = None
+        if weight_refs and f"{lead}input_quantizer" in owner._modules:
+            input_ref = QuantizerRef(prefix, f"{lead}input_quantizer", owner)
+        if weight_refs:
             claimed |= {
                 f"{lead}{kind}_quantizer{s}" for kind in ("weight", "input") for s in ("", "s")
             }
         adapted = tuple(adapters) if attr == "weight" else ()
         yield Param(
             join(prefix, attr), module, attr, is_buffer, tuple(tensor.shape), tensor.dtype,
-            weights, inputs, stacked, adapter, adapted, adapted_first and bool(adapted),
+            weight_refs, input_ref, stacked, adapter, adapted, adapted_first and bool(adapted),
             flattened.get(attr),
         )  # fmt: skip
     for attr, child in module._modules.items():
@@ -184,33 +232,48 @@ def _walk(model: nn.Module, prefix: str, flats: FlatShards) -> Iterator[Param | 
         if not quantizers.is_quantizer(child):
             yield from _walk(child, join(prefix, attr), flats)
         elif attr in owner._modules:
-            yield QuantizerRef(prefix, owner, attr)
+            yield QuantizerRef(prefix, attr, owner)
+
+
+def enabled_quantizers(model: nn.Module) -> list[QuantizerRef]:
+    """Every enabled `TensorQuantizer`, also inside chains of them and inside peft's layers."""
+    found = []
+    modules = dict(model.named_modules())
+    for name, module in modules.items():
+        if quantizers.is_enabled_stage(module):
+            plain = _WRAPPER.sub("", name)
+            if match := _QUANTIZER_PATH.fullmatch(plain):
+                module_name, path = match.groups("")
+            else:
+                module_name, _, path = plain.rpartition(".")
+            found.append(QuantizerRef(module_name, path, modules[name.rpartition(".")[0]]))
+    return found
 
 
 def signature(model: nn.Module) -> list[object]:
     """A cheap value that changes with the model's structure, sharding and quantizers' settings."""
-    marks: list[object] = []
+    state: list[object] = []
     pending: list[Any] = [model]
     sharded = False
     while pending:
         module = pending.pop()
-        marks += id(module), type(module)
+        state += id(module), type(module)
         # FSDP2's parameters are DTensors only while it has not gathered them.
-        sharded = sharded or hasattr(type(module), "_get_fsdp_state")
+        sharded = sharded or is_fsdp2(module)
         if quantizers.is_quantizer(module):
-            marks.append(quantizers.signature(module))
+            state.append(quantizers.signature(module))
             continue
-        if wrappers.is_adapter(module):
-            marks.append(wrappers.adapter_state(module))
+        if wrappers.is_peft_layer(module):
+            state.append(wrappers.adapter_state(module))
         if is_fsdp1(module) and module._handle is not None:
-            marks.append(flat.forward_dtype(module._handle))
-        for attr, tensor, _ in _tensors(module):
+            state.append(flat.forward_dtype(module._handle))
+        for attr, tensor, _ in persistent_tensors(module):
             # The shapes that FSDP1 and ZeRO-3 show change as they gather.
             if not hasattr(tensor, "_fsdp_flattened"):
-                marks.append((attr, getattr(tensor, "ds_shape", tensor.shape), tensor.dtype))
+                state.append((attr, getattr(tensor, "ds_shape", tensor.shape), tensor.dtype))
                 sharded = sharded or flat.is_partitioned(tensor) or hasattr(tensor, "placements")
         pending += [child for child in module._modules.values() if child is not None]
-    return [*marks, sharded]
+    return [*state, sharded]
 
 
 def join(prefix: str, name: str) -> str:
@@ -226,28 +289,17 @@ def _is_conv1d(module: nn.Module) -> bool:
     return hasattr(module, "nf") and not isinstance(module, nn.Linear)
 
 
-def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
-    for attr, parameter in module._parameters.items():
-        if parameter is not None and attr != "_flat_param":
-            yield attr, parameter, False
-    for attr, buffer in module._buffers.items():
-        if buffer is not None and attr not in module._non_persistent_buffers_set:
-            yield attr, buffer, True
-
-
-def _weight_sites(prefix: str, owner: Any, attr: str) -> tuple[tuple[QuantizerRef, ...], bool]:
+def _weight_refs(prefix: str, owner: Any, attr: str) -> tuple[tuple[QuantizerRef, ...], bool]:
     """A tensor's weight quantizers, and whether there is one for each expert."""
     grouped = owner._modules.get("weight_quantizer")
     if isinstance(grouped, nn.ModuleList) and (index := attr.removeprefix("weight")).isdigit():
         # Transformer Engine's grouped linear: `weight0`, `weight1` and so on.
-        return (QuantizerRef(join(prefix, "weight_quantizer"), grouped, index),), False
+        return (QuantizerRef(prefix, f"weight_quantizer.{index}", grouped),), False
     # Older ModelOpt gives the experts of such a layer one quantizer.
     single = "weight_quantizer" if attr.rstrip(digits) == "weight" else f"{attr}_weight_quantizer"
     if quantizers.is_quantizer(owner._modules.get(single)):
-        return (QuantizerRef(prefix, owner, single),), False
+        return (QuantizerRef(prefix, single, owner),), False
     experts = owner._modules.get(f"{single}s")
     if experts is None:
         return (), False
-    return tuple(
-        QuantizerRef(join(prefix, f"{single}s"), experts, e) for e in experts._modules
-    ), True
+    return tuple(QuantizerRef(prefix, f"{single}s.{e}", experts) for e in experts._modules), True

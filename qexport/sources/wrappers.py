@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -9,43 +10,65 @@ from torch import Tensor, nn
 
 from qexport.errors import UnsupportedError
 
+
+class _Wrapper(NamedTuple):
+    """The class `name` of the module `package`.
+
+    Attributes:
+        inner: Gives the module that an instance wraps.
+        optional: Whether the wrapped module holds and names all its weights without it.
+    """
+
+    package: str
+    name: str
+    inner: Callable[[Any], nn.Module]
+    optional: bool = False
+
+
+_MODULE = attrgetter("module")
 # A wrapper can only be present once its package is imported, so none is imported here.
-_WRAPPERS: tuple[tuple[str, str, Callable[[Any], nn.Module]], ...] = (
-    ("torch.nn.parallel", "DistributedDataParallel", lambda it: it.module),
-    ("torch.nn.parallel", "DataParallel", lambda it: it.module),
-    ("torch.distributed.fsdp", "FullyShardedDataParallel", lambda it: it.module),
-    ("deepspeed.runtime.engine", "DeepSpeedEngine", lambda it: _deepspeed_module(it)),
-    ("torch._dynamo.eval_frame", "OptimizedModule", lambda it: it._orig_mod),
-    (
+_WRAPPERS = (
+    _Wrapper("torch.nn.parallel", "DistributedDataParallel", _MODULE, optional=True),
+    _Wrapper("torch.nn.parallel", "DataParallel", _MODULE, optional=True),
+    _Wrapper("torch.distributed.fsdp", "FullyShardedDataParallel", _MODULE),
+    _Wrapper(
+        "deepspeed.runtime.engine",
+        "DeepSpeedEngine",
+        lambda it: _deepspeed_module(it),
+        optional=True,
+    ),
+    _Wrapper("torch._dynamo.eval_frame", "OptimizedModule", attrgetter("_orig_mod"), optional=True),
+    _Wrapper(
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
         "ActivationWrapper",
-        lambda it: it._checkpoint_wrapped_module,
+        attrgetter("_checkpoint_wrapped_module"),
     ),
-    ("peft.peft_model", "PeftModel", lambda it: _peft_base(it)),
-    ("peft.tuners.tuners_utils", "BaseTuner", lambda it: it.model),
-    ("peft.utils.other", "ModulesToSaveWrapper", lambda it: _saved_module(it)),
+    _Wrapper("peft.peft_model", "PeftModel", lambda it: _peft_base(it)),
+    _Wrapper("peft.tuners.tuners_utils", "BaseTuner", attrgetter("model")),
+    _Wrapper("peft.utils.other", "ModulesToSaveWrapper", lambda it: _saved_module(it)),
 )
-_inner_by_class: dict[type, Callable[[Any], nn.Module] | None] = {}
+_by_class: dict[type, _Wrapper | None] = {}
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The module that does the work of `module`. A LoRA layer stays as it is."""
-    return layers_of(module)[-1]
+    """The module inside all wrappers. A LoRA layer stays as it is."""
+    return chain(module)[-1]
 
 
-def layers_of(module: nn.Module) -> list[nn.Module]:
-    """The wrappers, from the outside in, and then the module that does the work."""
-    found = []
-    while True:
+def unwrap_optional(module: nn.Module) -> nn.Module:
+    """The module inside DDP, DeepSpeed's engine and `torch.compile`. FSDP1 and peft stay."""
+    while (wrapper := _wrapper_of(module)) is not None and wrapper.optional:
+        module = wrapper.inner(module)
+    return module
+
+
+def chain(module: nn.Module) -> list[nn.Module]:
+    """The wrappers from the outside in, and then the module inside them."""
+    found = [module]
+    while (wrapper := _wrapper_of(module)) is not None:
+        module = wrapper.inner(module)
         found.append(module)
-        kind = type(module)
-        if kind not in _inner_by_class:
-            matches = (inner for home, name, inner in _WRAPPERS if _is_a(module, home, name))
-            _inner_by_class[kind] = next(matches, None)
-        inner = _inner_by_class[kind]
-        if inner is None:
-            return found
-        module = inner(module)
+    return found
 
 
 def is_deepspeed(module: nn.Module) -> bool:
@@ -55,15 +78,17 @@ def is_deepspeed(module: nn.Module) -> bool:
 def autocast_dtype(model: nn.Module) -> torch.dtype | None:
     """The dtype of an autocast that Accelerate or DeepSpeed enters around the forward pass."""
     module: Any
-    for module in reversed(layers_of(model)):
-        if is_deepspeed(module) and getattr(module._config, "torch_autocast_enabled", False):
+    for module in reversed(chain(model)):
+        config = module._config if is_deepspeed(module) else None  # noqa: SLF001
+        if getattr(config, "torch_autocast_enabled", False):
             return module.torch_autocast_dtype()
         forward = vars(module).get("forward")
         while forward is not None:
             # `torch.autocast`, as a decorator, keeps itself in the closure of what it returns.
             for cell in getattr(forward, "__closure__", None) or ():
-                if isinstance(cell.cell_contents, torch.autocast) and cell.cell_contents._enabled:
-                    return cell.cell_contents.fast_dtype
+                value = cell.cell_contents
+                if isinstance(value, torch.autocast) and value._enabled:  # noqa: SLF001
+                    return value.fast_dtype
             forward = getattr(forward, "__wrapped__", None)
     return None
 
@@ -75,24 +100,30 @@ def offload_hook(module: nn.Module) -> Any:
     return next((each for each in hooks if getattr(each, "offload", False)), None)
 
 
-def is_adapter(module: nn.Module) -> bool:
+def is_peft_layer(module: nn.Module) -> bool:
     return _is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer") or _is_a(
         module, "peft.utils.other", "AuxiliaryTrainingWrapper"
     )
 
 
-def live_adapters(layer: Any, name: str) -> list[str]:
-    """The LoRA adapters that add to a peft layer's forward pass. Other kinds are refused."""
+def is_lora_layer(module: nn.Module) -> bool:
+    return _is_a(module, "peft.tuners.lora.layer", "LoraLayer")
+
+
+def live_adapters(layer: Any) -> list[str]:
+    """The LoRA adapters that add to a peft layer's forward pass."""
+    if layer.disable_adapters or layer.merged:
+        return []
+    return [a for a in layer.active_adapters if a in layer.lora_A or a in layer.lora_embedding_A]
+
+
+def require_plain_lora(layer: Any, name: str) -> None:
     lora = "peft.tuners.lora.layer"
     if not (_is_a(layer, lora, "Linear") or _is_a(layer, lora, "Embedding")):
         raise _merge_first(name, f"is a peft {type(layer).__name__}")
-    if layer.disable_adapters or layer.merged:
-        return []
-    live = [a for a in layer.active_adapters if a in layer.lora_A or a in layer.lora_embedding_A]
-    for adapter in live:
+    for adapter in live_adapters(layer):
         if adapter in layer.lora_variant or layer.lora_bias.get(adapter):
             raise _merge_first(name, "has a LoRA variant, such as DoRA or a LoRA bias")
-    return live
 
 
 class LoraFactors(NamedTuple):
@@ -135,8 +166,15 @@ def adapter_state(module: Any) -> object:
     return module.disable_adapters, getattr(module, "merged", False), *module.active_adapters
 
 
-def _is_a(module: nn.Module, home: str, name: str) -> bool:
-    kind = getattr(sys.modules.get(home), name, None)
+def _wrapper_of(module: nn.Module) -> _Wrapper | None:
+    kind = type(module)
+    if kind not in _by_class:
+        _by_class[kind] = next((it for it in _WRAPPERS if _is_a(module, it.package, it.name)), None)
+    return _by_class[kind]
+
+
+def _is_a(module: nn.Module, package: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(package), name, None)
     return kind is not None and isinstance(module, kind)
 
 

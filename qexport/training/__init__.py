@@ -1,1 +1,1 @@
-"""Quantizing a model, keeping its ranges fresh, and folding it."""
+"""Quantizing a model, keeping its amax fresh, and folding it."""

@@ -1,4 +1,4 @@
-"""Static ranges: measuring them on weights, and sharing them between layers."""
+"""Static amax: measuring it on weights, and sharing it between layers."""
 
 import logging
 import re
@@ -19,9 +19,10 @@ from qexport.kernels.amax import measure_amax
 from qexport.layouts.fusion import fusion_key
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
-from qexport.sources.walk import await_offload
+from qexport.sources.walk import QuantizerRef, await_offload
 from qexport.training import sharded
-from qexport.training.sites import Site, listed, weights
+from qexport.training.messages import listed
+from qexport.training.weights import quantized_weights
 
 logger = logging.getLogger(__name__)
 
@@ -29,57 +30,60 @@ _BASE = ".base_layer"
 
 
 @torch.no_grad()
-def measure_weights(model: nn.Module, every: list[Site]) -> dict[Quantizer, Tensor]:
-    """The range that each weight quantizer with a stored one should have now."""
+def measure_weights(model: nn.Module, refs: list[QuantizerRef]) -> dict[Quantizer, Tensor]:
+    """The amax of the current weight, for each static weight quantizer."""
     measured: dict[Quantizer, Tensor] = {}
     owners = {}
     await_offload(parameter.device for parameter in model.parameters())
-    for module, weight, quantizer in weights(model):
+    for module, weight, quantizer in quantized_weights(model):
         if quantizers.calibrates(quantizer) and quantizers.stored_amax(quantizer) is not None:
-            peaks = _measure(quantizer, weight)
+            amax = _measure(quantizer, weight)
             earlier = measured.get(quantizer)  # some experts share one quantizer
-            measured[quantizer] = peaks if earlier is None else torch.maximum(earlier, peaks)
+            measured[quantizer] = amax if earlier is None else torch.maximum(earlier, amax)
             owners[quantizer] = module
-    groups = [(quantizer, _split_over(module, quantizer)) for quantizer, module in owners.items()]
+    groups = [
+        (quantizer, _tensor_parallel_group(module, quantizer))
+        for quantizer, module in owners.items()
+    ]
     groups += [
-        pair for each in sharded.sharded_tensors(model) for pair in sharded.amax_groups(each)
+        pair for each in sharded.quantized_params(model) for pair in sharded.amax_groups(each)
     ]
     for quantizer, group in dict.fromkeys(groups):
         if group is not None and quantizer in measured:
             torch.distributed.all_reduce(measured[quantizer], torch.distributed.ReduceOp.MAX, group)
-    _check_finite(measured, every)
+    _check_finite(measured, refs)
     return measured
 
 
 @torch.no_grad()
 def store(measured: dict[Quantizer, Tensor]) -> None:
-    """Write in place, so that compiled graphs and CUDA graphs see the new ranges."""
+    """Write in place, so that compiled graphs and CUDA graphs see the new amax."""
     stored: list[Any] = [quantizers.stored_amax(quantizer) for quantizer in measured]
     if stored:
         fresh = [new.view(old.shape) for new, old in zip(measured.values(), stored, strict=True)]
         torch._foreach_copy_(stored, fresh)
-    # Static NVFP4 also has a range for the whole tensor, which fused layers hold in common.
-    wholes = defaultdict(list)
-    for quantizer, peaks in measured.items():
-        if (whole := quantizers.attribute(quantizer, quantizers.GLOBAL_AMAX)) is not None:
-            wholes[whole].append(peaks.max())
-    for whole, parts in wholes.items():
-        whole.copy_(_largest(parts))
+    # Static NVFP4 also has a global amax, which fused layers share.
+    by_global = defaultdict(list)
+    for quantizer, amax in measured.items():
+        if (global_amax := quantizers.attribute(quantizer, quantizers.GLOBAL_AMAX)) is not None:
+            by_global[global_amax].append(amax.max())
+    for global_amax, parts in by_global.items():
+        global_amax.copy_(_largest(parts))
 
 
 @torch.no_grad()
-def share_fused(every: list[Site]) -> None:
-    """Give the layers that an engine fuses the largest of their per-tensor ranges."""
-    layers = {site.layer for site in every}
+def share_fused(refs: list[QuantizerRef]) -> None:
+    """Give the layers that an engine fuses the largest of their per-tensor amax values."""
+    layers = {ref.module_name for ref in refs}
     groups = defaultdict(list)
-    for site in every:
-        if (stored := _whole_range(site.quantizer)) is None:
+    for ref in refs:
+        if (stored := _tensor_amax(ref.quantizer)) is None:
             continue
-        if site.is_weight or site.slot.startswith("input_quantizer"):
-            layer = site.layer.removesuffix(_BASE)
+        if ref.is_weight or ref.is_input:
+            layer = ref.module_name.removesuffix(_BASE)
             # Under a quantized LoRA layer, the base layer runs only with the adapters off.
-            apart = layer != site.layer and layer in layers
-            groups[fusion_key(layer), site.slot, apart].append(stored)
+            apart = layer != ref.module_name and layer in layers
+            groups[fusion_key(layer), ref.path, apart].append(stored)
     for group in groups.values():
         if len(group) > 1:
             largest = _largest(group)
@@ -88,36 +92,34 @@ def share_fused(every: list[Site]) -> None:
 
 
 @torch.no_grad()
-def fill_unreached(every: list[Site]) -> None:
-    """Give activation quantizers that saw no data the largest range of their peers."""
-    inputs = [
-        site for site in every if not site.is_weight and quantizers.calibrates(site.quantizer)
-    ]
+def fill_unreached(refs: list[QuantizerRef]) -> None:
+    """Give activation quantizers that saw no data the largest amax of their peers."""
+    inputs = [ref for ref in refs if not ref.is_weight and quantizers.calibrates(ref.quantizer)]
     peers = defaultdict(list)
-    for site in inputs:
-        if (stored := _whole_range(site.quantizer)) is not None:
-            for kin in _kin(site):
-                peers[kin].append(stored)
+    for ref in inputs:
+        if (stored := _tensor_amax(ref.quantizer)) is not None:
+            for key in _peer_keys(ref):
+                peers[key].append(stored)
     borrowed, left = [], []
-    for site in inputs:
-        if quantizers.stored_amax(site.quantizer) is not None:
+    for ref in inputs:
+        if quantizers.stored_amax(ref.quantizer) is not None:
             continue
-        nearest = next((peers[kin] for kin in _kin(site) if kin in peers), None)
-        if nearest is None or site.quantizer.axis is not None:
-            left.append(site.name)
+        nearest = next((peers[key] for key in _peer_keys(ref) if key in peers), None)
+        if nearest is None or ref.quantizer.axis is not None:
+            left.append(ref.name)
             continue
-        site.quantizer.amax = _largest(nearest)
-        if not site.layer.endswith(_BASE):
-            borrowed.append(site.name)
+        ref.quantizer.amax = _largest(nearest)
+        if not ref.module_name.endswith(_BASE):
+            borrowed.append(ref.name)
     if borrowed:
         logger.warning(
-            "Calibration never reached %s. Each takes the largest range of its counterparts in "
+            "Calibration never reached %s. Each takes the largest amax of its counterparts in "
             "other experts or layers; more varied data would give it its own.",
             listed(borrowed),
         )
     if left:
         logger.warning(
-            "Calibration never reached %s, nor any counterpart, so each measures its range on "
+            "Calibration never reached %s, nor any counterpart, so each measures its amax on "
             "every pass. Calibrate on data that reaches them, or disable them in the recipe.",
             listed(left),
         )
@@ -125,48 +127,49 @@ def fill_unreached(every: list[Site]) -> None:
 
 @torch.no_grad()
 def fill_unreached_weights(model: nn.Module) -> None:
-    """Measure the weights that calibration left without a range, as a rare expert's."""
-    for _, weight, quantizer in weights(model):
+    """Measure the weights that calibration left without an amax, as a rare expert's."""
+    for _, weight, quantizer in quantized_weights(model):
         if quantizers.calibrates(quantizer) and quantizers.stored_amax(quantizer) is None:
             quantizer.amax = quantizers.measure(quantizer, weight)
 
 
-def move(every: list[Site], device: torch.device) -> None:
-    for site in every:
-        if any(buffer.device != device for buffer in site.quantizer.buffers()):
-            site.quantizer.to(device)
+def move(refs: list[QuantizerRef], device: torch.device) -> None:
+    for ref in refs:
+        if any(buffer.device != device for buffer in ref.quantizer.buffers()):
+            ref.quantizer.to(device)
 
 
-def _kin(site: Site) -> list[tuple[int, str]]:
+def _peer_keys(ref: QuantizerRef) -> list[tuple[int, str]]:
     """Keys that a quantizer shares with itself, its layer's other experts, and other layers."""
-    name = site.name.replace(_BASE, "")
+    name = ref.name.replace(_BASE, "")
     experts = re.sub(r"(experts\.)\d+", r"\1*", name)
     return list(enumerate((name, experts, re.sub(r"(?<![^.])\d+(?=\.)", "*", experts))))
 
 
-def _whole_range(quantizer: Quantizer) -> Tensor | None:
+def _tensor_amax(quantizer: Quantizer) -> Tensor | None:
+    """Its static amax for the whole tensor, if it has one."""
     if not quantizers.calibrates(quantizer):
         return None
-    whole = quantizers.attribute(quantizer, quantizers.GLOBAL_AMAX)
-    if whole is not None or quantizer.is_static_block_quant or quantizer.axis is not None:
-        return whole
+    global_amax = quantizers.attribute(quantizer, quantizers.GLOBAL_AMAX)
+    if global_amax is not None or quantizer.is_static_block_quant or quantizer.axis is not None:
+        return global_amax
     return quantizers.stored_amax(quantizer)
 
 
-def _largest(ranges: Sequence[Tensor]) -> Tensor:
-    return torch.stack([each.to(ranges[0].device) for each in ranges]).max()
+def _largest(values: Sequence[Tensor]) -> Tensor:
+    return torch.stack([each.to(values[0].device) for each in values]).max()
 
 
 def _measure(quantizer: Quantizer, weight: Tensor) -> Tensor:
     scheme = quantizers.weight_scheme(quantizer)
     if not isinstance(scheme, Scheme) or weight.ndim != 2:
         return quantizers.measure(quantizer, weight)
-    whole = FORMATS[scheme.format].has_global_scale
-    return measure_amax(weight, Scheme(scheme.format) if whole else scheme)
+    per_tensor = FORMATS[scheme.format].has_global_scale
+    return measure_amax(weight, Scheme(scheme.format) if per_tensor else scheme)
 
 
-def _split_over(module: Any, quantizer: Quantizer) -> Any:
-    """The tensor-parallel group whose ranks each hold a part of what one range covers."""
+def _tensor_parallel_group(module: Any, quantizer: Quantizer) -> Any:
+    """The tensor-parallel group whose ranks each hold a part of what one amax covers."""
     group = getattr(module.parallel_state, "tensor_parallel_group", None)
     if group is None or not group.is_initialized() or group.world_size() == 1:
         return None
@@ -177,14 +180,17 @@ def _split_over(module: Any, quantizer: Quantizer) -> Any:
     return group.group if column or row else None
 
 
-def _check_finite(measured: dict[Quantizer, Tensor], every: list[Site]) -> None:
+def _check_finite(measured: dict[Quantizer, Tensor], refs: list[QuantizerRef]) -> None:
     """Waits for the device once."""
-    # A norm passes NaN on, on every device.
-    if not measured or _largest(torch._foreach_norm([*measured.values()], torch.inf)).isfinite():
+    if not measured:
         return
-    bad = {quantizer for quantizer, peaks in measured.items() if not peaks.isfinite().all()}
-    names = [site.name for site in every if site.quantizer in bad]
+    # A norm passes NaN on, on every device.
+    norms = torch._foreach_norm(list(measured.values()), torch.inf)  # noqa: SLF001
+    if _largest(norms).isfinite():
+        return
+    bad = {quantizer for quantizer, amax in measured.items() if not amax.isfinite().all()}
+    names = [ref.name for ref in refs if ref.quantizer in bad]
     raise BadValueError(
-        f"{listed(names)}: the weight holds NaN or infinity, so no range was changed. Restore "
+        f"{listed(names)}: the weight holds NaN or infinity, so no amax was changed. Restore "
         "the last good checkpoint."
     )

@@ -10,17 +10,18 @@ from modelopt.torch.quantization.utils import is_quantized_linear
 from torch import Tensor, nn
 
 from qexport.sources import quantizers
+from qexport.sources.walk import QuantizerRef, enabled_quantizers
 from qexport.training import dataflow
 from qexport.training.dataflow import ChannelLink, ForwardArgs
 from qexport.training.loaders.recipes import Recipe
-from qexport.training.sites import Site, find_sites, listed
+from qexport.training.messages import listed
 
 logger = logging.getLogger(__name__)
 
 
-def folds(recipe: Recipe, every: list[Site]) -> bool:
-    """Other algorithms clip or search ranges under their scales, which a shared one would undo."""
-    quantized_inputs = any(site.slot.startswith("input_quantizer") for site in every)
+def folds(recipe: Recipe, refs: list[QuantizerRef]) -> bool:
+    """Other algorithms clip or search an amax under their scales, which a shared one would undo."""
+    quantized_inputs = any(ref.is_input for ref in refs)
     return recipe.methods == ["awq_lite"] and not quantized_inputs
 
 
@@ -28,14 +29,14 @@ def folds(recipe: Recipe, every: list[Site]) -> bool:
 def fold_scales(model: nn.Module, calls: list[ForwardArgs]) -> None:
     """Give the readers of each input one scale, and move it to the layer that makes the input.
 
-    The model computes what it did before, up to rounding. Its weight ranges go stale.
+    The model computes what it did before, up to rounding. Its weights' amax goes stale.
     """
     for _, layer, scale in _scaled(model):
         if (scale == 1).all():  # as in an expert that calibration never reached
-            quantizers.remove_pre_quant_scale(layer.input_quantizer)
+            quantizers.pop_attribute(layer.input_quantizer, quantizers.PRE_QUANT_SCALE)
     offloaded = any(parameter.is_meta for parameter in model.parameters())
     if calls and not offloaded:
-        with _unquantized(model):
+        with _quantizers_off(model):
             wanted = {layer for _, layer, _ in _scaled(model)}
             for link in dataflow.find_links(model, calls[0], wanted):
                 _fold(link)
@@ -63,7 +64,7 @@ def _fold(link: ChannelLink) -> None:
         columns = applied[channels].reciprocal().to(weight.device)
         if reader in own:
             columns = columns * own[reader].float().flatten()
-            quantizers.remove_pre_quant_scale(reader.input_quantizer)
+            quantizers.pop_attribute(reader.input_quantizer, quantizers.PRE_QUANT_SCALE)
         for matrix in weight.view(-1, *weight.shape[-2:]):
             matrix.copy_(matrix * columns)
 
@@ -115,9 +116,9 @@ def _scaled(model: nn.Module) -> list[tuple[str, Any, Tensor]]:
 
 
 @contextlib.contextmanager
-def _unquantized(model: nn.Module) -> Iterator[None]:
+def _quantizers_off(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
-        for site in find_sites(model):
-            site.quantizer.disable_quant()
-            undo.callback(site.quantizer.enable_quant)
+        for ref in enabled_quantizers(model):
+            ref.quantizer.disable_quant()
+            undo.callback(ref.quantizer.enable_quant)
         yield

@@ -44,8 +44,9 @@ def _fake_quantize(inputs: Tensor, quantizer: Quantizer) -> Tensor:
         return quantizers.without_backend(quantizer, inputs)
     matrix, scheme, amax = found
     if torch.is_grad_enabled() and inputs.requires_grad:
-        clips = amax is not None and not quantizers.passes_gradient(quantizer)
-        inside = inputs.detach().abs() <= amax if clips and amax is not None else None
+        inside = None
+        if amax is not None and not quantizers.passes_gradient(quantizer):
+            inside = inputs.detach().abs() <= amax
         return _StraightThrough.apply(inputs, matrix.detach(), scheme, amax, inside)
     return fake_quantize(matrix, scheme, amax).view(inputs.shape)
 

@@ -14,23 +14,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from qexport.arguments import did_you_mean
 from qexport.errors import InputError
 from qexport.sources.megatron.chunks import is_megatron
 from qexport.training import megatron, sharded
 from qexport.training.loaders import tables
 from qexport.training.loaders.rows import Chat, Sample, Tokens, read_rows, to_sample
-from qexport.training.loaders.textfiles import suggestion
+from qexport.training.loaders.textfiles import files_beside
+from qexport.training.types import Calibration, ForwardLoop, Tokenizer
 
-ForwardLoop = Callable[[nn.Module], Any]
 MAX_TOKENS = 2048
-"""A text is cut to this many tokens, or to the model's context. Token ids are never cut."""
+"""A text is truncated to this many tokens, or to the model's context. Token ids never are."""
 
 _FILE = re.compile(r"(\S+|[/~].*)\.(jsonl?(\.gz)?|parquet|parq|pq)", re.IGNORECASE)
 _NOT_NUMBERS = (TypeError, ValueError, RuntimeError, OverflowError)
 _Samples = Callable[[], Iterable[tuple[str, Sample]]]
 
 
-def forward_loop(model: nn.Module, calibration: Any, tokenizer: Any = None) -> ForwardLoop | None:
+def forward_loop(
+    model: nn.Module, calibration: Calibration | None, tokenizer: Tokenizer | None = None
+) -> ForwardLoop | None:
     """A loop that can run many times. The data is read through once here, to check it."""
     if calibration is None or callable(calibration):
         return calibration
@@ -41,7 +44,7 @@ def forward_loop(model: nn.Module, calibration: Any, tokenizer: Any = None) -> F
         raise InputError(f"{what} has no rows to calibrate on.")
 
     @functools.cache
-    def find_tokenizer() -> Any:
+    def find_tokenizer() -> Tokenizer:
         return _own_tokenizer(model) if tokenizer is None else tokenizer
 
     def batches(model: nn.Module) -> Iterator[Tensor]:
@@ -98,7 +101,7 @@ def _samples(calibration: Any) -> _Samples:
     return samples
 
 
-def _names_a_file(row: Any) -> bool:
+def _names_a_file(row: object) -> bool:
     """RL configs list their files, and such a list would pass for texts."""
     return isinstance(row, os.PathLike) or (isinstance(row, str) and bool(_FILE.fullmatch(row)))
 
@@ -106,14 +109,16 @@ def _names_a_file(row: Any) -> bool:
 def _file(name: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(name))
     if not os.path.isfile(path):
-        beside = path.parent.glob("*.[jJpP]*") if os.path.isdir(path.parent) else ()
-        hint = suggestion(path, map(str, beside)) or " To give texts, put them in a list."
+        hint = (
+            did_you_mean(path, files_beside(path, "*.[jJpP]*"))
+            or " To give texts, put them in a list."
+        )
         cause = "is not a regular file" if os.path.exists(path) else "does not exist"
         raise InputError(f"The calibration file {str(path)[:200]!r} {cause}.{hint}")
     return path
 
 
-def _own_tokenizer(model: nn.Module) -> Any:
+def _own_tokenizer(model: nn.Module) -> Tokenizer:
     missing = InputError(
         "Calibration texts need a tokenizer, and none was found beside the model; pass tokenizer=."
     )
@@ -131,7 +136,7 @@ def _own_tokenizer(model: nn.Module) -> Any:
     return tokenizer
 
 
-def _tokenize(place: str, sample: str | Chat, tokenizer: Any, longest: int) -> list[int]:
+def _tokenize(place: str, sample: str | Chat, tokenizer: Tokenizer, longest: int) -> list[int]:
     if isinstance(sample, Chat):
         asks = sample.messages[-1]["role"] != "assistant"
         try:
@@ -153,7 +158,7 @@ def _tokenize(place: str, sample: str | Chat, tokenizer: Any, longest: int) -> l
 
 
 def _batches(place: str, sample: Tokens, vocabulary: int | None) -> Iterator[Tensor]:
-    """int64 [rows, tokens] without padding, which would count towards the ranges."""
+    """int64 [rows, tokens] without padding, which would count towards the amax."""
     wrong = InputError(f"{place}: expected a text, or integer token ids of one or two dimensions.")
     try:
         ids = _tensor(sample.ids)

@@ -4,22 +4,23 @@ import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, MutableMapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qexport.compat.torch import own_modules, own_parameters
 from qexport.errors import BadValueError, UnsupportedError
 from qexport.sources import deferred, flat, quantizers, wrappers
 from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.layer import require_absorbable
 from qexport.sources.megatron.chunks import borrows_embedding, is_megatron, wrapped_chunks
-from qexport.sources.transformers.sharded import ShardedParam, attach
-from qexport.sources.walk import Param, QuantizerRef, walk
+from qexport.sources.quantizers import Quantizer
+from qexport.sources.sharded import ShardedParam, walk_sharded
+from qexport.sources.walk import Param, QuantizerRef
 from qexport.training import sharded
 from qexport.training.megatron import as_module
-
-Model = TypeVar("Model")
+from qexport.training.types import AnyModel, Model
 
 
 @torch.no_grad()
@@ -27,22 +28,22 @@ def fold_weights(model: Model, keep_attrs: bool = False) -> Model:
     """Replace each quantized weight, in place, by the one that the forward pass uses.
 
     Args:
-        keep_attrs: Keep the quantizers' ranges and scales, and go on quantizing activations, so
+        keep_attrs: Keep the quantizers' amax and scales, and go on quantizing activations, so
             that the model computes what it did. Otherwise pre-quant scales and low-rank terms are
             folded in too, and every quantizer is switched off and emptied.
     """
     root, items = _items(model)
-    if tied := _tied_for_good(root, items, absorb=not keep_attrs):
+    if tied := _inseparable_heads(root, items, absorb=not keep_attrs):
         raise UnsupportedError(
             f"{next(iter(tied.values()))} is quantized and shares the embedding's weight, and this"
             " trainer cannot untie the two. Leave it unquantized, or use qexport.folded."
         )
-    stored = [item for item in items if isinstance(item, Param)]
+    params = [item for item in items if isinstance(item, Param)]
     if not keep_attrs:
         _require_absorbable(items)
-    changing = [each for each in stored if each.changes(absorb=not keep_attrs)]
+    changing = [each for each in params if each.changes(absorb=not keep_attrs)]
     _require_finite(changing)
-    uses = Counter(id(each.slots[each.attr]) for each in stored)
+    uses = Counter(id(each.slots[each.attr]) for each in params)
     for each in changing:
         parameter = each.slots[each.attr]
         if isinstance(each, ShardedParam):
@@ -56,7 +57,7 @@ def fold_weights(model: Model, keep_attrs: bool = False) -> Model:
             _untie(root)
         else:
             _folded_values(each, not keep_attrs, parameter.data)
-        for adapter in each.adapters if each.adapted_first else ():
+        for adapter in _folded_adapters(each):
             wrappers.lora_factors(each.adapter, adapter)[1].zero_()
     for quantizer in _quantizers(root, weights_only=keep_attrs):
         for stage in quantizers.stages(quantizer):
@@ -79,93 +80,100 @@ def folded(model: Model) -> Iterator[Model]:
 
         root, items = _items(model)
         undo.callback(sharded.reshard, root)
-        tied = _tied_for_good(root, items, absorb=False)  # these go on quantizing
+        tied = _inseparable_heads(root, items, absorb=False)  # these go on quantizing
         with torch.no_grad():
             for each in items:
                 if isinstance(each, QuantizerRef) or not each.changes(absorb=False):
                     continue
-                if each.weights[0].quantizer in tied:
+                if each.weight_refs[0].quantizer in tied:
                     continue
                 if isinstance(each, ShardedParam):
                     for shard in sharded.written_by_fold(each):
                         undo.callback(shard.copy_, shard.clone())
-                    _fold_shard(each, False)
+                    _fold_shard(each, absorb=False)
                 else:
                     values = _folded_values(each, False, torch.empty_like(each.tensor()))
                     swap(each.slots, each.attr, nn.Parameter(values, requires_grad=False))
-                    for adapter in each.adapters if each.adapted_first else ():
+                    for adapter in _folded_adapters(each):
                         b = each.adapter.lora_B[adapter]
                         zeros = nn.Parameter(torch.zeros_like(b.weight), requires_grad=False)
-                        swap(b._parameters, "weight", zeros)
+                        swap(own_parameters(b), "weight", zeros)
         for quantizer in _quantizers(root, weights_only=True):
-            for stage in () if quantizer in tied else quantizers.stages(quantizer):
+            if quantizer in tied:
+                continue
+            for stage in quantizers.stages(quantizer):
                 undo.callback(quantizers.switch_off(stage, keep_attrs=True))
         yield model
 
 
-def _items(model: Any) -> tuple[nn.Module, list[Param | QuantizerRef]]:
+def _items(model: AnyModel) -> tuple[nn.Module, list[Param | QuantizerRef]]:
     root = with_fsdp1_root(as_module(model))
     if calibrate := deferred.calibration_of(wrappers.unwrap(root)):
         calibrate()
     sharded.reshard(root)
     flat.cast_buffers(root)
-    items = attach(root, list(walk(root)))[0]
+    items = walk_sharded(root)[0]
     for each in items:
         if isinstance(each, Param) and each.changes(absorb=True):
             _require_writable(each)
     return root, items
 
 
-def _require_writable(stored: Param) -> None:
-    zero3 = stored.flat is not None and stored.flat.trainer == "ZeRO-3"
-    if zero3 or stored.offload_hook is not None:
-        keeper = "ZeRO-3" if zero3 else "Accelerate's offloading"
+def _require_writable(param: Param) -> None:
+    zero3 = param.flat is not None and param.flat.trainer == "ZeRO-3"
+    if zero3 or param.offload_hook is not None:
+        trainer = "ZeRO-3" if zero3 else "Accelerate's offloading"
         raise UnsupportedError(
-            f"{keeper} keeps its own copies of {stored.name}, so it cannot be folded in place."
+            f"{trainer} keeps its own copies of {param.name}, so it cannot be folded in place."
             " export_for_rollout(model, keep_attrs=False).save(folder) writes the folded model."
         )
 
 
-def _tied_for_good(
+def _inseparable_heads(
     root: nn.Module, items: list[Param | QuantizerRef], absorb: bool
-) -> dict[Any, str]:
+) -> dict[Quantizer, str]:
     """The quantizers and names of heads whose weight FSDP2 or Megatron shares with an embedding."""
     shards = [each for each in items if isinstance(each, ShardedParam)]
     uses = Counter(id(each.slots[each.attr]) for each in shards)
     tied = {
-        each.weights[0].quantizer: each.name
+        each.weight_refs[0].quantizer: each.name
         for each in shards
         if uses[id(each.slots[each.attr])] > 1 and each.changes(absorb)
     }
-    for chunk in wrapped_chunks(root) if is_megatron(root) else ():
-        if borrows_embedding(chunk):
-            quantizer = chunk.get_submodule("output_layer")._modules.get("weight_quantizer")
+    if is_megatron(root):
+        for chunk in filter(borrows_embedding, wrapped_chunks(root)):
+            quantizer = own_modules(chunk.get_submodule("output_layer")).get("weight_quantizer")
             if quantizer is not None and quantizers.changes_values(quantizer):
                 tied[quantizer] = "output_layer"
     return tied
 
 
-def _fold_shard(stored: ShardedParam, absorb: bool) -> None:
-    whole = sharded.unsharded(stored)
+def _folded_adapters(param: Param) -> tuple[str, ...]:
+    """The adapters whose `BA` is inside the quantizer, and so inside the folded weight."""
+    return param.adapters if param.adapted_first else ()
+
+
+def _fold_shard(param: ShardedParam, absorb: bool) -> None:
+    whole = sharded.unsharded(param)
     # As wide as the master, since absorbed scales give values that a narrower dtype would round.
-    out = torch.empty_like(whole.tensor(), dtype=stored.shard.local().dtype)
-    sharded.store(stored, _folded_values(whole, absorb, out))
+    out = torch.empty_like(whole.tensor(), dtype=param.shard.local().dtype)
+    sharded.store(param, _folded_values(whole, absorb, out))
 
 
-def _folded_values(stored: Param, absorb: bool, out: Tensor) -> Tensor:
+def _folded_values(param: Param, absorb: bool, out: Tensor) -> Tensor:
     """One expert at a time. An adapter that joins after quantization stays an adapter."""
-    for expert, layer in enumerate(stored.layers()):
+    for expert, layer in enumerate(param.layers()):
         values = dataclasses.replace(layer, added=None).values(absorb)
-        (out[expert] if stored.stacked else out).copy_(values)
+        (out[expert] if param.stacked else out).copy_(values)
     return out
 
 
-def _quantizers(model: nn.Module, weights_only: bool) -> list[Any]:
+def _quantizers(model: nn.Module, weights_only: bool) -> list[Quantizer]:
     return [
         child
         for path, module in model.named_modules()
         if not quantizers.is_quantizer(module)
-        for name, child in module._modules.items()
+        for name, child in own_modules(module).items()
         if quantizers.is_quantizer(child)
         and (not weights_only or "weight_quantizer" in (path if name.isdigit() else name))
     ]
@@ -175,26 +183,26 @@ def _require_absorbable(items: list[Param | QuantizerRef]) -> None:
     for item in items:
         if isinstance(item, QuantizerRef):
             require_absorbable(item.quantizer, item.name, before_weight=False)
-        elif item.inputs is not None:
-            require_absorbable(item.inputs.quantizer, item.inputs.name, item.is_linear)
+        elif item.input_ref is not None:
+            require_absorbable(item.input_ref.quantizer, item.input_ref.name, item.is_linear)
 
 
-def _require_finite(stored: list[Param]) -> None:
+def _require_finite(params: list[Param]) -> None:
     """Folding cannot be undone, so look before the first weight is overwritten."""
-    for each in map(sharded.unsharded, stored):
-        ranges = [
+    for each in map(sharded.unsharded, params):
+        amax = [
             quantizers.stored_amax(stage)
-            for site in each.weights
-            for stage in quantizers.stages(site.quantizer)
+            for ref in each.weight_refs
+            for stage in quantizers.stages(ref.quantizer)
         ]
         extremes = [
             torch.stack(values.aminmax()).float().to(each.tensor().device)
-            for values in (each.tensor(), *ranges)
+            for values in (each.tensor(), *amax)
             if values is not None and values.numel()
         ]
         if extremes and not torch.cat(extremes).isfinite().all():
             raise BadValueError(
-                f"{each.name} or its range holds NaN or infinity. Nothing was folded."
+                f"{each.name} or its amax holds NaN or infinity. Nothing was folded."
             )
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 @contextlib.contextmanager
 def undone_on_error(model: nn.Module) -> Iterator[None]:
-    """Put back every module's class and attributes, and every range. Weights are not copied."""
+    """Put back every module's class and attributes, and every amax. Weights are not copied."""
     modules = [
         (
             module,
@@ -23,7 +23,7 @@ def undone_on_error(model: nn.Module) -> Iterator[None]:
         )
         for module in model.modules()
     ]
-    ranges = [
+    buffers = [
         (buffer, buffer.clone())
         for module, _, _ in modules
         if isinstance(module, TensorQuantizer)
@@ -43,7 +43,7 @@ def undone_on_error(model: nn.Module) -> Iterator[None]:
                     state[key] = now
             vars(module).clear()
             vars(module).update(state)
-        for buffer, before in ranges:
+        for buffer, before in buffers:
             buffer.copy_(before)
         raise
 

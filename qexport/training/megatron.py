@@ -13,8 +13,7 @@ from qexport.sources import quantizers
 from qexport.sources.megatron import checks
 from qexport.sources.megatron.chunks import bare, is_megatron, wrapped_chunks
 from qexport.training.loaders.recipes import Recipe
-
-_Loop = Callable[[nn.Module], Any]
+from qexport.training.types import AnyModel, ForwardLoop
 
 
 class Chunks(nn.ModuleList):
@@ -33,19 +32,21 @@ def chunks_of(model: nn.Module) -> list[nn.Module]:
     return list(model) if isinstance(model, Chunks) else [model]
 
 
-def pipeline_loop(model: Any, loop: _Loop | None, callers_own: bool) -> _Loop | None:
+def pipeline_loop(
+    model: AnyModel, loop: ForwardLoop | None, callers_own: bool
+) -> ForwardLoop | None:
     """The loop for a Megatron model. A caller's own gets the model as the caller passed it."""
     if loop is None or not is_megatron(model):
         return loop
 
     def run(inner: nn.Module) -> None:
         loop(model if callers_own else inner)
-        # A layer's experts share the largest of their input ranges, but ModelOpt raises if none of
-        # one rank's saw a token. Zeros give those a range without changing any other.
+        # A layer's experts share their largest input amax, but ModelOpt raises if none of one
+        # rank's experts saw a token. Zeros give those an amax without changing any other.
         for name, quantizer in inner.named_modules():
             if ".experts." in name and name.endswith("input_quantizer"):
-                whole = quantizer.axis is None and not quantizer.is_static_block_quant
-                if whole and quantizers.calibrates(quantizer):
+                per_tensor = quantizer.axis is None and not quantizer.is_static_block_quant
+                if per_tensor and quantizers.calibrates(quantizer):
                     layer = inner.get_submodule(name.rpartition(".")[0])
                     quantizer(next(layer.parameters()).new_zeros(1, 128))
 
@@ -86,10 +87,10 @@ def caller(model: nn.Module) -> Callable[[Tensor], None]:
 
     chunks = [bare(chunk) for chunk in wrapped_chunks(model)]
     config, groups = chunks[0].config, chunks[0].pg_collection
-    context = config.context_parallel_size
-    multiple = (groups.tp.size() if config.sequence_parallel else 1) * (
-        2 * context if context > 1 else 1
-    )
+    context, interleaved = config.context_parallel_size, len(chunks) > 1
+    multiple = groups.tp.size() if config.sequence_parallel else 1
+    if context > 1:
+        multiple *= 2 * context
 
     def call(ids: Tensor) -> None:
         if int(ids.max()) >= chunks[0].vocab_size:
@@ -97,7 +98,7 @@ def caller(model: nn.Module) -> Callable[[Tensor], None]:
                 f"The token id {int(ids.max())} is outside the model's vocabulary; use the model's"
                 " own tokenizer."
             )
-        # Sequences are divided among ranks. Repeated tokens do less to the ranges than padding.
+        # Sequences are divided among ranks. Repeated tokens do less to the amax than padding.
         rows, length = len(ids), -(-ids.shape[1] // multiple) * multiple
         positions = torch.arange(length, device=_device(groups.tp)).expand(rows, -1)
         batch = {"ids": ids.to(positions.device)[:, positions[0] % ids.shape[1]], "at": positions}
@@ -112,10 +113,10 @@ def caller(model: nn.Module) -> Callable[[Tensor], None]:
 
         get_forward_backward_func()(
             forward_step_func=step,
-            data_iterator=[None] * len(chunks) if chunks[1:] else None,
+            data_iterator=[None] * len(chunks) if interleaved else None,
             model=chunks,
             # The interleaved schedule takes its micro-batches in groups.
-            num_microbatches=config.microbatch_group_size_per_vp_stage if chunks[1:] else 1,
+            num_microbatches=config.microbatch_group_size_per_vp_stage if interleaved else 1,
             seq_length=length,
             micro_batch_size=rows,
             forward_only=True,

@@ -1,11 +1,10 @@
-"""Quantizing a model for training, and refreshing its ranges."""
+"""Quantizing a model for training, and refreshing its amax."""
 
 import contextlib
 import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from typing import Any, TypeVar
 
 import modelopt.torch.quantization as mtq
 import torch
@@ -19,10 +18,10 @@ from qexport.compat import fsdp1_hooks
 from qexport.compat.modelopt import CALIBRATES_UNREACHED_WEIGHTS, is_nvfp4_static
 from qexport.compat.torch import is_fsdp1
 from qexport.errors import BadValueError, InputError, UnsupportedError
-from qexport.sources import quantizers
+from qexport.sources import flat, quantizers, wrappers
 from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.megatron.chunks import is_megatron
-from qexport.sources.wrappers import is_deepspeed, layers_of
+from qexport.sources.walk import QuantizerRef, enabled_quantizers
 from qexport.training import (
     amax,
     awq,
@@ -34,30 +33,35 @@ from qexport.training import (
     sharded,
     unloaded,
 )
-from qexport.training.calibration import ForwardLoop, forward_loop
+from qexport.training.calibration import forward_loop
 from qexport.training.guards import evaluating, undone_on_error
-from qexport.training.loaders.recipes import Recipe, load_recipe
+from qexport.training.loaders.recipes import Recipe, RecipeLike, load_recipe
 from qexport.training.quiet import quiet
-from qexport.training.sites import Site, find_sites, is_adapter, weights
+from qexport.training.types import AnyModel, Calibration, ForwardLoop, Model, Tokenizer
+from qexport.training.weights import quantized_weights
 
-Model = TypeVar("Model")
 
-
-def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: Any = None) -> Model:
+def quantize(
+    model: Model,
+    recipe: RecipeLike,
+    *,
+    calibration: Calibration | None = None,
+    tokenizer: Tokenizer | None = None,
+) -> Model:
     """Insert and calibrate ModelOpt's quantizers in place, and return the model.
 
-    Layers that engines fuse get one per-tensor range. If the call fails, the quantizers are taken
+    Layers that engines fuse get one per-tensor amax. If the call fails, the quantizers are taken
     out again. A model that any rank has on the meta device is calibrated once it is loaded, by its
-    first forward pass or export, or by `recalibrate`. Ranges that a checkpoint restored are kept.
+    first forward pass or export, or by `recalibrate`. An amax that a checkpoint restored is kept.
 
     Args:
         recipe: The name of one of qexport's or ModelOpt's recipes, a YAML path, or an `mtq` config.
         calibration: A JSON Lines or Parquet file, a data set, a data frame, texts, tensors of token
-            ids, or a `forward_loop(model)`. Only recipes with static activation ranges or a search
-            read it.
+            ids, or a `forward_loop(model)`. Only recipes with a static activation amax or a
+            search read it.
         tokenizer: For texts. By default, the one saved beside the model.
     """
-    bare, loaded = _unquantized(model), load_recipe(recipe)
+    bare, loaded = _bare_unquantized(model), load_recipe(recipe)
     if is_megatron(bare) and all(parameter.is_meta for parameter in bare.parameters()):
         raise InputError("The model has no weights to measure; load them before quantize().")
     megatron.require_support(bare, loaded)
@@ -74,14 +78,14 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
 
     with evaluating(bare), contextlib.ExitStack() as stack:
         with undone_on_error(bare):
-            every = _insert(bare, loaded)
-            rules.check_runs(loaded, every, sharded.compute_device(bare))
-            static = megatron.on_any_stage(bare, loaded.methods and _static_activations(every))
+            refs = _insert(bare, loaded)
+            rules.check_runs(loaded, refs, sharded.compute_device(bare))
+            static = megatron.on_any_stage(bare, loaded.methods and _static_activations(refs))
             if not static and not loaded.searches_with_data:
                 loop = None
             elif loop is None:
                 raise _no_data(loaded)
-            folds = awq.folds(loaded, every) and not (is_megatron(bare) or sharded.is_sharded(bare))
+            folds = awq.folds(loaded, refs) and not (is_megatron(bare) or sharded.is_sharded(bare))
             calls = stack.enter_context(dataflow.first_call(bare)) if folds else []
             _calibrate(bare, loaded, loop)
         # From here on the weights may depend on the quantizers' scales, so those must stay.
@@ -89,21 +93,21 @@ def quantize(model: Model, recipe: Any, *, calibration: Any = None, tokenizer: A
             awq.fold_scales(bare, calls)
         if folds or loaded.methods == ["max"]:
             # Without a forward pass, ModelOpt measures the base weight of a LoRA layer.
-            amax.store(amax.measure_weights(bare, every))
+            amax.store(amax.measure_weights(bare, refs))
         if loop is not None:
-            amax.fill_unreached(every)
-        amax.share_fused(every)
+            amax.fill_unreached(refs)
+        amax.share_fused(refs)
         if sharded.is_sharded(bare):  # its weights may be offloaded, and measured on the host
-            amax.move(every, sharded.compute_device(bare))
+            amax.move(refs, sharded.compute_device(bare))
     return model
 
 
-def quantize_on_meta(model: Model, recipe: Any) -> Model:
-    """Quantize a model that has no weights, to plan its export. Ranges are meta tensors.
+def quantize_on_meta(model: Model, recipe: RecipeLike) -> Model:
+    """Quantize a model that has no weights, to plan its export. Each amax is a meta tensor.
 
     AWQ scales that `quantize` tries to fold are taken to fold, since only data can tell.
     """
-    bare, loaded = _unquantized(model), load_recipe(recipe)
+    bare, loaded = _bare_unquantized(model), load_recipe(recipe)
     if "svdquant" in loaded.methods:
         raise UnsupportedError(f"{loaded.name}: SVDQuant cannot be planned without the weights.")
     with undone_on_error(bare), evaluating(bare):
@@ -111,14 +115,16 @@ def quantize_on_meta(model: Model, recipe: Any) -> Model:
     return model
 
 
-def recalibrate(model: Model, *, calibration: Any = None, tokenizer: Any = None) -> Model:
-    """Set the static weight ranges to those of the current weights, and return the model.
+def recalibrate(
+    model: Model, *, calibration: Calibration | None = None, tokenizer: Tokenizer | None = None
+) -> Model:
+    """Set each static weight amax to that of the current weight, and return the model.
 
-    With `calibration`, static activation and K/V ranges are measured afresh too. If the call
-    fails, no range changes.
+    With `calibration`, the static amax of activations and of the KV cache is measured afresh too.
+    If the call fails, no amax changes.
     """
-    bare = _unwrap(model)
-    if not megatron.on_any_stage(bare, find_sites(bare)):
+    bare = _bare(model)
+    if not megatron.on_any_stage(bare, enabled_quantizers(bare)):
         raise InputError("The model has no enabled quantizer; call qexport.quantize() first.")
     loop = _loop(model, bare, calibration, tokenizer)
     if (due := unloaded.due(bare)) is not None:
@@ -131,17 +137,17 @@ def recalibrate(model: Model, *, calibration: Any = None, tokenizer: Any = None)
 
 
 def _measure(model: nn.Module, loop: ForwardLoop | None) -> None:
-    every = find_sites(model)
-    measured = amax.measure_weights(model, every)
-    if loop is not None and megatron.on_any_stage(model, _static_activations(every)):
-        loop = _audible(loop)
-        with undone_on_error(model), evaluating(model), quiet(), _explained("recalibrate"):
-            afresh = quantizers.calibrating_afresh([site.quantizer for site in every])
+    refs = enabled_quantizers(model)
+    measured = amax.measure_weights(model, refs)
+    if loop is not None and megatron.on_any_stage(model, _static_activations(refs)):
+        loop = _with_stdout(loop)
+        with undone_on_error(model), evaluating(model), quiet(), _translating_errors("recalibrate"):
+            afresh = quantizers.calibrating_afresh([ref.quantizer for ref in refs])
             with afresh, flattened.gathering(model):
                 max_calibrate(model, loop)
-            amax.fill_unreached(every)
+            amax.fill_unreached(refs)
     amax.store(measured)
-    amax.share_fused(every)
+    amax.share_fused(refs)
 
 
 def _quantize_unloaded(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> None:
@@ -155,53 +161,56 @@ def _quantize_unloaded(model: nn.Module, recipe: Recipe, loop: ForwardLoop | Non
     if others := [name for name in recipe.methods if name != "max"]:
         raise refusal(f"{others[0]} needs the weights")
     with undone_on_error(model), evaluating(model):
-        every = _insert(model, recipe)
-        rules.check_runs(
-            recipe, every, torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        )
-        for site in every:
-            if is_nvfp4_static(site.quantizer) or site.quantizer.bias is not None:
-                raise refusal(f"{site.name} has static block scales or an offset")
-        _insert_placeholders(model, recipe, every)
+        refs = _insert(model, recipe)
+        rules.check_runs(recipe, refs, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        for ref in refs:
+            if is_nvfp4_static(ref.quantizer) or ref.quantizer.bias is not None:
+                raise refusal(f"{ref.name} has static block scales or an offset")
+        _insert_placeholders(model, recipe, refs)
         unloaded.DeferredCalibration(model, loop, _measure)
 
 
-def _insert_placeholders(model: nn.Module, recipe: Recipe, every: list[Site]) -> None:
+def _insert_placeholders(model: nn.Module, recipe: Recipe, refs: list[QuantizerRef]) -> None:
     """Give the quantizers meta tensors where calibration would give them values."""
     if not recipe.methods:
         return
-    scaled = recipe.scales_inputs and not awq.folds(recipe, every)
-    for layer, weight, quantizer in weights(model):
+    scaled = recipe.scales_inputs and not awq.folds(recipe, refs)
+    for layer, weight, quantizer in quantized_weights(model):
         if quantizers.calibrates(quantizer):
             quantizers.set_placeholder_amax(quantizer, weight.to("meta"))
         if scaled and is_quantized_linear(layer):
             scale = weight.new_empty(weight.shape[-1])
             quantizers.set_attribute(layer.input_quantizer, quantizers.PRE_QUANT_SCALE, scale)
     dtype = next(model.parameters()).dtype
-    for site in _static_activations(every):
-        site.quantizer.amax = torch.empty((), dtype=dtype, device="meta")
+    for ref in _static_activations(refs):
+        ref.quantizer.amax = torch.empty((), dtype=dtype, device="meta")
 
 
-def _loop(model: Any, bare: nn.Module, calibration: Any, tokenizer: Any) -> ForwardLoop | None:
+def _loop(
+    model: AnyModel, bare: nn.Module, calibration: Calibration | None, tokenizer: Tokenizer | None
+) -> ForwardLoop | None:
     loop = forward_loop(bare, calibration, tokenizer)
     loop = megatron.pipeline_loop(model, loop, callable(calibration))
     if loop is None or is_megatron(bare):
         return loop
     # ModelOpt takes FSDP1's root and DeepSpeed's engine off, and the model needs them to run.
-    outer = next(filter(is_deepspeed, layers_of(model)), bare if is_fsdp1(bare) else None)
+    assert isinstance(model, nn.Module)
+    outer = next(
+        filter(wrappers.is_deepspeed, wrappers.chain(model)), bare if is_fsdp1(bare) else None
+    )
 
     def run(inner: nn.Module) -> None:
         flattened.require_forward(inner)
         loop(outer or inner)
-        sharded.reshard_fsdp1(outer or inner)
+        flat.reshard_fsdp1(outer or inner)
 
     return run
 
 
-def _insert(model: nn.Module, recipe: Recipe) -> list[Site]:
-    """Convert the model's layers and set up their quantizers, which have no ranges yet."""
+def _insert(model: nn.Module, recipe: Recipe) -> list[QuantizerRef]:
+    """Convert the model's layers and set up their quantizers, which have no amax yet."""
     config = {"quant_cfg": recipe.rules, "algorithm": recipe.algorithm}
-    if recipe.scales_inputs and any(map(is_adapter, model.modules())):
+    if recipe.scales_inputs and any(map(wrappers.is_lora_layer, model.modules())):
         raise UnsupportedError(
             f"{recipe.name}: ModelOpt would scale a LoRA layer's input and base weight but not its "
             "adapter, which changes the model. Choose a recipe without scales, such as int4_w4a16."
@@ -209,7 +218,7 @@ def _insert(model: nn.Module, recipe: Recipe) -> list[Site]:
     backend.register_backend()
     try:
         with quiet(), warnings.catch_warnings(), flattened.as_built(model) as built:
-            # Its default, every rank as a replica, is right for ranges that FSDP2 and DDP share.
+            # Its default, every rank as a replica, is right for an amax that FSDP2 and DDP share.
             warnings.filterwarnings("ignore", "Distributed training is initialized but no parallel")
             for chunk in megatron.chunks_of(built):
                 apply_mode(chunk, [("quantize", config)], registry=QuantizeModeRegistry)
@@ -217,27 +226,27 @@ def _insert(model: nn.Module, recipe: Recipe) -> list[Site]:
                 fsdp1_hooks.install(built)
     except (ValueError, NotImplementedError) as error:
         raise UnsupportedError(f"{recipe.name}: ModelOpt cannot apply it: {error}") from error
-    for site in find_sites(model):
+    for ref in enabled_quantizers(model):
         # A LoRA layer quantizes `W + BA`, and never the factors on their own.
-        if {"lora_A", "lora_B"} & set(site.layer.split(".")):
-            site.quantizer.disable()
-    every = find_sites(model)
+        if {"lora_A", "lora_B"} & set(ref.module_name.split(".")):
+            ref.quantizer.disable()
+    refs = enabled_quantizers(model)
     megatron.warn_if_unconverted(model)
     # A pipeline stage may lack the layers that a recipe is for.
-    if not megatron.on_any_stage(model, every) or every:
+    if not megatron.on_any_stage(model, refs) or refs:
         with flattened.as_built(model) as built:
-            rules.check_matches(recipe, built, every)
+            rules.check_matches(recipe, built, refs)
     device = sharded.compute_device(model)
-    for site in every:
-        if not site.is_fused_away:
-            backend.install(site.quantizer, device, is_weight=site.is_weight)
-    return every
+    for ref in refs:
+        if not ref.is_in_attention_kernel:
+            backend.install(ref.quantizer, device, is_weight=ref.is_weight)
+    return refs
 
 
 def _calibrate(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> None:
-    loop = None if loop is None else _audible(loop)
+    loop = None if loop is None else _with_stdout(loop)
     try:
-        with quiet(), _explained(recipe.name), flattened.gathering(model):
+        with quiet(), _translating_errors(recipe.name), flattened.gathering(model):
             if not isinstance(model, megatron.Chunks):
                 mtq.calibrate(model, recipe.algorithm, loop)
             elif recipe.methods:
@@ -250,8 +259,8 @@ def _calibrate(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> No
         raise
 
 
-def _static_activations(every: list[Site]) -> list[Site]:
-    return [site for site in every if not site.is_weight and quantizers.calibrates(site.quantizer)]
+def _static_activations(refs: list[QuantizerRef]) -> list[QuantizerRef]:
+    return [ref for ref in refs if not ref.is_weight and quantizers.calibrates(ref.quantizer)]
 
 
 def _no_data(recipe: Recipe) -> InputError:
@@ -262,7 +271,7 @@ def _no_data(recipe: Recipe) -> InputError:
     )
 
 
-def _audible(loop: ForwardLoop) -> ForwardLoop:
+def _with_stdout(loop: ForwardLoop) -> ForwardLoop:
     """The caller's loop keeps the caller's standard output while ModelOpt's is hidden."""
     stdout = sys.stdout
 
@@ -274,7 +283,7 @@ def _audible(loop: ForwardLoop) -> ForwardLoop:
 
 
 @contextlib.contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _translating_errors(what: str) -> Iterator[None]:
     """Turn ModelOpt's own refusals into qexport's errors. Others, the caller's too, pass."""
     try:
         yield
@@ -291,23 +300,19 @@ def _explained(what: str) -> Iterator[None]:
         raise UnsupportedError(f"{what}: ModelOpt cannot calibrate this model: {error}") from error
 
 
-def _unquantized(model: Any) -> nn.Module:
-    bare = _unwrap(model)
+def _bare_unquantized(model: AnyModel) -> nn.Module:
+    bare = _bare(model)
     if any(quantizers.is_quantizer(module) for module in bare.modules()):
         raise InputError(
-            "The model is quantized already. Use recalibrate() to refresh its ranges, or load it "
+            "The model is quantized already. Use recalibrate() to refresh its amax, or load it "
             "afresh for another recipe."
         )
     return bare
 
 
-def _unwrap(model: Any) -> nn.Module:
-    model = megatron.as_module(model)
-    if not isinstance(model, nn.Module):
-        raise InputError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return _unwrap(model.module)
-    if is_deepspeed(model):
-        return _unwrap(layers_of(model)[1])
-    compiled = dict(model.named_children()).get("_orig_mod")
-    return with_fsdp1_root(model) if compiled is None else _unwrap(compiled)
+def _bare(model: AnyModel) -> nn.Module:
+    """The module that ModelOpt is given."""
+    module = megatron.as_module(model)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"Expected a torch.nn.Module, not a {type(module).__name__}.")
+    return with_fsdp1_root(wrappers.unwrap_optional(module))

@@ -9,13 +9,14 @@ import torch
 import yaml
 from torch import nn
 
+from qexport.arguments import did_you_mean
 from qexport.compat.modelopt import usual_exclusions
 from qexport.errors import UnsupportedError
 from qexport.sources import quantizers
+from qexport.sources.walk import QuantizerRef
 from qexport.training.loaders.recipes import FOLDER, Recipe
-from qexport.training.loaders.textfiles import suggestion
+from qexport.training.messages import listed
 from qexport.training.quiet import quiet
-from qexport.training.sites import Site, listed
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def needs_data(recipe: Recipe) -> bool:
     return recipe.searches_with_data or (bool(recipe.methods) and any(static.values()))
 
 
-def check_matches(recipe: Recipe, model: nn.Module, enabled: list[Site]) -> None:
+def check_matches(recipe: Recipe, model: nn.Module, enabled: list[QuantizerRef]) -> None:
     """Warn of rules that match no layer, and refuse a recipe that quantizes nothing."""
     names = {name for name, module in model.named_modules() if quantizers.is_quantizer(module)}
     names |= {_EXPERT_INDEX.sub(r"\1", name) for name in names}
@@ -58,34 +59,37 @@ def check_matches(recipe: Recipe, model: nn.Module, enabled: list[Site]) -> None
         logger.warning("%s:%s", recipe.name, found)
 
 
-def check_runs(recipe: Recipe, enabled: list[Site], device: torch.device) -> None:
+def check_runs(recipe: Recipe, enabled: list[QuantizerRef], device: torch.device) -> None:
     """Refuse a format that has no kernel on this device now, and not at the first step."""
     if device.type == "cuda":
         return
     foreign = {
-        repr(quantizers.signature(site.quantizer)): site
-        for site in reversed(enabled)
-        if site.is_fused_away or not quantizers.has_format(site.quantizer)
+        repr(quantizers.signature(ref.quantizer)): ref
+        for ref in reversed(enabled)
+        if ref.is_in_attention_kernel or not quantizers.has_format(ref.quantizer)
     }
-    for site in foreign.values():
+
+    def refusal(ref: QuantizerRef, cause: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{recipe.name}: ModelOpt cannot run {ref.name} on {device.type}: {cause}. Move the "
+            "model to a GPU first, or choose one of qexport's recipes, which run anywhere."
+        )
+
+    for ref in foreign.values():
+        if ref.is_in_attention_kernel:
+            raise refusal(ref, "it is part of a GPU attention kernel")
         try:
-            if site.is_fused_away:
-                raise NotImplementedError("it is part of a GPU attention kernel")
             with quiet():
-                quantizers.try_out(site.quantizer, torch.ones((256, 256), device=device))
+                quantizers.try_out(ref.quantizer, torch.ones((256, 256), device=device))
         except Exception as error:
-            raise UnsupportedError(
-                f"{recipe.name}: ModelOpt cannot run {site.name} on {device.type}: "
-                f"{' '.join(str(error).split()).rstrip('.')}. Move the model to a GPU first, or "
-                "choose one of qexport's recipes, which run anywhere."
-            ) from error
+            raise refusal(ref, " ".join(str(error).split()).rstrip(".")) from error
 
 
 def _hint(patterns: list[str], names: set[str]) -> str:
     known = {part for name in names for part in name.split(".")}
     words = (word for pattern in patterns for word in re.findall(r"[A-Za-z]\w+", pattern))
     unknown = (word for word in words if not any(word in part for part in known))
-    return next(filter(None, (suggestion(word, known) for word in unknown)), "")
+    return next(filter(None, (did_you_mean(word, known) for word in unknown)), "")
 
 
 @functools.cache

@@ -11,17 +11,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from qexport.compat.torch import fsdp_parameters, is_fsdp1
+from qexport.compat.torch import fsdp2_modules, fsdp_parameters, is_fsdp1, is_fsdp2, own_modules
 from qexport.formats import FORMATS, Scheme
 from qexport.sources import flat, quantizers, wrappers
 from qexport.sources.dtensor import LocalShard
 from qexport.sources.quantizers import Quantizer
-from qexport.sources.transformers.sharded import ShardedParam, attach
-from qexport.sources.walk import Param, walk
+from qexport.sources.sharded import ShardedParam, walk_sharded
+from qexport.sources.walk import Param
 
 
 def is_sharded(model: nn.Module) -> bool:
-    if any(hasattr(each, "_get_fsdp_state") or is_fsdp1(each) for each in model.modules()):
+    if any(is_fsdp2(each) or is_fsdp1(each) for each in model.modules()):
         return True
     return any(isinstance(it, DTensor) or flat.is_partitioned(it) for it in model.parameters())
 
@@ -33,13 +33,13 @@ def compute_device(model: nn.Module) -> torch.device:
     for module in model.modules():
         if is_fsdp1(module):
             devices.append(module.compute_device)
-        elif hasattr(module, "_get_fsdp_state"):
+        elif is_fsdp2(module):
             devices += [parameter.device for parameter, _ in fsdp_parameters(module)]
     return next((each for each in devices if each.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
 def on_any_rank(holds: bool, model: nn.Module) -> bool:
-    """Among the ranks that ModelOpt's calibration waits for, which are all."""
+    """Whether `holds` is true on any rank of the world, which ModelOpt's calibration spans."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return holds
     device = torch.device("cpu")
@@ -60,95 +60,92 @@ def reshard(model: nn.Module) -> None:
 
     FSDP2 also learns of parameters that a loader has replaced, as it would on its first pass.
     """
-    modules: list[Any] = [each for each in model.modules() if hasattr(each, "_get_fsdp_state")]
-    for module in modules:
+    for module in fsdp2_modules(model):
         module.reshard()
         for parameter, _ in fsdp_parameters(module):
             parameter.reset_sharded_param()
-    reshard_fsdp1(model)
+    flat.reshard_fsdp1(model)
 
 
-def reshard_fsdp1(model: nn.Module) -> None:
-    """Without a backward pass, FSDP1 keeps its root gathered, and under ZeRO-2 every unit."""
-    for unit in flat.fsdp1_units(model):
-        handle = unit._handle
-        if unit._is_root is None or handle is None or not handle.uses_sharded_strategy:
-            continue
-        if handle._training_state.name == "IDLE" and not handle.needs_unshard():
-            handle.reshard(free_unsharded_flat_param=True)
-
-
-def unsharded(stored: Param) -> Param:
-    """The tensor as its quantizers see it. Every rank that shares it must ask at the same time."""
-    if not isinstance(stored, ShardedParam):
-        return stored
-    fields = {field.name: getattr(stored, field.name) for field in dataclasses.fields(Param)}
-    slots = {stored.attr: _gathered(stored.shard)}
+def unsharded(param: Param) -> Param:
+    """Gather the parameter as its quantizers see it. A collective of the ranks that share it."""
+    if not isinstance(param, ShardedParam):
+        return param
+    fields = {field.name: getattr(param, field.name) for field in dataclasses.fields(Param)}
+    slots = {param.attr: _gathered(param.shard)}
     fields["module"] = SimpleNamespace(_parameters=slots, _buffers=slots)
-    fields["shape"], fields["flat"] = stored.shard.unsharded_shape, None
-    if stored.factors:
-        whole = {name: (_gathered(a), _gathered(b)) for name, (a, b) in stored.factors.items()}
-        fields["adapter"] = wrappers.LoraFactors(stored.adapter.scaling, whole.__getitem__)
+    fields["shape"], fields["flat"] = param.shard.unsharded_shape, None
+    if param.factors:
+        whole = {name: (_gathered(a), _gathered(b)) for name, (a, b) in param.factors.items()}
+        fields["adapter"] = wrappers.LoraFactors(param.adapter.scaling, whole.__getitem__)
     return Param(**fields)
 
 
-def sharded_tensors(model: nn.Module) -> list[ShardedParam]:
-    """Those that have weight quantizers."""
+def quantized_params(model: nn.Module) -> list[ShardedParam]:
+    """The sharded parameters that have weight quantizers."""
     if not is_sharded(model):
         return []
-    items = attach(model, list(walk(model)))[0]
-    return [each for each in items if isinstance(each, ShardedParam) and each.weights]
+    items = walk_sharded(model)[0]
+    return [each for each in items if isinstance(each, ShardedParam) and each.weight_refs]
 
 
-def seen_by_quantizers(stored: ShardedParam) -> Iterator[tuple[Tensor, Quantizer]]:
+def seen_by_quantizers(param: ShardedParam) -> Iterator[tuple[Tensor, Quantizer]]:
     """Each matrix as the forward pass hands it to its quantizer, with that quantizer.
 
     A weight that is on the meta device gives meta tensors.
     """
-    stages = (stage for site in stored.weights for stage in quantizers.stages(site.quantizer))
+    stages = (stage for ref in param.weight_refs for stage in quantizers.stages(ref.quantizer))
     if not any(stage.is_enabled for stage in stages):
         return
-    unit = stored if stored.shard.is_meta else unsharded(stored)
+    gathered = param if param.shard.is_meta else unsharded(param)
 
     def read(master: Callable[[], Tensor], shape: tuple[int, ...]) -> Tensor:
-        blank = stored.shard.is_meta
-        return (torch.empty(shape, device="meta") if blank else master()).to(stored.dtype)
+        blank = param.shard.is_meta
+        return (torch.empty(shape, device="meta") if blank else master()).to(param.dtype)
 
-    for expert in range(stored.shard.unsharded_shape[0] if stored.stacked else 1):
-        layer = unit.layer(expert)
+    experts = param.shard.unsharded_shape[0] if param.stacked else 1
+    for expert in range(experts):
+        layer = gathered.layer(expert)
         matrix = read(layer.master, layer.shape)
         yield matrix.mT.contiguous() if layer.transposed else matrix, layer.weight_quantizer
-    if stored.adapted_first and "weight_quantizer" in stored.module._modules:
+    if param.adapted_first and "weight_quantizer" in own_modules(param.module):
         # The base layer's own, for when the adapters are off.
-        yield read(unit.tensor, stored.shard.unsharded_shape), stored.module.weight_quantizer
+        yield read(gathered.tensor, param.shard.unsharded_shape), param.module.weight_quantizer
 
 
-def amax_groups(stored: ShardedParam) -> Iterator[tuple[Quantizer, dist.ProcessGroup]]:
-    """Each quantizer, with each group of tensor-parallel ranks that one of its ranges covers."""
-    spec, ndim = stored.shard.spec, len(stored.shape)
-    for site in stored.weights if spec is not None else ():
-        scheme = quantizers.weight_scheme(site.quantizer)
-        for dim, placement in enumerate(spec.placements if isinstance(scheme, Scheme) else ()):
-            axis = -1 if placement.is_replicate() else placement.dim % ndim - (ndim - 2)
-            assert isinstance(scheme, Scheme)
+def amax_groups(param: ShardedParam) -> Iterator[tuple[Quantizer, dist.ProcessGroup]]:
+    """Each quantizer, with each tensor-parallel group over which its amax must be all-reduced."""
+    spec, ndim = param.shard.spec, len(param.shape)
+    if spec is None:
+        return
+    for ref in param.weight_refs:
+        scheme = quantizers.weight_scheme(ref.quantizer)
+        if not isinstance(scheme, Scheme):
+            continue
+        for dim, placement in enumerate(spec.placements):
+            if placement.is_replicate():
+                continue
+            axis = placement.dim % ndim - (ndim - 2)  # negative for the experts of a stack
             if axis >= 0 and (not scheme.block[axis] or FORMATS[scheme.format].has_global_scale):
-                yield site.quantizer, spec.mesh.get_group(dim)
+                yield ref.quantizer, spec.mesh.get_group(dim)
 
 
-def written_by_fold(stored: ShardedParam) -> list[Tensor]:
+def written_by_fold(param: ShardedParam) -> list[Tensor]:
     """This rank's shard of the weight, and then of each LoRA B that is folded into it."""
-    absorbed = stored.factors.values() if stored.adapted_first else ()
-    return [stored.shard.local(), *(b.local() for _, b in absorbed)]
+    written = [param.shard.local()]
+    if param.adapted_first:
+        written += [b.local() for _, b in param.factors.values()]
+    return written
 
 
-def store(stored: ShardedParam, unit: Tensor) -> None:
-    """Keep this rank's share of the folded unit."""
-    weight, *factors = written_by_fold(stored)
-    start, shape = stored.shard.held
-    if stored.flat is not None:
-        weight.copy_(unit.flatten()[slice(*stored.flat.held)])
+def store(param: ShardedParam, folded: Tensor) -> None:
+    """Keep this rank's share of the folded, unsharded tensor."""
+    weight, *factors = written_by_fold(param)
+    start, shape = param.shard.start, param.shard.shape
+    if param.flat is not None:
+        weight.copy_(folded.flatten()[slice(*param.flat.held)])
     elif weight.numel():
-        weight.copy_(unit[tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))])
+        weight.copy_(folded[tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))])
     for factor in factors:
         factor.zero_()
 

@@ -1,6 +1,6 @@
 """A model that is quantized before it has weights, and calibrated when it is first used.
 
-Until then its ranges are NaN, also after `to_empty`. So any number came from a checkpoint.
+Until then each amax is NaN, also after `to_empty`. So any other value came from a checkpoint.
 """
 
 import functools
@@ -15,12 +15,13 @@ from qexport.errors import InputError
 from qexport.sources import deferred, quantizers
 from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.quantizers import AMAX, GLOBAL_AMAX, Quantizer
+from qexport.sources.walk import QuantizerRef, enabled_quantizers
 from qexport.sources.wrappers import unwrap
 from qexport.training import amax, sharded
-from qexport.training.calibration import ForwardLoop
-from qexport.training.sites import Site, find_sites, listed
+from qexport.training.messages import listed
+from qexport.training.types import ForwardLoop
 
-Measure = Callable[[nn.Module, ForwardLoop | None], None]
+MeasureAmax = Callable[[nn.Module, ForwardLoop | None], None]
 
 
 def is_on_meta(model: nn.Module) -> bool:
@@ -42,7 +43,7 @@ def _awaits_broadcast(model: nn.Module) -> bool:
 
 
 def _has_zeros(model: nn.Module) -> bool:
-    """In place of its weights, as older Transformers leaves them."""
+    """Whether it has zeros in place of weights, as older Transformers leaves on the other ranks."""
     matrices = (each for each in model.parameters() if each.ndim > 1)
     return _awaits_broadcast(model) and not next(matrices).any()
 
@@ -63,15 +64,16 @@ class DeferredCalibration:
     """The calibration that is due. The first forward pass or export calls it, on every rank.
 
     Args:
-        model: With a meta tensor for each range that calibration will give.
-        measure: Sets the ranges of weights, and with a loop those of activations.
+        model: With a meta tensor for each amax that calibration will give.
+        measure: Sets the amax of weights, and with a loop that of activations.
     """
 
-    def __init__(self, model: nn.Module, loop: ForwardLoop | None, measure: Measure) -> None:
+    def __init__(self, model: nn.Module, loop: ForwardLoop | None, measure: MeasureAmax) -> None:
         self._model, self._loop, self._measure, self._running = model, loop, measure, False
-        self._sites = [site for site in find_sites(model) if _range(site.quantizer) is not None]
+        self._refs = [ref for ref in enabled_quantizers(model) if _amax(ref.quantizer) is not None]
         self._handles, self._finished = [], False
-        for _, _, quantizer in self._sites:
+        for ref in self._refs:
+            quantizer = ref.quantizer
             if not is_on_meta(model):
                 _materialize(quantizer, torch.device("cpu"))
             quantizer.__dict__["_apply"] = functools.partial(_apply, quantizer)
@@ -84,20 +86,20 @@ class DeferredCalibration:
         vars(inner)[deferred.KEY] = self
 
     def __call__(self, entry: nn.Module | None = None) -> None:
-        """Measure the ranges that no checkpoint has restored. `entry` is about to be run."""
+        """Measure each amax that no checkpoint has restored. `entry` is about to be run."""
         if self._running or self._finished:  # a compiled module goes on calling this
             return
         model = self._loaded()
         unset = self._unset(model)
-        static = [site for site in unset if not site.is_weight]
+        static = [ref for ref in unset if not ref.is_weight]
         if static and entry not in (None, self._model):
             raise InputError(
                 "The model was quantized before it was loaded, and is being called from inside."
                 " Call qexport.recalibrate(model) once it is loaded."
             )
         if unset:
-            missing = {site.quantizer for site in unset}
-            kept = [_range(site.quantizer) for site in self._sites if site.quantizer not in missing]
+            missing = {ref.quantizer for ref in unset}
+            kept = [_amax(ref.quantizer) for ref in self._refs if ref.quantizer not in missing]
             values = [each.clone() for each in kept]
             # With an entry, FSDP1's root is in its forward pass already.
             self._run(model, static, None, entry or model)
@@ -106,9 +108,9 @@ class DeferredCalibration:
         self._finish()
 
     def recalibrate(self, loop: ForwardLoop | None) -> None:
-        """Measure every weight, and the activations if `loop` is given or they have no range."""
+        """Measure every weight, and the activations if `loop` is given or they have no amax."""
         model = self._loaded()
-        self._run(model, [site for site in self._unset(model) if not site.is_weight], loop, model)
+        self._run(model, [ref for ref in self._unset(model) if not ref.is_weight], loop, model)
         self._finish()
 
     def _loaded(self) -> nn.Module:
@@ -122,26 +124,30 @@ class DeferredCalibration:
             )
         return model
 
-    def _unset(self, model: nn.Module) -> list[Site]:
+    def _unset(self, model: nn.Module) -> list[QuantizerRef]:
         device = sharded.compute_device(model)
-        for site in self._sites:
-            _materialize(site.quantizer, device)
-        amax.move(self._sites, device)
-        flags = [_range(site.quantizer).isnan().any() for site in self._sites]
+        for ref in self._refs:
+            _materialize(ref.quantizer, device)
+        amax.move(self._refs, device)
+        flags = [_amax(ref.quantizer).isnan().any() for ref in self._refs]
         found = torch.stack(flags).tolist() if flags else []
-        return [site for site, unset in zip(self._sites, found, strict=True) if unset]
+        return [ref for ref, unset in zip(self._refs, found, strict=True) if unset]
 
     def _run(
-        self, model: nn.Module, static: list[Site], loop: ForwardLoop | None, entry: nn.Module
+        self,
+        model: nn.Module,
+        static: list[QuantizerRef],
+        loop: ForwardLoop | None,
+        entry: nn.Module,
     ) -> None:
         loop = loop or (self._loop if static else None)
         if static and loop is None:
             raise InputError(
-                f"No checkpoint has restored the ranges of {listed([it.name for it in static])},"
-                " and measuring them takes data. Call qexport.recalibrate(model, calibration=...)."
+                f"No checkpoint has restored the amax of {listed([it.name for it in static])},"
+                " and measuring it takes data. Call qexport.recalibrate(model, calibration=...)."
             )
-        # Without a range, one that the data does not reach gets that of its peers.
-        blanks = {site.quantizer: site.quantizer._buffers.pop(AMAX) for site in static}
+        # Without an amax, a quantizer that the data does not reach gets that of its peers.
+        blanks = {ref.quantizer: quantizers.pop_attribute(ref.quantizer, AMAX) for ref in static}
         self._running = True
         try:
             self._measure(model, None if loop is None else lambda _: loop(entry))
@@ -156,8 +162,8 @@ class DeferredCalibration:
         self._finished = True
         for handle in self._handles:
             handle.remove()
-        for site in self._sites:
-            del site.quantizer.__dict__["_apply"]
+        for ref in self._refs:
+            del ref.quantizer.__dict__["_apply"]
         for module in self._entries:
             del vars(module)["_call_impl"]
             vars(module).pop(deferred.KEY, None)
@@ -167,7 +173,7 @@ def _first_call(
     calibrate: DeferredCalibration, module: nn.Module, /, *args: Any, **kwargs: Any
 ) -> Any:
     torch.compiler.disable(_outside_inference)(calibrate, module)
-    return type(module)._call_impl(module, *args, **kwargs)
+    return type(module)._call_impl(module, *args, **kwargs)  # noqa: SLF001
 
 
 def _outside_inference(calibrate: DeferredCalibration, module: nn.Module) -> None:
@@ -175,27 +181,27 @@ def _outside_inference(calibrate: DeferredCalibration, module: nn.Module) -> Non
         calibrate(module)
 
 
-def _range(quantizer: Quantizer) -> Any:
+def _amax(quantizer: Quantizer) -> Any:
     return quantizers.attribute(quantizer, AMAX) if quantizers.calibrates(quantizer) else None
 
 
 def _materialize(quantizer: Quantizer, device: torch.device) -> None:
-    if (stored := _range(quantizer)).is_meta:
-        quantizers.set_attribute(quantizer, AMAX, torch.full_like(stored, torch.nan, device=device))
+    if (blank := _amax(quantizer)).is_meta:
+        quantizers.set_attribute(quantizer, AMAX, torch.full_like(blank, torch.nan, device=device))
 
 
 def _apply(quantizer: Quantizer, function: Any, recurse: bool = True) -> Quantizer:
     """`Module._apply`, through which both `to` and `to_empty` go."""
     _materialize(quantizer, torch.device("cpu"))
-    unset = bool(_range(quantizer).isnan().any())
-    type(quantizer)._apply(quantizer, function, recurse)
+    unset = bool(_amax(quantizer).isnan().any())
+    type(quantizer)._apply(quantizer, function, recurse)  # noqa: SLF001
     if unset:
-        _range(quantizer).fill_(torch.nan)
+        _amax(quantizer).fill_(torch.nan)
     return quantizer
 
 
 def _before_load(quantizer: Quantizer, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A checkpoint of the unquantized model is complete, and loads with `strict=True`."""
     _materialize(quantizer, torch.device("cpu"))
-    state.setdefault(prefix + AMAX, _range(quantizer))
+    state.setdefault(prefix + AMAX, _amax(quantizer))
     state.pop(prefix + GLOBAL_AMAX, None)  # ModelOpt's integer formats save one and never read it

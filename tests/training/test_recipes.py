@@ -9,7 +9,8 @@ import pytest
 
 import qexport
 from qexport.compat.modelopt import RELEASE
-from qexport.training.loaders.recipes import FOLDER, load_recipe, modelopt_folder, shipped_recipes
+from qexport.training.loaders.recipe_files import modelopt_folder
+from qexport.training.loaders.recipes import FOLDER, load_recipe, shipped_recipes
 from tests.support.models import tiny, tokens, train
 
 TEXT = (FOLDER / "fp8_block.yaml").read_text()
@@ -54,6 +55,29 @@ def test_listing_recipes_loads_no_large_library():
 def test_modelopts_recipes_go_by_their_names():
     expected = content(modelopt.recipe.load_recipe(f"general/ptq/{FP8_KV}"))
     assert content(f"general/ptq/{FP8_KV}") == content(FP8_KV) == expected
+
+
+@pytest.mark.skipif(not (modelopt_folder() / "model_type").exists(), reason="nothing has moved yet")
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("folder", "former"),
+    [
+        ("model_type", "huggingface"),
+        ("models", "huggingface/models"),
+        ("models", "model_type/models"),
+    ],
+)
+def test_modelopts_recipes_go_by_their_former_names_too(tmp_path, monkeypatch, folder, former):
+    current = next(name for name in THEIRS if name.startswith(f"{folder}/") and "-kv_" in name)
+    name = former + current.removeprefix(folder)
+    expected = content(modelopt.recipe.load_recipe(name))
+    (tmp_path / "alias.yaml").write_text(f"imports: {{base: {name}}}\n$import: base\n")
+    assert content(name) == content(f"{name}.yaml") == content(tmp_path / "alias.yaml") == expected
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / f"{name}.yaml").write_text(TEXT)
+    assert content(name) == content("fp8_block") != expected
 
 
 def test_imports_expand_as_in_modelopts_own_loader():
@@ -219,9 +243,9 @@ def test_every_ptq_recipe_of_modelopts_trains_or_is_refused_with_the_reason(capl
         model = tiny("qwen3_moe" if "expert" in name else "llama", num_hidden_layers=1)
         try:
             qexport.quantize(model, name, calibration=tokens(1, 8))
-        except qexport.UnsupportedError as error:
+        except qexport.UnsupportedError:
             with pytest.raises(qexport.UnsupportedError, match=reasons):
-                raise error
+                raise
         else:
             qexport.recalibrate(train(model))
             assert model(tokens()).logits.isfinite().all(), name

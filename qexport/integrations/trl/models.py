@@ -12,10 +12,9 @@ from qexport.sources import quantizers, wrappers
 from qexport.sources.transformers.config import ROUNDED
 from qexport.training import flattened, sharded
 from qexport.training.quiet import quiet
-from qexport.training.sites import is_adapter
 
-_SLOTS = ("input_quantizer", "weight_quantizer", "output_quantizer")
-# ModelOpt's modes that leave the weights, and so the ranges that they would get, as they were.
+_QUANTIZERS = ("input_quantizer", "weight_quantizer", "output_quantizer")
+# ModelOpt's modes that leave the weights, and so the amax that they would get, as they were.
 _MEASURING = {"quantize", "max_calibrate", "none_calibrate"}
 _FROM_A_FOLDER = (
     "Call enable_checkpointing(), save the model right after `quantize`, and train one that is"
@@ -26,15 +25,15 @@ _FROM_A_FOLDER = (
 def quantize_adapters(policy: nn.Module) -> None:
     """Turn `Q(W) + BA` into `Q(W + BA)`, as if LoRA had come before `quantize`."""
     for name, layer in list(policy.named_modules()):
-        if not is_adapter(layer) or hasattr(layer, "weight_quantizer"):
+        if not wrappers.is_lora_layer(layer) or hasattr(layer, "weight_quantizer"):
             continue
         base = layer.get_base_layer()
-        if isinstance(base, nn.Linear) and all(hasattr(base, slot) for slot in _SLOTS):
-            wrappers.live_adapters(layer, name)  # refuses what is no plain LoRA
+        if isinstance(base, nn.Linear) and all(hasattr(base, attr) for attr in _QUANTIZERS):
+            wrappers.require_plain_lora(layer, name)
             QuantModuleRegistry.convert(layer)
             # The base layer keeps its own: with the adapters off, it is the reference.
-            for slot in _SLOTS:
-                setattr(layer, slot, copy.deepcopy(getattr(base, slot)))
+            for attr in _QUANTIZERS:
+                setattr(layer, attr, copy.deepcopy(getattr(base, attr)))
 
 
 def round_head_on_export(policy: Any) -> None:
@@ -69,10 +68,10 @@ def quantize_reference(reference: nn.Module, policy: nn.Module, resumed: bool) -
     with quiet(), flattened.as_built(reference) as built:
         mto.restore_from_modelopt_state(wrappers.unwrap(built), state)
     # Not the whole model's `state_dict`, for which FSDP1 would gather every weight.
-    for own, policys in zip(*map(_quantizers, (reference, policy)), strict=True):
+    for own, source in zip(*map(_quantizers, (reference, policy)), strict=True):
         if any(buffer.is_meta for buffer in own.buffers()):
             own.to_empty(device=device)
-        own.to(device).load_state_dict(policys.state_dict())
+        own.to(device).load_state_dict(source.state_dict())
     if searches:
         wrappers.unwrap(reference).load_state_dict(wrappers.unwrap(policy).state_dict())
     reference.eval()

@@ -127,9 +127,9 @@ class QuantizedEngine(FSDPEngineWithLMHead):
     def _leave_out_weight_amax(self) -> None:
         """Each update measures them afresh. Without them, verl's own tools read a checkpoint."""
         from qexport.sources import quantizers
-        from qexport.training.sites import find_sites
+        from qexport.sources.walk import enabled_quantizers
 
-        for site in find_sites(self.module):
+        for site in enabled_quantizers(self.module):
             if site.is_weight and quantizers.calibrates(site.quantizer):
                 for name in (quantizers.AMAX, quantizers.GLOBAL_AMAX):
                     if (amax := quantizers.attribute(site.quantizer, name)) is not None:

@@ -1,4 +1,4 @@
-"""Warns of what ModelOpt and Megatron leave undone without a word."""
+"""Warns of layers that ModelOpt silently skips, and of weights that Megatron has not gathered."""
 
 import importlib
 import sys
@@ -9,6 +9,7 @@ from typing import Any
 from modelopt.torch.opt import ModeloptStateManager
 from torch import nn
 
+from qexport.compat.torch import own_modules, own_parameters
 from qexport.sources.megatron.chunks import chunk_modules, is_quantizers
 
 PLUGIN = "modelopt.torch.quantization.plugins.megatron"
@@ -20,7 +21,7 @@ def plugin_failure() -> str | None:
         return None
     try:
         importlib.import_module(PLUGIN)
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001 - ModelOpt swallows whatever the import raises
         return (
             f"ModelOpt's Megatron plugin failed to load ({type(error).__name__}: {error}), so it"
             " quantizes none of Megatron's linear layers. It needs Transformer Engine, and a"
@@ -36,7 +37,7 @@ def warn_if_unconverted(chunks: Iterable[Any]) -> None:
         item
         for chunk in converted
         for item in chunk_modules(chunk)
-        if _is_linear(item.path, item.module) and "weight_quantizer" not in item.module._modules
+        if _is_linear(item.path, item.module) and "weight_quantizer" not in own_modules(item.module)
     ]
     if not missed:
         return
@@ -76,5 +77,5 @@ def _was_converted(chunk: nn.Module) -> bool:
 
 def _is_linear(path: str, module: nn.Module) -> bool:
     leaf = path.rpartition(".")[2]
-    stacked = leaf == "experts" and "weight1" in module._parameters
-    return stacked or (leaf.startswith("linear_") and bool(module._parameters))
+    stacked = leaf == "experts" and "weight1" in own_parameters(module)
+    return stacked or (leaf.startswith("linear_") and bool(own_parameters(module)))

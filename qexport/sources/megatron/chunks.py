@@ -10,6 +10,7 @@ from torch import nn
 
 from qexport.compat.megatron import MTP_LAYER
 from qexport.compat.releases import warn_if_untested
+from qexport.compat.torch import own_modules
 from qexport.errors import InputError
 from qexport.sources import quantizers, wrappers
 from qexport.sources.megatron import names
@@ -22,7 +23,7 @@ _EXPERT = re.compile(r"mlp\.experts(?:\.local_experts\.(\d+))?(?:\.(linear_fc[12
 _PARTITION_AXES = {"ColumnParallel": 0, "VocabParallel": 0, "RowParallel": 1}
 
 
-def is_megatron(model: Any) -> bool:
+def is_megatron(model: object) -> bool:
     """Whether this is a Megatron-Core model, wrapped or not, or a list of its chunks."""
     module = sys.modules.get("megatron.core.transformer.module")
     first = model[0] if isinstance(model, list | tuple | nn.ModuleList) and len(model) else model
@@ -47,7 +48,7 @@ def bare(chunk: Any) -> Any:
         inner = wrappers.unwrap(inner)
         if isinstance(inner, GPTModel):
             return inner
-        inner = inner._modules.get("module")
+        inner = own_modules(inner).get("module")
     raise InputError(
         f"qexport reads Megatron-Core's GPTModel, not a {type(chunk).__name__}. If it holds one,"
         " pass that."
@@ -123,7 +124,7 @@ def is_quantizers(module: nn.Module) -> bool:
 def _walk(wrapped: nn.Module, path: str) -> Iterator[tuple[str, Any]]:
     module = wrappers.unwrap(wrapped)
     yield path, module
-    for name, child in module._modules.items():
+    for name, child in own_modules(module).items():
         if child is not None and not is_quantizers(child):
             yield from _walk(child, join(path, name))
 

@@ -28,7 +28,7 @@ class ModelSizes(NamedTuple):
 def splits(
     fusion: Fusion, local: tuple[int, ...], partition: Partition, sizes: ModelSizes
 ) -> tuple[Split, ...]:
-    """One cut for each of the checkpoint's tensors that a local tensor of this shape holds."""
+    """One split for each of the checkpoint's tensors that a local tensor of this shape holds."""
     rows, others = local[0], local[1:]
     if partition.axis == 1 and partition.size > 1:
         shape, left = (rows, local[1] * partition.size), local[1] * partition.rank
@@ -64,7 +64,7 @@ def _gated(rows: int, rank: int, size: int, sizes: ModelSizes) -> _Rows:
 
 
 def _qkv(rows: int, rank: int, size: int, sizes: ModelSizes) -> _Rows:
-    """The whole matrix is each KV group's queries, key and value in turn, cut into equal shares.
+    """The whole matrix is each KV group's queries, key and value in turn, in equal shares.
 
     With fewer groups than ranks, a share begins or ends inside a group.
     """

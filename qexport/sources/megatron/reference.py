@@ -30,17 +30,17 @@ def load_config(hf_config: Any) -> Any:
             "A Megatron model needs hf_config: the Transformers config of the checkpoint that it"
             " was made from, as AutoConfig.from_pretrained returns it."
         )
-    home = ""
+    folder = ""
     if isinstance(hf_config, str | os.PathLike):
         path = Path(hf_config)
         path = path / "config.json" if path.is_dir() else path
         try:
-            hf_config, home = json.loads(path.read_bytes()), str(path.parent)
+            hf_config, folder = json.loads(path.read_bytes()), str(path.parent)
         except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"hf_config: {path} cannot be read as JSON: {error}") from None
     elif isinstance(hf_config, transformers.PreTrainedConfig):
         # By its fields, so that a config class from the hub's remote code works too.
-        hf_config, home = hf_config.to_dict(), hf_config.name_or_path
+        hf_config, folder = hf_config.to_dict(), hf_config.name_or_path
     if not isinstance(hf_config, Mapping):
         raise InputError(
             "hf_config must be a Transformers config, a dict or a folder, not a"
@@ -58,7 +58,7 @@ def load_config(hf_config: Any) -> Any:
         config = transformers.AutoConfig.for_model(family, **fields)
     except Exception as error:
         raise InputError(f"hf_config is not a valid {family} config: {error}") from error
-    config.name_or_path = home
+    config.name_or_path = folder
     return config
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from qexport.compat.transformers import older_spellings
+from qexport.compat.transformers import kept_in_fp32, older_spellings
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import COMPUTE_DTYPES, dtype_name
 from qexport.sources.walk import Param
@@ -33,23 +33,23 @@ def engine_config(model: Any, dtype: torch.dtype, untied: bool) -> dict[str, Any
 
 
 def wire_dtypes(
-    model: Any, stored: list[Param], asked: torch.dtype | None
+    model: Any, params: list[Param], asked: torch.dtype | None
 ) -> tuple[torch.dtype, Callable[[Param], torch.dtype]]:
     """The dtype that the engine computes in, and a function that gives each tensor's.
 
     Tensors that the model keeps in fp32 on purpose, such as a router's bias, stay in fp32.
     """
     sizes: Counter[torch.dtype] = Counter()
-    for each in stored:
+    for each in params:
         if each.dtype in COMPUTE_DTYPES and not each.is_buffer:
             sizes[each.dtype] += math.prod(each.shape)
     if not sizes:
         raise UnsupportedError("The model has no bf16, fp16 or fp32 parameters to export.")
     main = sizes.most_common(1)[0][0]
-    device = stored[0].device.type
+    device = params[0].device.type
     autocast = device != "meta" and torch.is_autocast_enabled(device)
     dtype = asked or (torch.get_autocast_dtype(device) if autocast else main)
-    kept = [re.compile(name.replace("*", ".*")) for name in model._get_dtype_plan(dtype)]
+    kept = [re.compile(name.replace("*", ".*")) for name in kept_in_fp32(model, dtype)]
 
     def dtype_of(tensor: Param) -> torch.dtype:
         if getattr(tensor.module, ROUNDED, False) and tensor.dtype in COMPUTE_DTYPES:

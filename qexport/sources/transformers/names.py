@@ -43,71 +43,73 @@ class CheckpointTensor:
     """One tensor of the checkpoint.
 
     Attributes:
-        view: Where it lies in its one source. `None` if it is computed, as by concatenation.
+        params: The model's tensors that it is made from.
+        view: Where it lies in the only one of those. `None` if it is computed, as by concatenation.
         span: The same, if the view is a run of rows.
     """
 
     name: str
     shape: tuple[int, ...]
-    sources: tuple[Param, ...]
+    params: tuple[Param, ...]
     view: StridedView | None
     span: RowSpan | None
 
     @property
     def is_whole(self) -> bool:
-        return self.span is not None and self.shape == self.sources[0].shape
+        return self.span is not None and self.shape == self.params[0].shape
 
     def extract(self, model: Any, values: Callable[[Param], Tensor]) -> Tensor:
-        """The piece, from a tensor for each source."""
+        """Its values, given those of each of `params`."""
         if self.view is not None:
-            return self.view.of(values(self.sources[0]))
-        state = {source.name: _as_saved(source, values(source)) for source in self.sources}
+            return self.view.of(values(self.params[0]))
+        state = {param.name: _as_saved(param, values(param)) for param in self.params}
         return revert_weight_conversion(model, state)[self.name]
 
-    def quantizer_name(self, site: QuantizerRef) -> str:
-        """The engine's name for a quantizer of a source."""
+    def quantizer_name(self, ref: QuantizerRef) -> str:
+        """The engine's name for a quantizer of one of `params`."""
         module, _, leaf = self.name.rpartition(".")
-        source = self.sources[0]
-        if len(self.sources) > 1:
-            return site.name
+        param = self.params[0]
+        if len(self.params) > 1:
+            return ref.name
         if leaf == "weight":
-            return join(module, "input_quantizer" if site is source.inputs else "weight_quantizer")
-        if self.shape and math.prod(self.shape) < math.prod(source.shape):
-            return f"{self.name}_{'input' if site is source.inputs else 'weight'}_quantizer"
-        return join(module, site.name.removeprefix(source.name.rpartition(".")[0] + "."))
+            return join(module, "input_quantizer" if ref is param.input_ref else "weight_quantizer")
+        if self.shape and math.prod(self.shape) < math.prod(param.shape):
+            return f"{self.name}_{'input' if ref is param.input_ref else 'weight'}_quantizer"
+        return join(module, ref.name.removeprefix(param.name.rpartition(".")[0] + "."))
 
 
-def checkpoint_tensors(model: Any, stored: list[Param]) -> list[CheckpointTensor]:
-    """The checkpoint's tensors, in the order of `stored`."""
+def checkpoint_tensors(model: Any, params: list[Param]) -> list[CheckpointTensor]:
+    """The checkpoint's tensors, in the order of `params`."""
     with torch.inference_mode(False), torch.no_grad():
-        blanks = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in stored]
+        blanks = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in params]
         tracer = _Tracer(blanks)
         with tracer:
-            state = {s.name: _as_saved(s, blank) for s, blank in zip(stored, blanks, strict=True)}
+            state = {s.name: _as_saved(s, blank) for s, blank in zip(params, blanks, strict=True)}
             saved = revert_weight_conversion(model, state)
     found = []
     for name, tensor in saved.items():
         indices = sorted(tracer.sources[id(tensor)])
-        sources, shape = tuple(stored[i] for i in indices), tuple(tensor.shape)
+        origins, shape = tuple(params[i] for i in indices), tuple(tensor.shape)
         view = span = None
-        if (tensor if tensor._base is None else tensor._base) is blanks[indices[0]]:
+        base = tensor._base  # noqa: SLF001
+        if (tensor if base is None else base) is blanks[indices[0]]:
             view = StridedView(shape, tensor.stride(), int(tensor.storage_offset()))
-            span = _span(view, sources[0].shape) if tensor.is_contiguous() else None
+            span = _span(view, origins[0].shape) if tensor.is_contiguous() else None
         found.append(
             (
                 (indices[0], view.offset if view else 0),
-                CheckpointTensor(name, shape, sources, view, span),
+                CheckpointTensor(name, shape, origins, view, span),
             )
         )
-    return [piece for _, piece in sorted(found, key=lambda pair: pair[0])]
+    return [each for _, each in sorted(found, key=lambda pair: pair[0])]
 
 
 def module_renames(found: list[CheckpointTensor]) -> dict[str, str]:
     """The checkpoint's name for each module that it calls otherwise."""
     renames: dict[str, str] = {}
-    for piece in found:
-        own, saved = piece.sources[0].name.split("."), piece.name.split(".")
-        while piece.is_whole and own != saved and min(len(own), len(saved)) > 1:
+    for tensor in found:
+        own, saved = tensor.params[0].name.split("."), tensor.name.split(".")
+        while tensor.is_whole and own != saved and min(len(own), len(saved)) > 1:
             if own.pop() != saved.pop():
                 break
             renames.setdefault(".".join(own), ".".join(saved))
@@ -137,8 +139,8 @@ class _Tracer(TorchFunctionMode):
         return result
 
 
-def _as_saved(stored: Param, tensor: Tensor) -> Tensor:
-    return tensor.t() if stored.attr == "weight" and was_conv1d(stored.module) else tensor
+def _as_saved(param: Param, tensor: Tensor) -> Tensor:
+    return tensor.t() if param.attr == "weight" and was_conv1d(param.module) else tensor
 
 
 def _span(view: StridedView, whole: tuple[int, ...]) -> RowSpan | None:

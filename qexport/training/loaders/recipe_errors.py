@@ -3,33 +3,32 @@
 from collections.abc import Iterator
 from typing import Any
 
-from qexport.training.loaders.textfiles import suggestion
+from pydantic import ValidationError
+
+from qexport.arguments import did_you_mean
 
 
-def misfit(content: dict[Any, Any]) -> str | None:
+def check_sections(content: dict[Any, Any]) -> str | None:
     """What is wrong with a recipe's file outside its section `quantize`."""
-    metadata = content.get("metadata", {})
-    for key in content:
-        if key not in (sections := ["metadata", "quantize"]):
-            return _unknown(key, sections, "")
+    if unknown := _first_unknown(content, ["metadata", "quantize"], ""):
+        return unknown
     if not isinstance(content.get("quantize"), dict):
         return "it has no section quantize, which holds quant_cfg and algorithm."
-    if not isinstance(metadata, dict):
+    if not isinstance(metadata := content.get("metadata", {}), dict):
         return "metadata must be a mapping, with a description."
-    for key in metadata:
-        if key not in (known := ["recipe_type", "description"]):
-            return _unknown(key, known, "metadata")
+    if unknown := _first_unknown(metadata, ["recipe_type", "description"], "metadata"):
+        return unknown
     if (kind := metadata.get("recipe_type") or "ptq") != "ptq":
         return f"metadata.recipe_type is {kind!r}, and qexport takes 'ptq'."
     return None
 
 
-def bits_as_text(rules: list[Any]) -> str | None:
+def check_bits(rules: list[Any]) -> str | None:
     """ModelOpt takes any text as a number of bits, which only a custom backend can read."""
     for rule in rules:
         stages = rule["cfg"] if isinstance(rule["cfg"], list) else [rule["cfg"]]
-        for stage in stages if rule["enable"] else ():
-            if stage is None or stage.get("backend"):
+        for stage in stages:
+            if not rule["enable"] or stage is None or stage.get("backend"):
                 continue
             for key, held in (("num_bits", stage), ("scale_bits", stage.get("block_sizes") or {})):
                 if isinstance(bits := held.get(key), str):
@@ -42,8 +41,6 @@ def bits_as_text(rules: list[Any]) -> str | None:
 
 def explain(error: BaseException, content: dict[Any, Any], schema: Any) -> str:
     """`content` is what failed to load as the pydantic model `schema`."""
-    from pydantic import ValidationError
-
     # A misspelt key first: the error that it causes is often about something else.
     if unknown := next(_unknown_keys(content, schema, ""), None):
         return unknown
@@ -77,9 +74,14 @@ def _unknown_keys(value: Any, schema: Any, place: str) -> Iterator[str]:
                 yield _unknown(key, known, place)
 
 
+def _first_unknown(section: dict[Any, Any], known: list[str], place: str) -> str | None:
+    return next((_unknown(key, known, place) for key in section if key not in known), None)
+
+
 def _unknown(key: Any, known: list[str], place: str) -> str:
-    hint = suggestion(key, known) or f" The keys are {', '.join(known)}."
-    return f"unknown key {key!r}{f' in {place}' if place else ''}.{hint}"
+    hint = did_you_mean(key, known) or f" The keys are {', '.join(known)}."
+    where = f" in {place}" if place else ""
+    return f"unknown key {key!r}{where}.{hint}"
 
 
 def _is_pattern(key: Any, value: Any) -> bool:

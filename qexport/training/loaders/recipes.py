@@ -1,22 +1,27 @@
 """Finding and loading recipes. Importing this file loads neither torch nor ModelOpt."""
 
 import copy
-import importlib.util
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pydantic
 import yaml
 
+from qexport.arguments import did_you_mean
 from qexport.errors import InputError, UnsupportedError
 from qexport.training.loaders import recipe_files
-from qexport.training.loaders.recipe_errors import bits_as_text, explain, misfit
-from qexport.training.loaders.textfiles import suggestion
+from qexport.training.loaders.recipe_errors import check_bits, check_sections, explain
+from qexport.training.loaders.textfiles import files_beside
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel has the recipes inside the package, and a checkout has them beside it.
 FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+
+RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | pydantic.BaseModel
+"""A name, a path, an `mtq` config, or what `modelopt.recipe.load_recipe` returns."""
 
 _ON_WEIGHTS_ALONE = (None, "max", "mse", "lsq")
 
@@ -69,41 +74,36 @@ def shipped_recipes() -> dict[str, str]:
     }
 
 
-def load_recipe(recipe: Any) -> Recipe:
+def load_recipe(recipe: RecipeLike) -> Recipe:
     """A shipped recipe's name, a YAML path, a ModelOpt recipe's name or an `mtq` config."""
     if isinstance(recipe, str | os.PathLike):
         name = os.fspath(recipe)
         return _checked(name, _load_file(name, _locate(name)))
-    recipe = getattr(recipe, "quantize", recipe)  # what `modelopt.recipe.load_recipe` returns
-    if not hasattr(recipe, "items"):  # in 0.44, ModelOpt's config classes are no mappings
+    config = getattr(recipe, "quantize", recipe)  # what `modelopt.recipe.load_recipe` returns
+    if not hasattr(config, "items"):  # in 0.44, ModelOpt's config classes are no mappings
         raise InputError(
-            f"A recipe is a name, a YAML path or an mtq config, not a {type(recipe).__name__}."
+            f"A recipe is a name, a YAML path or an mtq config, not a {type(config).__name__}."
         )
-    return _checked("the recipe", copy.deepcopy(dict(recipe.items())))
-
-
-def modelopt_folder() -> Path:
-    spec = importlib.util.find_spec("modelopt_recipes")
-    assert spec is not None
-    assert spec.submodule_search_locations
-    return Path(spec.submodule_search_locations[0])
+    return _checked("the recipe", copy.deepcopy(dict(config.items())))
 
 
 def _locate(name: str) -> Path:
     shipped = {path.stem: path for path in FOLDER.glob("*.yaml")}
-    if name in shipped:
-        return shipped[name]
-    library = modelopt_folder()
-    folders = (Path(), library, library / "general" / "ptq")
-    if found := recipe_files.find(name, folders):
+    found = (
+        shipped.get(name)
+        or recipe_files.find(name, [Path()])
+        or recipe_files.find_modelopts(name)
+        or recipe_files.find(name, [recipe_files.modelopt_folder() / "general" / "ptq"])
+    )
+    if found is not None:
         return found
     path = Path(name).expanduser()
-    theirs = [str(each.relative_to(library))[:-5] for each in library.glob("**/ptq/**/*.yaml")]
-    if path.suffix.lower() in recipe_files.SUFFIXES and os.path.isdir(path.parent):
-        hint = suggestion(name, map(str, path.parent.glob("*.[yY]*[lL]")))
-    else:
-        hint = ""
-    hint = hint or suggestion(name, shipped) or suggestion(name, theirs)
+    is_file_name = path.suffix.lower() in recipe_files.SUFFIXES
+    hint = (
+        did_you_mean(name, files_beside(path, "*.[yY]*[lL]") if is_file_name else [])
+        or did_you_mean(name, shipped)
+        or did_you_mean(name, recipe_files.modelopt_names("**/ptq/**/*.yaml"))
+    )
     raise InputError(
         f"There is no recipe or file named {name!r}.{hint} qexport's recipes are "
         f"{', '.join(sorted(shipped))}."
@@ -113,7 +113,7 @@ def _locate(name: str) -> Path:
 def _load_file(name: str, path: Path) -> dict[str, Any]:
     if path.is_dir():  # ModelOpt's other form: metadata.yaml beside quantize.yaml
         path = recipe_files.find("quantize", [path]) or path
-    file = recipe_files.read(path, modelopt_folder())
+    file = recipe_files.read(path)
     if kind := file.other_kind():
         raise UnsupportedError(
             f"{name}: this is {kind}, and qexport takes quantization (PTQ) recipes. Apply it "
@@ -122,7 +122,7 @@ def _load_file(name: str, path: Path) -> dict[str, Any]:
     bare = "quant_cfg" in file.content or "algorithm" in file.content
     if bare or (file.schema or "").endswith(".QuantizeConfig"):
         return file.content
-    if problem := misfit(file.content):
+    if problem := check_sections(file.content):
         raise InputError(f"{name}: {problem}")
     return file.content["quantize"]
 
@@ -140,20 +140,16 @@ def _checked(name: str, config: dict[str, Any]) -> Recipe:
         raise InputError(f"{name}: {explain(error, config, QuantizeConfig)}") from error
     if "quant_cfg" not in config:
         raise InputError(f"{name}: it has no quant_cfg, the list of rules that choose formats.")
-    if problem := bits_as_text(parsed.quant_cfg):
+    if problem := check_bits(parsed.quant_cfg):
         raise InputError(f"{name}: {problem}")
     recipe = Recipe(name, compat.applicable(parsed.quant_cfg), _plain(parsed.algorithm))
 
-    known = [
-        mode.removesuffix("_calibrate")
-        for mode in CalibrateModeRegistry._name2descriptor
-        if mode.endswith("_calibrate") and not mode.startswith("_")
-    ]
+    known = compat.calibration_algorithms()
     for step in recipe.steps:
         if step.get("method", "") not in (None, *known):
             raise InputError(
                 f"{name}: there is no algorithm {step.get('method')!r}."
-                f"{suggestion(step.get('method'), known)} ModelOpt has {', '.join(known)}."
+                f"{did_you_mean(step.get('method'), known)} ModelOpt has {', '.join(known)}."
             )
         ((mode, options),) = get_modelike_from_algo_cfg(step)
         schema = CalibrateModeRegistry[mode].config_class

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from qexport.arguments import did_you_mean
 from qexport.errors import InputError
-from qexport.training.loaders.textfiles import read_lines, suggestion
+from qexport.training.loaders.textfiles import read_lines
 
 MAX_LINE = 1 << 24
 FIELDS = ("text", "prompt", "messages", "input_ids")
@@ -59,7 +60,7 @@ def to_sample(place: str, row: Any) -> Sample:
 
 def no_field(place: str, keys: Iterable[Any]) -> InputError:
     others = [str(key) for key in keys if key not in FIELDS][:20]
-    hint = next(filter(None, (suggestion(key, FIELDS) for key in others)), "")
+    hint = next(filter(None, (did_you_mean(key, FIELDS) for key in others)), "")
     listed = f" Its other keys are {others}." if others else ""
     return InputError(
         f"{place}: the row has no value for text, prompt, messages or input_ids.{listed}{hint}"

@@ -1,12 +1,12 @@
-"""Text files as people really save them."""
+"""Reads text files in any Unicode encoding, gzipped or not."""
 
 import contextlib
-import difflib
 import gzip
 import io
 import json
+import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -43,11 +43,9 @@ def read_lines(path: Path, longest: int) -> Iterator[tuple[int, str]]:
         raise InputError(f"{path}: cannot be read: {error.strerror or error}.") from error
 
 
-def suggestion(word: object, choices: Iterable[str]) -> str:
-    """` Did you mean 'x'?`, or nothing if no choice is close."""
-    by_lower = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(str(word)[:200].lower(), by_lower, n=1)
-    return f" Did you mean {by_lower[close[0]]!r}?" if close else ""
+def files_beside(path: Path, pattern: str) -> list[str]:
+    """The files that a missing `path` may have been meant as."""
+    return list(map(str, path.parent.glob(pattern))) if os.path.isdir(path.parent) else []
 
 
 @contextlib.contextmanager

@@ -1,0 +1,57 @@
+"""The weights of a model as their quantizers see them."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from modelopt.torch.quantization.nn import QuantModule
+from torch import Tensor, nn
+
+from qexport.compat.modelopt import module_names, reading_weights
+from qexport.sources import quantizers
+from qexport.sources.quantizers import Quantizer
+from qexport.sources.wrappers import is_lora_layer, merged_as_trained
+from qexport.training import sharded
+
+
+def quantized_weights(model: nn.Module) -> Iterator[tuple[Any, Tensor, Quantizer]]:
+    """Each module, a weight as its forward pass quantizes it, and one enabled quantizer of it.
+
+    A sharded or offloaded weight is gathered, and valid until the next is asked for.
+    """
+    names = functools.cache(lambda: module_names(model))
+    owners: dict[Quantizer, nn.Module] = {}  # an adapter comes before the layer that it wraps
+    gathered = set()
+    for param in sharded.quantized_params(model):
+        gathered |= {param.module, *(ref.owner for ref in param.weight_refs)}
+        for weight, quantizer in sharded.seen_by_quantizers(param):
+            enabled = (stage for stage in quantizers.stages(quantizer) if stage.is_enabled)
+            yield from ((param.module, weight, stage) for stage in enabled)
+    for module in model.modules():
+        if not isinstance(module, QuantModule) or module in gathered:
+            continue
+        with contextlib.ExitStack() as access:
+            if hasattr(module, "_hf_hook"):
+                access.enter_context(reading_weights(module, model, names()))
+            for weight, quantizer in _pairs(module):
+                for stage in quantizers.stages(quantizer):
+                    if stage.is_enabled and owners.setdefault(stage, module) is module:
+                        yield module, weight, stage
+
+
+def _pairs(module: Any) -> Iterable[tuple[Tensor, Quantizer]]:
+    if not is_lora_layer(module):
+        return [pair for pair in module.iter_weights_for_calibration() if pair[0] is not None]
+    base = module.get_base_layer()
+    active = [] if module.merged else [it for it in module.active_adapters if it in module.lora_A]
+    if hasattr(module, "weight_quantizer"):
+        return [(merged_as_trained(module, active, base.weight), module.weight_quantizer)]
+    # An adapter on a stack of experts, whose quantizers stay on the base layer.
+    name = module.parameter_name
+    if hasattr(base, f"{name}_weight_quantizer"):
+        stack = getattr(base, name) + sum(map(module.get_delta_weight, active))
+        return [(stack.mT, getattr(base, f"{name}_weight_quantizer"))]
+    with module._activate_lora(active):  # noqa: SLF001 - peft's own sum, which rounds once
+        stack = getattr(base, name)
+    return zip(stack, getattr(base, f"{name}_weight_quantizers", ()), strict=False)
