@@ -51,7 +51,7 @@ def test_checkpointed_experts_get_the_same_gradients_and_leave_torch_as_it_was()
         assert torch.equal(ours.grad, plain.grad)
 
 
-def test_modelopts_own_ranges_per_token_are_known_after_a_forward_pass():
+def test_modelopts_own_per_token_amax_is_known_after_a_forward_pass():
     per_token = rule("*mlp*input_quantizer", num_bits=8, type="dynamic", block_sizes={-1: None})
     model = by_modelopt(tiny(), [per_token])
     (scheme,) = {it.scheme for it in qexport.export_for_rollout(model).plan.activations.values()}

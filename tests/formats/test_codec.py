@@ -8,7 +8,7 @@ import torch
 from modelopt.torch.quantization.qtensor import MXFP4QTensor, MXFP8QTensor, NVFP4QTensor
 
 from qexport.formats import FORMATS, Scheme, codec
-from tests.support.numbers import DTYPES, SCHEMES, awkward, ranges, same_bits
+from tests.support.numbers import DTYPES, SCHEMES, awkward, calibrated_amax, same_bits
 from tests.support.quantizers import modelopt_quantizer
 
 BLOCKS = [(0, 0), (1, 0), (1, 32), (1, 128), (128, 128)]
@@ -33,7 +33,7 @@ def test_fold_is_modelopts(number, narrow, block):
     for dtype in DTYPES:
         for size, staleness in [(1, None), (1, 1), (0.02, 0.6), (1e-7, 1), (1e-37, 1), (1, 0)]:
             matrix = awkward(130, 160, dtype, size=size)
-            amax = None if staleness is None else ranges(matrix, scheme, staleness)
+            amax = None if staleness is None else calibrated_amax(matrix, scheme, staleness)
             expected = modelopt_quantizer(scheme, amax)(matrix)
             assert same_bits(codec.fold(matrix, scheme, amax).to(dtype), expected)
 
@@ -72,7 +72,7 @@ def mx_block(block, grid):
 @pytest.mark.parametrize("staleness", [1, 0.5, 3])
 def test_nvfp4_is_the_formula(staleness):
     matrix = awkward(24, 128, torch.bfloat16)
-    amax = ranges(matrix, NVFP4, staleness)
+    amax = calibrated_amax(matrix, NVFP4, staleness)
     expected = [nvfp4_block(block, amax.item()) for block in matrix.view(-1, 16).tolist()]
     assert codec.fold(matrix, NVFP4, amax).reshape(-1, 16).tolist() == expected
 
@@ -87,7 +87,7 @@ def test_mx_is_the_formula(number, grid):
 @pytest.mark.parametrize("staleness", [1, 0.5])
 def test_nvfp4_bytes_are_those_of_modelopts_packer(staleness):
     matrix = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
-    amax = ranges(matrix, NVFP4, staleness)
+    amax = calibrated_amax(matrix, NVFP4, staleness)
     whole = amax.float() / (6 * 448)
     packed, scales, _ = NVFP4QTensor.quantize(matrix, 16, weights_scaling_factor_2=whole)
     ours = codec.encode(matrix, NVFP4, amax)
@@ -122,7 +122,7 @@ def test_torchao_decodes_mx_bytes_to_the_folded_values(number, dtype):
 @pytest.mark.parametrize(("size", "staleness"), [(1, 1), (1, 0.5), (1e-9, 1), (0, 1)])
 def test_codes_decode_to_the_folded_values_under_scales_that_invert(scheme, size, staleness):
     matrix = awkward(130, 160, torch.bfloat16, size=size)
-    amax = ranges(matrix, scheme, staleness)
+    amax = calibrated_amax(matrix, scheme, staleness)
     encoded, folded = codec.encode(matrix, scheme, amax), codec.fold(matrix, scheme, amax)
     assert torch.equal(codec.exact_values(encoded.codes, matrix, scheme, amax), folded)
     torch.testing.assert_close(codec.decode(encoded, scheme), folded, rtol=3e-7, atol=0)

@@ -11,7 +11,7 @@ from qexport.compat.releases import release
 from qexport.formats import Scheme, codec
 from qexport.kernels.batch import INFINITY_BITS
 from qexport.kernels.cuda.batch import TritonBatch
-from tests.support.numbers import DTYPES, SCHEMES, awkward, check_batch, ranges, same_bits
+from tests.support.numbers import DTYPES, SCHEMES, awkward, calibrated_amax, check_batch, same_bits
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 )
 def test_programs_equal_the_definition(scheme, dtype, size, staleness):
     matrix = awkward(130, 160, dtype, size=size)
-    amax = None if staleness is None else ranges(matrix, scheme, staleness)
+    amax = None if staleness is None else calibrated_amax(matrix, scheme, staleness)
     # In a dead integer block ModelOpt's CUDA and CPU code give zeros of different signs.
     signs = not scheme.format.startswith("int")
     check_batch(TritonBatch, matrix, scheme, amax, scale_dtype=dtype, zero_signs=signs)
@@ -33,13 +33,13 @@ def test_programs_equal_the_definition(scheme, dtype, size, staleness):
 def test_integer_zeros_keep_their_sign_in_a_live_block():
     matrix, scheme = torch.randn(8, 64).bfloat16(), Scheme("int4", (1, 32))
     matrix[:, 0] = -1e-4
-    check_batch(TritonBatch, matrix, scheme, ranges(matrix, scheme))
+    check_batch(TritonBatch, matrix, scheme, calibrated_amax(matrix, scheme))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_fp32_masters_are_rounded_before_they_are_quantized(scheme):
     matrix = awkward(9, 160, torch.float32)
-    for amax in (None, ranges(matrix, scheme, 0.9)):
+    for amax in (None, calibrated_amax(matrix, scheme, 0.9)):
         check_batch(TritonBatch, matrix, scheme, amax, dtype=torch.bfloat16, zero_signs=False)
 
 
@@ -47,7 +47,7 @@ def test_fp32_masters_are_rounded_before_they_are_quantized(scheme):
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_bad_values_reach_the_tally(scheme, bad):
     good = awkward(4, 64, torch.bfloat16)
-    amax, spoiled = ranges(good, scheme), good.clone()
+    amax, spoiled = calibrated_amax(good, scheme), good.clone()
     spoiled[3, 63] = bad
     batch = TritonBatch(CPU, 4)
     batch.quantize(0, good, scheme, amax, torch.empty_like(good))

@@ -3,7 +3,7 @@ import torch
 
 from qexport.formats import Scheme
 from qexport.kernels.amax import measure_amax
-from tests.support.numbers import DTYPES, awkward, ranges, same_bits
+from tests.support.numbers import DTYPES, awkward, calibrated_amax, same_bits
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -11,6 +11,6 @@ from tests.support.numbers import DTYPES, awkward, ranges, same_bits
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_amax_is_each_blocks_largest_magnitude(dtype, block, device):
     scheme, matrix = Scheme("fp8", block), awkward(1000, 300, dtype).to(device).T
-    assert same_bits(measure_amax(matrix, scheme), ranges(matrix, scheme))
+    assert same_bits(measure_amax(matrix, scheme), calibrated_amax(matrix, scheme))
     matrix[-1, -1] = -torch.nan
     assert measure_amax(matrix, scheme).isnan().flatten().nonzero().numel() == 1

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from qexport.formats import FORMATS, Scheme
 from qexport.kernels.batch import INFINITY_BITS, Batch
 from qexport.kernels.cpu.batch import CpuBatch
-from tests.support.numbers import DTYPES, SCHEMES, awkward, check_batch, ranges, same_bits
+from tests.support.numbers import DTYPES, SCHEMES, awkward, calibrated_amax, check_batch, same_bits
 
 CPU = torch.device("cpu")
 
@@ -38,7 +38,7 @@ def test_loops_equal_the_definition(
     scheme, dtype, rows, chunks, seed, size, staleness, scale_dtype
 ):
     matrix = awkward(rows, 32 * chunks, dtype, seed, size)
-    amax = None if staleness is None else ranges(matrix, scheme, staleness)
+    amax = None if staleness is None else calibrated_amax(matrix, scheme, staleness)
     check_batch(CpuBatch, matrix, scheme, amax, scale_dtype=scale_dtype)
 
 
@@ -46,7 +46,7 @@ def test_loops_equal_the_definition(
 def test_every_bf16_value(scheme):
     values = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16)
     matrix = torch.where(values.abs() < 1e30, values, 0).view(256, 256)
-    for amax in (None, ranges(torch.full_like(matrix, 3.0), scheme)):
+    for amax in (None, calibrated_amax(torch.full_like(matrix, 3.0), scheme)):
         check_batch(CpuBatch, matrix, scheme, amax)
 
 
@@ -54,21 +54,21 @@ def test_every_bf16_value(scheme):
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_fp32_masters_are_rounded_before_they_are_quantized(scheme, dtype):
     matrix = awkward(130, 160, torch.float32)
-    for amax in (None, ranges(matrix, scheme, 0.9)):
+    for amax in (None, calibrated_amax(matrix, scheme, 0.9)):
         check_batch(CpuBatch, matrix, scheme, amax, dtype=dtype)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_threads_share_a_large_matrix(scheme, three_threads):
     matrix = awkward(1001, 1056, torch.bfloat16)
-    for amax in (None, ranges(matrix, scheme, 0.8)):
+    for amax in (None, calibrated_amax(matrix, scheme, 0.8)):
         check_batch(CpuBatch, matrix, scheme, amax)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_odd_widths_and_strides(scheme):
     for matrix in (awkward(130, 48, torch.bfloat16), awkward(64, 96, torch.bfloat16).T):
-        check_batch(CpuBatch, matrix, scheme, ranges(matrix, scheme))
+        check_batch(CpuBatch, matrix, scheme, calibrated_amax(matrix, scheme))
 
 
 @pytest.mark.parametrize("kind", [Batch, CpuBatch])
@@ -76,7 +76,7 @@ def test_odd_widths_and_strides(scheme):
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_bad_values_reach_the_tally(scheme, bad, kind):
     good = awkward(4, 64, torch.bfloat16)
-    amax, spoiled = ranges(good, scheme), good.clone()
+    amax, spoiled = calibrated_amax(good, scheme), good.clone()
     spoiled[3, 63] = bad
     batch = kind(CPU, 4)
     batch.quantize(0, good, scheme, amax, torch.empty_like(good))

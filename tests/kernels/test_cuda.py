@@ -8,7 +8,7 @@ import torch
 
 from qexport.formats import FORMATS, codec
 from qexport.kernels import new_batch
-from tests.support.numbers import DTYPES, SCHEMES, awkward, ranges, same_bits
+from tests.support.numbers import DTYPES, SCHEMES, awkward, calibrated_amax, same_bits
 
 triton = pytest.importorskip("triton")
 
@@ -54,7 +54,7 @@ def test_programs_compile_for_hopper_and_blackwell(number, capability):
 
     scheme = next(scheme for scheme in SCHEMES if scheme.format == number)
     matrix = awkward(4, 64, torch.bfloat16)
-    amax = ranges(matrix, scheme)
+    amax = calibrated_amax(matrix, scheme)
     codes = torch.empty(4, 8 * FORMATS[number].bits, dtype=torch.uint8)
     scales = torch.empty(scheme.grid(4, 64), dtype=FORMATS[number].scale_dtype or torch.float16)
     batch = Compiling(torch.device("cpu"), 1)
@@ -85,7 +85,7 @@ def test_programs_equal_modelopts_gpu_kernels(scheme, dtype, size, staleness):
     from tests.support.quantizers import modelopt_quantizer
 
     matrix, number = awkward(256, 384, dtype, size=size).cuda(), FORMATS[scheme.format]
-    amax = ranges(matrix, scheme, staleness)
+    amax = calibrated_amax(matrix, scheme, staleness)
     folded = torch.empty_like(matrix)
     codes = matrix.new_empty((256, 48 * number.bits), dtype=torch.uint8)
     scales = matrix.new_empty(scheme.grid(256, 384), dtype=number.scale_dtype or torch.float32)

@@ -14,11 +14,11 @@ import qexport
 from tests.support.models import tiny, tokens
 from tests.support.ranks import run_ranks
 from tests.support.ranks_checks import (
+    amax_of,
     assert_same_exports,
     assert_same_tensors,
     exports,
     logits_of,
-    ranges_of,
 )
 
 ONE = {"num_hidden_layers": 1}
@@ -76,11 +76,11 @@ def check(kind, quantize_first):
     assert type(model).__name__ == kind
     if not quantize_first:
         qexport.quantize(model, "fp8", calibration=[tokens()])
-    export, before = qexport.export_for_rollout(model), ranges_of(qexport.recalibrate(model))
+    export, before = qexport.export_for_rollout(model), amax_of(qexport.recalibrate(model))
     with torch.compiler.set_stance("force_eager"):
         accelerator.backward(model(input_ids=tokens(), labels=tokens()).loss)
     optimizer.step()
-    after = ranges_of(qexport.recalibrate(model))
+    after = amax_of(qexport.recalibrate(model))
     assert any(not torch.equal(after[name], it) for name, it in before.items())
 
     sent, used = dict(export), multiplied_by(model)
@@ -120,10 +120,10 @@ def test_only_the_first_rank_reads_the_checkpoint(tmp_path):
         qexport.quantize(model, "fp8", calibration=[tokens()])
         model, _ = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
         assert qexport.export_for_rollout(model, layout="modelopt").verify().ok
-        found = ranges_of(model)
-        weights = {name: it for name, it in ranges_of(alone).items() if "weight" in name}
+        found = amax_of(model)
+        weights = {name: it for name, it in amax_of(alone).items() if "weight" in name}
         assert_same_tensors({name: found[name] for name in weights}, weights)
-        for name, expected in ranges_of(alone).items():  # under autocast, activations round apart
+        for name, expected in amax_of(alone).items():  # under autocast, activations round apart
             torch.testing.assert_close(found[name], expected, rtol=0.02, atol=0)
 
     run_ranks(2, work)

@@ -12,12 +12,12 @@ import qexport
 from tests.support.models import tiny, tokens
 from tests.support.ranks import run_ranks
 from tests.support.ranks_checks import (
+    amax_of,
     assert_same_exports,
     assert_same_tensors,
     assert_serves_what_it_computes,
     exports,
     logits_of,
-    ranges_of,
     with_recipe,
 )
 
@@ -59,7 +59,7 @@ def run(ranks, work):
 
 
 def test_zero3_has_the_bytes_of_one_process(deepspeed, tmp_path):
-    """Three ranks cut weights inside rows. The head is tied, and the norms stay gathered."""
+    """Three ranks split weights inside rows. The head is tied, and the norms stay gathered."""
     model = with_recipe(tiny("qwen2", tie_word_embeddings=True, **ONE), "int4_w4a16")
     moe = tiny("qwen3_moe", **ONE)
     alone = with_recipe(tiny("qwen3_moe", **ONE), "fp8")
@@ -72,9 +72,9 @@ def test_zero3_has_the_bytes_of_one_process(deepspeed, tmp_path):
         assert_same_exports(engine, expected[0])
         assert_same_tensors(dict(early), expected[0]["folded"][0])
 
-        before = ranges_of(engine)
+        before = amax_of(engine)
         qexport.recalibrate(step(engine))
-        assert not any(torch.equal(before[name], it) for name, it in ranges_of(engine).items())
+        assert not any(torch.equal(before[name], it) for name, it in amax_of(engine).items())
         assert_serves_what_it_computes(engine)
         saved = qexport.export_for_rollout(engine.module, keep_attrs=False).save(tmp_path / "out")
         loaded = transformers.AutoModelForCausalLM.from_pretrained(saved)

@@ -106,7 +106,7 @@ HARD = {
 
 
 @pytest.mark.parametrize(("ranks", "placement"), [(3, None), (2, by_columns)])
-def test_ranges_and_quantizers_that_span_shards(ranks, placement):
+def test_amax_and_quantizers_that_span_shards(ranks, placement):
     models = {name: with_recipe(tiny(**WIDE), config) for name, (config, _) in HARD.items()}
     expected = {name: exports(model, HARD[name][1]) for name, model in models.items()}
 

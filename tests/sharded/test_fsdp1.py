@@ -27,12 +27,12 @@ from tests.support.ranks import run_ranks
 from tests.support.ranks_checks import (
     LAYOUTS,
     Recorder,
+    amax_of,
     assert_same_exports,
     assert_same_tensors,
     assert_serves_what_it_computes,
     exports,
     logits_of,
-    ranges_of,
     served,
     weight_only,
     with_recipe,
@@ -89,7 +89,7 @@ def flat_shards(model):
     ],
 )
 def test_quantized_after_wrapping_it_has_the_bytes_of_one_process(ranks, family, recipe, original):
-    """Three ranks cut weights inside rows, blocks and experts."""
+    """Three ranks split weights inside rows, blocks and experts."""
     model = masters(family, tie_word_embeddings=family == "qwen2")
     alone = with_recipe(rounded(model), recipe)
     expected, logits = exports(alone, LAYOUTS[recipe]), logits_of(alone)
@@ -121,7 +121,7 @@ def test_quantized_before_wrapping_it_trains_on_quantized_weights(options, tmp_p
         wrapped = wrap(model.train(), **options)
         export, sender = qexport.export_for_rollout(wrapped, layout=CT[0]), Recorder()
         export.send(sender if dist.get_rank() == 0 else None)
-        first, ranges = sender.tensors, ranges_of(wrapped)
+        first, before = sender.tensors, amax_of(wrapped)
         qexport.recalibrate(train(wrapped, steps=2))
         before = [shard.clone() for shard in flat_shards(wrapped)]
         export.send(sender if dist.get_rank() == 0 else None)
@@ -135,9 +135,9 @@ def test_quantized_before_wrapping_it_trains_on_quantized_weights(options, tmp_p
             (saved,) = (tmp_path / "saved").glob("*.safetensors")
             assert torch.equal(load_file(saved)[f"{name}_packed"], sender.tensors[f"{name}_packed"])
             assert not torch.equal(first[f"{name}_packed"], sender.tensors[f"{name}_packed"])
-        peaks = wrapped.state_dict()[name].to(BF16).abs().view(-1, 32).amax(1, keepdim=True)
-        assert torch.equal(ranges_of(wrapped)[f"{name}_quantizer._amax"], peaks.float())
-        assert not torch.equal(ranges[f"{name}_quantizer._amax"], peaks.float())
+        amax = wrapped.state_dict()[name].to(BF16).abs().view(-1, 32).amax(1, keepdim=True)
+        assert torch.equal(amax_of(wrapped)[f"{name}_quantizer._amax"], amax.float())
+        assert not torch.equal(before[f"{name}_quantizer._amax"], amax.float())
 
     run_ranks(2, work)
 
@@ -185,7 +185,7 @@ def test_only_the_first_rank_has_weights(monkeypatch):
         mine = qexport.quantize(empty if dist.get_rank() else model, "fp8", calibration=[tokens()])
         wrapped = wrap(mine, param_init_fn=materialize, sync_module_states=True)
         assert torch.equal(logits_of(wrapped), logits_of(alone))
-        assert_same_tensors(ranges_of(wrapped), ranges_of(alone))
+        assert_same_tensors(amax_of(wrapped), amax_of(alone))
         train(wrapped)
 
     run_ranks(2, work)
@@ -253,7 +253,7 @@ def test_lora_whose_factors_are_units_of_their_own():
         wrapped = qexport.quantize(wrap(model, is_layer_or_factor), "int4_w4a16")
         assert_same_exports(wrapped, expected)
         assert torch.equal(logits_of(wrapped), logits_of(alone))
-        assert_same_tensors(ranges_of(wrapped), ranges_of(alone))
+        assert_same_tensors(amax_of(wrapped), amax_of(alone))
         before = wrapped.state_dict()
         after = qexport.recalibrate(train(wrapped, steps=2)).state_dict()
         factors = [name for name in before if ".lora_" in name and name.endswith("weight")]
@@ -269,7 +269,7 @@ def test_names_in_rules_folding_and_refusals():
         config = copy.deepcopy(INT4)
         config["quant_cfg"].append({"quantizer_name": "model.layers.0.mlp.*", "enable": False})
         wrapped = qexport.quantize(wrap(masters()), config)
-        assert [name.split(".")[3] for name in ranges_of(wrapped)] == ["self_attn"] * 4
+        assert [name.split(".")[3] for name in amax_of(wrapped)] == ["self_attn"] * 4
         logits = logits_of(wrapped)
         with qexport.folded(wrapped):
             assert torch.equal(logits_of(wrapped), logits)

@@ -150,7 +150,7 @@ def test_what_cannot_be_packed_still_folds_exactly(settings, tp, message):
     run_ranks(tp, work)
 
 
-def test_ranges_that_drift_apart_between_shards():
+def test_an_amax_that_drifts_apart_between_shards():
     model = tiny()
 
     def work():
@@ -419,7 +419,7 @@ def test_grouped_experts_that_share_one_quantizer(recipe):
     run_ranks(1, work)
 
 
-def test_the_ranges_of_the_cache_become_its_scales():
+def test_the_amax_of_the_kv_cache_becomes_its_scale():
     model = tiny()
 
     def work():

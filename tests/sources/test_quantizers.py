@@ -10,7 +10,7 @@ from modelopt.torch.quantization.nn import SequentialQuantizer, TensorQuantizer
 from qexport.formats import Scheme, codec
 from qexport.sources import quantizers
 from qexport.training import backend
-from tests.support.numbers import SCHEMES, awkward, ranges, same_bits
+from tests.support.numbers import SCHEMES, awkward, calibrated_amax, same_bits
 from tests.support.quantizers import modelopt_quantizer
 
 MATRIX = awkward(130, 160, torch.bfloat16)
@@ -22,7 +22,7 @@ def quantizer(**config):
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_a_scheme_is_read_back_before_and_after_a_forward_pass(scheme):
-    amax = ranges(MATRIX, scheme, 0.8)
+    amax = calibrated_amax(MATRIX, scheme, 0.8)
     each = modelopt_quantizer(scheme, amax)
     assert quantizers.weight_scheme(each) == scheme
     before = dict(vars(each))
@@ -34,7 +34,7 @@ def test_a_scheme_is_read_back_before_and_after_a_forward_pass(scheme):
     assert same_bits(each(MATRIX), expected)
     assert quantizers.weight_scheme(each) == scheme
     other = awkward(256, 256, torch.bfloat16, seed=1)
-    amax = ranges(other, scheme)
+    amax = calibrated_amax(other, scheme)
     assert same_bits(
         quantizers.reference(each)(other, amax), codec.fold(other, scheme, amax).bfloat16()
     )

@@ -42,17 +42,17 @@ def awkward(rows, cols, dtype, seed=0, size=1.0):
     return matrix.to(dtype)
 
 
-def ranges(matrix, scheme, staleness=1.0):
-    """The ranges that calibration would store, shrunk as if the weights had since grown."""
+def calibrated_amax(matrix, scheme, staleness=1.0):
+    """The amax that calibration would store, shrunk as if the weights had since grown."""
     if scheme.format.startswith("mx"):
         return None
     if scheme.format == "nvfp4":
         return matrix.abs().max() * staleness
     height, width = scheme.block_in(*matrix.shape)
-    peaks = [
+    amax = [
         [block.abs().max() for block in strip.split(width, 1)] for strip in matrix.split(height)
     ]
-    return torch.stack([torch.stack(row) for row in peaks]) * staleness
+    return torch.stack([torch.stack(row) for row in amax]) * staleness
 
 
 def check_batch(kind, matrix, scheme, amax, *, dtype=None, scale_dtype=None, zero_signs=True):

@@ -8,7 +8,7 @@ _SCALE_BITS = {"nvfp4": (4, 3), "mxfp4": (8, 0), "mxfp8": (8, 0)}
 
 
 def modelopt_quantizer(scheme, amax):
-    """`amax` is as `tests.support.numbers.ranges` gives it."""
+    """`amax` is as `tests.support.numbers.calibrated_amax` gives it."""
     rows, cols = scheme.block
     layout = {
         "tensor": {"axis": None},

@@ -39,7 +39,7 @@ def weight_only(**settings):
 
 
 def with_recipe(model, recipe, loop=None):
-    """Quantize, and pin the ranges of activations, since two trainers round them differently."""
+    """Quantize, and pin the amax of activations, since two trainers round it differently."""
     if isinstance(recipe, str):
         qexport.quantize(model, recipe, calibration=loop or [tokens()])
     else:
@@ -69,7 +69,7 @@ def assert_same_tensors(found, expected):
     assert list(found) == list(expected), set(found) ^ set(expected) or "another order"
     for name, tensor in expected.items():
         assert found[name].dtype == tensor.dtype, name
-        # ModelOpt stores the range of a lone block without axes.
+        # ModelOpt stores the amax of a lone block without axes.
         assert found[name].shape == tensor.shape or tensor.numel() == 1, name
         assert torch.equal(raw(found[name]), raw(tensor)), name
 
@@ -107,8 +107,8 @@ def assert_serves_what_it_computes(model):
     assert torch.equal(logits_of(served(export)), logits_of(model))
 
 
-def ranges_of(model):
-    """Every stored range, under its name in the model without FSDP1's wrappers."""
+def amax_of(model):
+    """Every static amax, under its name in the model without FSDP1's wrappers."""
     return {
         name.replace("_fsdp_wrapped_module.", "").removeprefix("module."): buffer.float().clone()
         for name, buffer in model.named_buffers()

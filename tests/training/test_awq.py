@@ -46,8 +46,8 @@ def test_scales_fold_wherever_the_function_stays_the_same(family, changes, left,
     layers = [each for each in model.modules() if isinstance(each, nn.Linear)]
     for layer in layers:
         if layer.weight_quantizer.is_enabled:
-            peaks = layer.weight.view(-1, 32).abs().amax(1, keepdim=True)
-            assert torch.equal(layer.weight_quantizer.amax, peaks)
+            amax = layer.weight.view(-1, 32).abs().amax(1, keepdim=True)
+            assert torch.equal(layer.weight_quantizer.amax, amax)
     first = next(each for each in plain.modules() if isinstance(each, nn.Linear))
     assert not torch.allclose(layers[0].weight, first.weight)
     assert_same_function(model, tokens(seed=1), plain(tokens(seed=1)))

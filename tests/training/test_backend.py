@@ -126,7 +126,7 @@ def test_a_whole_model_computes_what_modelopt_alone_does(recipe):
     ours = qexport.quantize(tiny("deepseek_v3"), recipe, calibration=tokens())
     config = {"quant_cfg": load_recipe(recipe).rules, "algorithm": "max"}
     theirs = mtq.quantize(tiny("deepseek_v3"), config, lambda model: model(tokens()))
-    qexport.recalibrate(theirs)  # shares the ranges of fused layers
+    qexport.recalibrate(theirs)  # shares the amax of fused layers
     assert torch.equal(ours(tokens(seed=1)).logits, theirs(tokens(seed=1)).logits)
 
 

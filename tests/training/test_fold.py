@@ -46,7 +46,7 @@ def weight_quantizers_in_use(model):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_keeping_attributes_keeps_the_function_and_the_ranges(kind):
+def test_keeping_attributes_keeps_the_function_and_the_amax(kind):
     model = MODELS[kind]()
     expected = logits(model)
     attributes = {name: it for name, it in model.state_dict().items() if "quantizer" in name}

@@ -135,25 +135,25 @@ def test_a_vision_tower_stays_unquantized():
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "nvfp4"])
-def test_fused_layers_share_the_largest_range(recipe):
+def test_fused_layers_share_the_largest_amax(recipe):
     model = tiny()
     attention, mlp = model.model.layers[0].self_attn, model.model.layers[0].mlp
     layers = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
     layers += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
 
-    def set_peaks(*peaks):
-        for layer, peak in zip(layers, peaks, strict=True):
-            layer.weight.data[0, 0] = -peak
+    def set_amax(*values):
+        for layer, value in zip(layers, values, strict=True):
+            layer.weight.data[0, 0] = -value
 
-    def ranges():
+    def amax_values():
         return [layer.weight_quantizer.amax.item() for layer in layers]
 
-    set_peaks(1, 2, 4, 8, 3, 1, 5)
+    set_amax(1, 2, 4, 8, 3, 1, 5)
     qexport.quantize(model, recipe, calibration=tokens())
-    assert ranges() == [4, 4, 4, 8, 3, 3, 5]
-    set_peaks(1, 2, 1, 1, 3, 6, 1)
+    assert amax_values() == [4, 4, 4, 8, 3, 3, 5]
+    set_amax(1, 2, 1, 1, 3, 6, 1)
     qexport.recalibrate(model)
-    assert ranges() == [2, 2, 2, 1, 6, 6, 1]
+    assert amax_values() == [2, 2, 2, 1, 6, 6, 1]
 
     attention.k_proj.input_quantizer.amax = torch.tensor(64.0)
     qexport.recalibrate(model)
@@ -176,7 +176,7 @@ def test_a_block_that_covers_a_whole_layer_is_not_shared():
         "W4A8_AWQ_BETA_CFG",
     ],
 )
-def test_recalibrate_gives_the_ranges_of_a_fresh_modelopt_calibration(name, family):
+def test_recalibrate_gives_the_amax_of_a_fresh_modelopt_calibration(name, family):
     recipe = {**getattr(mtq, name), "algorithm": "max"}
     sizes = {"num_hidden_layers": 1, "intermediate_size": 160}  # no whole number of blocks
     model = mtq.quantize(tiny(family, **sizes), recipe, lambda model: model(tokens()))
@@ -205,7 +205,7 @@ def test_recalibrating_with_data_forgets_the_earlier_data(family):
     assert model.state_dict()[key] < before[key]
 
 
-def test_kv_ranges_are_those_of_the_cache():
+def test_the_kv_amax_is_that_of_the_cache():
     cache = tiny()(tokens(), use_cache=True).past_key_values
     for layer, cached in zip(quantized("fp8_kv").model.layers, cache.layers, strict=True):
         assert layer.self_attn.k_bmm_quantizer.amax == cached.keys.abs().max()
@@ -219,7 +219,7 @@ def test_kv_ranges_are_those_of_the_cache():
         ("qwen3_moe", {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
     ],
 )
-def test_lora_ranges_are_those_of_what_the_forward_pass_quantizes(family, targets):
+def test_the_lora_amax_is_that_of_what_the_forward_pass_quantizes(family, targets):
     lora = peft.LoraConfig(r=4, init_lora_weights=False, **targets)
     model = qexport.quantize(peft.get_peft_model(tiny(family), lora), "fp8_channel")
     assert not enabled(model, "lora_")
@@ -235,7 +235,7 @@ def test_lora_ranges_are_those_of_what_the_forward_pass_quantizes(family, target
         qexport.recalibrate(train(model, lr=0.05))
 
 
-def test_lora_on_some_fused_layers_still_gives_one_range():
+def test_lora_on_some_fused_layers_still_gives_one_amax():
     lora = peft.LoraConfig(r=4, init_lora_weights=False, target_modules=["q_proj"])
     model = qexport.quantize(peft.get_peft_model(tiny(), lora), "fp8", calibration=tokens())
     attention = model.get_base_model().model.layers[0].self_attn
@@ -269,7 +269,7 @@ def test_wrappers_change_nothing(tmp_path):
     assert_state(model, state(expected))
 
 
-def test_an_expert_that_calibration_never_reached_gets_a_reported_range(caplog):
+def test_an_expert_that_calibration_never_reached_gets_a_reported_amax(caplog):
     model = nn.ModuleDict({"experts": nn.ModuleList(nn.Linear(32, 32) for _ in range(3))})
     model["spare"] = nn.Linear(32, 32)
 
@@ -360,7 +360,7 @@ def test_a_failed_recalibration_changes_nothing():
 
 @pytest.mark.parametrize("recipe", ["fp8", "int4_w4a16"])
 @pytest.mark.parametrize("bad", [torch.nan, -torch.inf])
-def test_bad_weights_are_named_and_no_range_changes(recipe, bad):
+def test_bad_weights_are_named_and_no_amax_changes(recipe, bad):
     model = train(quantized(recipe))
     model.model.layers[1].mlp.up_proj.weight.data[3, 5] = bad
     before = state(model)

@@ -69,7 +69,7 @@ def test_verls_rows(parquet, kind):
     assert fed(KINDS[kind](parquet, datasets.Dataset.from_list(VERL))) == asked(*CHATS)
 
 
-def test_quantize_measures_the_ranges_of_a_parquet_file(parquet):
+def test_quantize_measures_the_amax_of_a_parquet_file(parquet):
     model = qexport.quantize(smollm(layers=1), "fp8", calibration=parquet)
     plain, ids = smollm(layers=1).model, torch.tensor([*itertools.chain(*asked(*CHATS))])
     inputs = plain.layers[0].input_layernorm(plain.embed_tokens(ids))

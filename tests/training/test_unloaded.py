@@ -1,4 +1,4 @@
-"""Quantized on the meta device. Expected ranges are those of ModelOpt on the loaded model."""
+"""Quantized on the meta device. The expected amax is that of ModelOpt on the loaded model."""
 
 import copy
 import os
@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 import qexport
 from tests.support.models import tiny, tokens, train
 from tests.support.ranks import run_ranks
-from tests.support.ranks_checks import assert_same_tensors, logits_of, ranges_of, weight_only
+from tests.support.ranks_checks import amax_of, assert_same_tensors, logits_of, weight_only
 
 ROWS = weight_only(num_bits=(4, 3), axis=0)
 STATIC = copy.deepcopy(ROWS)
@@ -35,7 +35,7 @@ def on_meta(family="llama"):
 
 
 def emptied(model, like):
-    """`to_empty`, with garbage that looks like a range, and the buffers that no checkpoint has."""
+    """`to_empty`, with garbage that looks like an amax, and the buffers that no checkpoint has."""
     empty_like = torch.empty_like
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "empty_like", lambda *a, **k: empty_like(*a, **k).fill_(0.75))
@@ -63,13 +63,13 @@ def test_the_first_use_calibrates(use):
     model = emptied(qexport.quantize(on_meta(), STATIC, calibration=DATA), plain)
     model.load_state_dict(plain.state_dict())
     USES[use](model)
-    assert_same_tensors(ranges_of(model), ranges_of(expected))
+    assert_same_tensors(amax_of(model), amax_of(expected))
     assert torch.equal(logits_of(model), logits_of(expected))
     qexport.recalibrate(train(model), calibration=DATA)
 
 
 def test_an_export_made_before_the_weights_arrive_waits_for_them():
-    plain, expected = real("qwen3_moe"), ranges_of(by_modelopt(ROWS, "qwen3_moe"))
+    plain, expected = real("qwen3_moe"), amax_of(by_modelopt(ROWS, "qwen3_moe"))
     model = qexport.quantize(on_meta("qwen3_moe"), ROWS)
     export = qexport.export_for_rollout(model)
     with pytest.raises(qexport.UnsupportedError, match="meta device"):
@@ -77,13 +77,13 @@ def test_an_export_made_before_the_weights_arrive_waits_for_them():
     later = qexport.export_for_rollout(emptied(model, plain))
     model.load_state_dict(plain.state_dict(), assign=True)
     assert later.verify().ok
-    assert_same_tensors(ranges_of(model), expected)
+    assert_same_tensors(amax_of(model), expected)
     assert_same_tensors(dict(export), dict(later))
 
 
-def test_restored_ranges_are_kept_and_the_others_measured():
+def test_a_restored_amax_is_kept_and_the_others_measured():
     trained = by_modelopt(STATIC)
-    expected, state = ranges_of(trained), trained.state_dict()
+    expected, state = amax_of(trained), trained.state_dict()
     for name in expected:
         if "mlp" in name:
             del state[name]
@@ -93,17 +93,17 @@ def test_restored_ranges_are_kept_and_the_others_measured():
     model = emptied(qexport.quantize(on_meta(), STATIC), trained)
     model.load_state_dict(state)
     logits_of(model.to("cpu"))
-    assert_same_tensors(ranges_of(model), expected)
+    assert_same_tensors(amax_of(model), expected)
 
 
 def test_a_copy_is_calibrated_apart_and_modelopt_restores_it(tmp_path):
     plain, expected = real(), by_modelopt(ROWS)
     model = emptied(qexport.quantize(on_meta(), ROWS), plain)
-    twin = copy.deepcopy(model)
-    twin.load_state_dict(plain.state_dict())
-    assert torch.equal(logits_of(twin), logits_of(expected))
-    assert all(each.isnan().all() for each in ranges_of(model).values())
-    mto.save(twin, tmp_path / "model.pt")
+    duplicate = copy.deepcopy(model)
+    duplicate.load_state_dict(plain.state_dict())
+    assert torch.equal(logits_of(duplicate), logits_of(expected))
+    assert all(each.isnan().all() for each in amax_of(model).values())
+    mto.save(duplicate, tmp_path / "model.pt")
     assert torch.equal(logits_of(mto.restore(real(), tmp_path / "model.pt")), logits_of(expected))
 
 
@@ -117,7 +117,7 @@ def test_what_cannot_be_measured_is_refused():
         with pytest.raises(qexport.InputError, match=r"o_proj.input_quantizer.*calibration="):
             use(model)
     qexport.recalibrate(model, calibration=DATA)
-    assert_same_tensors(ranges_of(model), ranges_of(by_modelopt(STATIC)))
+    assert_same_tensors(amax_of(model), amax_of(by_modelopt(STATIC)))
 
 
 def test_loaded_after_fully_shard(tmp_path):
@@ -136,21 +136,21 @@ def test_loaded_after_fully_shard(tmp_path):
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
         set_model_state_dict(model, state, options=options)
         assert torch.equal(logits_of(model), logits_of(expected))
-        assert_same_tensors(ranges_of(model), ranges_of(expected))
+        assert_same_tensors(amax_of(model), amax_of(expected))
 
-        # Training moves the weights away from their ranges, and a resumed job keeps those.
+        # Training moves the weights away from their amax, and a resumed job keeps that.
         dcp.save(train(model).state_dict(), checkpoint_id=tmp_path)
         resumed = emptied(qexport.quantize(shard(on_meta()), STATIC), plain)
         dcp.load(resumed.state_dict(), checkpoint_id=tmp_path)
         sent = dict(qexport.export_for_rollout(resumed))
-        assert_same_tensors(ranges_of(resumed), ranges_of(expected))
+        assert_same_tensors(amax_of(resumed), amax_of(expected))
         assert_same_tensors(sent, dict(qexport.export_for_rollout(model)))
 
         # A checkpoint of the unquantized model, which only the first rank reads.
         fresh = emptied(shard(qexport.quantize(on_meta(), STATIC, calibration=DATA)), plain)
         set_model_state_dict(fresh, plain.state_dict() if first else {}, options=options)
         assert qexport.export_for_rollout(fresh).verify().ok
-        assert_same_tensors(ranges_of(fresh), ranges_of(expected))
+        assert_same_tensors(amax_of(fresh), amax_of(expected))
 
     run_ranks(2, work)
 
@@ -177,14 +177,14 @@ def test_adapters_that_are_added_before_the_first_pass():
 
 def test_ranks_whose_data_takes_more_passes_or_fewer():
     rows = [tokens(seed=seed) for seed in range(3)]
-    expected = ranges_of(qexport.quantize(real(), STATIC, calibration=rows))
+    expected = amax_of(qexport.quantize(real(), STATIC, calibration=rows))
 
     def work():
         model = real()
         fully_shard(model.model.layers[0])
         fully_shard(model)
         qexport.quantize(model, STATIC, calibration=rows[1:] if dist.get_rank() else rows[:1])
-        assert_same_tensors(ranges_of(model), expected)
+        assert_same_tensors(amax_of(model), expected)
 
     run_ranks(2, work)
 
