@@ -121,7 +121,7 @@ def test_quantized_before_wrapping_it_trains_on_quantized_weights(options, tmp_p
         wrapped = wrap(model.train(), **options)
         export, sender = qexport.export_for_rollout(wrapped, layout=CT[0]), Recorder()
         export.send(sender if dist.get_rank() == 0 else None)
-        first, before = sender.tensors, amax_of(wrapped)
+        first, first_amax = sender.tensors, amax_of(wrapped)
         qexport.recalibrate(train(wrapped, steps=2))
         before = [shard.clone() for shard in flat_shards(wrapped)]
         export.send(sender if dist.get_rank() == 0 else None)
@@ -137,7 +137,7 @@ def test_quantized_before_wrapping_it_trains_on_quantized_weights(options, tmp_p
             assert not torch.equal(first[f"{name}_packed"], sender.tensors[f"{name}_packed"])
         amax = wrapped.state_dict()[name].to(BF16).abs().view(-1, 32).amax(1, keepdim=True)
         assert torch.equal(amax_of(wrapped)[f"{name}_quantizer._amax"], amax.float())
-        assert not torch.equal(before[f"{name}_quantizer._amax"], amax.float())
+        assert not torch.equal(first_amax[f"{name}_quantizer._amax"], amax.float())
 
     run_ranks(2, work)
 
