@@ -69,8 +69,9 @@ def is_active(quantizer: Quantizer) -> bool:
 
 def changes_values(quantizer: Quantizer) -> bool:
     """A disabled quantizer still applies its pre-quant scale and its rotation."""
-    scaled = any(pre_quant_scale(stage) is not None for stage in stages(quantizer))
-    return is_active(quantizer) or scaled
+    if is_active(quantizer):
+        return True
+    return any(pre_quant_scale(stage) is not None for stage in stages(quantizer))
 
 
 def is_real(quantizer: Quantizer) -> bool:
