@@ -67,15 +67,15 @@ class Link(Target):
     def begin_update(self, plan, version, base):
         return self._engine.begin_update(plan, version, base)
 
-    def send_payload(self, payload):
-        if isinstance(payload, Patch):
-            self._engine.send_payload(Patch(self._carry(payload.data)))
-            return
-        entries = self._carry(np.frombuffer(json.dumps(payload.entries).encode(), np.uint8))
-        data = torch.from_numpy(self._carry(payload.data.numpy()))
-        self._engine.send_payload(Bucket(data, json.loads(entries.tobytes())))
+    def send(self, bucket):
+        entries = self._carry(np.frombuffer(json.dumps(bucket.entries).encode(), np.uint8))
+        data = torch.from_numpy(self._carry(bucket.data.numpy()))
+        self._engine.send(Bucket(data, json.loads(entries.tobytes())))
 
-    def commit_update(self, expected, replay):
+    def send_patch(self, patch):
+        self._engine.send_patch(Patch(self._carry(patch.data)))
+
+    def commit_update(self, expected=None, replay=None):
         return self._engine.commit_update(expected, replay)
 
     def abort(self, error):

@@ -39,7 +39,7 @@ _TIMEOUT: pydantic.TypeAdapter[object] = pydantic.TypeAdapter(Timeout)
 def validated(function: Callable[P, R]) -> Callable[P, R]:
     """Have pydantic check each argument whose type has a `MustBe`.
 
-    Unlike `pydantic.validate_call`, it converts nothing, and leaves models and tensors alone.
+    Unlike `pydantic.validate_call`, it leaves the others alone, such as models and tensors.
     """
     signature = inspect.signature(function)
     rules = {
@@ -51,22 +51,25 @@ def validated(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        given = signature.bind(*args, **kwargs).arguments
-        for name, (adapter, words) in rules.items():
-            if name in given and not _holds(adapter, given[name]):
-                raise InputError(f"{name} must be {words}, not {given[name]!r:.100}.")
-        return function(*args, **kwargs)
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{function.__qualname__}(): {error}") from None
+        for name, value in bound.arguments.items():
+            if name in rules:
+                adapter, words = rules[name]
+                try:
+                    bound.arguments[name] = adapter.validate_python(value, strict=True)
+                except pydantic.ValidationError:
+                    raise InputError(f"{name} must be {words}, not {value!r:.100}.") from None
+        return function(*bound.args, **bound.kwargs)
 
     return call
 
 
 def is_timeout(value: object) -> bool:
-    return _holds(_TIMEOUT, value)
-
-
-def _holds(adapter: pydantic.TypeAdapter[object], value: object) -> bool:
     try:
-        adapter.validate_python(value, strict=True)
+        _TIMEOUT.validate_python(value, strict=True)
     except pydantic.ValidationError:
         return False
     return True

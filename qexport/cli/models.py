@@ -41,7 +41,7 @@ def load(name: str, dtype: str | None, device: str) -> Any:
     if lost := sorted(key for key in info["unexpected_keys"] if "_quantizer" in key):
         raise InputError(
             f"{name} has quantizer state, such as {lost[0]}, and no {_MODELOPT_STATE} to go with"
-            " them. Save it again after modelopt.torch.opt.enable_huggingface_checkpointing()."
+            " it. Save it again after modelopt.torch.opt.enable_huggingface_checkpointing()."
         )
     return model.to(target)
 

@@ -137,6 +137,15 @@ def run_experts_as_if_quantized(model: torch_nn.Module) -> None:
         huggingface.force_eager_experts_impl_on_the_fly(model)
 
 
+def enable_transformers_checkpointing() -> None:
+    """ModelOpt's own switch also patches peft, which then cannot resume a quantized model."""
+    from modelopt.torch.opt.plugins import huggingface as checkpointing
+
+    patches = checkpointing._LIBRARY_CLASSES_FOR_PATCHING["transformers"]
+    for owner, methods in zip(*patches, strict=True):
+        checkpointing.patch_pretrained_methods(owner, methods)
+
+
 def _expert_weights(experts: Any) -> Iterator[tuple[Tensor, Any]]:
     for name in ("gate_up_proj", "down_proj"):
         yield from zip(

@@ -73,10 +73,10 @@ def connect(
     check_choice("engine", engine, ENGINES)
     check_choice("in_flight", in_flight, get_args(InFlight))
     check_choice("transport", transport, TRANSPORTS)
-    targets = list(url) if isinstance(url, list | tuple) else [url]
-    if not targets:
+    locations = list(url) if isinstance(url, list | tuple) else [url]
+    if not locations:
         raise InputError("`url` is an empty list: there is no engine to update.")
-    if type(port) is not int or not 0 <= port <= (1 << 16) - len(targets):
+    if type(port) is not int or not 0 <= port <= (1 << 16) - len(locations):
         raise InputError(f"port must be a TCP port, or 0 for any, not {port!r}.")
     if directory is not None and transport == "auto":
         transport = "directory"
@@ -91,10 +91,10 @@ def connect(
     )
     engines: list[EngineRoutes] = []
     try:
-        for index, target in enumerate(targets):
+        for index, location in enumerate(locations):
             own_port = port and port + index
             settings = Settings(in_flight, pause, flush_cache, transport, key, address, own_port)
-            engines.append(ENGINES[engine](target, settings, transports, Deadline(timeout)))
+            engines.append(ENGINES[engine](location, settings, transports, Deadline(timeout)))
             if engines[-1].name in (other.name for other in engines[:-1]):
                 raise InputError(f"{engines[-1].name} is listed twice.")
     except QExportError:

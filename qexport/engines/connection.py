@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from qexport.engines.base import EngineRoutes
@@ -129,18 +130,22 @@ class Connection(Target):
                 raise self._error()
             return None if base is None else self._set_aside_those_without(base)
 
-    def send_payload(self, payload: Bucket | Patch) -> None:
+    def send(self, bucket: Bucket) -> None:
         with self._lock:
             self._check_open()
-            self._send_to_active(payload)
+            self._send_to_active(bucket)
             if not self._active:
                 raise self._error()
 
-    def commit_update(self, expected: str | None, replay: Replay) -> Receipt:
+    def send_patch(self, patch: Patch) -> None:
+        self.send(Bucket(torch.from_numpy(patch.data), []))  # as protocol 1 carries it
+
+    def commit_update(self, expected: str | None = None, replay: Replay | None = None) -> Receipt:
         with self._lock:
             self._check_open()
             done = self._commit_active(expected)
             if self._behind:
+                assert replay is not None
                 self._active, self._behind = self._behind, []
                 for bucket in replay():
                     if self._given_up.is_set():
@@ -212,8 +217,8 @@ class Connection(Target):
             each.notes = [f"Sent in full to {each.name}: {reasons[each]}.", *each.notes]
         return None
 
-    def _send_to_active(self, payload: Bucket | Patch) -> None:
-        outgoing = OutgoingBucket(payload)
+    def _send_to_active(self, bucket: Bucket) -> None:
+        outgoing = OutgoingBucket(bucket)
         self._step(lambda replica: replica.send(outgoing))
 
     def _commit_active(self, expected: str | None) -> list[Replica]:

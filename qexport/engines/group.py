@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from qexport.engines import plain
 from qexport.engines.base import Settings
 from qexport.engines.http import RefusedError, Server
 from qexport.transport.base import Address
@@ -59,7 +60,8 @@ class WeightUpdateGroup:
         address = self._settings.address or self._own_address()
         seconds = self._deadline.left("the rendezvous")
         self._root = BroadcastRoot(address, self._settings.port, workers, device, seconds)
-        self._root.connect(self._deadline, self._join, probe)
+        with plain.nccl_advice(device):
+            self._root.connect(self._deadline, self._join, probe)
 
     def broadcast(self, request: Callable[[], object], data: Tensor) -> None:
         """`request` asks the workers to receive."""

@@ -177,8 +177,7 @@ class LMDeploy(EngineRoutes):
                 # An empty bucket loads nothing, and is refused by a server that has restarted.
                 self._post_manifest(Bucket(torch.empty(0), []), finished=False)
                 return
-        with plain.nccl_advice(self.device):
-            self._group.join(self._ranks, self.device)
+        self._group.join(self._ranks, self.device)
 
 
 def _by_dtype(bucket: Bucket, device: torch.device) -> list[Bucket]:

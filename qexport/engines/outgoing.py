@@ -12,19 +12,15 @@ from qexport.transport.base import Handle, Transport
 from qexport.transport.buffers import HostPool, Lease
 from qexport.wire.bucket import ALIGNMENT, Bucket
 from qexport.wire.digest import digest
-from qexport.wire.patch import Patch
 
 T = TypeVar("T")
 
 
 class OutgoingBucket:
-    """A bucket on its way to every replica. A patch travels as one without entries."""
+    """A bucket on its way to every replica."""
 
-    def __init__(self, payload: Bucket | Patch) -> None:
-        if isinstance(payload, Patch):
-            self.bucket = Bucket(torch.from_numpy(payload.data), [])
-        else:
-            self.bucket = Bucket(payload.data.detach(), payload.entries)
+    def __init__(self, bucket: Bucket) -> None:
+        self.bucket = Bucket(bucket.data.detach(), bucket.entries)
         self._made: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 

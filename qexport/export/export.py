@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from qexport.arguments import (
     DEFAULT_TIMEOUT,
+    ByteCount,
     Flag,
     Timeout,
     check_choice,
@@ -144,8 +145,9 @@ class Export:
 
         An earlier export in `directory` is replaced. Any other folder with files is refused.
         """
-        state, path = self._state, Path(directory)
+        state = self._state
         with state.ranks.collective("save", state.timeout) as call:
+            path = _save_path(directory, shard_size)
             state.check(call, f"shard_size={shard_size!r}")
             buffers = Buffers(HostPool().lease(torch.device("cpu")).allocate)  # too large to keep
             buckets, bound = (
@@ -179,7 +181,7 @@ class Export:
         """
         state, started = self._state, time.perf_counter()
         # The arguments are checked inside, so that one rank's mistake is raised on all.
-        wait = timeout if is_timeout(timeout) else state.timeout
+        wait = float(timeout) if is_timeout(timeout) else state.timeout
         with state.ranks.collective("send", wait) as call:
             return Update(state, call, sender, bucket_size, timeout, version, delta).run(started)
 
@@ -223,6 +225,12 @@ class Export:
 def state_of(export: Export) -> ExportState:
     """For the rest of qexport. It is no method, since those of `Export` are public."""
     return export._state  # noqa: SLF001
+
+
+@validated
+def _save_path(directory: str | os.PathLike[str], shard_size: ByteCount) -> Path:
+    """Checks `save`'s arguments once the ranks are in step, so that a mistake is raised on all."""
+    return Path(directory)
 
 
 def _within_group(call: Ranks, global_ranks: Sequence[int] | None) -> list[int]:

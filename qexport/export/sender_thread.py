@@ -24,13 +24,13 @@ class SenderThread:
         self._target, self._timeout = target, timeout
         self._pending: tuple[str, Future[Any]] | None = None
 
-    def start(self, stage: str, what: str, call: Callable[..., object], *args: object) -> None:
-        """Wait for the previous call, and return once `call(target, *args)` is under way."""
+    def start(self, stage: str, what: str, function: Callable[..., object], *args: object) -> None:
+        """Wait for the previous call, and return once `function(target, *args)` is under way."""
 
         def timed() -> object:
             started = time.perf_counter()
             with torch.no_grad():
-                result = call(self._target, *args)
+                result = function(self._target, *args)
             self.seconds[stage] += time.perf_counter() - started
             return result
 

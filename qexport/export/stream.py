@@ -74,8 +74,8 @@ class Stream:
         """In memory from `buffers`. A rank that is no receiver does its share, and gets none."""
         routes = self.routes(ranks, receivers, bucket_size)
         sizes = [route.layout.nbytes for route in routes]
-        targets = buffers.each(sizes, bucket_size) if ranks.rank in receivers else None
-        return self._buckets(ranks, routes, targets, counts or Counts())
+        destinations = buffers.each(sizes, bucket_size) if ranks.rank in receivers else None
+        return self._buckets(ranks, routes, destinations, counts or Counts())
 
     def tensors(self, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
         """Every rank gets every tensor, in memory of its own."""
@@ -107,39 +107,46 @@ class Stream:
         return gathered(ranks, label, step, self.shard_map, sharding.gathers)
 
     def _buckets(
-        self, ranks: Ranks, routes: list[Route], targets: Iterator[Tensor] | None, counts: Counts
+        self,
+        ranks: Ranks,
+        routes: list[Route],
+        destinations: Iterator[Tensor] | None,
+        counts: Counts,
     ) -> Iterator[Bucket]:
         lease = scratch = spare = None
         done = list(itertools.accumulate(route.layout.nbytes for route in routes))
         for index, route in enumerate(routes):
-            target, nbytes = None if targets is None else next(targets), route.layout.nbytes
+            destination, nbytes = (
+                None if destinations is None else next(destinations),
+                route.layout.nbytes,
+            )
             if lease is None or scratch is None:
-                lease = self._pool.lease(self._encoding_device(ranks, target))
+                lease = self._pool.lease(self._encoding_device(ranks, destination))
                 scratch = lease.allocate(max(each.scratch_size for each in routes))
             # A bucket that this rank does not keep, or keeps on another device, is made in a spare.
-            if target is not None and target.device == scratch.device:
-                bucket = target
+            if destination is not None and destination.device == scratch.device:
+                bucket = destination
             else:
                 if spare is None:
-                    busy = (it for it in routes if targets is not None or it.tasks or it.steps)
+                    busy = (it for it in routes if destinations is not None or it.tasks or it.steps)
                     spare = lease.allocate(max((it.layout.nbytes for it in busy), default=0))
                 bucket = spare
             counts.clipped += self._fill_bucket(
                 ranks, f"bucket {index + 1}", route, bucket, scratch
             )
             counts.encoded += route.encoded
-            if target is not None and bucket is not target:
-                target[:nbytes].copy_(bucket[:nbytes])
+            if destination is not None and bucket is not destination:
+                destination[:nbytes].copy_(bucket[:nbytes])
             if route is routes[-1]:
                 lease.release()
-            if target is not None:
-                yield route.layout.bucket(target)
+            if destination is not None:
+                yield route.layout.bucket(destination)
             progress.report(done[index], done[-1])
 
-    def _encoding_device(self, ranks: Ranks, target: Tensor | None) -> torch.device:
+    def _encoding_device(self, ranks: Ranks, destination: Tensor | None) -> torch.device:
         """For a bucket on the host, where the weights are: the smaller result is then copied."""
-        if ranks.device is None and target is not None and not target.is_cpu:
-            return target.device
+        if ranks.device is None and destination is not None and not destination.is_cpu:
+            return destination.device
         return self.device(ranks)
 
     def _fill_bucket(

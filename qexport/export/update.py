@@ -6,7 +6,7 @@ It is the same for one process as for many ranks, and for a delta as for a full 
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Annotated
 
 import pydantic
@@ -65,12 +65,11 @@ class Update:
         stream, check_seconds = state.stream, time.perf_counter() - started
         plan = stream.bound.plan
         self._options.before_begin(self._timeout, stream.bound.source.tokenizer_files)
-        lease, buffers = self._buffers()
-        buckets = stream.buckets(call, self._receivers, self._bucket_size, buffers, self._counts)
+        lease = state.pool.lease(self._bucket_device())
         try:
             thread.start("begin", "the start of the update", self._begin, plan)
             thread.wait()
-            for number, bucket in enumerate(self._timed(buckets), 1):
+            for number, bucket in enumerate(self._buckets(lease), 1):
                 thread.start("send", f"bucket {number}", self._send, bucket)
             thread.wait()
             call.barrier("the commit")  # no engine commits until every engine has all its buckets
@@ -116,22 +115,20 @@ class Update:
             # Two buckets, the scratch buffer and the routes then fit in two of the size asked for.
             self._bucket_size = max(1, self._bucket_size // 2)
 
-    def _buffers(self) -> tuple[Lease, Buffers]:
-        """Two, so that a bucket is encoded while the last one travels."""
-        allocate: Callable[[int], Tensor] | None
-        if self._is_delta:  # it is found on the host
-            device = torch.device("cpu")
-            allocate = _pinned if torch.cuda.is_initialized() else None
-        else:
-            asked, allocate = self._options.device, self._options.allocate
-            device = (
-                self._state.stream.device(self._call) if asked is None else usable_device(asked)
-            )
-        lease = self._state.pool.lease(device)
-        return lease, Buffers(allocate or lease.allocate, 2, self._thread.wait)
+    def _bucket_device(self) -> torch.device:
+        asked = "cpu" if self._is_delta else self._options.device()  # a delta is found on the host
+        return self._state.stream.device(self._call) if asked is None else usable_device(asked)
 
-    def _timed(self, buckets: Iterator[Bucket]) -> Iterator[Bucket]:
+    def _buckets(self, lease: Lease) -> Iterator[Bucket]:
+        """In two buffers, so that a bucket is encoded while the last one travels."""
+        allocate = self._options.allocate()
+        if self._is_delta:
+            allocate = _pinned if torch.cuda.is_initialized() else None
+        buffers = Buffers(allocate or lease.allocate, 2, self._thread.wait)
         started = time.perf_counter()
+        buckets = self._state.stream.buckets(
+            self._call, self._receivers, self._bucket_size, buffers, self._counts
+        )
         for bucket in buckets:
             self._encode_seconds += time.perf_counter() - started
             yield bucket
@@ -151,11 +148,14 @@ class Update:
             self._state.baselines.remove(self._baseline)
             payload = self._baseline.diff(bucket, self._version, listing=self._why_full is None)
         self._bytes_sent += len(payload.data)
-        target.send_payload(payload)
+        if isinstance(payload, Patch):
+            target.send_patch(payload)
+        else:
+            target.send(payload)
 
     def _commit(self, target: Target) -> Receipt:
         if (baseline := self._baseline) is None:
-            return target.commit_update(None, tuple)
+            return target.commit_update()
         changed = baseline.finish(self._version)
         try:
             receipt = target.commit_update(

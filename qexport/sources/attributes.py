@@ -45,11 +45,11 @@ def weight_attributes(
     is_whole = split.is_all_of(layer)
     for attr in _names(layer.weight_quantizer):
         read = _reader(layer.weight_quantizer, attr)
-        if not (is_whole or split.sharded) and attr.endswith((AMAX, LOW_RANK_B)):
+        if not (is_whole or split.distributed) and attr.endswith((AMAX, LOW_RANK_B)):
             read = _rows_reader(read, layer, split.runs[0])
         kind: Kind = "attr" if attr in (LOW_RANK_A, LOW_RANK_B) else "baked"
         attribute = _attribute(f"{name}.{attr}", f"{layer.origin}:{attr}", read, kind)
-        if is_whole or not split.sharded:
+        if is_whole or not split.distributed:
             found.append(attribute)
         elif shard := _as_shard(attribute, attr, layer, split):
             found.append(shard)

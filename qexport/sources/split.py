@@ -39,7 +39,7 @@ class Split:
         shared: Whether other ranks, with quantizers of their own, hold further rows, and columns.
         alignment: Every boundary of a run, on any of those ranks or in the tensor, is a multiple of
             these rows and columns. 0 where there is no boundary between shards.
-        sharded: Whether the trainer may have spread the layer over several ranks.
+        distributed: Whether the trainer may have spread the layer over several ranks.
     """
 
     shape: tuple[int, ...]
@@ -47,12 +47,14 @@ class Split:
     offset: tuple[int, ...]
     shared: tuple[bool, bool] = (False, False)
     alignment: tuple[int, int] = (0, 0)
-    sharded: bool = True
+    distributed: bool = True
 
     @classmethod
-    def unsharded(cls, shape: tuple[int, ...], first_row: int = 0) -> "Split":
+    def whole(cls, shape: tuple[int, ...], first_row: int = 0) -> "Split":
         """All of a tensor of `shape`, which begins at `first_row` of the layer."""
-        return cls(shape, (Run(first_row, 0, shape[0]),), (0,) * (len(shape) - 1), sharded=False)
+        return cls(
+            shape, (Run(first_row, 0, shape[0]),), (0,) * (len(shape) - 1), distributed=False
+        )
 
     def is_all_of(self, layer: LayerWeight) -> bool:
         """Whether the layer and the tensor are one and the same."""

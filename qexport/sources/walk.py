@@ -30,7 +30,8 @@ class QuantizerRef:
     """Where a quantizer is in a model.
 
     Attributes:
-        module_name: The name of its layer, as in the model without its wrappers.
+        module_name: The name of its layer, as in the model without its wrappers. Only
+            `enabled_quantizers` leaves peft's in, to tell a base layer from its adapters.
         path: Its name within that layer: `input_quantizer`, or `down_proj_weight_quantizers.3`.
         owner: Its parent: the layer, or a list of quantizers in it.
     """
@@ -71,7 +72,8 @@ class QuantizerRef:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Param:
-    """A parameter or a persistent buffer, named as in the model without its wrappers.
+    """A parameter or a persistent buffer, named as in the model without its wrappers. Only
+            `enabled_quantizers` leaves peft's in, to tell a base layer from its adapters.
 
     Attributes:
         weight_refs: Its weight quantizer, or one for each expert if `stacked`.
@@ -236,7 +238,10 @@ def _walk(model: nn.Module, prefix: str, flats: FlatShards) -> Iterator[Param | 
 
 
 def enabled_quantizers(model: nn.Module) -> list[QuantizerRef]:
-    """Every enabled `TensorQuantizer`, also inside chains of them and inside peft's layers."""
+    """Every enabled `TensorQuantizer`, also inside chains of them and inside peft's layers.
+
+    Names keep peft's `base_model.model` and `base_layer`, so they are not an engine's.
+    """
     found = []
     modules = dict(model.named_modules())
     for name, module in modules.items():

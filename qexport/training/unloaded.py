@@ -70,10 +70,10 @@ class DeferredCalibration:
 
     def __init__(self, model: nn.Module, loop: ForwardLoop | None, measure: MeasureAmax) -> None:
         self._model, self._loop, self._measure, self._running = model, loop, measure, False
-        self._refs = [ref for ref in enabled_quantizers(model) if _amax(ref.quantizer) is not None]
+        refs = [ref for ref in enabled_quantizers(model) if _amax(ref.quantizer) is not None]
+        self._quantizers = {ref: ref.quantizer for ref in refs}
         self._handles, self._finished = [], False
-        for ref in self._refs:
-            quantizer = ref.quantizer
+        for quantizer in self._quantizers.values():
             if not is_on_meta(model):
                 _materialize(quantizer, torch.device("cpu"))
             quantizer.__dict__["_apply"] = functools.partial(_apply, quantizer)
@@ -112,6 +112,11 @@ class DeferredCalibration:
         model = self._loaded()
         self._run(model, [ref for ref in self._unset(model) if not ref.is_weight], loop, model)
         self._finish()
+
+    @property
+    def _refs(self) -> list[QuantizerRef]:
+        """Without those whose quantizer the user has replaced since."""
+        return [ref for ref, quantizer in self._quantizers.items() if ref.quantizer is quantizer]
 
     def _loaded(self) -> nn.Module:
         model = with_fsdp1_root(self._model)
@@ -162,8 +167,8 @@ class DeferredCalibration:
         self._finished = True
         for handle in self._handles:
             handle.remove()
-        for ref in self._refs:
-            del ref.quantizer.__dict__["_apply"]
+        for quantizer in self._quantizers.values():
+            del quantizer.__dict__["_apply"]
         for module in self._entries:
             del vars(module)["_call_impl"]
             vars(module).pop(deferred.KEY, None)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from qexport import errors
 from qexport.errors import InputError, QExportError, TransferError
 
-PROTOCOL_VERSION = 1
+_KEYS_VERSION = 2  # of what the ranks write to the store
 
 
 class Verdict(NamedTuple):
@@ -51,7 +51,7 @@ class StoreBarrier:
         self._rank, self._size, self._name_of = group.rank(), group.size(), name_of
         store = group.get_group_store().clone()  # type: ignore[attr-defined]
         life = store.add(f"qexport/lives/{self._rank}", 1)  # it may outlive a default group
-        self.store: Any = dist.PrefixStore(f"qexport/{PROTOCOL_VERSION}/{life}", store)
+        self.store: Any = dist.PrefixStore(f"qexport/{_KEYS_VERSION}/{life}", store)
         self.attempt = self._passed = 0
 
     @property

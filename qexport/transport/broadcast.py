@@ -110,7 +110,7 @@ class BroadcastRoot:
             return with_collective(deadline, request, lambda: self._group.broadcast(data, seconds))
 
     def close(self) -> None:
-        self._group.close()
+        self._group.close(wait=False)
 
     @contextlib.contextmanager
     def _closed_on_error(self) -> Iterator[None]:
@@ -140,7 +140,7 @@ class BroadcastReader(Reader):
         return data
 
     def close(self) -> None:
-        self._group.close()
+        self._group.close(wait=False)
 
 
 def _group_on(

@@ -177,4 +177,4 @@ class GroupRanks(Ranks):
         """After a failure it may hold half a message, so the next attempt builds its own."""
         group, self._shared.group = self._shared.group, None
         if group is not None:
-            group.close()
+            group.close(wait=True)

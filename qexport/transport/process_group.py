@@ -88,10 +88,10 @@ class ProcessGroup:
         self, sends: Sequence[PeerBytes], receives: Sequence[PeerBytes], timeout: float
     ) -> None:
         """Point-to-point sends and receives, as one batch."""
+        deadline = Deadline(timeout)
+        backend = self._ready(deadline)  # even with nothing to move, or the handshake would run on
         if not sends and not receives:
             return
-        deadline = Deadline(timeout)
-        backend = self._ready(deadline)
         works: list[tuple[int | None, dist.Work]] = []
         with _as_peer_error():
             if self._is_nccl:
@@ -105,11 +105,19 @@ class ProcessGroup:
         for other, work in works:
             self._wait(work, deadline, other)
 
-    def close(self) -> None:
-        """gloo closes its sockets once it is dropped, which wakes the ranks that wait on them."""
+    def close(self, *, wait: bool) -> None:
+        """gloo closes its sockets once it is dropped, which wakes the ranks that wait on them.
+
+        Args:
+            wait: For NCCL to abort, unless it is still in its handshake, which may never end.
+        """
         self.closed = True
         backend, self._backend, self._store = self._backend, None, None
-        if backend is not None and self._is_nccl:
+        if backend is None or self._connected is None:
+            return
+        if wait and self._connected.done():
+            self._abort()
+        else:
             in_background(self._abort)
 
     def _connect_nccl(self, store: dist.Store) -> None:
@@ -138,8 +146,10 @@ class ProcessGroup:
         deadline = Deadline(timeout)
         if not self._is_nccl:
             options.timeout = timedelta(seconds=timeout)
+        # Held until the work ends: whoever drops gloo last waits for it, and `close` must not.
+        backend = self._ready(deadline)
         with _as_peer_error():
-            work = getattr(self._ready(deadline), name)([data], options)
+            work = getattr(backend, name)([data], options)
         self._wait(work, deadline)
 
     def _wait(self, work: dist.Work, deadline: Deadline, peer: int | None = None) -> None:

@@ -85,11 +85,15 @@ class VersionDirectory(Target):
         self._update = _OpenVersion(draft, PlanIndex(plan), delta_base, hashing=base is None)
         return why_snapshot
 
-    def send_payload(self, payload: Bucket | Patch) -> None:
+    def send(self, bucket: Bucket) -> None:
         with self._writing() as update:
-            update.add(payload)
+            update.add_bucket(bucket)
 
-    def commit_update(self, expected: str | None, replay: Replay) -> Receipt:
+    def send_patch(self, patch: Patch) -> None:
+        with self._writing() as update:
+            update.draft.add(None, patch.data)
+
+    def commit_update(self, expected: str | None = None, replay: Replay | None = None) -> Receipt:
         with self._writing() as update:
             return self._publish(update, expected or update.hash())
 
@@ -161,12 +165,9 @@ class _OpenVersion:
         self._hashes = index.new_hashes() if hashing else None
         self._groups: list[int] = []
 
-    def add(self, payload: Bucket | Patch) -> None:
-        if isinstance(payload, Patch):
-            self.draft.add(None, payload.data)
-            return
-        index, data = self.index, payload.data.detach().cpu().numpy()
-        groups = index.groups_in(payload)
+    def add_bucket(self, bucket: Bucket) -> None:
+        index, data = self.index, bucket.data.detach().cpu().numpy()
+        groups = index.groups_in(bucket)
         self.draft.add(groups, data)
         self._groups += groups
         if self._hashes is not None:

@@ -107,7 +107,9 @@ class Plan:
         if other is self or other.fingerprint == self.fingerprint:
             return None
         held, sent = _terms(self), _terms(other)
-        name = next(key for key in (*held, *sent) if held.get(key) != sent.get(key))
+        name = next((key for key in (*held, *sent) if held.get(key) != sent.get(key)), None)
+        if name is None:
+            return f"{names[0]} and {names[1]} have different fingerprints"
         return (
             f"{name} is {held.get(name, 'absent')} in {names[0]}"
             f" and {sent.get(name, 'absent')} in {names[1]}"

@@ -65,8 +65,13 @@ class SenderOptions:
 
     def __init__(self, sender: Sender | None) -> None:
         self._sender = sender
-        self.device: torch.device | str | None = getattr(sender, "device", None)
-        self.allocate: Callable[[int], Tensor] | None = getattr(sender, "allocate", None)
+
+    def device(self) -> torch.device | str | None:
+        return getattr(self._sender, "device", None)
+
+    def allocate(self) -> Callable[[int], Tensor] | None:
+        """Ask only after `begin`."""
+        return getattr(self._sender, "allocate", None)
 
     def version(self) -> int:
         return getattr(self._sender, "version", None) or 0

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
+from qexport.errors import TransferError
 from qexport.wire.bucket import Bucket
 from qexport.wire.patch import Patch
 from qexport.wire.plan import Plan
@@ -13,7 +14,7 @@ Replay = Callable[[], Iterable[Bucket]]
 
 
 class Target(ABC):
-    """Takes `begin_update`, `send_payload` for each bucket, then `commit_update` or `abort`.
+    """Takes `begin_update`, `send` or `send_patch` for each bucket, then `commit_update`.
 
     It is a `Sender` too, whose calls are those of an update without a base.
 
@@ -36,11 +37,15 @@ class Target(ABC):
         """
 
     @abstractmethod
-    def send_payload(self, payload: Bucket | Patch) -> None:
-        """Return once a bucket's memory may be written again. A patch is the target's to keep."""
+    def send(self, bucket: Bucket) -> None:
+        """Return once the bucket's memory may be written again."""
 
     @abstractmethod
-    def commit_update(self, expected: str | None, replay: Replay) -> Receipt:
+    def send_patch(self, patch: Patch) -> None:
+        """The patch is the target's to keep."""
+
+    @abstractmethod
+    def commit_update(self, expected: str | None = None, replay: Replay | None = None) -> Receipt:
         """After a base, commit only if the weights have the hash `expected`."""
 
     @abstractmethod
@@ -54,11 +59,8 @@ class Target(ABC):
         self.begin_update(plan, version, None)
         return Held(self.version)
 
-    def send(self, bucket: Bucket) -> None:
-        self.send_payload(bucket)
-
     def commit(self) -> Receipt:
-        return self.commit_update(None, tuple)
+        return self.commit_update()
 
 
 class SenderTarget(Target):
@@ -73,11 +75,13 @@ class SenderTarget(Target):
     def begin_update(self, plan: Plan, version: int, base: Held | None) -> None:
         self._sender.begin(plan, version)
 
-    def send_payload(self, payload: Bucket | Patch) -> None:
-        assert isinstance(payload, Bucket)
-        self._sender.send(payload)
+    def send(self, bucket: Bucket) -> None:
+        self._sender.send(bucket)
 
-    def commit_update(self, expected: str | None, replay: Replay) -> Receipt:
+    def send_patch(self, patch: Patch) -> None:
+        raise TransferError(f"A patch was made, though {self.why_no_deltas()}.")
+
+    def commit_update(self, expected: str | None = None, replay: Replay | None = None) -> Receipt:
         receipt = self._sender.commit()
         return receipt if isinstance(receipt, Receipt) else Receipt()
 

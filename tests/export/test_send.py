@@ -4,6 +4,7 @@ import os
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -24,6 +25,14 @@ def test_the_report_and_the_versions():
     assert 0 < report.stages["encode"] < report.seconds
     versions = [export.send(sender, version=given).version for given in (None, 40, None, 7, None)]
     assert [report.version, *versions] == [1, 2, 40, 41, 7, 8]
+
+
+@pytest.mark.parametrize("timeout", [9, np.float32(9), np.int64(9), torch.tensor(9.0)], ids=repr)
+def test_a_timeout_reaches_the_sender_as_a_plain_number(timeout):
+    sender, got = Recorder(), []
+    sender.limit_waits = got.append
+    qexport.export_for_rollout(tiny()).send(sender, timeout=timeout)
+    assert (got, type(got[0])) == ([9], float)
 
 
 def test_a_new_export_goes_on_from_the_engines_version():

@@ -5,6 +5,7 @@ import importlib.metadata
 import inspect
 
 import pytest
+import torch
 import typer
 
 import qexport
@@ -51,6 +52,10 @@ def test_a_subclass_that_overrides_a_senders_methods_still_works(tmp_path):
             calls.append("begin")
             return super().begin(plan, version)
 
+        def send(self, bucket):
+            calls.append("send")
+            return super().send(bucket)
+
         def commit(self):
             calls.append("commit")
             return super().commit()
@@ -58,7 +63,7 @@ def test_a_subclass_that_overrides_a_senders_methods_still_works(tmp_path):
     calls, export, directory = [], qexport.export_for_rollout(tiny()), Logged(tmp_path)
     for delta in (False, True, True):
         export.send(directory, delta=delta)
-    assert calls == ["begin", "commit"]
+    assert calls == ["begin", "send", "commit", "send"]  # as in the first release
     assert [it.snapshot for it in qexport.list_versions(tmp_path)] == [True, True, False]
 
 
@@ -67,5 +72,11 @@ def test_a_senders_options_are_still_used():
     sender.version, sender.device = 4, "cpu"
     sender.limit_waits = lambda seconds: got.update(seconds=seconds)
     sender.take_companions = lambda files: got.update(files=list(files))
+
+    def allocate(nbytes):
+        got.update(allocated=True)
+        return torch.empty(nbytes, dtype=torch.uint8)
+
+    sender.begin = lambda plan, version: setattr(sender, "allocate", allocate)
     assert qexport.export_for_rollout(tiny()).send(sender, timeout=9).version == 5
-    assert got == {"seconds": 9, "files": ["generation_config.json"]}
+    assert got == {"seconds": 9, "files": ["generation_config.json"], "allocated": True}

@@ -85,6 +85,14 @@ def test_scores_of_a_cut_distribution_by_arithmetic():
     assert rollouts.score(logits).exp().flatten().tolist() == pytest.approx([16 / 25, 4 / 29])
 
 
+@torch.no_grad()
+def test_a_model_whose_second_argument_is_no_attention_mask(tmp_path):
+    model = tiny("gpt2", torch.float32)
+    engine = served(qexport.export_for_rollout(model), tmp_path)
+    rollouts = qexport.sample(engine, PROMPTS, max_tokens=3, samples=2, seed=0)
+    torch.testing.assert_close(rollouts.score(model(rollouts.inputs).logits), rollouts.logprobs)
+
+
 def test_the_seed_alone_decides(engine):
     state = torch.get_rng_state()
     draws = [qexport.sample(engine, PROMPTS, seed=it).completions for it in (1, 1, 2, None, None)]

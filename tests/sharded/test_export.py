@@ -363,7 +363,7 @@ def test_the_death_of_the_rank_that_hosts_the_store(model, tmp_path):
     assert (tmp_path / "raised").exists()
 
 
-def test_ranks_that_make_different_calls_all_raise(model, expected):
+def test_ranks_that_make_different_calls_all_raise(model, expected, tmp_path):
     def work():
         export, rank = sharded(model), dist.get_rank()
         misreceives = [
@@ -374,6 +374,8 @@ def test_ranks_that_make_different_calls_all_raise(model, expected):
             (lambda: export.send("vllm" if rank else None), "send needs a Sender"),
             (lambda: list(export.buckets(ranks=[2])), r"some of the global ranks .* \[0, 1\]"),
             (lambda: export.send(Recorder(), bucket_size=-rank or 1), "must be a positive"),
+            (lambda: export.send(Recorder(), timeout=-rank or 9), "timeout must be"),
+            (lambda: export.save(tmp_path, shard_size=-rank or 1), "shard_size must be"),
         ]
         for mistake, message in misreceives:
             with pytest.raises(qexport.InputError, match=message):

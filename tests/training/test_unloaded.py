@@ -49,6 +49,17 @@ def by_modelopt(config, family="llama"):
     return mtq.quantize(real(family), copy.deepcopy(config), lambda it: it(DATA[0]))
 
 
+def test_a_quantizer_that_is_replaced_before_the_first_use_is_left_alone():
+    source, model = real(), qexport.quantize(on_meta(), "int4_w4a16")
+    emptied(model, source).load_state_dict(source.state_dict())
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.weight_quantizer = mtq.nn.TensorQuantizer()
+    mlp.up_proj.weight_quantizer.disable()
+    qexport.recalibrate(model)
+    assert mlp.up_proj.weight_quantizer.amax is None
+    assert mlp.down_proj.weight_quantizer.amax.max() == mlp.down_proj.weight.abs().max()
+
+
 USES = {
     "forward": logits_of,
     "inference mode": lambda model: torch.inference_mode()(logits_of)(model),

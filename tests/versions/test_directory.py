@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import json
 import os
 import random
@@ -291,3 +292,13 @@ def test_a_second_prune_waits_for_the_first(run):
     assert sorted(deleted) == [1, 2, 3]
     assert os.listdir(root) == ["00000004-v4.snapshot"]
     assert_all_rebuild(root, trainer, out)
+
+
+def test_pruning_where_the_file_system_has_no_locks(run, monkeypatch, caplog):
+    def no_locks(*arguments):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    assert qexport.prune_versions(run[2], 1) == [1, 2, 3]
+    assert os.listdir(run[2]) == ["00000004-v4.snapshot"]
+    assert "has no file locks" in caplog.text

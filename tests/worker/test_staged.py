@@ -30,11 +30,11 @@ class Channel(Target):
         self.messages = []
         return self.engine.begin_update(plan, version, base)
 
-    def send_payload(self, payload):
-        if isinstance(payload, Patch):
-            self.messages.append([payload.data, None])
-        else:
-            self.messages.append([payload.data.numpy().copy(), payload])
+    def send(self, bucket):
+        self.messages.append([bucket.data.numpy().copy(), bucket])
+
+    def send_patch(self, patch):
+        self.messages.append([patch.data, None])
 
     def commit_update(self, expected, replay):
         sent = [[data.copy(), bucket] for data, bucket in self.messages]
@@ -42,9 +42,9 @@ class Channel(Target):
         self.past = sent
         for data, bucket in self.messages:
             if bucket is None:
-                self.engine.send_payload(Patch(data))
+                self.engine.send_patch(Patch(data))
             else:
-                self.engine.send_payload(Bucket(bucket.data.new_tensor(data), bucket.entries))
+                self.engine.send(Bucket(bucket.data.new_tensor(data), bucket.entries))
         return self.engine.commit_update(expected, replay)
 
     def abort(self, error):

@@ -39,7 +39,7 @@ class InProcessEngine(Target):
         self._staged = StagedWeights(_AllAtOnce(self._load))
         self._staged.stage(plan, 0, hashed=False)
         self._staged.put_all(tensors)
-        self.commit_update(None, tuple)
+        self.commit_update()
 
     @abstractmethod
     def _check(self, tensors: Mapping[str, Tensor]) -> None:
@@ -60,11 +60,15 @@ class InProcessEngine(Target):
             self._staged.stage(plan, version, hashed=base is not None)
             return None if base is None else why_no_patches(self._held, base)
 
-    def send_payload(self, payload: Bucket | Patch) -> None:
+    def send(self, bucket: Bucket) -> None:
         with self._staging_lock:
-            self._staged.put(payload)
+            self._staged.put(bucket)
 
-    def commit_update(self, expected: str | None, replay: Replay) -> Receipt:
+    def send_patch(self, patch: Patch) -> None:
+        with self._staging_lock:
+            self._staged.put(patch)
+
+    def commit_update(self, expected: str | None = None, replay: Replay | None = None) -> Receipt:
         with self._staging_lock:
             self._staged.verify(expected)
             self._check(dict(self._staged.tensors()))

@@ -55,7 +55,7 @@ def _prefill(model: PreTrainedModel, ids: Tensor, mask: Tensor, rows: Tensor) ->
     """The KV cache of all but the last token. `generate` would compute it for every sample."""
     ids, mask, name = ids[:, :-1], mask[:, :-1], cache_name()
     positions = (mask.cumsum(1) - 1).clamp(min=0)
-    out = model(ids, mask, position_ids=positions, use_cache=True, logits_to_keep=1)
+    out = model(ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1)
     cache = getattr(out, name)
     cache.reorder_cache(rows)
     return {name: cache}

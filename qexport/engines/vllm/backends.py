@@ -16,11 +16,11 @@ _OLDEST: dict[str | None, tuple[int, int]] = {BACKEND: (0, 24), "nccl": (0, 30)}
 
 
 def open_routes(
-    target: object, settings: Settings, transports: Transports, deadline: Deadline
+    location: object, settings: Settings, transports: Transports, deadline: Deadline
 ) -> EngineRoutes:
-    if not isinstance(target, str | httpx.URL):
-        return PluginRoutes(LlmControl(target, deadline), settings, transports, deadline)
-    control = ServerControl(target, settings, deadline)
+    if not isinstance(location, str | httpx.URL):
+        return PluginRoutes(LlmControl(location, deadline), settings, transports, deadline)
+    control = ServerControl(location, settings, deadline)
     backend = (control.config.get("weight_transfer_config") or {}).get("backend")
     if problem := _why_no_updates(backend, control.release):
         control.close()

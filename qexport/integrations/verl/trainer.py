@@ -129,11 +129,11 @@ class QuantizedEngine(FSDPEngineWithLMHead):
         from qexport.sources import quantizers
         from qexport.sources.walk import enabled_quantizers
 
-        for site in enabled_quantizers(self.module):
-            if site.is_weight and quantizers.calibrates(site.quantizer):
+        for ref in enabled_quantizers(self.module):
+            if ref.is_weight and quantizers.calibrates(ref.quantizer):
                 for name in (quantizers.AMAX, quantizers.GLOBAL_AMAX):
-                    if (amax := quantizers.attribute(site.quantizer, name)) is not None:
-                        site.quantizer.register_buffer(name, amax, persistent=False)
+                    if (amax := quantizers.attribute(ref.quantizer, name)) is not None:
+                        ref.quantizer.register_buffer(name, amax, persistent=False)
 
 
 class _NotForVerl:

@@ -125,7 +125,7 @@ def _add_rows(
     if isinstance(param, ShardedParam):
         found = sharded.layer_split(param, span, saved.shape)
     else:
-        split = Split.unsharded(saved.shape, span.first)
+        split = Split.whole(saved.shape, span.first)
         found = LayerSplit(span.expert, param.layer(span.expert or 0), split)
     if found is None:
         return
@@ -153,7 +153,7 @@ def _add_rearranged(
     collector.add(sharded.with_gathers(weight, saved))
     for param in saved.params:
         for ref, layer in zip(param.weight_refs, param.layers(), strict=False):
-            split = Split.unsharded(layer.shape)
+            split = Split.whole(layer.shape)
             collector.add_weight_quantizer(layer, split, saved.quantizer_name(ref))
     for param in saved.params:
         _add_input_quantizer(collector, saved, param, None)
@@ -186,7 +186,7 @@ def _rearranged(
         return weight
     # One part for each expert, so that the fused kernels apply and the stack is never copied.
     experts = [
-        split_weight(layer, Split.unsharded(layer.shape), saved.name, dtype, absorb)
+        split_weight(layer, Split.whole(layer.shape), saved.name, dtype, absorb)
         for layer in param.layers()
     ]
     scheme = experts[0].scheme if len({each.scheme for each in experts}) == 1 else None

@@ -21,7 +21,7 @@ sys.path.append(library)
 from lmdeploy.pytorch.engine.executor.uni_executor import UniExecutor  # noqa: E402
 from lmdeploy.pytorch.engine.model_agent import agent  # noqa: E402
 from lmdeploy.serve.core.async_engine import AsyncEngine  # noqa: E402
-from lmdeploy.serve.openai.handlers import management  # noqa: E402
+from lmdeploy.serve.openai.endpoints import management  # noqa: E402
 
 empty = "empty" in flags
 record = {"tensors": {}, "events": []}
