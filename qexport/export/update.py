@@ -102,7 +102,7 @@ class Update:
         )
 
     def _agree(self) -> None:
-        """On the plan, the version and the ranks that receive. Refusals come here."""
+        """On the plan, the version, the ranks that receive and their routes. Refusals come here."""
         state, asked = self._state, self._asked_version
         last = max(state.version, self._options.version()) if asked is None else None
         options = f"bucket_size={self._bucket_size}, version={asked}"
@@ -114,6 +114,7 @@ class Update:
         if self._call.size > 1:
             # Two buckets, the scratch buffer and the routes then fit in two of the size asked for.
             self._bucket_size = max(1, self._bucket_size // 2)
+        state.stream.routes(self._call, self._receivers, self._bucket_size)  # kept for `_buckets`
 
     def _bucket_device(self) -> torch.device:
         asked = "cpu" if self._is_delta else self._options.device()  # a delta is found on the host

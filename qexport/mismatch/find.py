@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qexport.arguments import DEFAULT_TIMEOUT
+from qexport.arguments import DEFAULT_TIMEOUT, Timeout, validated
 from qexport.engines.connection import Connection
 from qexport.engines.sampling import Completion, SamplingEngine
 from qexport.errors import InputError
@@ -33,6 +33,7 @@ _UNSEEN = (
 )
 
 
+@validated
 def find_mismatch(
     model: nn.Module | Callable[[Tensor], Tensor | None],
     export: Export,
@@ -42,7 +43,7 @@ def find_mismatch(
     max_tokens: int = 32,
     samples: int = 1,
     seed: int = 0,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> Mismatch:
     """Sample from the engine, score that with the trainer, and look for causes layer by layer.
 

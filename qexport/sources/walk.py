@@ -72,8 +72,7 @@ class QuantizerRef:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Param:
-    """A parameter or a persistent buffer, named as in the model without its wrappers. Only
-            `enabled_quantizers` leaves peft's in, to tell a base layer from its adapters.
+    """A parameter or a persistent buffer, named as in the model without its wrappers.
 
     Attributes:
         weight_refs: Its weight quantizer, or one for each expert if `stacked`.

@@ -60,7 +60,7 @@ class ProcessGroup:
     def connect(self, timeout: float, address: str | None = None) -> None:
         """Every rank calls this at the same time. gloo listens on `address`, if there is one."""
         assert self._store is not None
-        with _as_peer_error():
+        with _AsPeerError():
             if self._is_nccl:
                 self._connect_nccl(self._store)
             elif address is None:
@@ -93,12 +93,12 @@ class ProcessGroup:
         if not sends and not receives:
             return
         works: list[tuple[int | None, dist.Work]] = []
-        with _as_peer_error():
+        with _AsPeerError():
             if self._is_nccl:
                 backend._start_coalescing()
             for post, batch in ((backend.recv, receives), (backend.send, sends)):
                 for peer, data in batch:
-                    with _as_peer_error(peer):
+                    with _AsPeerError(peer):
                         works.append((peer, post([data], peer, 0)))
             if self._is_nccl:
                 works = [(None, backend._end_coalescing())]
@@ -113,9 +113,9 @@ class ProcessGroup:
         """
         self.closed = True
         backend, self._backend, self._store = self._backend, None, None
-        if backend is None or self._connected is None:
+        if backend is None or not self._is_nccl:
             return
-        if wait and self._connected.done():
+        if wait and self._connected is not None and self._connected.done():
             self._abort()
         else:
             in_background(self._abort)
@@ -148,12 +148,15 @@ class ProcessGroup:
             options.timeout = timedelta(seconds=timeout)
         # Held until the work ends: whoever drops gloo last waits for it, and `close` must not.
         backend = self._ready(deadline)
-        with _as_peer_error():
+        with _AsPeerError():
             work = getattr(backend, name)([data], options)
-        self._wait(work, deadline)
+            if self._is_nccl:
+                self._wait(work, deadline)
+            else:
+                work.wait()  # to its end, which its own timeout brings
 
     def _wait(self, work: dist.Work, deadline: Deadline, peer: int | None = None) -> None:
-        with _as_peer_error(peer):
+        with _AsPeerError(peer):
             if not self._is_nccl:
                 work.wait(timedelta(seconds=max(deadline.remaining(), 0.01)))
                 return
@@ -166,12 +169,17 @@ class ProcessGroup:
             work.wait()
 
 
-@contextlib.contextmanager
-def _as_peer_error(peer: int | None = None) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise PeerError(error, peer) from error
+class _AsPeerError:
+    """No generator, whose frames could form a cycle that keeps gloo's sockets open."""
+
+    def __init__(self, peer: int | None = None) -> None:
+        self._peer = peer
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RuntimeError):
+            raise PeerError(error, self._peer) from error
 
 
 @contextlib.contextmanager

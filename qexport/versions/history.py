@@ -80,10 +80,10 @@ def prune_versions(directory: PathLike, keep: Count) -> list[int]:
     if not root.is_dir():  # the lock would make it
         raise InputError(f"The versions in {root} cannot be listed: there is no such folder.")
     try:
-        with locked(root / f".{_PURPOSE}.lock", DEFAULT_TIMEOUT):
+        with locked(root / f".{_PURPOSE}.lock", DEFAULT_TIMEOUT, optional=True):
             return _prune(root, keep)
     except OSError as error:
-        cause = error.strerror or "another process is still pruning it"
+        cause = error.strerror or "another process is still pruning it, or it cannot be locked"
         raise InputError(
             f"{root} could not be pruned: {cause}. The last {keep} versions are untouched."
         ) from error

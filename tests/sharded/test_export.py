@@ -380,6 +380,8 @@ def test_ranks_that_make_different_calls_all_raise(model, expected, tmp_path):
         for mistake, message in misreceives:
             with pytest.raises(qexport.InputError, match=message):
                 mistake()
+        with pytest.raises(TypeError if rank else qexport.TransferError, match="NoneType"):
+            export.save(None if rank else tmp_path)
         assert_same_tensors(dict(export), expected)
 
     run_ranks(2, work)

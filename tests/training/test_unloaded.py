@@ -49,7 +49,7 @@ def by_modelopt(config, family="llama"):
     return mtq.quantize(real(family), copy.deepcopy(config), lambda it: it(DATA[0]))
 
 
-def test_a_quantizer_that_is_replaced_before_the_first_use_is_left_alone():
+def test_a_quantizer_may_be_replaced_before_the_first_use():
     source, model = real(), qexport.quantize(on_meta(), "int4_w4a16")
     emptied(model, source).load_state_dict(source.state_dict())
     mlp = model.model.layers[0].mlp

@@ -31,7 +31,7 @@ def test_closing_does_not_wait_for_a_broadcast_that_nobody_receives():
 
 @pytest.fixture
 def nccl(monkeypatch):
-    seen = SimpleNamespace(calls=[], handshake=lambda: None)
+    seen = SimpleNamespace(calls=[], aborted=threading.Event(), handshake=lambda: None)
 
     class Backend:
         Options = SimpleNamespace
@@ -45,6 +45,7 @@ def nccl(monkeypatch):
 
         def abort(self):
             seen.calls.append(("abort", threading.current_thread() is threading.main_thread()))
+            seen.aborted.set()
 
     monkeypatch.setattr(dist, "ProcessGroupNCCL", Backend, raising=False)
     monkeypatch.delenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", raising=False)
@@ -69,5 +70,6 @@ def test_a_handshake_that_stalls_is_an_error(nccl):
     with pytest.raises(PeerError, match="NCCL handshake"):
         nccl.group.exchange([], [], 0.1)
     nccl.group.close(wait=True)
-    assert ("abort", True) not in nccl.calls
+    assert nccl.aborted.wait(20)
+    assert nccl.calls == [("abort", False)]  # on another thread
     release.set()
