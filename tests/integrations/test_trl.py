@@ -270,7 +270,8 @@ def test_the_turn_after_a_tool_call_comes_from_the_engine(tmp_path, monkeypatch)
         temperature=0.7,
     )
     prompts = []
-    engine.model.register_forward_pre_hook(lambda _, args: prompts.extend(args[0].tolist()))
+    embedding = engine.model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, args: prompts.extend(args[0].tolist()))
     trainer.train()
     assert 0 < logged(trainer, "tools/call_frequency")[0] < 1
     assert "Doubles a number" in words.decode(prompts[0])

@@ -36,7 +36,7 @@ class InProcessEngine(Target):
         self._staging_lock = threading.Lock()
         self._mixed = True
         self._attempts = self._incoming = 0
-        self._staged = StagedWeights(_AllAtOnce(self._load))
+        self._staged = StagedWeights(_AllAtOnce(lambda tensors: self._load(tensors)))
         self._staged.stage(plan, 0, hashed=False)
         self._staged.put_all(tensors)
         self.commit_update()

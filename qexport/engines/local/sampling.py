@@ -31,15 +31,20 @@ def generate(
 
     own = model.generation_config
     ends = [] if own.eos_token_id is None else ids.new_tensor(own.eos_token_id).flatten().tolist()
-    stops = [*ends, *request.stop_token_ids]
+    stops = {*ends, *request.stop_token_ids}
     draw = _Draw(request.sampling, torch.Generator(device).manual_seed(request.seed))
     # `generate` takes whatever a call leaves unset from here, such as the checkpoint's penalty.
     model.generation_config = GenerationConfig(
-        max_new_tokens=request.max_tokens, eos_token_id=stops or None, pad_token_id=0
+        max_new_tokens=request.max_tokens, eos_token_id=sorted(stops) or None, pad_token_id=0
     )
     try:
         out = model.generate(
-            ids[rows], attention_mask=mask[rows], logits_processor=[draw], use_cache=True, **cache
+            ids[rows],
+            attention_mask=mask[rows],
+            logits_processor=[draw],
+            use_cache=True,
+            synced_gpus=False,  # beside a ZeRO-3 trainer it would wait for the other ranks
+            **cache,
         )
     finally:
         model.generation_config = own
