@@ -25,7 +25,7 @@ from qexport.wire.bucket import Bucket, BucketLayout, bucket_layouts
 _ITERATION_ALONE, _ITERATION_TOGETHER = 16 << 20, 64 << 20
 _ROUTES_KEPT = 3
 
-_View = Callable[[Window], Tensor]
+_Views = Callable[[Sequence[Window]], list[Tensor]]
 
 
 @dataclass
@@ -160,9 +160,9 @@ class Stream:
 
         if route.tasks or route.receives or any(step.tasks for step in route.steps):
             route.layout.zero_gaps(bucket)
-        view, sends = _views_of_bucket(bucket, scratch), peer_bytes(route.sends)
+        views, sends = _views_of_bucket(bucket, scratch), peer_bytes(route.sends)
         return self._fill(
-            ranks, label, route, bucket.device, view, sends, peer_bytes(route.receives)
+            ranks, label, route, bucket.device, views, sends, peer_bytes(route.receives)
         )
 
     @torch.no_grad()
@@ -172,7 +172,7 @@ class Stream:
         label: str,
         route: Route,
         device: torch.device,
-        view: _View,
+        views: _Views,
         sends: Sequence[PeerBytes] = (),
         receives: Sequence[PeerBytes] = (),
     ) -> int:
@@ -180,8 +180,10 @@ class Stream:
         encoder = Encoder(device, len(route.tasks) + sum(len(step.tasks) for step in route.steps))
 
         def encode(tasks: list[Task]) -> None:
+            # All views first: that is quicker than making each between two kernels.
+            found = iter(views([window for task in tasks for window in task.outs]))
             for item, part, outs in tasks:
-                encoder.encode(item, part, list(map(view, outs)))
+                encoder.encode(item, part, list(itertools.islice(found, len(outs))))
 
         encode(route.tasks)
         for step in route.steps:
@@ -191,38 +193,43 @@ class Stream:
         clipped = encoder.finish()
         ranks.exchange(label, sends, receives)
         if route.copies:
-            places, pieces = (list(map(view, side)) for side in zip(*route.copies, strict=True))
+            places, pieces = map(views, zip(*route.copies, strict=True))
             torch._foreach_copy_(places, pieces)
         return clipped
 
 
-def _views_of_bucket(bucket: Tensor, scratch: Tensor) -> _View:
-    typed: dict[tuple[bool, torch.dtype], tuple[Tensor, int]] = {}
+def _views_of_bucket(bucket: Tensor, scratch: Tensor) -> _Views:
+    def views(windows: Sequence[Window]) -> list[Tensor]:
+        dtypes = {window.dtype for window in windows}
+        in_bucket, in_scratch = (
+            {it: _typed(raw, it) for it in dtypes} for raw in (bucket, scratch)
+        )
+        found = []
+        for tensor, dtype, shape, strides, offset in windows:
+            flat, start = in_scratch[dtype] if tensor == SCRATCH else in_bucket[dtype]
+            found.append(flat.as_strided(shape, strides, start + offset))
+        return found
 
-    def view(window: Window) -> Tensor:
-        tensor, dtype, shape, strides, offset = window
-        key = tensor == SCRATCH, dtype
-        if key not in typed:
-            raw = scratch if tensor == SCRATCH else bucket
-            flat = raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
-            typed[key] = flat, int(flat.storage_offset())
-        flat, start = typed[key]
-        return flat.as_strided(shape, strides, start + offset)
-
-    return view
+    return views
 
 
-def _views_of_tensors(layout: BucketLayout, tensors: list[Tensor], scratch: Tensor) -> _View:
+def _views_of_tensors(layout: BucketLayout, tensors: list[Tensor], scratch: Tensor) -> _Views:
     """For `tensors` that stand in for those of a bucket."""
-    in_scratch = _views_of_bucket(scratch, scratch)
 
     def view(window: Window) -> Tensor:
         index, dtype, shape, strides, offset = window
         if index == SCRATCH:
-            return in_scratch(window)
+            flat, start = _typed(scratch, dtype)
+            return flat.as_strided(shape, strides, start + offset)
         if shape == layout.specs[index].shape:
             return tensors[index]
         offset -= layout.offsets[index] // dtype.itemsize
         return tensors[index].as_strided(shape, strides, offset)
 
-    return view
+    return lambda windows: list(map(view, windows))
+
+
+def _typed(raw: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
+    """Bytes as elements of `dtype`, and the storage offset of the first."""
+    flat = raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
+    return flat, int(flat.storage_offset())
