@@ -1,5 +1,6 @@
 """An update that is put together and verified in host memory while the engine serves."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,11 @@ class _Copy:
             return self.host_copy.buffer
         return DoubleBuffer(self.index, self.file, writer=False)
 
+    def views(self) -> list[list[tuple[str, Tensor]]]:
+        """Its tensors, a bucket at a time. They are valid until it is next written."""
+        buffer, specs = self.buffer(), self.index.plan.tensors
+        return [list(buffer.tensors(run)) for run in bucket_runs(specs, DEFAULT_BUCKET_SIZE)]
+
     def remove(self) -> None:
         if self.host_copy is not None and self.file is not None:
             self.file.unlink(missing_ok=True)
@@ -52,6 +58,7 @@ class StagedWeights:
         self._kept: _Copy | None = None  # has the version that the engine serves
         self._next: _Copy | None = None  # the same, unless the update orders its tensors otherwise
         self._verified = False
+        self._views: list[list[tuple[str, Tensor]]] = []  # made by the writer, ahead of the pause
 
     @property
     def held(self) -> Held | None:
@@ -80,11 +87,12 @@ class StagedWeights:
         """Refuse an update that is incomplete, or whose bytes do not have the hash `expected`."""
         if host_copy := self._open().host_copy:
             host_copy.check(expected)
+            self._views = self._open().views()
         self._verified = True
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Views of the open update, or else of the last version."""
-        return (self._next or self._require_kept()).buffer().tensors()
+        """The writer's views of the verified update."""
+        return itertools.chain.from_iterable(self._views)
 
     def require_verified(self) -> None:
         if not self._verified:
@@ -92,7 +100,7 @@ class StagedWeights:
 
     def load(self) -> None:
         self.require_verified()
-        self._load(self._open())
+        self._load(self._views or self._open().views())
 
     def keep(self) -> None:
         self.require_verified()
@@ -101,11 +109,11 @@ class StagedWeights:
             copy.host_copy.keep()
         if self._kept is not None and self._kept is not copy:
             self._kept.remove()
-        self._kept, self._next, self._verified = copy, None, False
+        self._kept, self._next, self._verified, self._views = copy, None, False, []
 
     def roll_back(self) -> None:
         """Give up the open update, if there is one."""
-        copy, self._next, self._verified = self._next, None, False
+        copy, self._next, self._verified, self._views = self._next, None, False, []
         if copy is not None and copy is not self._kept:
             copy.remove()
         elif copy is not None and copy.host_copy is not None:
@@ -119,7 +127,7 @@ class StagedWeights:
             raise _no_copy()
 
     def restore(self) -> None:
-        self._load(self._require_kept())
+        self._load(self._require_kept().views())
 
     def drop(self) -> None:
         """Free the copy, since the engine is getting weights that pass it by."""
@@ -136,11 +144,10 @@ class StagedWeights:
             file.unlink(missing_ok=True)  # one that a full disk cut short
         return _Copy(index, file, HostCopy(index, file))
 
-    def _load(self, copy: _Copy) -> None:
-        buffer = copy.buffer()
+    def _load(self, buckets: list[list[tuple[str, Tensor]]]) -> None:
         self._loader.open()
-        for specs in bucket_runs(copy.index.plan.tensors, DEFAULT_BUCKET_SIZE):
-            self._loader.load(list(buffer.tensors(specs)))
+        for tensors in buckets:
+            self._loader.load(tensors)
         self._loader.seal()
 
     def _open(self) -> _Copy:
