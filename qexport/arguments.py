@@ -67,6 +67,11 @@ def validated(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
+@validated
+def check_timeout(timeout: Timeout) -> None:
+    """For a call that checks it once the ranks are in step, so that a mistake is raised on all."""
+
+
 def is_timeout(value: object) -> bool:
     try:
         _TIMEOUT.validate_python(value, strict=True)

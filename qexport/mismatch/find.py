@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qexport.arguments import DEFAULT_TIMEOUT, Timeout, validated
+from qexport.arguments import DEFAULT_TIMEOUT, check_timeout, is_timeout
 from qexport.engines.connection import Connection
 from qexport.engines.sampling import Completion, SamplingEngine
 from qexport.errors import InputError
@@ -33,7 +33,6 @@ _UNSEEN = (
 )
 
 
-@validated
 def find_mismatch(
     model: nn.Module | Callable[[Tensor], Tensor | None],
     export: Export,
@@ -43,7 +42,7 @@ def find_mismatch(
     max_tokens: int = 32,
     samples: int = 1,
     seed: int = 0,
-    timeout: Timeout = DEFAULT_TIMEOUT,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> Mismatch:
     """Sample from the engine, score that with the trainer, and look for causes layer by layer.
 
@@ -62,6 +61,7 @@ def find_mismatch(
     ranks = state.ranks
 
     def ask_engine() -> Any:
+        check_timeout(timeout)
         if not callable(model):
             raise InputError(f"model must be a module or a function, not {model!r:.100}.")
         if engine is None:
@@ -72,7 +72,8 @@ def find_mismatch(
         )
         return rows, found.rows(), engine.versions(), not isinstance(engine, Connection)
 
-    first, answer = _first_answer(ranks, "the rollouts", timeout, ask_engine)
+    wait = timeout if is_timeout(timeout) else state.timeout
+    first, answer = _first_answer(ranks, "the rollouts", wait, ask_engine)
     if answer is None:
         raise InputError(
             "No rank passed an engine to find_mismatch, and at least one must. Only a LocalEngine"

@@ -271,6 +271,9 @@ def test_every_fsdp_rank_gets_the_report_or_the_error(tmp_path):
         engine = qexport.LocalEngine(folder) if dist.get_rank() == 1 else None
         with pytest.raises(qexport.InputError, match="max_tokens"):
             find(model, export, engine, max_tokens=0)
+        for bad in (0, None):
+            with pytest.raises(qexport.InputError, match="timeout must be"):
+                find(model, export, engine, timeout=20 if engine else bad)
         with pytest.raises(qexport.InputError, match="No rank passed an engine"):
             find(model, export, None)
         if engine:
