@@ -28,6 +28,7 @@ def locked(file: Path, timeout: float, *, optional: bool = False) -> Iterator[No
             if number not in _NO_LOCKS:
                 raise
             if not optional:
+                file.unlink(missing_ok=True)
                 raise OSError(number, "it has no file locks") from error
             log.warning("%s has no file locks, so other processes are not kept out.", file.parent)
         stack.callback(file.unlink, missing_ok=True)

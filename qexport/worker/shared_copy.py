@@ -39,7 +39,7 @@ class CopyFolder:
             raise TransferError(
                 f"The engine cannot keep a copy of its weights in {root}:"
                 f" {error.strerror or 'its lock was not released'}. Start it with"
-                f" {DIRECTORY_VARIABLE} set to a local directory with room for them."
+                f" {DIRECTORY_VARIABLE} set to a local directory with file locks and room for them."
             ) from error
 
     @property
