@@ -33,7 +33,7 @@ Timeout = Annotated[
 ]
 
 DEFAULT_TIMEOUT = 600.0
-_TIMEOUT: pydantic.TypeAdapter[object] = pydantic.TypeAdapter(Timeout)
+_TIMEOUT: pydantic.TypeAdapter[float] = pydantic.TypeAdapter(Timeout)
 
 
 def validated(function: Callable[P, R]) -> Callable[P, R]:
@@ -72,12 +72,12 @@ def check_timeout(timeout: Timeout) -> None:
     """For a call that checks it once the ranks are in step, so that a mistake is raised on all."""
 
 
-def is_timeout(value: object) -> bool:
+def timeout_or(value: object, default: float) -> float:
+    """How long a rank waits for the others, even if its `value` is about to be refused."""
     try:
-        _TIMEOUT.validate_python(value, strict=True)
+        return _TIMEOUT.validate_python(value, strict=True)
     except pydantic.ValidationError:
-        return False
-    return True
+        return default
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

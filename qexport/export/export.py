@@ -17,7 +17,7 @@ from qexport.arguments import (
     Flag,
     Timeout,
     check_choice,
-    is_timeout,
+    timeout_or,
     usable_device,
     validated,
 )
@@ -181,8 +181,7 @@ class Export:
         """
         state, started = self._state, time.perf_counter()
         # The arguments are checked inside, so that one rank's mistake is raised on all.
-        wait = float(timeout) if is_timeout(timeout) else state.timeout
-        with state.ranks.collective("send", wait) as call:
+        with state.ranks.collective("send", timeout_or(timeout, state.timeout)) as call:
             return Update(state, call, sender, bucket_size, timeout, version, delta).run(started)
 
     def as_weight_source(self) -> WeightSource:

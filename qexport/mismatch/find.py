@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qexport.arguments import DEFAULT_TIMEOUT, check_timeout, is_timeout
+from qexport.arguments import DEFAULT_TIMEOUT, check_timeout, timeout_or
 from qexport.engines.connection import Connection
 from qexport.engines.sampling import Completion, SamplingEngine
 from qexport.errors import InputError
@@ -72,7 +72,7 @@ def find_mismatch(
         )
         return rows, found.rows(), engine.versions(), not isinstance(engine, Connection)
 
-    wait = timeout if is_timeout(timeout) else state.timeout
+    wait = timeout_or(timeout, state.timeout)
     first, answer = _first_answer(ranks, "the rollouts", wait, ask_engine)
     if answer is None:
         raise InputError(
