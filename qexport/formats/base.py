@@ -85,6 +85,8 @@ class Format(ABC):
     block_size: ClassVar[int | None] = None
     """The elements that share one of them."""
     has_global_scale: ClassVar[bool] = False
+    scale_fmt: ClassVar[str | None] = None
+    """What checkpoints call the rule for its floating-point scales, if they are not free."""
     code_dtype: ClassVar[torch.dtype]
     """The dtype that engines keep its codes in."""
     compressed_tensors_name: ClassVar[str]
@@ -107,6 +109,10 @@ class Format(ABC):
 
     @abstractmethod
     def from_codes(self, codes: Tensor) -> Tensor: ...
+
+    def rounded_amax(self, amax: Tensor) -> Tensor:
+        """The magnitude that the largest level stands for, and beyond which values are clipped."""
+        return amax
 
     def multiplier(self, stored: Tensor, global_scale: Tensor | None) -> Tensor:
         """What an engine multiplies the levels by."""

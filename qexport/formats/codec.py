@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qexport.formats.base import Format, Scales, Scheme
 from qexport.formats.fp8 import Fp8
+from qexport.formats.fp8_ue8m0 import Fp8Ue8m0
 from qexport.formats.int4 import Int4
 from qexport.formats.int8 import Int8
 from qexport.formats.mxfp4 import Mxfp4
@@ -20,7 +21,7 @@ from qexport.formats.mxfp8 import Mxfp8
 from qexport.formats.nvfp4 import Nvfp4
 
 FORMATS: dict[str, Format] = {
-    each.name: each for each in (Fp8(), Int8(), Int4(), Nvfp4(), Mxfp4(), Mxfp8())
+    each.name: each for each in (Fp8(), Fp8Ue8m0(), Int8(), Int4(), Nvfp4(), Mxfp4(), Mxfp8())
 }
 
 
@@ -103,8 +104,8 @@ def narrow_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 def count_clipped(matrix: Tensor, scheme: Scheme, amax: Tensor) -> Tensor:
     """The number of elements beyond their static amax, as a 0-d tensor."""
-    blocks = _to_blocks(matrix, scheme)
-    return (blocks.abs() > _per_block(amax, blocks)).sum()
+    blocks, limit = _to_blocks(matrix, scheme), FORMATS[scheme.format].rounded_amax(amax)
+    return (blocks.abs() > _per_block(limit, blocks)).sum()
 
 
 def _levels(codes: Tensor, scheme: Scheme) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 
 from qexport.formats import FORMATS, WHOLE, Scheme
 from qexport.formats.fp8 import Fp8
+from qexport.formats.fp8_ue8m0 import Fp8Ue8m0
 from qexport.formats.int8 import Int8
 from qexport.formats.mxfp4 import Mxfp4
 from qexport.formats.mxfp8 import Mxfp8
@@ -28,6 +29,8 @@ FP8_ROW = Scheme(Fp8.name, (1, WHOLE))
 FP8_BLOCK = Scheme(Fp8.name, (128, 128))
 FP8_PER_TOKEN = Scheme(Fp8.name, (1, WHOLE), dynamic=True)
 FP8_PER_GROUP = Scheme(Fp8.name, (1, 128), dynamic=True)
+UE8M0_BLOCK = Scheme(Fp8Ue8m0.name, FP8_BLOCK.block)
+UE8M0_PER_GROUP = Scheme(Fp8Ue8m0.name, FP8_PER_GROUP.block, dynamic=True)
 INT8_TENSOR = Scheme(Int8.name)
 INT8_ROW = Scheme(Int8.name, (1, WHOLE))
 NVFP4 = Scheme(Nvfp4.name, (1, 16))

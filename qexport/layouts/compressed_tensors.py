@@ -16,6 +16,7 @@ _INPUTS: dict[Scheme, tuple[Scheme | None, ...]] = {
     base.FP8_TENSOR: _FP8_INPUTS,
     base.FP8_ROW: _FP8_INPUTS,
     base.FP8_BLOCK: (None, base.FP8_PER_GROUP),
+    base.UE8M0_BLOCK: (None, base.UE8M0_PER_GROUP),
     base.INT8_TENSOR: _INT8_INPUTS,
     base.INT8_ROW: _INT8_INPUTS,
     base.NVFP4: (None, base.NVFP4),

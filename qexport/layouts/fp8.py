@@ -8,7 +8,8 @@ from qexport.formats import Scheme
 from qexport.layouts import base
 from qexport.layouts.base import Contents, Field, Layout, Method
 
-_BLOCKS = Method(base.FP8_BLOCK, base.FP8_PER_GROUP)
+_UE8M0 = Method(base.UE8M0_BLOCK, base.UE8M0_PER_GROUP)
+_BLOCKS = (Method(base.FP8_BLOCK, base.FP8_PER_GROUP), _UE8M0)
 
 
 class Fp8Layout(Layout):
@@ -16,7 +17,7 @@ class Fp8Layout(Layout):
     mixes_methods = False
 
     def holds(self, method: Method) -> bool:
-        return method in (Method(base.FP8_TENSOR, base.FP8_TENSOR), _BLOCKS)
+        return method in (Method(base.FP8_TENSOR, base.FP8_TENSOR), *_BLOCKS)
 
     def weight_fields(
         self, scheme: Scheme, rows: int, cols: int, dtype: torch.dtype
@@ -28,7 +29,8 @@ class Fp8Layout(Layout):
         return [codes, Field("scales", "weight_scale_inv", scheme.grid(rows, cols))]
 
     def quantization_config(self, contents: Contents) -> dict[str, Any]:
-        blocks = _BLOCKS in contents.methods.values()
+        methods = set(contents.methods.values())
+        blocks = not methods.isdisjoint(_BLOCKS)
         plain = [*contents.plain, *contents.plain_stacks]
         own = [contents.module_names.get(module, module) for module in plain]
         return {
@@ -36,6 +38,7 @@ class Fp8Layout(Layout):
             "fmt": "e4m3",
             "activation_scheme": "dynamic" if blocks else "static",
             "weight_block_size": list(base.FP8_BLOCK.block) if blocks else None,
+            **({"scale_fmt": "ue8m0"} if _UE8M0 in methods else {}),
             "ignored_layers": plain,
             "modules_to_not_convert": list(dict.fromkeys([*plain, *own])),
         }

@@ -13,6 +13,7 @@ _ALGORITHMS = {
     Method(base.FP8_ROW, base.FP8_PER_TOKEN): "FP8_PER_CHANNEL_PER_TOKEN",
     # "Weight only" by name, but engines quantize its activations in groups of 128.
     Method(base.FP8_BLOCK, base.FP8_PER_GROUP): "FP8_PB_WO",
+    Method(base.UE8M0_BLOCK, base.UE8M0_PER_GROUP): "FP8_PB_WO",
     Method(base.NVFP4, base.NVFP4): "NVFP4",
     Method(base.NVFP4, None): "W4A16_NVFP4",
     Method(base.MXFP8, base.dynamic(base.MXFP8)): "MXFP8",

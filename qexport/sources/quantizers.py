@@ -26,11 +26,15 @@ Quantizer = Any
 BACKEND = "qexport"
 GROUP_SIZE = "group_size"
 """In `backend_extra_args`: measure an amax per this many columns, or per token if it is 0."""
+SCALE_FMT = "scale_fmt"
+"""In `backend_extra_args`: a format's `scale_fmt`. ModelOpt has no setting for it."""
 
 AMAX, GLOBAL_AMAX, PRE_QUANT_SCALE = "_amax", "_global_amax", "_pre_quant_scale"
 LOW_RANK_A, LOW_RANK_B = "_svdquant_lora_a", "_svdquant_lora_b"
 
-_PLAIN_FORMATS = {it.num_bits: it.name for it in FORMATS.values() if it.scale_bits is None}
+_PLAIN_FORMATS = {
+    (it.num_bits, it.scale_fmt): it.name for it in FORMATS.values() if it.scale_bits is None
+}
 _MICROSCALED_FORMATS = {
     (it.num_bits, it.scale_bits): it.name for it in FORMATS.values() if it.scale_bits is not None
 }
@@ -38,6 +42,7 @@ _PLACEHOLDERS: dict[object, torch.Size] = {}
 _SETTINGS = operator.itemgetter(
     "_disabled", "_if_quant", "_num_bits", "_axis", "_block_sizes", "_dynamic", "_narrow_range",
     "_unsigned", "_fake_quant", "_enable_pre_quant_scale", "_rotate", "_bias", "backend",
+    "backend_extra_args",
 )  # fmt: skip
 
 
@@ -254,7 +259,7 @@ def dynamic_group_size(quantizer: Quantizer) -> int | None:
 def use_backend(quantizer: Quantizer, group_size: int | None = None) -> None:
     config: dict[str, Any] = {"backend": BACKEND}
     if group_size is not None:
-        extra = {GROUP_SIZE: group_size}
+        extra = {**_extra_args(quantizer), GROUP_SIZE: group_size}
         config |= {
             "backend_extra_args": extra,
             "type": "dynamic",
@@ -262,6 +267,28 @@ def use_backend(quantizer: Quantizer, group_size: int | None = None) -> None:
             "axis": None,
         }
     quantizer.set_from_attribute_config(config)
+
+
+def check_extra_args(quantizer: Quantizer) -> None:
+    """Refuse settings for qexport's backend that it would ignore."""
+    extra, found = _extra_args(quantizer), _format_and_block(quantizer)
+    applied = None if isinstance(found, str) else FORMATS[found[0]].scale_fmt
+    if extra.keys() - {GROUP_SIZE, SCALE_FMT} or extra.get(SCALE_FMT) != applied:
+        raise UnsupportedError(
+            f"qexport's backend cannot apply backend_extra_args={extra} to a quantizer with"
+            f" num_bits={quantizer._num_bits}. It takes {{{SCALE_FMT}: ue8m0}}, for FP8 (e4m3)"
+            " with no scale_bits, rotation or offset."
+        )
+
+
+def scale_fmt(quantizer: Quantizer) -> str | None:
+    return _extra_args(quantizer).get(SCALE_FMT)
+
+
+def rounded_amax(quantizer: Quantizer, amax: Tensor) -> Tensor:
+    """`amax` as the quantizer's format rounds it."""
+    found = _format_and_block(quantizer)
+    return amax if isinstance(found, str) else FORMATS[found[0]].rounded_amax(amax)
 
 
 def needs_backend(quantizer: Quantizer) -> bool:
@@ -309,6 +336,9 @@ def without_backend(quantizer: Quantizer, inputs: Tensor) -> Tensor:
     """ModelOpt's own fake quantization of what a backend is given."""
     shallow = object.__new__(type(quantizer))
     shallow.__dict__.update(quantizer.__dict__, backend=None)
+    if scale_fmt(quantizer) is not None:
+        amax = rounded_amax(quantizer, shallow._get_amax(inputs))
+        shallow.__dict__.update(_buffers={**quantizer._buffers, AMAX: amax})
     return shallow._fake_quantize(inputs)
 
 
@@ -395,14 +425,16 @@ def _format_and_block(quantizer: Quantizer) -> tuple[str, tuple[int, int] | None
         return cause
 
     sizes = {axis: size for axis, size in blocks.items() if isinstance(axis, int)}
+    extra = _extra_args(quantizer)
     if blocks.get("type") == "dynamic" and any(sizes.values()):
         number = _MICROSCALED_FORMATS.get((bits, tuple(blocks.get("scale_bits") or ())))
     else:
-        number = None if blocks.get("scale_bits") else _PLAIN_FORMATS.get(bits)
+        number = (
+            None if blocks.get("scale_bits") else _PLAIN_FORMATS.get((bits, extra.get(SCALE_FMT)))
+        )
     if number is None:
         return f"no layout has its format (num_bits={bits}, block_sizes={blocks or None})"
-    extra = quantizer.backend_extra_args if quantizer.backend == BACKEND else None
-    if extra and GROUP_SIZE in extra:
+    if GROUP_SIZE in extra:
         return number, (1, extra[GROUP_SIZE])
     if not sizes:
         return number, None
@@ -410,6 +442,11 @@ def _format_and_block(quantizer: Quantizer) -> tuple[str, tuple[int, int] | None
     if len(by_side) != len(sizes) or 1 not in by_side:
         return f"its blocks ({sizes}) do not run along the rows"
     return number, (by_side.get(0, 1) or WHOLE, by_side[1] or WHOLE)
+
+
+def _extra_args(quantizer: Quantizer) -> dict[str, Any]:
+    """Those of qexport's backend."""
+    return (quantizer.backend == BACKEND and quantizer.backend_extra_args) or {}
 
 
 def _scheme(quantizer: Quantizer, number: str, block: tuple[int, int]) -> Scheme:

@@ -165,7 +165,8 @@ def _measure(quantizer: Quantizer, weight: Tensor) -> Tensor:
     if not isinstance(scheme, Scheme) or weight.ndim != 2:
         return quantizers.measure(quantizer, weight)
     per_tensor = FORMATS[scheme.format].has_global_scale
-    return measure_amax(weight, Scheme(scheme.format) if per_tensor else scheme)
+    amax = measure_amax(weight, Scheme(scheme.format) if per_tensor else scheme)
+    return FORMATS[scheme.format].rounded_amax(amax).to(amax.dtype)
 
 
 def _tensor_parallel_group(module: Any, quantizer: Quantizer) -> Any:

@@ -27,6 +27,7 @@ def install(quantizer: Quantizer, device: torch.device, *, is_weight: bool) -> N
     """Give the backend a quantizer that lives on `device`, if ModelOpt does not serve it well."""
     register_backend()
     for stage in quantizers.stages(quantizer):
+        quantizers.check_extra_args(stage)
         if not is_weight and (size := quantizers.dynamic_group_size(stage)) is not None:
             quantizers.use_backend(stage, group_size=size)
         elif quantizers.has_format(stage) and (

@@ -37,7 +37,7 @@ CASES = [
 def versions(recipe):
     if recipe == "nvfp4_experts":
         model = quantized(recipe, "qwen3_moe")
-    elif recipe == "fp8_block":  # SmolLM2's 576 columns do not divide into blocks of 128
+    elif recipe.startswith("fp8_block"):  # SmolLM2's 576 columns do not divide into blocks of 128
         model = quantized(recipe, num_key_value_heads=4)
     else:
         model = qexport.quantize(smollm(layers=2), recipe, calibration=calibrate)

@@ -84,7 +84,7 @@ def by_modelopt(config, tensors, shape):
 @pytest.mark.parametrize(("recipe", "layout"), CELLS)
 def test_another_decoder_reads_the_trainers_weights(recipe, layout):
     guesses_blocks = Version(version("compressed-tensors")) < Version("0.20")
-    if guesses_blocks and (recipe, layout) == ("fp8_block", "compressed-tensors"):
+    if guesses_blocks and recipe.startswith("fp8_block") and layout == "compressed-tensors":
         pytest.skip("this compressed-tensors cannot decode a short last block")
     model, trained = hard_case(recipe)
     export = qexport.export_for_rollout(model, layout=layout)

@@ -17,6 +17,7 @@ PACKED_LAYOUTS = {
     "fp8": ("compressed-tensors", "modelopt", "fp8"),
     "fp8_channel": ("compressed-tensors", "modelopt"),
     "fp8_block": ("compressed-tensors", "modelopt", "fp8"),
+    "fp8_block_ue8m0": ("compressed-tensors", "modelopt", "fp8"),
     "int8_w8a8": ("compressed-tensors",),
     "int4_w4a16": ("compressed-tensors",),
     "int4_awq": ("compressed-tensors",),

@@ -9,6 +9,7 @@ SCHEMES = [
     Scheme("fp8", (1, 0)),
     Scheme("fp8", (1, 128)),
     Scheme("fp8", (128, 128)),
+    Scheme("fp8_ue8m0", (128, 128)),
     Scheme("int8", (1, 0)),
     Scheme("int8", narrow=True),
     Scheme("int4", (1, 32)),

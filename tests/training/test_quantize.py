@@ -22,6 +22,7 @@ from tests.support.numbers import same_bits
 RECIPES = {
     "fp8": ("fp8 per tensor", "fp8 per tensor", True),
     "fp8_block": ("fp8 in 128x128 blocks", "dynamic fp8 in groups of 128", False),
+    "fp8_block_ue8m0": ("fp8_ue8m0 in 128x128 blocks", "dynamic fp8_ue8m0 in groups of 128", False),
     "fp8_channel": ("fp8 per row", "dynamic fp8 per row", False),
     "fp8_kv": ("fp8 per tensor", "fp8 per tensor", True),
     "int4_awq": ("int4 in groups of 32", None, True),

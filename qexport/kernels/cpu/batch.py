@@ -92,7 +92,9 @@ class CpuBatch(batch.Batch):
             loop = compiled(microscaled.build, element, width, kind, out_kind)
             args = (source.data_ptr(), cols, *amax_args, *outputs)
         else:
-            loop = compiled(scaled.build, element, kind, out_kind)
+            loop = compiled(
+                scaled.build, element, int(number.scale_fmt is not None), kind, out_kind
+            )
             low = -number.span - (not scheme.narrow)
             scale_kind = 0 if scales is None else _KINDS[scales.dtype]
             args = (source.data_ptr(), cols, height, width, low, *amax_args, *outputs, scale_kind)

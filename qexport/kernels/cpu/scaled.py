@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from qexport.formats import fp8, integer
+from qexport.formats.fp8_ue8m0 import CARRY, EXPONENT, MANTISSA, SMALLEST_AMAX
 from qexport.kernels.cpu import pairs, simd
 from qexport.kernels.cpu.pairs import CODES, E4M3, FP16, INT8, PAIR, helper, magnitude
 from qexport.kernels.cpu.simd import LANES, floats, maximum, minimum, where, words
@@ -56,7 +57,7 @@ def _quantize(values: Any, element: int, low: float, factor: Any, back: Any) -> 
     return simd.round_even(clamped) / back, code
 
 
-def build(element: int, source_kind: int, out_kind: int, signature: str) -> Any:
+def build(element: int, ue8m0: int, source_kind: int, out_kind: int, signature: str) -> Any:
     def loop(
         first: int,
         last: int,
@@ -87,10 +88,14 @@ def build(element: int, source_kind: int, out_kind: int, signature: str) -> Any:
                     some = floats(simd.load32(amax_args.ctypes.data + 4 * block))
                 else:
                     some = pairs.load_some(amax, amax_kind, index, count)
-                    simd.store32(amax_args.ctypes.data + 4 * block, words(some))
                     seen_amax = maximum(
                         seen_amax, words(some + 0.0)
                     )  # a negative amax counts as NaN
+                if ue8m0:
+                    some = floats(
+                        (words(maximum(some, SMALLEST_AMAX)) + CARRY) & EXPONENT | MANTISSA
+                    )
+                simd.store32(amax_args.ctypes.data + 4 * block, words(some))
                 factor, back, stored = _factors(some, element)
                 simd.store32(factors.ctypes.data + 4 * block, words(factor))
                 simd.store32(backs.ctypes.data + 4 * block, words(back))

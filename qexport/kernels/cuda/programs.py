@@ -7,10 +7,12 @@ hardware, and Triton's interpreter, whose own casts round differently, runs a GP
 import triton
 import triton.language as tl
 
-from qexport.formats import fp8, integer
+from qexport.formats import fp8, fp8_ue8m0, integer
 
 _FP8_FLOOR = tl.constexpr(fp8.SMALLEST_AMAX)
 _INT_FLOOR = tl.constexpr(integer.SMALLEST_AMAX)
+_UE8M0_FLOOR = tl.constexpr(fp8_ue8m0.SMALLEST_AMAX)
+_CARRY, _MANTISSA = tl.constexpr(fp8_ue8m0.CARRY), tl.constexpr(fp8_ue8m0.MANTISSA)
 _SMALLEST_POWER = tl.constexpr(1 << 22)
 
 
@@ -90,6 +92,12 @@ def _fp8(values: tl.tensor, static_amax: tl.tensor) -> tuple[tl.tensor, tl.tenso
     level, code = _small_float(tl.abs(values) * factor, 8)
     folded, code = _signed(level * back, code, _bits(values) < 0, 8)
     return folded, code, back
+
+
+@triton.jit
+def _ue8m0_amax(amax: tl.tensor) -> tl.tensor:
+    bits = ((_bits(tl.maximum(amax, _UE8M0_FLOOR)) + _CARRY) & 0x7F800000) | _MANTISSA
+    return tl.where((amax >= 0) & (_bits(amax) < 0x7F800000), _floats(bits), amax)
 
 
 @triton.jit
@@ -179,7 +187,9 @@ def quantize(
         row, column = chunk // per_row, chunk % per_row
         block = row // height * across + column // per_block
         static_amax = _load(amax + block, inside)
-        if FORMAT == "fp8":
+        if FORMAT == "fp8_ue8m0":
+            static_amax = _ue8m0_amax(static_amax)
+        if FORMAT == "fp8" or FORMAT == "fp8_ue8m0":
             folded, code, stored = _fp8(values, static_amax)
         else:
             folded, code, stored = _integer(values, static_amax, low, BITS)

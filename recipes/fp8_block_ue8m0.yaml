@@ -1,0 +1,47 @@
+# modelopt-schema: modelopt.recipe.config.ModelOptPTQRecipe
+metadata:
+  recipe_type: ptq
+  description: >-
+    Block FP8 whose scales are powers of two, for weights and activations, as in DeepSeek-V3.1.
+    Choose it over fp8_block where the engine runs DeepGEMM with such scales. Needs no data.
+
+quantize:
+  algorithm: max
+  quant_cfg:
+    - {quantizer_name: '*', enable: false}
+    - quantizer_name: '*weight_quantizer'
+      cfg:
+        num_bits: e4m3
+        block_sizes: {-1: 128, -2: 128}
+        backend: qexport
+        backend_extra_args: {scale_fmt: ue8m0}
+    - quantizer_name: '*input_quantizer'
+      cfg:
+        num_bits: e4m3
+        type: dynamic
+        block_sizes: {-1: 128}
+        backend: qexport
+        backend_extra_args: {scale_fmt: ue8m0}
+    # The head, embeddings, routers, gates, convolutions and vision towers stay unquantized.
+    - {quantizer_name: '*lm_head*', enable: false}
+    - {quantizer_name: '*output_layer*', enable: false}
+    - {quantizer_name: 'output.*', enable: false}
+    - {quantizer_name: '*proj_out.*', enable: false}
+    - {quantizer_name: '*mtp.*', enable: false}
+    - {quantizer_name: '*embed*', enable: false}
+    - {quantizer_name: '*router*', enable: false}
+    - {quantizer_name: '*.gate.*', enable: false}
+    - {quantizer_name: '*block_sparse_moe.gate*', enable: false}
+    - {quantizer_name: '*mlp.shared_expert_gate.*', enable: false}
+    - {quantizer_name: '*linear_attn.in_proj_[ab]*', enable: false}
+    - {quantizer_name: '*conv[123]d*', enable: false}
+    - {quantizer_name: '*vision*', enable: false}
+    - {quantizer_name: '*visual*', enable: false}
+    - {quantizer_name: '*multi_modal_projector*', enable: false}
+    - {quantizer_name: '*', parent_class: nn.Embedding, enable: false}
+    - {quantizer_name: '*', parent_class: nn.LayerNorm, enable: false}
+    - {quantizer_name: '*', parent_class: nn.BatchNorm1d, enable: false}
+    - {quantizer_name: '*', parent_class: nn.BatchNorm2d, enable: false}
+    - {quantizer_name: '*', parent_class: nn.BatchNorm3d, enable: false}
+    - {quantizer_name: '*', parent_class: nn.SyncBatchNorm, enable: false}
+    - {quantizer_name: '*', parent_class: nn.LeakyReLU, enable: false}
