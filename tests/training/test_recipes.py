@@ -6,10 +6,11 @@ import sys
 import modelopt.recipe
 import modelopt.torch.quantization as mtq
 import pytest
+from modelopt.torch.quantization.config import QuantizeConfig
 
 import qexport
 from qexport.compat.modelopt import RELEASE
-from qexport.training.loaders.recipe_files import modelopt_folder
+from qexport.training.loaders.recipe_files import modelopt_folder, modelopt_names
 from qexport.training.loaders.recipes import FOLDER, load_recipe, shipped_recipes
 from tests.support.models import tiny, tokens, train
 
@@ -41,7 +42,8 @@ def test_modelopt_reads_our_recipes_as_we_do(name):
     theirs = modelopt.recipe.load_recipe(FOLDER / f"{name}.yaml")
     assert theirs.description == shipped_recipes()[name]
     assert content(name) == content(theirs)
-    assert "backend" not in (FOLDER / f"{name}.yaml").read_text()
+    # ModelOpt has no setting for power-of-two scales. It runs every other recipe alone.
+    assert ("backend" in (FOLDER / f"{name}.yaml").read_text()) == (name == "fp8_block_ue8m0")
 
 
 def test_listing_recipes_loads_no_large_library():
@@ -252,3 +254,15 @@ def test_every_ptq_recipe_of_modelopts_trains_or_is_refused_with_the_reason(capl
             trained.add(name)
     assert len(trained) > len(THEIRS) / 2
     assert f"general/ptq/{FP8_KV.replace('fp8_default', 'nvfp4_default')}" in trained
+
+
+def test_a_recipe_object_that_asks_for_a_search_is_refused():
+    searches = [name for name in modelopt_names("**/*.yaml") if "auto_quantize/" in name]
+    if not searches:
+        pytest.skip("this ModelOpt has no such recipes")
+    recipe = modelopt.recipe.load_recipe(searches[0])
+    # One that also has a `quantize` section, for the layers that the search leaves alone.
+    with_rules = recipe.model_copy(update={"quantize": QuantizeConfig(**mtq.FP8_DEFAULT_CFG)})
+    for each in (recipe, with_rules, with_rules.model_dump()):
+        with pytest.raises(qexport.UnsupportedError, match="a search for formats"):
+            load_recipe(each)

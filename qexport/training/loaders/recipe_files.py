@@ -47,9 +47,13 @@ class RecipeFile:
         """What the file is, if it is clearly not a quantization recipe."""
         # Only a part for recipes to import is a list.
         keys = self.content if isinstance(self.content, dict) else ["QuantizerCfg"]
-        signs = " ".join([self.schema or "", *map(str, keys)])
-        found = (kind for sign, kind in _OTHER_KINDS.items() if re.search(sign, signs, re.I))
-        return next(found, None)
+        return other_kind([self.schema or "", *keys])
+
+
+def other_kind(words: Iterable[object]) -> str | None:
+    """What a recipe with this schema and these sections is, if not a quantization recipe."""
+    signs = " ".join(map(str, words))
+    return next((it for sign, it in _OTHER_KINDS.items() if re.search(sign, signs, re.I)), None)
 
 
 def modelopt_folder() -> Path:

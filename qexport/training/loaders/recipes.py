@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,12 +79,25 @@ def load_recipe(recipe: RecipeLike) -> Recipe:
     if isinstance(recipe, str | os.PathLike):
         name = os.fspath(recipe)
         return _checked(name, _load_file(name, _locate(name)))
+    if kind := recipe_files.other_kind(key for key, value in _fields(recipe) if value is not None):
+        raise _other_kind("the recipe", kind)
     config = getattr(recipe, "quantize", recipe)  # what `modelopt.recipe.load_recipe` returns
     if not hasattr(config, "items"):  # in 0.44, ModelOpt's config classes are no mappings
         raise InputError(
             f"A recipe is a name, a YAML path or an mtq config, not a {type(config).__name__}."
         )
     return _checked("the recipe", copy.deepcopy(dict(config.items())))
+
+
+def _fields(recipe: Any) -> Iterable[tuple[Any, Any]]:
+    return recipe.items() if hasattr(recipe, "items") else ()
+
+
+def _other_kind(name: str, kind: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name}: this is {kind}, and qexport takes quantization (PTQ) recipes. Apply it "
+        "with ModelOpt and export the model, or choose another recipe."
+    )
 
 
 def _locate(name: str) -> Path:
@@ -115,10 +128,7 @@ def _load_file(name: str, path: Path) -> dict[str, Any]:
         path = recipe_files.find("quantize", [path]) or path
     file = recipe_files.read(path)
     if kind := file.other_kind():
-        raise UnsupportedError(
-            f"{name}: this is {kind}, and qexport takes quantization (PTQ) recipes. Apply it "
-            "with ModelOpt and export the model, or choose another recipe."
-        )
+        raise _other_kind(name, kind)
     bare = "quant_cfg" in file.content or "algorithm" in file.content
     if bare or (file.schema or "").endswith(".QuantizeConfig"):
         return file.content
