@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -28,6 +29,11 @@ GROUP_SIZE = "group_size"
 """In `backend_extra_args`: measure an amax per this many columns, or per token if it is 0."""
 SCALE_FMT = "scale_fmt"
 """In `backend_extra_args`: a format's `scale_fmt`. ModelOpt has no setting for it."""
+
+ARITHMETIC: ContextVar[Callable[[Tensor, Quantizer], Tensor] | None] = ContextVar(
+    "arithmetic", default=None
+)
+"""While set, `apply` and `reference` round with it, in place of a quantizer's backend."""
 
 AMAX, GLOBAL_AMAX, PRE_QUANT_SCALE = "_amax", "_global_amax", "_pre_quant_scale"
 LOW_RANK_A, LOW_RANK_B = "_svdquant_lora_a", "_svdquant_lora_b"
@@ -342,6 +348,17 @@ def without_backend(quantizer: Quantizer, inputs: Tensor) -> Tensor:
     return shallow._fake_quantize(inputs)
 
 
+def by_rows(quantizer: Quantizer, matrix: Tensor) -> Tensor:
+    """ModelOpt's own fake quantization of a matrix, with an amax measured on each row."""
+    shallow = object.__new__(type(quantizer))
+    shallow.__dict__.update(quantizer.__dict__, _axis=(0,), _block_sizes=None, _buffers={})
+    return without_backend(shallow, matrix)
+
+
+def is_calibrating(quantizer: Quantizer) -> bool:
+    return quantizer._if_calib
+
+
 def calibrates(quantizer: Quantizer) -> bool:
     """Whether calibration gives it an amax."""
     fixed = compat.has_constant_amax(quantizer)
@@ -467,6 +484,14 @@ def _shallow_copy(quantizer: Quantizer, device: torch.device) -> Quantizer:
 
 
 def _forward(shallow: Quantizer, tensor: Tensor) -> Tensor:
+    if (arithmetic := ARITHMETIC.get()) is not None:
+
+        def once(inputs: Tensor) -> Tensor:
+            del shallow.__dict__["_fake_quantize"]
+            return arithmetic(inputs, shallow)
+
+        shallow.__dict__["_fake_quantize"] = once
+        return shallow.forward(tensor)
     if shallow.backend is None and not tensor.is_cuda and not shallow._disabled:
         scheme = weight_scheme(shallow)
         if isinstance(scheme, Scheme) and scheme.format in _MICROSCALED_FORMATS.values():
