@@ -1,6 +1,7 @@
 """`export_for_rollout`, and the `Export` that it returns."""
 
 import copy
+import dataclasses
 import functools
 import os
 import time
@@ -25,13 +26,12 @@ from qexport.errors import InputError
 from qexport.export.state import ExportState
 from qexport.export.update import Update
 from qexport.export.verification import Verification
-from qexport.export.verify import verify
 from qexport.export.weight_source import WeightSource, weight_source
 from qexport.formats.dtypes import COMPUTE_DTYPES
 from qexport.layouts import FOLDED, LAYOUTS
 from qexport.planning.planner import bind_plan
 from qexport.sources import read_source
-from qexport.sources.source import ReadOptions
+from qexport.sources.source import ReadOptions, Source
 from qexport.transport.buffers import Buffers, HostPool
 from qexport.transport.group_ranks import ranks_of
 from qexport.transport.ranks import Ranks
@@ -50,6 +50,7 @@ def export_for_rollout(
     keep_attrs: Flag = True,
     *,
     layout: str = FOLDED,
+    weight_attrs: Flag = True,
     hf_config: "PretrainedConfig | Mapping[str, Any] | str | os.PathLike[str] | None" = None,
     dtype: torch.dtype | None = None,
     group: torch.distributed.ProcessGroup | None = None,
@@ -63,6 +64,8 @@ def export_for_rollout(
         keep_attrs: In the folded layout, send the quantizers' attributes so that the engine can
             quantize activations as the trainer does. Otherwise the export is a plain checkpoint.
         layout: `"folded"`, `"compressed-tensors"`, `"modelopt"` or `"fp8"`.
+        weight_attrs: With `keep_attrs`, also send the weight quantizers' amax, which the folded
+            weights already reflect. ModelOpt's fake-quant vLLM server and NeMo RL's need False.
         hf_config: The Transformers config of a Megatron model.
         dtype: What the engine computes in. By default, what the forward pass computes in.
         group: The process group of the ranks that hold this model. By default, all. Each
@@ -76,9 +79,13 @@ def export_for_rollout(
     if dtype is not None and dtype not in COMPUTE_DTYPES:
         raise InputError(f"dtype must be one of {COMPUTE_DTYPES}, not {dtype!r}.")
     absorb = layout == FOLDED and not keep_attrs
-    read = functools.partial(read_source, model, ReadOptions(absorb, dtype, hf_config))
-    bind = functools.partial(bind_plan, layout=layout, keep_attrs=keep_attrs)
-    options = f"{layout=}, {keep_attrs=}, {dtype=}"
+    read = functools.partial(
+        _read_and_watch, model, ReadOptions(absorb, dtype, hf_config, layout != FOLDED)
+    )
+    bind = functools.partial(
+        bind_plan, layout=layout, keep_attrs=keep_attrs, weight_attrs=weight_attrs
+    )
+    options = f"{layout=}, {keep_attrs=}, {weight_attrs=}, {dtype=}"
     return Export(ExportState(ranks_of(group), read, bind, options, timeout))
 
 
@@ -191,15 +198,27 @@ class Export:
         """
         return weight_source(self)
 
-    def verify(self) -> Verification:
-        """Decode the export, and compare it with the output of the trainer's own quantizers."""
+    def verify(self, engine: Sender | None = None) -> Verification:
+        """Compare the export, and the trainer's kernels, with an independent reference.
+
+        That is ModelOpt's own arithmetic, or the format's plain definition where ModelOpt's needs a
+        GPU. Neither the trainer nor the engine is changed.
+
+        Args:
+            engine: A `LocalEngine`, or a connection to vLLM's plugin. What each of its layers
+                multiplies by is then compared too, so call this before the next optimizer step.
+                With several ranks, `None` on those that feed no engine.
+        """
+        from qexport.export.verify import verify  # it loads ModelOpt, which a send does not need
+
         state = self._state
         with state.ranks.collective("verify", state.timeout) as call:
             state.check(call)
             everyone = range(call.size)
             routes = state.stream.routes(call, everyone, DEFAULT_BUCKET_SIZE)
             buckets = self._buckets(call, everyone, DEFAULT_BUCKET_SIZE, None)
-            return verify(call, state.stream, routes, buckets)
+            report = verify(call, state.stream, routes, buckets, engine, state.timeout)
+            return dataclasses.replace(report, passes=state.forward_passes(call))
 
     def _buckets(
         self,
@@ -224,6 +243,16 @@ class Export:
 def state_of(export: Export) -> ExportState:
     """For the rest of qexport. It is no method, since those of `Export` are public."""
     return export._state  # noqa: SLF001
+
+
+def _read_and_watch(model: object, options: ReadOptions) -> Source:
+    """A model that ModelOpt quantized or restored has its activations observed from here on."""
+    from qexport.sources import peaks
+
+    source = read_source(model, options)
+    for quantizer in source.activation_quantizers.values():
+        peaks.watch_one(quantizer, source.device())
+    return source
 
 
 @validated

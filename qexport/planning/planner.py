@@ -1,5 +1,6 @@
 """Turns a trainer's weights into a plan for a layout, and a write item for each weight."""
 
+import logging
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,7 +12,10 @@ from qexport.layouts.base import Field
 from qexport.layouts.fusion import fusion_key
 from qexport.planning.packing import Packing, SharedScale, arrange
 from qexport.sources.source import Source, Weight
+from qexport.wire.layers import has_kv_scales, why_no_server_holds
 from qexport.wire.plan import ATTRIBUTE_ROLES, Plan, TensorSpec
+
+logger = logging.getLogger(__name__)
 
 MTP = "mtp"
 """In `Plan.skips` when the engine's config has prediction layers that the trainer lacks."""
@@ -50,16 +54,29 @@ class BoundPlan:
     shared_scales: list[SharedScale]
 
 
-def bind_plan(source: Source, layout: str, keep_attrs: bool) -> BoundPlan:
+def bind_plan(
+    source: Source, layout: str, keep_attrs: bool, weight_attrs: bool = True
+) -> BoundPlan:
     packing = Packing() if layout == FOLDED else arrange(source, PACKED[layout])
+    if layout != FOLDED and packing.config is None:
+        logger.warning(
+            'The model has no enabled quantizer, so there is nothing to pack as "%s". The export'
+            " holds its weights in %s. Call qexport.quantize(model, recipe) first.",
+            layout,
+            dtype_name(source.dtype),
+        )
+        layout, keep_attrs = FOLDED, False
     skips = dict(source.skips)
     groups: dict[str, list[Weight]] = {}
     for weight in source.weights:
-        sent = weight.name in packing.scales or (keep_attrs and layout == FOLDED)
+        kept = keep_attrs and layout == FOLDED and (weight_attrs or weight.kind != "baked")
+        sent = kept or weight.name in packing.scales
         if weight.kind in ATTRIBUTE_ROLES and not sent:
             skips[weight.name] = _reason(weight, layout)
         else:
-            groups.setdefault(fusion_key(module_of(weight)), []).append(weight)
+            module = module_of(weight)
+            key = packing.fusion_keys.get(module) or fusion_key(module)
+            groups.setdefault(key, []).append(weight)
     items = [
         _item(weight, group, packing)
         for group, weights in enumerate(groups.values())
@@ -84,7 +101,19 @@ def bind_plan(source: Source, layout: str, keep_attrs: bool) -> BoundPlan:
         skips=skips,
     )
     plan.require_unique_names()
+    _warn_about_servers(plan)
     return BoundPlan(source, plan, items, packing.shared_scales)
+
+
+def _warn_about_servers(plan: Plan) -> None:
+    """`LocalEngine` takes these exports, so only a send to a server refuses them."""
+    if problem := why_no_server_holds(plan, "vLLM"):
+        logger.warning("vLLM cannot serve this %s export: %s.", plan.layout, problem)
+    if plan.layout == "fp8" and has_kv_scales(plan):
+        logger.warning(
+            "vLLM does not read the KV cache's format from an fp8 checkpoint. Start it with"
+            " --kv-cache-dtype fp8_e4m3, or export in another packed layout."
+        )
 
 
 def module_of(weight: Weight) -> str:

@@ -1,5 +1,7 @@
 """A trainer's model, read as logical weights with their quantizer state."""
 
+import dataclasses
+
 from torch import nn
 
 from qexport.errors import InputError
@@ -10,18 +12,30 @@ def read_source(model: object, request: ReadOptions) -> Source:
     """Read a Transformers or Megatron-Core model, inside any wrappers."""
     from transformers import PreTrainedModel
 
+    from qexport.sources import folded
     from qexport.sources.fsdp1_root import with_fsdp1_root
     from qexport.sources.megatron.chunks import is_megatron
+    from qexport.sources.passes.watch import Watch
     from qexport.sources.transformers import source
     from qexport.sources.wrappers import unwrap
 
     if isinstance(model, nn.Module) and isinstance(unwrap(model), PreTrainedModel):
-        return source.read(with_fsdp1_root(model), request)
-    if is_megatron(model):
-        from qexport.sources.megatron.source import read
+        model, read = with_fsdp1_root(model), source.read
+    elif is_megatron(model):
+        from qexport.sources.megatron import source as megatron
 
-        return read(model, request)
-    raise InputError(
-        f"qexport exports Transformers and Megatron-Core models, not a {type(model).__name__}."
-        " If it wraps one, pass the model inside."
+        read = megatron.read
+    else:
+        raise InputError(
+            f"qexport exports Transformers and Megatron-Core models, not a {type(model).__name__}."
+            " If it wraps one, pass the model inside."
+        )
+    watch = Watch(model, request.dtype)
+    chunks = model if isinstance(model, nn.Module) else nn.ModuleList(model)  # type: ignore[arg-type]
+    found = folded.checked(read(model, request), chunks, request.packs)
+    return dataclasses.replace(
+        found,
+        changed=lambda: found.changed() or watch.changed(),
+        skips=found.skips | watch.skips(),
+        passes=watch,
     )

@@ -227,23 +227,17 @@ def pop_attribute(quantizer: Quantizer, name: str) -> Tensor:
     return quantizer._buffers.pop(name)
 
 
-def switch_off(quantizer: Quantizer, keep_attrs: bool) -> Callable[[], None]:
-    """Make one stage pass values through, and return the undo. Kept low-rank factors still apply.
+def switch_off(quantizer: Quantizer, keep_attrs: bool) -> None:
+    """Make one stage pass values through. Kept low-rank factors still apply.
 
     In place, since some of ModelOpt's modules hold on to their quantizer objects.
     """
-    state, before = quantizer.__dict__, dict(quantizer.__dict__)
+    state = quantizer.__dict__
     state.update(_disabled=True, _rotate=False)
     if not keep_attrs:
         state.update(_buffers={}, _parameters={})
     if pre_quant_scale(quantizer) is not None:
         state["_enable_pre_quant_scale"] = False
-
-    def undo() -> None:
-        state.clear()
-        state.update(before)
-
-    return undo
 
 
 def has_format(quantizer: Quantizer) -> bool:
@@ -484,7 +478,7 @@ def _shallow_copy(quantizer: Quantizer, device: torch.device) -> Quantizer:
 
 
 def _forward(shallow: Quantizer, tensor: Tensor) -> Tensor:
-    if (arithmetic := ARITHMETIC.get()) is not None:
+    if (arithmetic := ARITHMETIC.get()) is not None and shallow.backend in (None, BACKEND):
 
         def once(inputs: Tensor) -> Tensor:
             del shallow.__dict__["_fake_quantize"]

@@ -6,7 +6,7 @@ Nothing here holds a tensor. Each read looks its storage up again, since trainer
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -89,11 +89,13 @@ class ReadOptions:
 
     Attributes:
         absorb: Fold pre-quant scales and low-rank terms into the weights.
+        packs: The weights are for a packed layout.
     """
 
     absorb: bool = False
     dtype: torch.dtype | None = None
     hf_config: Any = None
+    packs: bool = False
 
 
 @dataclass(slots=True)
@@ -139,6 +141,63 @@ class Sharding:
     dynamic_amax: dict[str, DynamicAmax] = field(default_factory=dict)
 
 
+class Bypass(NamedTuple):
+    """A weight that the trainer's forward pass uses otherwise than the export sends it.
+
+    Attributes:
+        reader: The code that read it outside its quantizer. `None` if instead the model's own code
+            does that, so that it is sent unquantized, and a pass has quantized it after all.
+    """
+
+    origin: str
+    reader: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class PassesSeen:
+    """How it is known that the trainer's quantized weights go through their quantizers.
+
+    Attributes:
+        by: The most telling kind of pass that has been seen. A probe is qexport's own.
+        weights: The number of quantized parameters, and `unseen` of those that no pass reached.
+    """
+
+    ORDER: ClassVar = ("training", "evaluation", "probe")
+
+    by: Literal["training", "evaluation", "probe"] | None = None
+    weights: int = 0
+    unseen: int = 0
+
+    def __str__(self) -> str:
+        if not self.weights:
+            return ""
+        if self.by is None:
+            return (
+                "No forward pass has been seen, so a kernel that skips a quantizer would go"
+                " unnoticed. Run one on the model, outside torch.compile."
+            )
+        seen = {
+            "training": "A training pass",
+            "evaluation": "No training pass has been seen. An evaluation pass",
+            "probe": "No pass of the trainer's has been seen. A trial pass",
+        }[self.by]
+        rest = f" No pass has reached the other {self.unseen:,}." if self.unseen else ""
+        count = self.weights - self.unseen
+        return f"{seen} took {count:,} of {self.weights:,} weights through their quantizers.{rest}"
+
+
+class Passes(Protocol):
+    """What this rank has seen of the trainer's forward passes."""
+
+    def bypasses(self) -> list[Bypass]: ...
+
+    def reported(self) -> None: ...
+
+    def watch_evaluations(self) -> None: ...
+
+    def seen(self) -> PassesSeen: ...
+
+
 @dataclass(frozen=True)
 class Source:
     """A whole model.
@@ -155,6 +214,7 @@ class Source:
         require_storage: Raises if the trainer has freed a weight.
         sharding: Set where other ranks may hold more of the model.
         deferred: The calibration still due to a model that was quantized before it was loaded.
+        activation_quantizers: This rank's quantizers behind `activations`.
     """
 
     config: dict[str, Any]
@@ -170,6 +230,8 @@ class Source:
     tokenizer_files: Callable[[], dict[str, Path | bytes]] = dict
     sharding: Sharding | None = None
     deferred: Callable[[], Callable[[], None] | None] = lambda: None
+    passes: Passes | None = None
+    activation_quantizers: dict[str, Any] = field(default_factory=dict)
 
     def is_loaded(self) -> bool:
         """Whether it is known to have its weights."""

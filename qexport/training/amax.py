@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from qexport.errors import BadValueError
 from qexport.formats import FORMATS, Scheme
 from qexport.kernels.amax import measure_amax
-from qexport.layouts.fusion import fusion_key
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
+from qexport.sources.transformers.fused import trainer_fusion_key
 from qexport.sources.walk import QuantizerRef, await_offload
 from qexport.training import sharded
 from qexport.training.messages import listed
@@ -55,6 +55,13 @@ def measure_weights(model: nn.Module, refs: list[QuantizerRef]) -> dict[Quantize
     return measured
 
 
+def of_weights(refs: list[QuantizerRef]) -> dict[Quantizer, Tensor]:
+    """A copy of each static weight amax."""
+    static = [it.quantizer for it in refs if it.is_weight and quantizers.calibrates(it.quantizer)]
+    stored = {quantizer: quantizers.stored_amax(quantizer) for quantizer in static}
+    return {quantizer: amax.clone() for quantizer, amax in stored.items() if amax is not None}
+
+
 @torch.no_grad()
 def store(measured: dict[Quantizer, Tensor]) -> None:
     """Write in place, so that compiled graphs and CUDA graphs see the new amax."""
@@ -72,9 +79,10 @@ def store(measured: dict[Quantizer, Tensor]) -> None:
 
 
 @torch.no_grad()
-def share_fused(refs: list[QuantizerRef]) -> None:
+def share_fused(model: nn.Module, refs: list[QuantizerRef]) -> None:
     """Give the layers that an engine fuses the largest of their per-tensor amax values."""
     layers = {ref.module_name for ref in refs}
+    fusion_key = trainer_fusion_key(model, {layer.removesuffix(_BASE) for layer in layers})
     groups = defaultdict(list)
     for ref in refs:
         if (stored := _tensor_amax(ref.quantizer)) is None:

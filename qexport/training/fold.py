@@ -3,15 +3,15 @@
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, MutableMapping
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from qexport.compat.torch import own_modules, own_parameters
 from qexport.errors import BadValueError, UnsupportedError
-from qexport.sources import deferred, flat, quantizers, wrappers
+from qexport.sources import deferred, flat, lora, quantizers, wrappers
+from qexport.sources.folded import ATTRIBUTE, FoldRecord, new_record, record_of
 from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.layer import require_absorbable
 from qexport.sources.megatron.chunks import borrows_embedding, is_megatron, wrapped_chunks
@@ -20,12 +20,15 @@ from qexport.sources.sharded import ShardedParam, walk_sharded
 from qexport.sources.walk import Param, QuantizerRef
 from qexport.training import sharded
 from qexport.training.megatron import as_module
+from qexport.training.swaps import Swaps
 from qexport.training.types import AnyModel, Model
 
 
 @torch.no_grad()
 def fold_weights(model: Model, keep_attrs: bool = False) -> Model:
     """Replace each quantized weight, in place, by the one that the forward pass uses.
+
+    The model then trains without weight quantization, until `quantize` is called again.
 
     Args:
         keep_attrs: Keep the quantizers' amax and scales, and go on quantizing activations, so
@@ -43,6 +46,8 @@ def fold_weights(model: Model, keep_attrs: bool = False) -> Model:
         _require_absorbable(items)
     changing = [each for each in params if each.changes(absorb=not keep_attrs)]
     _require_finite(changing)
+    marked = [it for it in params if any(record_of(ref.quantizer) for ref in it.weight_refs)]
+    folding = list(dict.fromkeys([*changing, *marked]))
     uses = Counter(id(each.slots[each.attr]) for each in params)
     for each in changing:
         parameter = each.slots[each.attr]
@@ -58,7 +63,14 @@ def fold_weights(model: Model, keep_attrs: bool = False) -> Model:
         else:
             _folded_values(each, not keep_attrs, parameter.data)
         for adapter in _folded_adapters(each):
-            wrappers.lora_factors(each.adapter, adapter)[1].zero_()
+            lora.lora_factors(each.adapter, adapter)[1].zero_()
+    records = {each: new_record(_resumable(each, keep_attrs), each) for each in folding}
+    # A LoRA layer's base has a quantizer of its own, for when the adapters are off.
+    others = new_record(keep_attrs)
+    marks = {ref.quantizer: records[each] for each in folding for ref in each.weight_refs}
+    for quantizer in _quantizers(root, weights_only=True):
+        if quantizer in marks or quantizers.quantizes(quantizer) or record_of(quantizer):
+            _mark(quantizer, marks.get(quantizer, others))
     for quantizer in _quantizers(root, weights_only=keep_attrs):
         for stage in quantizers.stages(quantizer):
             quantizers.switch_off(stage, keep_attrs)
@@ -70,40 +82,65 @@ def folded(model: Model) -> Iterator[Model]:
     """Inside, the model computes the same without quantizing its weights on every pass.
 
     It holds a second copy of the quantized weights meanwhile, and they take no gradient.
-    Afterwards the model has its own parameters and quantizers again.
+    Afterwards the model has its own parameters and quantizers again, and those are also what
+    `save_pretrained` writes inside.
     """
-    with contextlib.ExitStack() as undo:
+    root, items = _items(model)
+    swaps = Swaps()
+    try:
+        _fold_reversibly(root, items, swaps)
+        with swaps.undone_while_saving(root):
+            yield model
+    finally:
+        swaps.exchange()
+        sharded.reshard(root)
 
-        def swap(store: MutableMapping[str, Any], key: str, value: Any) -> None:
-            undo.callback(store.__setitem__, key, store[key])
-            store[key] = value
 
-        root, items = _items(model)
-        undo.callback(sharded.reshard, root)
-        tied = _inseparable_heads(root, items, absorb=False)  # these go on quantizing
-        with torch.no_grad():
-            for each in items:
-                if isinstance(each, QuantizerRef) or not each.changes(absorb=False):
-                    continue
-                if each.weight_refs[0].quantizer in tied:
-                    continue
-                if isinstance(each, ShardedParam):
-                    for shard in sharded.written_by_fold(each):
-                        undo.callback(shard.copy_, shard.clone())
-                    _fold_shard(each, absorb=False)
-                else:
-                    values = _folded_values(each, False, torch.empty_like(each.tensor()))
-                    swap(each.slots, each.attr, nn.Parameter(values, requires_grad=False))
-                    for adapter in _folded_adapters(each):
-                        b = each.adapter.lora_B[adapter]
-                        zeros = nn.Parameter(torch.zeros_like(b.weight), requires_grad=False)
-                        swap(own_parameters(b), "weight", zeros)
-        for quantizer in _quantizers(root, weights_only=True):
-            if quantizer in tied:
-                continue
-            for stage in quantizers.stages(quantizer):
-                undo.callback(quantizers.switch_off(stage, keep_attrs=True))
-        yield model
+@torch.no_grad()
+def _fold_reversibly(root: nn.Module, items: list[Param | QuantizerRef], swaps: Swaps) -> None:
+    tied = _inseparable_heads(root, items, absorb=False)  # these go on quantizing
+    resumable = True
+    for each in items:
+        if isinstance(each, QuantizerRef) or not each.changes(absorb=False):
+            continue
+        if each.weight_refs[0].quantizer in tied:
+            continue
+        resumable = resumable and _resumable(each, keep_attrs=True)
+        if isinstance(each, ShardedParam):
+            for shard in sharded.written_by_fold(each):
+                swaps.keep_values(shard)
+            _fold_shard(each, absorb=False)
+            continue
+        values = _folded_values(each, False, torch.empty_like(each.tensor()))
+        swaps.replace(each.slots, each.attr, nn.Parameter(values, requires_grad=False))
+        for adapter in _folded_adapters(each):
+            b = each.adapter.lora_B[adapter]
+            zeros = nn.Parameter(torch.zeros_like(b.weight), requires_grad=False)
+            swaps.replace(own_parameters(b), "weight", zeros)
+    for quantizer in _quantizers(root, weights_only=True):
+        if quantizer in tied or not quantizers.changes_values(quantizer):
+            continue
+        for stage in quantizers.stages(quantizer):
+            swaps.keep_attributes(stage)
+        _mark(quantizer, new_record(resumable))
+        for stage in quantizers.stages(quantizer):
+            quantizers.switch_off(stage, keep_attrs=True)
+
+
+def _mark(quantizer: Quantizer, record: FoldRecord) -> None:
+    for stage in quantizers.stages(quantizer):
+        if stage.is_enabled or ATTRIBUTE in vars(stage):
+            vars(stage)[ATTRIBUTE] = record
+
+
+def _resumable(param: Param, keep_attrs: bool) -> bool:
+    """A weight that was rotated or scaled on its way would be so twice."""
+    for quantizer in (ref.quantizer for ref in param.weight_refs):
+        earlier = record_of(quantizer)
+        scaled = quantizers.rotates(quantizer) or quantizers.pre_quant_scale(quantizer) is not None
+        if scaled or (earlier is not None and not earlier["resumable"]):
+            return False
+    return keep_attrs
 
 
 def _items(model: AnyModel) -> tuple[nn.Module, list[Param | QuantizerRef]]:

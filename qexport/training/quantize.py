@@ -8,19 +8,19 @@ from collections.abc import Iterator
 
 import modelopt.torch.quantization as mtq
 import torch
-from modelopt.torch.opt import apply_mode
-from modelopt.torch.quantization.mode import QuantizeModeRegistry
 from modelopt.torch.quantization.model_calib import max_calibrate
 from modelopt.torch.quantization.utils import is_quantized_linear
 from torch import nn
 
 from qexport.compat import fsdp1_hooks
 from qexport.compat.modelopt import CALIBRATES_UNREACHED_WEIGHTS, is_nvfp4_static
+from qexport.compat.modelopt_modes import apply_quantize
 from qexport.compat.torch import is_fsdp1
 from qexport.errors import BadValueError, InputError, UnsupportedError
-from qexport.sources import flat, quantizers, wrappers
+from qexport.sources import flat, folded, peaks, quantizers, wrappers
 from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.megatron.chunks import is_megatron
+from qexport.sources.passes.watch import watch_passes
 from qexport.sources.walk import QuantizerRef, enabled_quantizers
 from qexport.training import (
     amax,
@@ -29,6 +29,7 @@ from qexport.training import (
     dataflow,
     flattened,
     megatron,
+    requantize,
     rules,
     sharded,
     unloaded,
@@ -54,6 +55,9 @@ def quantize(
     out again. A model that any rank has on the meta device is calibrated once it is loaded, by its
     first forward pass or export, or by `recalibrate`. An amax that a checkpoint restored is kept.
 
+    A folded model takes any recipe. With its own, it goes on from the amax that `fold_weights`
+    kept, and needs no data.
+
     Args:
         recipe: The name of one of qexport's or ModelOpt's recipes, a YAML path, or an `mtq` config.
         calibration: A JSON Lines or Parquet file, a data set, a data frame, texts, tensors of token
@@ -67,9 +71,13 @@ def quantize(
     megatron.require_support(bare, loaded)
     flattened.require_support(bare, loaded)
     loop = _loop(model, bare, calibration, tokenizer)
+    if _resume(bare, loaded, loop):
+        watch_passes(model)
+        return model
     measures = bool(loaded.methods) and not is_megatron(bare)
     if measures and unloaded.must_wait(bare, can_wait=set(loaded.methods) == {"max"}):
         _quantize_unloaded(bare, loaded, loop)
+        watch_passes(model)
         return model
     if not unloaded.is_on_meta(bare):
         sharded.reshard(bare)
@@ -96,9 +104,10 @@ def quantize(
             amax.store(amax.measure_weights(bare, refs))
         if loop is not None:
             amax.fill_unreached(refs)
-        amax.share_fused(refs)
+        amax.share_fused(bare, refs)
         if sharded.is_sharded(bare):  # its weights may be offloaded, and measured on the host
             amax.move(refs, sharded.compute_device(bare))
+    watch_passes(model)
     return model
 
 
@@ -127,18 +136,32 @@ def recalibrate(
     if not megatron.on_any_stage(bare, enabled_quantizers(bare)):
         raise InputError("The model has no enabled quantizer; call qexport.quantize() first.")
     loop = _loop(model, bare, calibration, tokenizer)
+    watch_passes(model)  # for a model that ModelOpt quantized or restored
+    peaks.watch(bare)
     if (due := unloaded.due(bare)) is not None:
         due.recalibrate(loop)
     else:
         _measure(bare, loop)
     if not is_megatron(bare):
-        fsdp1_hooks.install(bare)  # for a model that ModelOpt quantized or restored
+        fsdp1_hooks.install(bare)
     return model
 
 
-def _measure(model: nn.Module, loop: ForwardLoop | None) -> None:
+def _resume(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> bool:
+    """Whether it is a folded model that can go on as it was. `loop` measures its activations."""
+    if not megatron.on_any_stage(model, folded.records(model)):
+        return False
+    with undone_on_error(model):
+        if not requantize.resume(model, recipe):
+            return False
+        _measure(model, loop, keep_weights=True)
+    peaks.watch(model)
+    return True
+
+
+def _measure(model: nn.Module, loop: ForwardLoop | None, keep_weights: bool = False) -> None:
     refs = enabled_quantizers(model)
-    measured = amax.measure_weights(model, refs)
+    measured = amax.of_weights(refs) if keep_weights else amax.measure_weights(model, refs)
     if loop is not None and megatron.on_any_stage(model, _static_activations(refs)):
         loop = _with_stdout(loop)
         with undone_on_error(model), evaluating(model), quiet(), _translating_errors("recalibrate"):
@@ -147,7 +170,7 @@ def _measure(model: nn.Module, loop: ForwardLoop | None) -> None:
                 max_calibrate(model, loop)
             amax.fill_unreached(refs)
     amax.store(measured)
-    amax.share_fused(refs)
+    amax.share_fused(model, refs)
 
 
 def _quantize_unloaded(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> None:
@@ -209,7 +232,7 @@ def _loop(
 
 def _insert(model: nn.Module, recipe: Recipe) -> list[QuantizerRef]:
     """Convert the model's layers and set up their quantizers, which have no amax yet."""
-    config = {"quant_cfg": recipe.rules, "algorithm": recipe.algorithm}
+    requantize.require_no_scales(model)
     if recipe.scales_inputs and any(map(wrappers.is_lora_layer, model.modules())):
         raise UnsupportedError(
             f"{recipe.name}: ModelOpt would scale a LoRA layer's input and base weight but not its "
@@ -221,7 +244,7 @@ def _insert(model: nn.Module, recipe: Recipe) -> list[QuantizerRef]:
             # Its default, every rank as a replica, is right for an amax that FSDP2 and DDP share.
             warnings.filterwarnings("ignore", "Distributed training is initialized but no parallel")
             for chunk in megatron.chunks_of(built):
-                apply_mode(chunk, [("quantize", config)], registry=QuantizeModeRegistry)
+                apply_quantize(chunk, recipe.config)
             if not is_megatron(model):
                 fsdp1_hooks.install(built)
     except (ValueError, NotImplementedError) as error:
@@ -240,6 +263,7 @@ def _insert(model: nn.Module, recipe: Recipe) -> list[QuantizerRef]:
     for ref in refs:
         if not ref.is_in_attention_kernel:
             backend.install(ref.quantizer, device, is_weight=ref.is_weight)
+    peaks.watch(model)
     return refs
 
 
@@ -302,11 +326,7 @@ def _translating_errors(what: str) -> Iterator[None]:
 
 def _bare_unquantized(model: AnyModel) -> nn.Module:
     bare = _bare(model)
-    if any(quantizers.is_quantizer(module) for module in bare.modules()):
-        raise InputError(
-            "The model is quantized already. Use recalibrate() to refresh its amax, or load it "
-            "afresh for another recipe."
-        )
+    requantize.require_unquantized(bare)
     return bare
 
 

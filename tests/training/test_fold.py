@@ -113,6 +113,6 @@ def test_an_export_after_folded_is_what_it_was_before():
     model = quantized("int4_w4a16")
     export = qexport.export_for_rollout(model, layout="compressed-tensors")
     expected = dict(export)
-    with qexport.folded(model):
-        assert not export.plan.schemes
+    with qexport.folded(model), pytest.raises(qexport.UnsupportedError, match="outside the block"):
+        dict(export)
     assert all(same_bits(it, expected[name]) for name, it in export)

@@ -41,6 +41,11 @@ class Recipe:
     algorithm: Any
 
     @property
+    def config(self) -> dict[str, Any]:
+        """As `mtq.quantize` takes it."""
+        return {"quant_cfg": self.rules, "algorithm": self.algorithm}
+
+    @property
     def steps(self) -> list[dict[str, Any]]:
         """The calibration algorithms in order, each as a dict with a `method`."""
         steps = self.algorithm if isinstance(self.algorithm, list) else [self.algorithm]

@@ -1,0 +1,70 @@
+"""The modes that ModelOpt keeps on a model, and applies again when it restores a checkpoint."""
+
+from typing import Any
+
+from modelopt.torch.opt import apply_mode
+from modelopt.torch.quantization import conversion
+from modelopt.torch.quantization.config import QuantizeConfig
+from modelopt.torch.quantization.mode import CalibrateModeRegistry, QuantizeModeRegistry
+from modelopt.torch.quantization.nn import SequentialQuantizer, TensorQuantizer
+from torch import nn
+
+from qexport.compat.modelopt import StaticBlockScaleQuantizer
+
+_QUANTIZE = "quantize"
+_LEFT_BY_PASSES = (
+    "_original_shape", "_block_reshape_size", "_padding", "_consumed_block_sizes",
+    "_shared_quant_tied_attrs",
+)  # fmt: skip
+"""What a quantizer learns as it runs, and leaves out of a checkpoint."""
+
+
+def apply_quantize(model: nn.Module, config: dict[str, Any]) -> None:
+    """Give a model the quantizers of `config`, uncalibrated. Any that it has start afresh."""
+    if not any(isinstance(each, TensorQuantizer) for each in model.modules()):
+        apply_mode(model, [(_QUANTIZE, config)], registry=QuantizeModeRegistry)
+        return
+    root, parsed = _with_state(model), QuantizeConfig(**config)
+    _reset_quantizers(root)
+    conversion.set_quantizer_by_cfg(root, parsed.quant_cfg)
+    metadata: dict[str, Any] = {}
+    conversion.update_quantize_metadata(root, parsed, metadata)
+    entry = (_QUANTIZE, {"config": parsed.model_dump(), "metadata": metadata})
+    modes = vars(root).get("_modelopt_state", [])
+    # The earlier calibration's record names quantizers that a restore would not find.
+    modes[:] = [
+        entry if name == _QUANTIZE else (name, state)
+        for name, state in modes
+        if name not in CalibrateModeRegistry._name2descriptor
+    ]
+
+
+def was_quantized_with(model: nn.Module, config: dict[str, Any]) -> bool:
+    def meaning(config: dict[str, Any]) -> Any:
+        return QuantizeConfig(**config).model_dump()
+
+    modes = vars(_with_state(model)).get("_modelopt_state", [])
+    return any(name == _QUANTIZE and meaning(it["config"]) == meaning(config) for name, it in modes)
+
+
+def _with_state(model: nn.Module) -> nn.Module:
+    """The module that was quantized. An adapter may have wrapped it since."""
+    return next((each for each in model.modules() if "_modelopt_state" in vars(each)), model)
+
+
+def _reset_quantizers(model: nn.Module) -> None:
+    """In place, since some of ModelOpt's modules hold on to their quantizer objects."""
+    for module in list(model.modules()):
+        for name, child in module._modules.items():
+            if isinstance(child, SequentialQuantizer):
+                module._modules[name] = child[0]
+    for quantizer in model.modules():
+        if not isinstance(quantizer, TensorQuantizer):
+            continue
+        if isinstance(quantizer, StaticBlockScaleQuantizer):
+            quantizer.__class__ = TensorQuantizer
+        state, fresh = vars(quantizer), vars(TensorQuantizer())
+        for key in (*quantizer._get_properties_for_modelopt_state(), *_LEFT_BY_PASSES):
+            state.pop(key, None)
+        state.update({key: fresh[key] for key in fresh.keys() - vars(nn.Module()).keys()})
+        state.update(_buffers={}, _parameters={}, _disabled=True)
