@@ -28,7 +28,7 @@ quantize:
     - {quantizer_name: '*conv[123]d*', enable: false}
     - {quantizer_name: '*vision*', enable: false}
     - {quantizer_name: '*visual*', enable: false}
-    - {quantizer_name: '*multi_modal_projector*', enable: false}
+    - {quantizer_name: '*projector*', enable: false}
     - {quantizer_name: '*', parent_class: nn.Embedding, enable: false}
     - {quantizer_name: '*', parent_class: nn.LayerNorm, enable: false}
     - {quantizer_name: '*', parent_class: nn.BatchNorm1d, enable: false}
@@ -36,3 +36,19 @@ quantize:
     - {quantizer_name: '*', parent_class: nn.BatchNorm3d, enable: false}
     - {quantizer_name: '*', parent_class: nn.SyncBatchNorm, enable: false}
     - {quantizer_name: '*', parent_class: nn.LeakyReLU, enable: false}
+    # So do the layers that vLLM keeps in 16 bits, and a policy's value head.
+    - {quantizer_name: '*indexer.wk.*', enable: false}
+    - {quantizer_name: '*.weights_proj.*', enable: false}
+    - {quantizer_name: '*compressor*.kv_proj.*', enable: false}
+    - {quantizer_name: '*compressor*.gate_proj.*', enable: false}
+    - {quantizer_name: '*compressor.w[kg]*', enable: false}
+    - {quantizer_name: '*_res_proj.*', enable: false}
+    - {quantizer_name: '*_expert_proj.*', enable: false}
+    - {quantizer_name: '*.input_mix_weight_*', enable: false}
+    - {quantizer_name: '*.block_inject_weight.*', enable: false}
+    - {quantizer_name: '*self_conditioning*', enable: false}
+    - {quantizer_name: '*audio_tower*', enable: false}
+    - {quantizer_name: '*merger*', enable: false}
+    - {quantizer_name: '*qformer*', enable: false}
+    - {quantizer_name: '*language_projection*', enable: false}
+    - {quantizer_name: '*v_head.*', enable: false}
