@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import qexport
+from qexport.arguments import check_timeout
 from qexport.cli.terminal import Outcome, Terminal
 from qexport.errors import InputError
 from qexport.training.loaders.recipes import load_recipe
@@ -66,23 +67,53 @@ def send(
     return Outcome(str(report), dataclasses.asdict(report))
 
 
-def verify(terminal: Terminal, export: Path, model: str | None, **model_options: Any) -> Outcome:
-    from qexport.export.saved import open_saved, verify_saved
+def verify(
+    terminal: Terminal,
+    export: Path,
+    model: str | None,
+    url: list[str] | None,
+    engine: str,
+    transport: str,
+    directory: Path | None,
+    timeout: float,
+    **model_options: Any,
+) -> Outcome:
+    from qexport.export.saved import open_saved, verify_engine, verify_saved
 
     if model is None and (model_options["recipe"] or model_options["calibration"]):
         raise InputError("--recipe and --calibration describe a model. Name it with --model.")
+    check_timeout(timeout)
     with terminal.stage("Reading"):
-        saved = open_saved(export)
+        saved, report = open_saved(export), None
         collections.deque(saved.buckets(), maxlen=0)
-    if model is None:
+    if model is not None:
+        trainer = _quantized(terminal, model=model, dtype=saved.plan.dtype, **model_options)
+        with terminal.stage("Comparing"):
+            report = verify_saved(export, trainer)
+    if url:
+        options: dict[str, Any] = {"transport": transport, "directory": directory}
+        with (
+            terminal.stage("Reading the engine"),
+            qexport.connect(engine, url, timeout=min(timeout, 60), **options) as connection,
+        ):
+            report = verify_engine(saved, connection, timeout, report)
+    if report is None:
         text = "Every tensor is there, as planned and finite. --model compares their values too."
         return Outcome(f"{saved.plan.summary()}\n{text}", _totals(saved.plan) | {"ok": True})
-    trainer = _quantized(terminal, model=model, dtype=saved.plan.dtype, **model_options)
-    with terminal.stage("Comparing"):
-        report = verify_saved(export, trainer)
-    wrong = [dataclasses.asdict(layer) for layer in report.layers if not layer.ok]
-    data = _totals(saved.plan) | {"ok": report.ok, "rounding": report.rounding, "wrong": wrong}
-    return Outcome(str(report), data, report.ok)
+    checks = (*report.layers, *report.activations)
+    data = {
+        "ok": report.ok,
+        "rounding": report.rounding,
+        "wrong": [dataclasses.asdict(check) for check in checks if not check.ok],
+        "references": dict(collections.Counter(it.reference for it in checks if it.reference)),
+        "unread": [
+            {"name": layer.name, "replica": held.replica, "reason": held.detail}
+            for layer in report.layers
+            for held in layer.engine
+            if held.method == "none"
+        ],
+    }
+    return Outcome(str(report), _totals(saved.plan) | data, report.ok)
 
 
 def versions(terminal: Terminal, directory: Path) -> Outcome:

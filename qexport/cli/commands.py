@@ -42,6 +42,9 @@ KeepAttrs = Annotated[
 ]
 Device = Annotated[str, Option(help="Where the model is loaded and calibrated.")]
 Versions = Annotated[Path, Argument(metavar="DIRECTORY", help="Written by a VersionDirectory.")]
+Transport = Annotated[str, Option(help="As for qexport.connect.")]
+SharedFolder = Annotated[Path | None, Option(help="A folder that the engine sees too.")]
+Seconds = Annotated[float, Option(help="The longest wait, in seconds.")]
 Json = Annotated[bool, Option("--json", help="Print the result, or the error, as JSON.")]
 Verbose = Annotated[
     bool, Option("--verbose", "-v", help="Show other libraries' warnings, and tracebacks.")
@@ -141,10 +144,10 @@ def send(
     engine: Annotated[Engine, Option()],  # type: ignore[valid-type]
     url: Annotated[list[str], Option(metavar="U", help="Repeat it for several replicas.")],
     version: Annotated[int | None, Option(min=0, help="By default, the engine's plus one.")] = None,
-    transport: Annotated[str, Option(help="As for qexport.connect.")] = "auto",
-    directory: Annotated[Path | None, Option(help="A folder that the engine sees too.")] = None,
+    transport: Transport = "auto",
+    directory: SharedFolder = None,
     in_flight: Annotated[InFlight, Option(help="What running requests do.")] = InFlight.wait,  # type: ignore[valid-type]
-    timeout: Annotated[float, Option(help="The longest wait, in seconds.")] = 600,
+    timeout: Seconds = 600,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -157,7 +160,9 @@ def send(
         "verify out",
         "verify out --model Qwen/Qwen3-8B --recipe int4_w4a16",
         "verify out --model ./trained-with-modelopt",
+        "verify out --url http://127.0.0.1:8000",
     )
+    + "\n\nAn API key is read from QEXPORT_API_KEY."
 )
 def verify(
     export: Annotated[Path, Argument(metavar="EXPORT", help="A saved export.")],
@@ -165,10 +170,17 @@ def verify(
     recipe: Recipe = None,
     calibration: Calibration = None,
     device: Device = "cpu",
+    url: Annotated[
+        list[str] | None, Option(metavar="U", help="An engine that should hold it. Repeatable.")
+    ] = None,
+    engine: Annotated[Engine, Option(help="Only vLLM's plugin can be read.")] = Engine.vllm,  # type: ignore[valid-type]
+    transport: Transport = "auto",
+    directory: SharedFolder = None,
+    timeout: Seconds = 600,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Check that an export is whole and finite, or that it equals a model's quantizers."""
+    """Check that an export is whole and finite, and equals a model or what an engine holds."""
     _act("verify", dict(locals()))
 
 

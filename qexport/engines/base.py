@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 
@@ -11,6 +11,7 @@ from qexport.engines.sampling import Sampler, SamplingRequest
 from qexport.errors import UnsupportedError
 from qexport.transport.base import Transport
 from qexport.transport.deadline import Deadline
+from qexport.wire.comparison import Reading
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Held
 
@@ -45,6 +46,15 @@ class Status:
     version: int | None = None
     halted: bool = False
     host_copy: Held = Held(None)  # noqa: RUF009  (a tuple)
+
+
+class EngineReader(Protocol):
+    """One comparison of an export with what an engine holds. It changes nothing there."""
+
+    def begin(self, plan: Plan) -> None: ...
+    def load(self, outgoing: OutgoingBucket) -> None: ...
+    def readings(self) -> list[Reading]: ...
+    def close(self) -> None: ...
 
 
 class EngineRoutes(ABC):
@@ -116,6 +126,13 @@ class EngineRoutes(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def reader(self) -> EngineReader:
+        """Raises unless the engine can be read as it is now."""
+        raise UnsupportedError(
+            "Its layers cannot be read: that takes qexport's plugin for vLLM. Call verify without"
+            " an engine, and compare log-probs with qexport.find_mismatch."
+        )
 
     def sampler(self, request: SamplingRequest) -> Sampler:
         raise cannot_sample(self.name)

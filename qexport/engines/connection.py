@@ -1,15 +1,16 @@
 """A sender for any number of replicas. One that fails drops out, and the others go on."""
 
+import contextlib
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from qexport.engines.base import EngineRoutes
+from qexport.engines.base import EngineReader, EngineRoutes
 from qexport.engines.distribution import Sampling
 from qexport.engines.outgoing import OutgoingBucket, Transports
 from qexport.engines.replica import Replica, State
@@ -18,6 +19,7 @@ from qexport.errors import InputError, QExportError, TransferError, UnsupportedE
 from qexport.transport.base import BufferTransport
 from qexport.transport.deadline import in_background
 from qexport.wire.bucket import Bucket
+from qexport.wire.comparison import Readings
 from qexport.wire.patch import Patch
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Held, Receipt
@@ -98,6 +100,43 @@ class Connection(Target):
     ) -> tuple[list[Completion], Sampling]:
         samplers = [replica.routes.sampler(request) for replica in self._replicas]
         return complete_in_turn(samplers, prompts, request)
+
+    @contextlib.contextmanager
+    def comparing(
+        self, plan: Plan, timeout: float, readings: Readings
+    ) -> Iterator[Callable[[Bucket], None]]:
+        readers: dict[str, EngineReader] = {}
+
+        def on_each(step: Callable[[Replica], object]) -> None:
+            def attempt(replica: Replica) -> None:
+                replica.routes.deadline.restart(_STEP * timeout)
+                try:
+                    step(replica)
+                except QExportError as error:
+                    refused = isinstance(error, UnsupportedError)
+                    kind = UnsupportedError if refused else TransferError
+                    raise kind(f"Cannot verify {replica.name}: {error}") from error
+
+            _at_once(self._replicas, attempt)
+
+        def show(bucket: Bucket) -> None:
+            outgoing = OutgoingBucket(bucket)
+            on_each(lambda replica: readers[replica.name].load(outgoing))
+
+        with self._lock:
+            if self.closed or self._active:
+                state = "is closed. Call `connect` again" if self.closed else "has an update open"
+                raise InputError(f"The connection {state}.")
+            try:
+                on_each(lambda replica: readers.update({replica.name: replica.routes.reader()}))
+                on_each(lambda replica: readers[replica.name].begin(plan))
+                yield show
+                readings |= {replica.name: [] for replica in self._replicas}
+                on_each(lambda it: readings[it.name].extend(readers[it.name].readings()))
+            finally:
+                begun = [replica for replica in self._replicas if replica.name in readers]
+                _at_once(begun, lambda replica: self._close(replica, readers[replica.name]))
+                self._transports.release()
 
     def limit_waits(self, seconds: float) -> None:
         self._timeout = seconds
@@ -255,10 +294,10 @@ class Connection(Target):
         replica.routes.deadline.restart(min(_RECOVERY * self._timeout, _LONGEST_RECOVERY))
         return replica.recover()
 
-    def _close(self, replica: Replica) -> None:
+    def _close(self, replica: Replica, reader: EngineReader | None = None) -> None:
         replica.routes.deadline.restart(min(_RECOVERY * self._timeout, 5.0))
         try:
-            replica.routes.close()
+            (reader or replica.routes).close()
         except Exception as error:  # noqa: BLE001  (the engine may be gone in any way)
             log.debug("Closing %s failed: %s", replica.name, error)
 

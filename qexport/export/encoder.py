@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qexport import kernels
 from qexport.errors import BadValueError
 from qexport.formats import FORMATS, Scheme, codec
 from qexport.kernels import new_batch, selfcheck
 from qexport.kernels.batch import INFINITY_BITS, store, tensor_amax
 from qexport.planning.planner import WriteItem
-from qexport.sources.source import Part, Unquantized
+from qexport.sources.source import Part, Unquantized, Weight
 
 
 class Region(NamedTuple):
@@ -47,6 +48,17 @@ def regions(item: WriteItem, start: tuple[int, ...], shape: tuple[int, ...]) -> 
     return found
 
 
+def fuses(item: WriteItem, part: Part, device: torch.device) -> bool | None:
+    """Whether an `Encoder` runs a fused kernel on a part. `None` if it asks the trainer's."""
+    scheme, source = item.weight.scheme, part.unquantized
+    if scheme is None or source is None:
+        return None
+    if not selfcheck.agrees(device, scheme, source.dtype, source.reference):
+        return None
+    folded = None if item.action == "pack" else item.weight.dtype
+    return kernels.fuses(source.matrix(), scheme, source.dtype, folded, device)
+
+
 class Encoder:
     """Encodes parts on one device. The outputs are ready once `finish` returns.
 
@@ -58,11 +70,13 @@ class Encoder:
         self._batch = new_batch(device, parts)
         self._device = device
         self._items: list[WriteItem] = []
+        self._parts: list[Part] = []
 
     def encode(self, item: WriteItem, part: Part, outs: Sequence[Tensor]) -> None:
         """Write a part into contiguous outputs, each the size of its region."""
         slot, batch = len(self._items), self._batch
         self._items.append(item)
+        self._parts.append(part)
         scheme, source = item.weight.scheme, part.unquantized
         if item.action == "scale":
             stored = self._here(part.read())
@@ -87,9 +101,10 @@ class Encoder:
         """Wait for the device, refuse NaN and infinity, and count the clipped weights."""
         tally = self._batch.finish()
         for slot in np.flatnonzero(tally.amax_bits >= INFINITY_BITS):
-            weight, infinite = self._items[slot].weight, tally.amax_bits[slot] == INFINITY_BITS
-            if not (infinite and weight.kind == "buffer"):  # a mask may well hold infinities
-                raise _bad_value(self._items[slot], infinite)
+            item, infinite = self._items[slot], tally.amax_bits[slot] == INFINITY_BITS
+            weight = item.weight
+            if not (infinite and weight.kind == "buffer" and _is_mask_or_bound(self._parts[slot])):
+                raise bad_value(weight, infinite)
         return int(tally.clipped.sum())
 
     def _copy(self, slot: int, values: Tensor, out: Tensor) -> None:
@@ -145,8 +160,16 @@ def _shape_tensor(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor(shape, dtype=torch.int64, device=device)
 
 
-def _bad_value(item: WriteItem, infinite: bool) -> BadValueError:
-    weight = item.weight
+def _is_mask_or_bound(part: Part) -> bool:
+    """Whether a buffer's infinities are meant. A router's bias is a buffer too, and can diverge."""
+    values = part.read().double()
+    if values.numel() == 1:
+        return True
+    finite = values[values.isfinite()]
+    return not values.isposinf().any() and (values.ndim > 1 or len(finite.unique()) <= 1)
+
+
+def bad_value(weight: Weight, infinite: bool) -> BadValueError:
     origin = "" if weight.origin == weight.name else f" (the trainer's {weight.origin})"
     where = f"{weight.name}{origin}{' or its amax' if weight.quantized else ''}"
     what = f"infinity, or a value too large for {weight.dtype}" if infinite else "NaN"

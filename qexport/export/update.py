@@ -20,6 +20,7 @@ from qexport.export.sender_thread import SenderThread
 from qexport.export.state import ExportState
 from qexport.export.stream import Counts
 from qexport.planning.planner import MTP
+from qexport.sources.source import Source
 from qexport.transport.buffers import Buffers, Lease
 from qexport.transport.ranks import Ranks
 from qexport.wire.bucket import Bucket
@@ -62,6 +63,7 @@ class Update:
     def run(self, started: float) -> Report:
         state, call, thread = self._state, self._call, self._thread
         self._agree()
+        self._outgrown = _most_outgrown(state.stream.bound.source)
         stream, check_seconds = state.stream, time.perf_counter() - started
         plan = stream.bound.plan
         self._options.before_begin(self._timeout, stream.bound.source.tokenizer_files)
@@ -99,6 +101,8 @@ class Update:
             notes=(*in_full, *receipt.notes, *stale),
             bytes_saved=receipt.bytes_saved,
             changed=receipt.changed,
+            outgrown=self._outgrown[0] or None,
+            most_outgrown=self._outgrown[1] or None,
         )
 
     def _agree(self) -> None:
@@ -182,8 +186,9 @@ class Update:
     def _share_outcome(self, error: QExportError | None) -> Counts:
         """Learn which engines committed. Raises unless all did, or this rank has an `error`."""
         call, counts = self._call, self._counts
-        values = call.barrier("the end", [error and str(error), counts.encoded, counts.clipped])
-        messages, encoded, clipped = zip(*values, strict=True)
+        mine = [error and str(error), counts.encoded, counts.clipped, self._outgrown]
+        messages, encoded, clipped, outgrown = zip(*call.barrier("the end", mine), strict=True)
+        self._outgrown = max((ratio, name) for ratio, name in outgrown)
         if failed := [rank for rank, message in enumerate(messages) if message is not None]:
             done = [rank for rank in self._receivers if rank not in failed]
             note = "No other sender committed."
@@ -214,6 +219,16 @@ def _as_target(sender: Sender | None, delta: bool) -> tuple[Target | None, str |
     target = sender if isinstance(sender, Target) else public
     reason = target.why_no_deltas()
     return (target, None) if reason is None else (public, reason)
+
+
+def _most_outgrown(source: Source) -> tuple[float, str]:
+    """This rank's largest activation over its static amax, and the quantizer's name."""
+    if not source.activation_quantizers:
+        return 0.0, ""
+    from qexport.sources import peaks  # it loads ModelOpt, which a saved export does not need
+
+    found = peaks.outgrown(source.activation_quantizers)
+    return max(((ratio, name) for name, ratio in found.items()), default=(0.0, ""))
 
 
 def _pinned(nbytes: int) -> Tensor:

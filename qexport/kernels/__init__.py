@@ -6,9 +6,10 @@ import warnings
 import torch
 
 from qexport.compat.releases import warn_if_untested
-from qexport.kernels.batch import Batch, Tally
+from qexport.formats import Scheme
+from qexport.kernels.batch import Batch, Tally, fusable
 
-__all__ = ["Batch", "Tally", "new_batch"]
+__all__ = ["Batch", "Tally", "fuses", "new_batch"]
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -33,3 +34,15 @@ def new_batch(device: torch.device, slots: int) -> Batch:
             stacklevel=1,
         )
     return Batch(device, slots)
+
+
+def fuses(
+    matrix: torch.Tensor,
+    scheme: Scheme,
+    dtype: torch.dtype,
+    folded: torch.dtype | None,
+    device: torch.device | None = None,
+) -> bool:
+    """Whether a batch on `device`, or the matrix's, runs a fused kernel and not the definition."""
+    plain = type(new_batch(device or matrix.device, 0)) is Batch
+    return not plain and fusable(matrix, scheme, dtype, folded)

@@ -8,6 +8,9 @@ A trainer sends `check` and `attach` once, and `detach` when it is done. In betw
   the last version back.
 
 `cancel` gives either kind up. `status` may come at any time.
+
+A comparison is `check`, `attach`, `start`, a `load` for every bucket, `finish` and `detach`. They
+go to a handler of their own, which writes nothing and leaves the worker to its trainer.
 """
 
 from typing import Annotated, Any, Literal, TypedDict
@@ -121,7 +124,9 @@ class Reply(TypedDict, total=False):
         refused: `error` is an `UnsupportedError`.
         known: To `status`: this sender is the worker's trainer.
         held: To `status`: the version and hash of the host copy, from the worker that writes it.
+        verifies: To `status`: the worker also takes these messages for a comparison.
         notes: To `check`.
+        readings: To the `finish` of a comparison: `qexport.wire.comparison.Reading`s, as lists.
         written: To `cancel`: the update had reached the model.
     """
 
@@ -133,7 +138,9 @@ class Reply(TypedDict, total=False):
     device: str
     nccl: str | None
     held: list[Any] | None
+    verifies: bool
     notes: list[str]
+    readings: list[list[Any]]
     written: bool
 
 

@@ -95,6 +95,8 @@ class Report:
         notes: What the update left as it was, and other things worth a log line.
         bytes_saved: How many fewer bytes a delta sent than a full update would have.
         changed: The share of codes that differ from the last version's, where a delta compared.
+        outgrown: The largest activation since calibration over its static amax, in the quantizer
+            `most_outgrown`. Above 1 it was clipped. `None` if no such quantizer has seen a pass.
     """
 
     version: int
@@ -106,6 +108,8 @@ class Report:
     notes: tuple[str, ...] = ()
     bytes_saved: int = 0
     changed: float | None = None
+    outgrown: float | None = None
+    most_outgrown: str | None = None
 
     def as_dict(self) -> dict[str, int | float]:
         """The numbers under flat keys, for a logger. A stage's time is `<stage>_seconds`.
@@ -119,6 +123,7 @@ class Report:
             "seconds": self.seconds,
             "paused_seconds": self.paused_seconds,
             "clipped": self.clipped,
+            "outgrown": self.outgrown,
             "changed": self.changed,
             **{f"{stage}_seconds": seconds for stage, seconds in self.stages.items()},
         }
@@ -129,6 +134,11 @@ class Report:
             f"version {self.version}: {self.bytes_sent:,} bytes in {self.seconds:.3f} s,"
             f" {self.clipped:.4%} of weights clipped"
         )
+        if self.outgrown is not None and self.outgrown > 1:
+            line += (
+                f", activations clipped at up to {self.outgrown:.2f} times their amax"
+                f" ({self.most_outgrown})"
+            )
         if self.changed is not None:
             line += f", {self.changed:.4%} of codes changed, {self.bytes_saved:,} bytes saved"
         return "\n".join([line, *self.notes])

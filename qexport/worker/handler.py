@@ -57,7 +57,7 @@ class UpdateHandler:
 
     def __init__(self, loader: Loader, worker: WorkerInfo, *, alone: bool = False) -> None:
         self.mixed = False
-        self._loader, self._worker, self._alone = loader, worker, alone
+        self.loader, self.worker, self._alone = loader, worker, alone
         self._sender: str | None = None
         self._receiver: Receiver | None = None
         self._reader: Reader | None = None
@@ -95,15 +95,16 @@ class UpdateHandler:
         known, held = message.sender == self._sender, self._staged and self._staged.held
         return Reply(
             known=known,
+            verifies=True,
             attached=known and self._reader is not None,
-            device=self._worker.device.type,
-            nccl=nccl_version(self._worker.device),
+            device=self.worker.device.type,
+            nccl=nccl_version(self.worker.device),
             held=list(held) if held else None,
         )
 
     def _on_check(self, message: messages.CheckMessage) -> Reply:
         plan = Plan.from_json(message.plan)
-        notes = self._loader.check(plan)
+        notes = self.loader.check(plan)
         if message.sender != self._sender:
             self.close()
             self._sender, self._newest = message.sender, 0
@@ -116,8 +117,8 @@ class UpdateHandler:
         if message.transport not in READERS:
             raise TransferError(f"The engine has no transport {message.transport!r:.50}.")
         address = {**message.address, "seconds": message.seconds}
-        with self._worker.joining():
-            self._reader = READERS[message.transport](address, self._worker)
+        with self.worker.joining():
+            self._reader = READERS[message.transport](address, self.worker)
             if message.probe is not None:
                 try:
                     self._fetch(message.probe, _LARGEST_PROBE, message.seconds)
@@ -138,7 +139,7 @@ class UpdateHandler:
         self._on_start(message)
         if self._staged is None:
             folder = open_folder(message.sender, message.seconds, alone=self._alone)
-            self._staged = StagedWeights(self._loader, folder)
+            self._staged = StagedWeights(self.loader, folder)
         plan = self._open_receiver(message).plan
         self._staged.stage(plan, message.version, hashed=message.hashed)
         self._staged_by = _attempt(message)
@@ -170,7 +171,7 @@ class UpdateHandler:
         receiver.commit()
         self._update = None
         if self._written_by == _attempt(message):
-            self._loader.seal()
+            self.loader.seal()
             self.mixed = False
 
     def _on_keep(self, message: messages.KeepMessage) -> None:
@@ -228,8 +229,8 @@ class UpdateHandler:
             if self._staged is not None:
                 self._staged.drop()
             self._written_by, self.mixed = (self._sender, self._update), True
-            self._loader.open()
-        self._loader.load(tensors)
+            self.loader.open()
+        self.loader.load(tensors)
 
 
 def _attempt(message: Message) -> _Attempt:

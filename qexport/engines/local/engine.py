@@ -1,8 +1,9 @@
 """The embedded engine: a Transformers model that takes updates as a server does."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,10 @@ from qexport.engines.local.model import LocalModel
 from qexport.engines.local.sampling import generate
 from qexport.engines.sampling import Completion, SamplingRequest
 from qexport.wire import checkpoint
+from qexport.wire.bucket import Bucket
+from qexport.wire.comparison import Readings
+from qexport.wire.config import check_same_plan
+from qexport.wire.plan import Plan
 
 
 class LocalEngine(InProcessEngine):
@@ -65,6 +70,15 @@ class LocalEngine(InProcessEngine):
     ) -> tuple[list[Completion], Sampling]:
         with self._serving():
             return generate(self.model, prompts, request), Sampling(request.sampling.temperature)
+
+    @contextlib.contextmanager
+    def comparing(
+        self, plan: Plan, timeout: float, readings: Readings
+    ) -> Iterator[Callable[[Bucket], None]]:
+        check_same_plan(self.plan, plan)
+        found = readings["the engine"] = []
+        with self._serving():
+            yield lambda bucket: found.extend(self._local.compare(dict(bucket.tensors())))
 
     def _check(self, tensors: Mapping[str, Tensor]) -> None:
         self._local.check(tensors)

@@ -17,9 +17,11 @@ from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import dtype_named
 from qexport.sources import quantizers
 from qexport.sources.quantizers import LOW_RANK_A, LOW_RANK_B
+from qexport.sources.transformers.architecture import shipped_class
 from qexport.sources.transformers.names import CheckpointTensor, checkpoint_tensors, module_renames
 from qexport.sources.walk import Param, QuantizerRef, join, walk
 from qexport.training import backend
+from qexport.wire.comparison import Reading, by_weight, compare_exactly
 from qexport.wire.decode import decode_weight
 from qexport.wire.plan import Plan, Role
 
@@ -39,7 +41,8 @@ class LocalModel:
         self.model = _build(plan, device, with_quantizers=bool(attributes or plan.activations))
 
         items = list(walk(self.model))
-        found = checkpoint_tensors(self.model, [item for item in items if isinstance(item, Param)])
+        params = [item for item in items if isinstance(item, Param)]
+        found = checkpoint_tensors(self.model, params, known=[*self._weights, *plan.aliases])
         self._tensors = {saved.name: saved for saved in found if saved.name not in plan.aliases}
         self._require_same_tensors(set(attributes))
         refs = _quantizer_refs(items, found)
@@ -77,6 +80,24 @@ class LocalModel:
         for name, (ref, attr) in self._attributes.items():
             quantizers.set_attribute(ref.quantizer, attr, self._decode(name, tensors).clone())
 
+    @torch.no_grad()
+    def compare(self, tensors: Mapping[str, Tensor]) -> Iterator[Reading]:
+        """What the model holds, beside the tensors of one bucket."""
+        for name in by_weight(self._plan, tensors):
+            sent, held = self._decode(name, tensors), self._held(name)
+            if "codes" in self._weights[name]:  # it is rounded once, to what the model computes in
+                sent = sent.to(dtype_named(self._plan.dtype))
+            yield compare_exactly(name, torch.empty(0) if held is None else held, sent)
+
+    def _held(self, name: str) -> Tensor | None:
+        if name in self._attributes:
+            ref, attr = self._attributes[name]
+            return quantizers.attribute(ref.quantizer, attr)
+        saved = self._tensors[name]
+        if saved.view is not None:
+            return saved.view.of(saved.params[0].tensor())
+        return saved.extract(self.model, Param.tensor)
+
     def _decode(self, name: str, tensors: Mapping[str, Tensor]) -> Tensor:
         parts = {role: tensors[each].to(self._device) for role, each in self._weights[name].items()}
         return decode_weight(self._plan, name, parts)
@@ -111,11 +132,17 @@ class LocalModel:
                 held.data = held.data.to(dtype_named(spec.dtype))
 
 
+def outline(plan: Plan) -> Any:
+    """The plan's architecture, on the meta device."""
+    with torch.device("meta") as meta:
+        return _build(plan, meta, with_quantizers=False)
+
+
 def _build(plan: Plan, device: torch.device, with_quantizers: bool) -> Any:
     settings = {key: it for key, it in plan.config.items() if key != "quantization_config"}
     name = str((settings.get("architectures") or [None])[0])
-    kind: Any = getattr(transformers, name, None)
-    if not hasattr(kind, "_from_config"):
+    kind: Any = shipped_class(settings)
+    if kind is None:
         if settings.get("model_type") not in transformers.CONFIG_MAPPING:
             raise UnsupportedError(
                 f"LocalEngine runs the models that Transformers ships, and {name} is not one."

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from qexport.engines import plain
-from qexport.engines.base import EngineRoutes, Settings, Status
+from qexport.engines.base import EngineReader, EngineRoutes, Settings, Status
 from qexport.engines.group import WeightUpdateGroup
 from qexport.engines.outgoing import OutgoingBucket, Transports
 from qexport.engines.sampling import Sampler, SamplingRequest
@@ -24,11 +24,12 @@ from qexport.transport.process_group import nccl_version
 from qexport.transport.shared_memory import SharedMemory, shared_memory_free
 from qexport.wire import messages
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
+from qexport.wire.comparison import Reading, from_an_error
 from qexport.wire.messages import BucketRef, Message, Reply
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Held
 from qexport.worker.handler import READERS
-from qexport.worker.vllm import LABEL_METHOD, WORKER_METHOD
+from qexport.worker.vllm import LABEL_METHOD, VERIFY_METHOD, WORKER_METHOD
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class PluginRoutes(EngineRoutes):
     """Speaks the protocol of `qexport.wire.messages` to every worker."""
 
     keeps_host_copy = True
+    _method = WORKER_METHOD
 
     def __init__(
         self, control: Control, settings: Settings, transports: Transports, deadline: Deadline
@@ -71,6 +73,7 @@ class PluginRoutes(EngineRoutes):
         return Status(status.version, status.halted or mixed, host_copy)
 
     def prepare(self, plan: Plan) -> list[str]:
+        self._control.check(plan)
         known = all(reply["known"] for reply in self._workers)
         if self._checked is None or self._checked[0] is not plan or not known:
             replies = self._ask(messages.CheckMessage, plan=plan.to_json())
@@ -111,9 +114,7 @@ class PluginRoutes(EngineRoutes):
             self._ask(messages.KeepMessage)
 
     def flush(self) -> None:
-        assert self._checked is not None
-        config = self._checked[0].config
-        self._control.flush(multimodal="vision_config" in config or "audio_config" in config)
+        self._control.flush()
 
     def set_version(self, version: int) -> None:
         self._control.set_label(str(version))
@@ -141,6 +142,23 @@ class PluginRoutes(EngineRoutes):
 
     def sampler(self, request: SamplingRequest) -> Sampler:
         return self._control.sampler(request)
+
+    def reader(self) -> EngineReader:
+        status = self.status()
+        # Asked first, since a call to a method that workers lack leaves their answers unread.
+        if not all(reply.get("verifies") for reply in self._workers):
+            raise UnsupportedError(
+                "Its plugin is from an older qexport, which cannot read layers. Install this"
+                " release in vLLM's environment and restart it. Updates work as it is."
+            )
+        if status.halted or self._control.sleeps():
+            raise UnsupportedError(
+                "It is paused, asleep or half updated, so its weights may not be there to read."
+                " Wake or resume it, or send an update, first."
+            )
+        if self.settings.port and self._group.is_open:
+            self._leave()  # a second group needs the port, and the next update joins again
+        return _Comparison(self._control, self.settings, self.transports, self.deadline)
 
     def _attach(self, plan: Plan) -> None:
         """Take the first transport through which every worker can read."""
@@ -220,10 +238,40 @@ class PluginRoutes(EngineRoutes):
     def _ask(self, kind: type[Message], **fields: Any) -> list[Reply]:
         seconds = self.deadline.left(kind.model_fields["op"].default)
         message = kind(sender=self._sender, update=self._update, seconds=seconds, **fields)
-        replies: list[Reply] = self._control.call_workers(WORKER_METHOD, message.to_json())
+        replies: list[Reply] = self._control.call_workers(self._method, message.to_json())
         for rank, reply in enumerate(replies):
             if "error" in reply:
                 worker = f"Worker {rank}: " if len(replies) > 1 else ""
                 error = UnsupportedError if reply["refused"] else TransferError
                 raise error(worker + reply["error"])
         return replies
+
+
+class _Comparison(PluginRoutes):
+    """The same messages, to the workers' handler that compares and never writes."""
+
+    _method = VERIFY_METHOD
+
+    def begin(self, plan: Plan) -> None:
+        self._version = self.status().version
+        self.prepare(plan)
+        self.start(0)
+
+    def readings(self) -> list[Reading]:
+        try:
+            replies = self._ask(messages.FinishMessage)
+            found = [Reading._make(each) for reply in replies for each in reply["readings"]]
+        except TransferError as error:
+            if (reading := from_an_error(error)) is None:
+                raise
+            found = [reading]
+        if (now := self._control.status().version) != self._version:
+            raise TransferError(
+                f"It went from version {self._version} to {now} meanwhile. Verify it again."
+            )
+        return found
+
+    def close(self) -> None:
+        self._leave()
+        if self._checked is not None:
+            self._ask(messages.DetachMessage)

@@ -76,6 +76,7 @@ def read(model: Any, request: ReadOptions) -> Source:
         changed=lambda: [signature(chunk) for chunk in wrapped] != before,
         require_storage=require_storage,
         activations=collector.activations,
+        activation_quantizers=collector.activation_quantizers,
         skips=collector.skips,
         sharding=Sharding(
             collector.order, reader.claims, functools.partial(_complete, shapes, mtp_layers)
@@ -90,13 +91,16 @@ class _LayerCache:
         self._layer: LayerWeight | None = None
         self._values: Tensor | None = None
         self._reads_left = 0
+        self._arithmetic: object = None
 
     def clear(self) -> None:
         self._layer = self._values = None
 
     def values(self, layer: LayerWeight, absorb: bool, reads: int) -> Tensor:
-        if self._layer is not layer or self._values is None:
+        arithmetic = quantizers.ARITHMETIC.get()  # `verify` reads a layer with another
+        if self._layer is not layer or self._values is None or self._arithmetic is not arithmetic:
             self.clear()
+            self._arithmetic = arithmetic
             self._values, self._layer, self._reads_left = layer.values(absorb), layer, reads
         values = self._values
         self._reads_left -= 1

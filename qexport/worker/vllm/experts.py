@@ -1,0 +1,171 @@
+"""Reads a layer of fused experts: its tensors where their layout is plain, and its outputs.
+
+No input isolates one matrix of an expert, so its outputs show only gross faults.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qexport.formats import FORMATS
+from qexport.wire.comparison import Gap, Reading
+from qexport.worker.vllm.linear import Sent
+from qexport.worker.vllm.placement import Place, UnreadableLayerError
+
+_ACTIVATIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
+_TOKENS = 16
+_NOISE = {16: 0.03, 8: 0.1, 4: 0.3}
+"""What rounding alone may move an expert's outputs by, from the bits of its activations."""
+_SAME_ORDER = 0.9
+"""The cosine from which two matrices are in one layout. Those in two have next to none."""
+
+
+class Projection(NamedTuple):
+    sent: Sent
+    weight: Tensor
+
+
+class Experts:
+    """Keeps an expert's projections on the host until all of them have come."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._waiting: dict[tuple[Any, int, int], dict[str, Projection]] = {}
+
+    def read(self, place: Place, sent: Sent) -> Iterator[Reading]:
+        layer, (shard, expert, local) = place.layer, place.expert()
+        config = layer.moe_config
+        if place.loaded.ndim != 2 or "bias" in place.attr:
+            raise UnreadableLayerError("it is no matrix of one expert")
+        if getattr(config, "tp_shard_with_padding", False):
+            raise UnreadableLayerError("its shards are padded")
+        share = place.loaded.chunk(config.tp_size, dim=int(shard == "w2"))[config.tp_rank]
+        parts = self._waiting.setdefault((layer, expert, local), {})
+        parts[shard] = Projection(sent, share.to("cpu", copy=True))
+        if len(parts) == (3 if config.is_act_and_mul else 2):
+            yield from self._read(layer, expert, local, self._waiting.pop((layer, expert, local)))
+
+    def unfinished(self) -> Iterator[Reading]:
+        for parts in self._waiting.values():
+            for part in parts.values():
+                yield Reading(part.sent.name, "none", detail="the rest of its expert never came")
+
+    def _read(
+        self, layer: Any, expert: int, local: int, parts: dict[str, Projection]
+    ) -> Iterator[Reading]:
+        parts = {key: Projection(it.sent, it.weight.to(self._device)) for key, it in parts.items()}
+        found = {key: _by_tensors(layer, local, key, part) for key, part in parts.items()}
+        explained = any(reading and reading.wrong_values for reading, _ in found.values())
+        try:
+            error, why_not = _output_error(layer, expert, parts), ""
+        except Exception as failure:  # noqa: BLE001  (the tensors may still tell)
+            error, why_not = None, f"its kernel could not be run alone: {failure!s:.200}"
+        inputs = parts["w2"].sent.inputs
+        noise = _NOISE[FORMATS[inputs.format].bits if inputs else 16]
+        for key, (reading, in_order) in found.items():
+            name, size = parts[key].sent.name, parts[key].weight.numel()
+            if error is not None and not error <= noise and not explained:
+                detail = f"its expert's outputs are off by {error:.0%}"
+                yield Reading(name, "outputs", size, size, detail)
+            elif reading and (in_order or reading.wrong_values or error is not None):
+                yield reading
+            elif error is None:
+                yield Reading(name, "none", detail=f"it is repacked, and {why_not}")
+            else:
+                yield Reading(name, "outputs", size)
+
+
+def _by_tensors(
+    layer: Any, local: int, shard: str, part: Projection
+) -> tuple[Reading | None, bool]:
+    """What the tensors say, if anything, and whether that covers the order of the values."""
+    held, (name, weight) = _decoded(layer, local, shard), (part.sent.name, part.weight)
+    if held is None:
+        return None, False
+    rows, cols = weight.shape
+    first = len(held) // 2 if shard == "w3" else 0
+    mine = held[first : first + rows, :cols] if held.ndim == 2 else held
+    if mine.shape == weight.shape:
+        reading = Gap(2.0**-20 * part.sent.packed).add(mine, weight).reading(name, "tensor")
+        cosine = F.cosine_similarity(mine.float().flatten(), weight.float().flatten(), dim=0)
+        if not reading.wrong_values or not cosine < _SAME_ORDER:
+            return reading, True
+    if part.sent.packed:
+        return None, False
+    missing = _missing(weight, held)
+    detail = "values that were sent are missing" if missing else ""
+    return Reading(name, "tensor", weight.numel(), missing, detail), False
+
+
+def _decoded(layer: Any, local: int, shard: str) -> Tensor | None:
+    """An expert's `w13` or `w2`, if it is plain floats, or bytes with fp32 scales."""
+    stem = "w2_weight" if shard == "w2" else "w13_weight"
+    stack = getattr(layer, stem, None)
+    if not isinstance(stack, Tensor) or stack.ndim < 3:
+        return None
+    codes = stack.data[local]
+    if codes.is_floating_point() and codes.element_size() > 1:
+        return codes
+    scales = getattr(layer, f"{stem}_scale_inv", getattr(layer, f"{stem}_scale", None))
+    has_bytes = codes.is_floating_point() or codes.dtype == torch.int8
+    if not has_bytes or codes.ndim != 2 or scales is None or scales.dtype != torch.float32:
+        return None
+    scales = scales.data[local]
+    scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
+    if scales.ndim != 2 or any(n % m for n, m in zip(codes.shape, scales.shape, strict=True)):
+        return None
+    blocks = codes.float().reshape(
+        scales.shape[0], -1, scales.shape[1], codes.shape[1] // scales.shape[1]
+    )
+    return (blocks * scales[:, None, :, None]).reshape(codes.shape)
+
+
+def _missing(sent: Tensor, held: Tensor) -> int:
+    """How many of the values in `sent` are nowhere in `held`, each counted as often as it comes."""
+    values, counts = sent.float().unique(return_counts=True)
+    ordered = held.float().flatten().sort().values
+    there = torch.searchsorted(ordered, values, right=True) - torch.searchsorted(ordered, values)
+    return int((counts - there).clamp(min=0).sum())
+
+
+def _output_error(layer: Any, expert: int, parts: dict[str, Projection]) -> float:
+    """How far the kernel's outputs for random signs are from those of the sent weights."""
+    activation = _ACTIVATIONS.get(getattr(layer.activation, "value", layer.activation))
+    plain = getattr(layer, "swiglu_limit", None) is None and not layer.moe_config.has_bias
+    if activation is None or not plain or "w3" not in parts:
+        raise UnreadableLayerError("it has a bias, or an activation that qexport does not know")
+    gate, up, down = parts["w1"], parts["w3"], parts["w2"]
+    width, device = gate.weight.shape[1], gate.weight.device
+    generator = torch.Generator().manual_seed(0)
+    signs = torch.randint(2, (_TOKENS, width), generator=generator, device="cpu") * 2 - 1
+    inputs = (signs * gate.sent.level).to(device, layer.params_dtype)
+    rows = gate.sent.quantized(inputs)
+    hidden = activation(rows @ gate.weight.float().T) * (rows @ up.weight.float().T)
+    expected = down.sent.quantized(hidden.to(inputs.dtype)) @ down.weight.float().T
+    outputs = _run(layer, expert, F.pad(inputs, (0, layer.hidden_size - width)))
+    return Gap().add(outputs[:, :width], expected).error
+
+
+def _run(layer: Any, expert: int, inputs: Tensor) -> Tensor:
+    """This rank's part of one expert's outputs."""
+    parallel, method = layer.moe_config.moe_parallel_config, layer.quant_method
+    if parallel.dp_size > 1 or parallel.use_all2all_kernels:
+        raise UnreadableLayerError("it exchanges tokens with other ranks")
+    tokens, experts = len(inputs), layer.global_num_experts
+    if method.is_monolithic:
+        biased = layer.e_score_correction_bias is not None or layer.custom_routing_function
+        if biased or layer.scoring_func != "softmax" or layer.routed_scaling_factor != 1:
+            raise UnreadableLayerError("it chooses the experts itself")
+        logits = inputs.new_full((tokens, experts), -50.0)
+        logits[:, expert] = 0
+        return layer.forward_monolithic(inputs, logits)
+    ids = (expert + torch.arange(layer.top_k, device=inputs.device).repeat(tokens, 1)) % experts
+    weights = (ids == expert).float()
+    return layer.forward_modular(inputs, weights, ids.to(method.topk_indices_dtype or torch.int32))

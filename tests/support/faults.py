@@ -1,0 +1,23 @@
+"""Faults to plant in the fused kernels."""
+
+from qexport.kernels import batch, selfcheck
+
+
+def spoil(monkeypatch, kind, *, self_check=True, when=lambda source, scales: True):
+    """Make a kind of batch 10% wrong wherever it runs a fused kernel.
+
+    Args:
+        self_check: Whether the kernels check themselves anew, or are taken to have passed.
+    """
+    quantize = kind.quantize
+
+    def wrong(self, slot, source, scheme, amax, out, scales=None, *, dtype=None):
+        folded = out.dtype if scales is None else None
+        if batch.fusable(source, scheme, dtype or source.dtype, folded) and when(source, scales):
+            source = source * 1.1
+        quantize(self, slot, source, scheme, amax, out, scales, dtype=dtype)
+
+    monkeypatch.setattr(kind, "quantize", wrong)
+    monkeypatch.setattr(selfcheck, "_verdicts", {})
+    if not self_check:
+        monkeypatch.setattr(selfcheck, "agrees", lambda *arguments: True)
