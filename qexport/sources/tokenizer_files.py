@@ -25,7 +25,7 @@ _PATTERNS = (
 def tokenizer_files(config: Any, generation_config: Any = None) -> dict[str, Path | bytes]:
     """The files in the folder that `config` was loaded from. Nothing is downloaded."""
     files: dict[str, Path | bytes] = {}
-    if folder := _folder_of(config):
+    if folder := folder_of(config):
         files |= tokenizer_files_in(folder, with_code=bool(getattr(config, "auto_map", None)))
     if not any(name.startswith("tokenizer") for name in files):
         log.info("No tokenizer was found for %r, so the export has none.", config.name_or_path)
@@ -39,7 +39,7 @@ def tokenizer_files_in(folder: Path, with_code: bool) -> dict[str, Path]:
     return {p.name: p for pattern in patterns for p in folder.glob(pattern) if p.is_file()}
 
 
-def _folder_of(config: Any) -> Path | None:
+def folder_of(config: Any) -> Path | None:
     name = config.name_or_path
     if not name:
         return None

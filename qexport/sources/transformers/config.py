@@ -8,21 +8,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from qexport.compat.transformers import kept_in_fp32, older_spellings
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import COMPUTE_DTYPES, dtype_name
+from qexport.sources.transformers.architecture import architecture
 from qexport.sources.walk import Param
 
 ROUNDED = "_qexport_rounded"
 """A module that has this attribute set is sent in the engine's dtype, even if kept in fp32."""
 
 
-def engine_config(model: Any, dtype: torch.dtype, untied: bool) -> dict[str, Any]:
+def engine_config(
+    model: Any, dtype: torch.dtype, untied: bool, without_heads: bool = False
+) -> dict[str, Any]:
     config = json.loads(model.config.to_json_string(use_diff=True))
     config.pop("quantization_config", None)
-    config["architectures"] = [_architecture(model)]
+    config["architectures"] = [architecture(model, without_heads)]
     for section in (config, *(config.get(name) for name in model.config.sub_configs)):
         if isinstance(section, dict):
             section["dtype"] = dtype_name(dtype)
@@ -60,13 +62,3 @@ def wire_dtypes(
         return dtype if tensor.dtype in COMPUTE_DTYPES and not on_purpose else tensor.dtype
 
     return dtype, dtype_of
-
-
-def _architecture(model: Any) -> str:
-    """FSDP2 and ModelOpt give the model a class of their own making."""
-    return next(
-        kind.__name__
-        for kind in type(model).__mro__
-        if issubclass(kind, PreTrainedModel)
-        and not kind.__module__.startswith(("torch.", "modelopt.", "abc"))
-    )

@@ -5,7 +5,7 @@ real tensors at no cost.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from transformers.core_model_loading import revert_weight_conversion
 
+from qexport.sources.transformers.spelling import names_among, true_names
 from qexport.sources.walk import Param, QuantizerRef, join, was_conv1d
 
 
@@ -46,6 +47,7 @@ class CheckpointTensor:
         params: The model's tensors that it is made from.
         view: Where it lies in the only one of those. `None` if it is computed, as by concatenation.
         span: The same, if the view is a run of rows.
+        reverted_name: What Transformers would save it as, which may be a mistake.
     """
 
     name: str
@@ -53,6 +55,7 @@ class CheckpointTensor:
     params: tuple[Param, ...]
     view: StridedView | None
     span: RowSpan | None
+    reverted_name: str
 
     @property
     def is_whole(self) -> bool:
@@ -63,7 +66,7 @@ class CheckpointTensor:
         if self.view is not None:
             return self.view.of(values(self.params[0]))
         state = {param.name: _as_saved(param, values(param)) for param in self.params}
-        return revert_weight_conversion(model, state)[self.name]
+        return revert_weight_conversion(model, state)[self.reverted_name]
 
     def quantizer_name(self, ref: QuantizerRef) -> str:
         """The engine's name for a quantizer of one of `params`."""
@@ -78,14 +81,21 @@ class CheckpointTensor:
         return join(module, ref.name.removeprefix(param.name.rpartition(".")[0] + "."))
 
 
-def checkpoint_tensors(model: Any, params: list[Param]) -> list[CheckpointTensor]:
-    """The checkpoint's tensors, in the order of `params`."""
+def checkpoint_tensors(
+    model: Any, params: list[Param], known: Collection[str] | None = None
+) -> list[CheckpointTensor]:
+    """The checkpoint's tensors, in the order of `params`.
+
+    Args:
+        known: The names of an export that the model is to load. By default, the maker's are used.
+    """
     with torch.inference_mode(False), torch.no_grad():
         blanks = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in params]
         tracer = _Tracer(blanks)
         with tracer:
             state = {s.name: _as_saved(s, blank) for s, blank in zip(params, blanks, strict=True)}
             saved = revert_weight_conversion(model, state)
+    names = true_names(model, saved) if known is None else names_among(model, saved, known)
     found = []
     for name, tensor in saved.items():
         indices = sorted(tracer.sources[id(tensor)])
@@ -98,7 +108,7 @@ def checkpoint_tensors(model: Any, params: list[Param]) -> list[CheckpointTensor
         found.append(
             (
                 (indices[0], view.offset if view else 0),
-                CheckpointTensor(name, shape, origins, view, span),
+                CheckpointTensor(names[name], shape, origins, view, span, name),
             )
         )
     return [each for _, each in sorted(found, key=lambda pair: pair[0])]

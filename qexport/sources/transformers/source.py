@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from qexport.compat import fsdp1_hooks
 from qexport.errors import UnsupportedError
+from qexport.layouts.fusion import DECLARED
 from qexport.sources import deferred, flat, quantizers
 from qexport.sources.attributes import Features
 from qexport.sources.collect import Collector
@@ -18,6 +19,7 @@ from qexport.sources.source import ReadOptions, Source, Weight, whole
 from qexport.sources.split import Split, split_weight
 from qexport.sources.tokenizer_files import tokenizer_files
 from qexport.sources.transformers import config, sharded
+from qexport.sources.transformers.architecture import extra_heads
 from qexport.sources.transformers.names import (
     CheckpointTensor,
     RowSpan,
@@ -38,8 +40,10 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         )
     flat.cast_buffers(wrapped)
     items, sharding = walk_sharded(wrapped)
-    params = [item for item in items if isinstance(item, Param)]
     collector = Collector(request.absorb)
+    heads = extra_heads(model)
+    items = _without_heads(items, heads, collector)
+    params = [item for item in items if isinstance(item, Param)]
     for param in params:
         _require_readable(param)
         collector.skip_extra_state(param.module, param.name.rpartition(".")[0])
@@ -72,17 +76,19 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
             each.require_storage()
         await_offload(each.device for each in params)
 
-    before = signature(wrapped)
+    def structure() -> tuple[object, ...]:
+        return signature(wrapped), repr(getattr(model.config, DECLARED, None))
+
+    before = structure()
     return Source(
-        config=config.engine_config(model, dtype, untied),
+        config=config.engine_config(model, dtype, untied, without_heads=bool(heads)),
         dtype=dtype,
         device=lambda: params[0].device,
         weights=collector.weights,
-        changed=lambda: (
-            signature(wrapped) != before or _ties(model, params, request.absorb)[0] != ties
-        ),
+        changed=lambda: structure() != before or _ties(model, params, request.absorb)[0] != ties,
         require_storage=require_storage,
         activations=collector.activations,
+        activation_quantizers=collector.activation_quantizers,
         aliases={saved_name(name): saved_name(target) for name, target in ties.items()},
         skips=collector.skips,
         module_names={saved: own for own, saved in renames.items()},
@@ -92,6 +98,18 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         sharding=sharding if any(isinstance(each, ShardedParam) for each in params) else None,
         deferred=lambda: deferred.calibration_of(model),
     )
+
+
+def _without_heads(
+    items: list[Param | QuantizerRef], heads: dict[str, str], collector: Collector
+) -> list[Param | QuantizerRef]:
+    kept = []
+    for item in items:
+        if (reason := heads.get(item.name.partition(".")[0])) is None:
+            kept.append(item)
+        else:
+            collector.skips[item.name] = reason
+    return kept
 
 
 def _in_model_order(

@@ -1,0 +1,87 @@
+"""Mends the names that Transformers gives a checkpoint's tensors when it saves.
+
+It loads through renaming rules, and saves by running them backwards. A rule such as `blocks` to
+`layers` then also renames what was called `layers` all along. The checkpoint has the true names.
+"""
+
+import copy
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+
+from qexport.layouts.families import rows_for
+from qexport.sources.tokenizer_files import folder_of
+
+# For a model that has no checkpoint, or one that Transformers saved with these very mistakes.
+_MISNAMED = {
+    "hy_v4": ((r"(\.mlp\.(shared_experts\.)?)linear_gate\.", r"\1gate_proj."),),
+    "kimi_k25": ((r"^(language_model\.model\.)blocks\.", r"\1layers."),),
+    "kimi_linear": ((r"\.block_sparse_moe\.((gate|up|down)_proj\.)", r".mlp.\1"),),
+}
+
+
+def true_names(model: Any, reverted: Collection[str]) -> dict[str, str]:
+    """The maker's name for each of the names that Transformers would save."""
+    renames = _renamings(model)
+    if not renames:
+        return {name: name for name in reverted}
+    names = _matched(renames, reverted, _stored_names(folder_of(model.config)))
+    for wrong, right in rows_for(_MISNAMED, {"model_type": model.config.model_type}):
+        names = {name: re.sub(wrong, right, found) for name, found in names.items()}
+    return names
+
+
+def names_among(model: Any, reverted: Collection[str], known: Collection[str]) -> dict[str, str]:
+    """For each name that Transformers would save, the one in `known` that loads into its place."""
+    return _matched(_renamings(model), reverted, known)
+
+
+def _renamings(model: Any) -> list[Any]:
+    rules = getattr(model, "_weight_conversions", None)
+    if rules is None:
+        rules = get_model_conversion_mapping(model, add_legacy=False)
+    return [rule for rule in rules if isinstance(rule, WeightRenaming)]
+
+
+def _matched(
+    renames: list[Any], reverted: Collection[str], known: Collection[str]
+) -> dict[str, str]:
+    names = {name: name for name in reverted}
+    unknown, unused = names.keys() - set(known), set(known) - names.keys()
+    if unknown and unused:
+        by_place = {
+            place: name for name, place in _places(renames, known).items() if name in unused
+        }
+        places = _places(renames, reverted)
+        names |= {name: by_place.get(places[name], name) for name in unknown}
+    return names
+
+
+def _places(renames: list[Any], names: Collection[str]) -> dict[str, str]:
+    """What loading renames each to. Some rules act only after a name that sorts earlier."""
+    rules, places = copy.deepcopy(renames), {}
+    for name in sorted(names):
+        place = name
+        for rule in rules:
+            place = rule.rename_source_key(place)[0]
+        places[name] = place
+    return places
+
+
+def _stored_names(folder: Path | None) -> list[str]:
+    """Those of the checkpoint in `folder`. None, if it has gone or is in another format."""
+    if folder is None:
+        return []
+    try:
+        if (index := folder / "model.safetensors.index.json").is_file():
+            return list(json.loads(index.read_bytes())["weight_map"])
+        with safe_open(folder / "model.safetensors", "pt") as file:
+            return list(file.keys())
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError):
+        return []
