@@ -1,41 +1,105 @@
 """Whether a server has a loader for a plan, and which config it was started from."""
 
+import copy
+import functools
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from qexport.errors import UnsupportedError
+from qexport.layouts.modelopt import QUANT_CONFIG_FILE
 from qexport.wire.config import check_config
+from qexport.wire.layers import packed_methods, why_no_server_holds
 from qexport.wire.plan import Plan
 
 
 def check_layout(plan: Plan, engine: str) -> None:
     """Refuse a layout, or a format in it, that the engine has no loader for."""
+    if engine in plan.passed:
+        return
     rule = _RULES.get((engine, plan.layout))
-    if problem := rule and rule(plan):
+    problem = rule and rule(plan)
+    if not problem and engine in ("vLLM", "SGLang"):
+        problem = why_no_server_holds(plan, engine)
+    if problem:
         raise UnsupportedError(f"{engine} cannot serve this {plan.layout} export: {problem}.")
+    plan.passed.add(engine)
 
 
-def check_folder(plan: Plan, folders: Iterable[object]) -> list[str]:
-    """For an engine that tells only where its model came from. Returns notes for the report."""
+def check_folder(plan: Plan, folders: Iterable[object], overrides: object = None) -> list[str]:
+    """For an engine that tells only where its model came from. Returns notes for the report.
+
+    Args:
+        overrides: The keys that the engine's flags replace in that config, as a dict or as JSON.
+    """
     config = next(filter(None, map(read_config, folders)), None)
+    changes = _as_dict(overrides)
     if config is None:
-        return ["The engine's model folder is not on this host, so its shapes were not checked."]
-    check_config(plan, config)
+        if changes:
+            check_config(plan, _overridden(plan.config, changes))
+        return ["The engine's model folder is not on this host, so its config was not checked."]
+    if changes or config != plan.config:
+        check_config(plan, _overridden(_with_defaults(json.dumps(config)), changes))
     return []
 
 
 def read_config(folder: object) -> dict[str, Any] | None:
     """The `config.json` in an engine's model folder, if this host has that folder."""
-    path = Path(str(folder)) / "config.json"
+    config = _read_json(Path(str(folder)) / "config.json")
+    nested = ("text_config", "quantization_config")
+    if config is None or not all(isinstance(config.get(key) or {}, dict) for key in nested):
+        return None
+    apart = _read_json(Path(str(folder)) / QUANT_CONFIG_FILE)
+    if apart and not config.get("quantization_config"):
+        config["quantization_config"] = apart
+    return config
+
+
+def _read_json(path: Path) -> dict[str, Any] | None:
     try:
-        config = json.loads(path.read_bytes()) if path.is_absolute() and path.is_file() else None
+        found = json.loads(path.read_bytes()) if path.is_absolute() and path.is_file() else None
     except (OSError, ValueError, RecursionError):
         return None
-    nested = ("text_config", "quantization_config")
-    sound = isinstance(config, dict) and all(isinstance(config.get(k) or {}, dict) for k in nested)
-    return config if sound else None
+    return found if isinstance(found, dict) else None
+
+
+def _as_dict(overrides: object) -> dict[str, Any]:
+    try:
+        found = json.loads(overrides) if isinstance(overrides, str) else overrides
+    except ValueError:  # vLLM also takes a function, and reports its name
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _overridden(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    found = config | changes
+    for key, value in changes.items():
+        if key.endswith("_config") and isinstance(value, dict) and config.get(key):
+            found[key] = _overridden(config[key], value)
+    if "rope_parameters" in changes and "rope_scaling" not in changes:
+        found.pop("rope_scaling", None)
+    return found
+
+
+@functools.lru_cache(maxsize=8)
+def _with_defaults(text: str) -> dict[str, Any]:
+    """The config as the engine's Transformers completes it. A maker's file leaves much out."""
+    config = json.loads(text)
+    try:
+        from transformers import CONFIG_MAPPING
+
+        return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)).to_dict()
+    except Exception:  # noqa: BLE001  (no Transformers, an unknown family, or any validator)
+        return config
+
+
+def _vllm_fp8(plan: Plan) -> str | None:
+    if str(plan.config.get("model_type")).startswith("glm5_next"):
+        for module in packed_methods(plan):
+            if module.endswith(".q_b_proj"):
+                return f'it runs {module} in 16 bits. Use layout="compressed-tensors"'
+    return None
 
 
 def _sglang_modelopt(plan: Plan) -> str | None:
@@ -62,6 +126,7 @@ def _swift_packed(plan: Plan) -> str:
 
 
 _RULES: dict[tuple[str, str], Callable[[Plan], str | None]] = {
+    ("vLLM", "fp8"): _vllm_fp8,
     ("SGLang", "modelopt"): _sglang_modelopt,
     ("LMDeploy", "modelopt"): lambda plan: 'it has no such loader. Use layout="fp8" or "folded"',
     ("LMDeploy", "compressed-tensors"): _lmdeploy_compressed_tensors,

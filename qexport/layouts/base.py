@@ -105,6 +105,10 @@ class Layout(ABC):
     @abstractmethod
     def quantization_config(self, contents: Contents) -> dict[str, Any]: ...
 
+    def config_files(self, config: dict[str, Any]) -> dict[str, Any]:
+        """JSON files beside `config.json`, by name, made from its `quantization_config`."""
+        return {}
+
     def input_field(self, scheme: Scheme) -> Field:
         """The scale of activations that have a static amax."""
         return Field("input_scale", "input_scale", ())

@@ -39,6 +39,7 @@ class Fp8Layout(Layout):
             "activation_scheme": "dynamic" if blocks else "static",
             "weight_block_size": list(base.FP8_BLOCK.block) if blocks else None,
             **({"scale_fmt": "ue8m0"} if _UE8M0 in methods else {}),
+            **({"kv_cache_quant_algo": "FP8"} if contents.kv_cache else {}),
             "ignored_layers": plain,
             "modules_to_not_convert": list(dict.fromkeys([*plain, *own])),
         }

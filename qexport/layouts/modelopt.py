@@ -8,6 +8,8 @@ from qexport.formats import FORMATS, Scheme
 from qexport.layouts import base
 from qexport.layouts.base import Contents, Field, Layout, Method
 
+QUANT_CONFIG_FILE = "hf_quant_config.json"
+
 _ALGORITHMS = {
     Method(base.FP8_TENSOR, base.FP8_TENSOR): "FP8",
     Method(base.FP8_ROW, base.FP8_PER_TOKEN): "FP8_PER_CHANNEL_PER_TOKEN",
@@ -18,6 +20,7 @@ _ALGORITHMS = {
     Method(base.NVFP4, None): "W4A16_NVFP4",
     Method(base.MXFP8, base.dynamic(base.MXFP8)): "MXFP8",
 }
+_EVERY_LAYER = "*"
 
 
 class ModelOptLayout(Layout):
@@ -49,15 +52,32 @@ class ModelOptLayout(Layout):
     def quantization_config(self, contents: Contents) -> dict[str, Any]:
         methods = set(contents.methods.values())
         config: dict[str, Any] = {"quant_method": "modelopt", "producer": {"name": "qexport"}}
-        if len(methods) == 1:
+        ignore = [*contents.plain, *contents.plain_stacks]
+        if not methods:
+            # Engines need an algorithm even for the KV cache alone, so it applies to no layer.
+            config["quant_algo"] = "FP8"
+            ignore.append(_EVERY_LAYER)
+        elif len(methods) == 1:
             config |= _algorithm(methods.pop())
         else:
             layers = {module: _algorithm(method) for module, method in contents.methods.items()}
             config |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
-        config["ignore"] = [*contents.plain, *contents.plain_stacks]
+        config["ignore"] = ignore
         if contents.kv_cache:
             config["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
         return config
+
+    def config_files(self, config: dict[str, Any]) -> dict[str, Any]:
+        """TensorRT-LLM reads this file, and so does SGLang for a mixture of formats."""
+        quantization = {
+            "quant_algo": None if _EVERY_LAYER in config["ignore"] else config["quant_algo"],
+            "kv_cache_quant_algo": "FP8" if config.get("kv_cache_scheme") else None,
+            **{key: config[key] for key in ("group_size", "quantized_layers") if key in config},
+            "exclude_modules": config["ignore"],
+        }
+        # Readers tell the file's kind by its producer.
+        producer = {"name": "modelopt", "exporter": "qexport"}
+        return {QUANT_CONFIG_FILE: {"producer": producer, "quantization": quantization}}
 
 
 def _algorithm(method: Method) -> dict[str, Any]:

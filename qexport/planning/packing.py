@@ -9,8 +9,9 @@ from qexport.errors import UnsupportedError
 from qexport.formats import FORMATS, Scheme
 from qexport.layouts import FOLDED, PACKED
 from qexport.layouts.base import FP8_TENSOR, Contents, Field, Layout, Method
-from qexport.layouts.fusion import fusion_key
+from qexport.layouts.fusion import fusion_key, fusion_keys
 from qexport.sources.source import Source, Weight
+from qexport.wire.layers import has_tensor_scale
 
 _USE_FOLDED = f'Export with layout="{FOLDED}"'
 _OR_FOLDED = f'or export with layout="{FOLDED}"'
@@ -34,11 +35,13 @@ class Packing:
     Attributes:
         weights: The tensors of each packed weight, by its name.
         scales: The tensor that each static amax of activations becomes, by its name.
+        fusion_keys: A name for each module with a matrix, shared by those that engines fuse.
     """
 
     weights: dict[str, tuple[Field, ...]] = field(default_factory=dict)
     scales: dict[str, Scale] = field(default_factory=dict)
     shared_scales: list[SharedScale] = field(default_factory=list)
+    fusion_keys: dict[str, str] = field(default_factory=dict)
     config: dict[str, Any] | None = None
 
 
@@ -66,7 +69,8 @@ def arrange(source: Source, layout: Layout) -> Packing:
     packing.scales |= kv_scales
     _require_nothing_dropped(source, layout, packing)
     _require_alike(layout, matrices, methods)
-    packing.shared_scales = _shared_scales(source, matrices, methods)
+    packing.fusion_keys = fusion_keys(matrices, source.config)
+    packing.shared_scales = _shared_scales(source, matrices, methods, packing.fusion_keys)
 
     if methods or kv_scales:
         tied = [name.removesuffix(".weight") for name in source.aliases]
@@ -99,16 +103,11 @@ def _method(source: Source, layout: Layout, module: str, weight: Weight) -> Meth
     if not layout.holds(method):
         works = [FOLDED, *(name for name, other in PACKED.items() if other.holds(method))]
         cause = f"it has {method}. Layouts that work: {', '.join(works)}"
-        if method.inputs is not None and method.inputs.dynamic and _per_tensor(method.inputs):
+        if method.inputs is not None and method.inputs.dynamic and has_tensor_scale(method.inputs):
             cause += ". If its input was meant to have a static amax, calibration never reached it"
         raise _refusal(module, layout, cause)
     _require_width(layout, module, scheme, weight.shape[1])
     return method
-
-
-def _per_tensor(scheme: Scheme) -> bool:
-    """Whether it has a scale for the whole tensor."""
-    return scheme.granularity == "tensor" or FORMATS[scheme.format].has_global_scale
 
 
 def _require_width(layout: Layout, module: str, scheme: Scheme, width: int) -> None:
@@ -164,7 +163,10 @@ def _require_nothing_dropped(source: Source, layout: Layout, packing: Packing) -
 
 
 def _require_alike(layout: Layout, modules: Iterable[str], methods: dict[str, Method]) -> None:
-    """An engine runs fused layers, and all the experts of a layer, in one format."""
+    """An engine runs fused layers, and all the experts of a layer, in one format.
+
+    Groups that only some families have are left to `why_no_server_holds`: `LocalEngine` takes them.
+    """
     leaders: dict[str, str] = {}
     for module in modules:
         expert = _EXPERT.match(module)
@@ -184,13 +186,13 @@ def _require_alike(layout: Layout, modules: Iterable[str], methods: dict[str, Me
 
 
 def _shared_scales(
-    source: Source, matrices: dict[str, Weight], methods: dict[str, Method]
+    source: Source, matrices: dict[str, Weight], methods: dict[str, Method], keys: dict[str, str]
 ) -> list[SharedScale]:
     amaxes = {weight.name: weight for weight in source.weights if weight.kind == "attr"}
     groups: dict[tuple[str, str], dict[str, Weight]] = {}
     for module, method in methods.items():
-        key, weight = fusion_key(module), matrices[module]
-        if _per_tensor(method.weight):
+        key, weight = keys[module], matrices[module]
+        if has_tensor_scale(method.weight):
             groups.setdefault((key, "weight"), {}).setdefault(weight.origin, weight)
         if amax := amaxes.get(module + _INPUT + _AMAX):
             groups.setdefault((key, "input"), {}).setdefault(amax.origin, amax)

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from qexport.errors import InputError
 from qexport.formats.dtypes import dtype_name
+from qexport.layouts import PACKED
+from qexport.layouts.modelopt import QUANT_CONFIG_FILE
 from qexport.wire.bucket import Bucket
 from qexport.wire.plan import ATTRIBUTE_ROLES, Plan, TensorSpec
 
@@ -57,6 +59,9 @@ class ShardWriter:
         size = sum(self._plan.by_name[name].nbytes for name in files)
         _write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": files})
         _write_json(folder / "config.json", self._plan.config)
+        if quantization := self._plan.config.get("quantization_config"):
+            for name, content in PACKED[self._plan.layout].config_files(quantization).items():
+                _write_json(folder / name, content)
 
 
 def write(
@@ -177,7 +182,9 @@ def _replace(target: Path, draft: Path) -> None:
         draft.replace(target)
         return
     for path in target.iterdir():
-        stale = path.name == "qexport" or path.match("model-?????-of-?????.safetensors")
+        # An engine would take an earlier layout's description for this one's.
+        ours = path.name in ("qexport", QUANT_CONFIG_FILE)
+        stale = ours or path.match("model-?????-of-?????.safetensors")
         if not stale and not (draft / path.name).exists():
             if path.is_dir() and not path.is_symlink():
                 shutil.copytree(path, draft / path.name, symlinks=True)

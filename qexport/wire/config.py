@@ -1,24 +1,21 @@
 """Whether a plan is for the model, dtype and format that an engine was started with."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from qexport.errors import UnsupportedError
+from qexport.layouts.declared import FORMAT_KEYS, declares_kv_cache, layer_formats
+from qexport.layouts.unquantized import unquantized_in_vllm
+from qexport.wire.layers import matrix_groups, packed_methods
 from qexport.wire.plan import Plan
+from qexport.wire.settings import differences
 
 RESTART = "Restart it from what this export's `save` writes."
 WAYS_OUT = "Use a packed layout, or keep_attrs=False to leave activations unquantized."
-
-_SHAPE_KEYS = (
-    "model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
-    "num_key_value_heads", "head_dim", "vocab_size", "tie_word_embeddings", "num_experts",
-    "num_local_experts", "n_routed_experts", "moe_intermediate_size", "q_lora_rank", "kv_lora_rank",
-    "attention_bias", "mlp_bias",
-)  # fmt: skip
-_FORMAT_KEYS = (
-    "format", "quant_algo", "group_size", "activation_scheme", "weight_block_size",
-    "quantized_layers", "config_groups", "kv_cache_scheme", "ignore", "ignored_layers",
-)  # fmt: skip
+_OVERRIDE = "Give both the same value, or restart it from what this export's `save` writes."
+# Matrices that an engine leaves unquantized though no config names them: they are no linear layers.
+_NO_LINEAR = re.compile(r"embed|\b(wte|wpe|head|conv\w*|vision\w*|visual|\w*projector)\b")
 
 
 def check_same_plan(held: Plan, sent: Plan) -> None:
@@ -26,17 +23,31 @@ def check_same_plan(held: Plan, sent: Plan) -> None:
         raise UnsupportedError(
             f"The engine was started from another model or format: {problem}. {RESTART}"
         )
+    if held.config != sent.config:
+        _check_settings(sent, held.config)
 
 
 def check_config(plan: Plan, config: Mapping[str, Any]) -> None:
-    """Compare the `config.json` that an engine was started from with the plan's."""
-    _check_shapes(plan.config, config)
-    _check_shapes(plan.config.get("text_config") or {}, config.get("text_config") or {})
-    ours, theirs = (each.get("quantization_config") or {} for each in (plan.config, config))
-    check_quantization(plan, theirs.get("quant_method"))
-    for key in _FORMAT_KEYS:
-        if (ours.get(key) or None) != (theirs.get(key) or None):
-            raise other_model(f"quantization_config.{key}", theirs.get(key), ours.get(key))
+    """Compare the config that an engine was started from with the plan's, by meaning."""
+    _check_settings(plan, config)
+    sections = (config, config.get("text_config") or {})
+    theirs = next(filter(None, (each.get("quantization_config") for each in sections)), {})
+    # ModelOpt's `hf_quant_config.json` names no method.
+    method = theirs.get("quant_method", "modelopt" if "quantization" in theirs else None)
+    check_quantization(plan, method)
+    ours = plan.config.get("quantization_config")
+    # Engines add keys of their own to the config that they were started from.
+    if not ours or all(theirs.get(key) == ours.get(key) for key in FORMAT_KEYS):
+        return
+    text = repr([theirs.get(key) for key in FORMAT_KEYS])
+    if text not in plan.passed:
+        try:
+            _check_formats(plan, ours, theirs)
+        except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+            raise UnsupportedError(
+                f"The engine's quantization_config cannot be read: {error!r}. {RESTART}"
+            ) from None
+        plan.passed.add(text)
 
 
 def check_quantization(plan: Plan, method: str | None) -> None:
@@ -68,14 +79,35 @@ def check_no_activations(plan: Plan, engine: str) -> None:
         )
 
 
-def other_model(what: str, theirs: object, ours: object) -> UnsupportedError:
+def other_model(what: str, theirs: object, ours: object, remedy: str = RESTART) -> UnsupportedError:
     return UnsupportedError(
         f"The engine was started from another model or format: {what} is {theirs!r:.300} in the"
-        f" engine and {ours!r:.300} in the update. {RESTART}"
+        f" engine and {ours!r:.300} in the update. {remedy}"
     )
 
 
-def _check_shapes(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
-    for key in _SHAPE_KEYS:
-        if None not in (ours.get(key), theirs.get(key)) and ours[key] != theirs[key]:
-            raise other_model(key, theirs[key], ours[key])
+def _check_settings(plan: Plan, config: Mapping[str, Any]) -> None:
+    for key, theirs, ours in differences(plan.config, config):
+        raise other_model(key, theirs, ours, _OVERRIDE)
+
+
+def _check_formats(plan: Plan, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
+    """Each linear layer has one format in both, however the two configs spell that."""
+    sent, held = layer_formats(plan.layout, ours), layer_formats(plan.layout, theirs)
+    packed, modules = packed_methods(plan), matrix_groups(plan)
+    unlisted = set(unquantized_in_vllm(modules.keys() - packed, plan.config))
+    for module in modules:
+        if module not in packed and (module in unlisted or _NO_LINEAR.search(module)):
+            continue
+        expected = sent(module) if module in packed else None
+        if (found := held(module)) != expected:
+            raise _other_format(module, found, expected)
+    expected, found = declares_kv_cache(ours), declares_kv_cache(theirs)
+    # vLLM takes the fp8 layout's cache from a flag alone, which `check_kv_cache` compares.
+    if found != expected and (found or plan.layout != "fp8"):
+        raise _other_format("the KV cache", found, expected)
+
+
+def _other_format(what: str, theirs: str | None, ours: str | None) -> UnsupportedError:
+    name = f"by their quantization_config, {what}"
+    return other_model(name, theirs or "unquantized", ours or "unquantized")

@@ -94,6 +94,11 @@ class Plan:
         """Equal for two plans whose buckets are interchangeable, whichever trainer made them."""
         return fingerprint(self)
 
+    @functools.cached_property
+    def passed(self) -> set[str]:
+        """The costly checks that it has passed, so that a steady send repeats none."""
+        return set()
+
     @property
     def text_config(self) -> dict[str, Any]:
         """The language model's part of `config`."""
@@ -107,6 +112,8 @@ class Plan:
         if other is self or other.fingerprint == self.fingerprint:
             return None
         held, sent = _terms(self), _terms(other)
+        if held == sent and self.layout != other.layout:  # neither packs anything
+            return None
         name = next((key for key in (*held, *sent) if held.get(key) != sent.get(key)), None)
         if name is None:
             return f"{names[0]} and {names[1]} have different fingerprints"
@@ -171,7 +178,9 @@ class Plan:
 
 def _terms(plan: Plan) -> dict[str, str]:
     """What the fingerprint covers, in words for a message."""
-    terms = {"the layout": plan.layout, "the model type": str(plan.config.get("model_type"))}
+    # The first release kept the name of a packed layout for a model with nothing to pack.
+    layout = plan.layout if plan.schemes or plan.config.get("quantization_config") else FOLDED
+    terms = {"the layout": layout, "the model type": str(plan.config.get("model_type"))}
     terms |= {key: json.dumps(plan.text_config.get(key), sort_keys=True) for key in CONFIG_KEYS}
     if plan.layout != FOLDED:
         terms |= {f"the format of {name}": str(it) for name, it in plan.schemes.items()}

@@ -75,7 +75,9 @@ def test_static_and_dynamic_activations_are_refused_unless_dropped(recipe):
 def test_a_config_of_another_format():
     ours = plan("fp8", "compressed-tensors")
     check_config(ours, json.loads(json.dumps(ours.config)))
-    with pytest.raises(UnsupportedError, match="config_groups"):
+    with pytest.raises(
+        UnsupportedError, match=r"q_proj is .*per channel.* in the engine and .*per tensor"
+    ):
         check_config(ours, plan("fp8_channel", "compressed-tensors").config)
 
 

@@ -1,0 +1,215 @@
+"""An engine's config is compared with the trainer's by meaning."""
+
+import dataclasses
+import functools
+import json
+import re
+
+import pytest
+import torch
+from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+
+import qexport
+from qexport import UnsupportedError
+from qexport.engines import checks
+from qexport.wire.config import check_config
+from qexport.wire.settings import differences
+from tests.support.exports import logits, quantized, served
+from tests.support.models import FAMILIES, tiny, tiny_config
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+CHANGES = [
+    ("llama", {"rms_norm_eps": 1e-2}, "rms_norm_eps"),
+    ("llama", {"rope_parameters": ROPE | YARN}, "rope_parameters"),
+    ("llama", {"rope_parameters": ROPE | {"rope_theta": 5e5}}, "rope_parameters"),
+    ("mistral", {"sliding_window": 4}, "sliding_window"),
+    ("qwen3_moe", {"norm_topk_prob": True}, "norm_topk_prob"),
+    ("deepseek_v3", {"routed_scaling_factor": 1.0}, "routed_scaling_factor"),
+    ("granite", {"logits_scaling": 4.0}, "logits_scaling"),
+]
+WITHOUT_EFFECT = {
+    "use_cache": False,
+    "attention_dropout": 0.5,
+    "pad_token_id": 2,
+    "eos_token_id": 7,
+    "max_position_embeddings": 4096,
+    "router_aux_loss_coef": 0.5,
+}
+
+
+def plan_of(model, **options):
+    return qexport.export_for_rollout(model, **options).plan
+
+
+def folder_with(config, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return [tmp_path]
+
+
+@pytest.mark.parametrize(("family", "change", "key"), CHANGES)
+def test_a_setting_that_changes_the_logits_is_refused_on_every_path(family, change, key, tmp_path):
+    base, trainer = tiny(family), tiny(family, **change)
+    assert not torch.equal(logits(base), logits(trainer))
+    export, engine = (
+        qexport.export_for_rollout(trainer),
+        served(qexport.export_for_rollout(base), tmp_path / "base"),
+    )
+    base.save_pretrained(tmp_path / "plain")
+    for attempt in (
+        lambda: export.send(engine),
+        lambda: export.send(qexport.Receiver(plan_of(base), list)),
+        lambda: check_config(export.plan, base.config.to_dict()),
+        lambda: checks.check_folder(export.plan, [tmp_path / "plain"]),
+    ):
+        with pytest.raises(UnsupportedError, match=f"{key}.* (is|in) .*`save` writes"):
+            attempt()
+    engine = served(export, tmp_path / "restarted")
+    export.send(engine)
+    assert torch.equal(logits(engine.model), logits(trainer))
+
+
+def test_settings_that_change_no_logit_are_accepted(tmp_path):
+    engine = served(qexport.export_for_rollout(tiny("qwen3_moe", seed=1)), tmp_path)
+    trainer = tiny("qwen3_moe", **WITHOUT_EFFECT)
+    qexport.export_for_rollout(trainer).send(engine)
+    assert torch.equal(logits(engine.model), logits(trainer))
+
+
+def test_a_nested_config_is_compared():
+    ours = {"model_type": "llava", "vision_config": {"layer_norm_eps": 1e-5, "model_type": "a"}}
+    theirs = {"model_type": "llava", "vision_config": {"layer_norm_eps": 1e-6, "model_type": "b"}}
+    assert list(differences(ours, theirs)) == [("vision_config.layer_norm_eps", 1e-6, 1e-5)]
+
+
+def test_what_transformers_rewrites_on_loading_is_no_difference():
+    file = {"head_dim": 72, "qk_nope_head_dim": 128, "layer_types": ["mamba", "attention"]}
+    loaded = file | {"head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}
+    assert list(differences(loaded, file)) == []
+    swapped = file | {"layer_types": ["attention", "mamba"]}
+    assert [it.key for it in differences(loaded, swapped)] == ["layer_types"]
+
+
+def test_the_older_spelling_of_rope_means_the_same(tmp_path):
+    plan = plan_of(tiny(rope_parameters=ROPE | YARN | {"beta_fast": 32}))
+    scaling = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+    older = FAMILIES["llama"] | {
+        "model_type": "llama",
+        "rope_theta": 10000,
+        "rope_scaling": scaling,
+    }
+    check_config(plan, older)
+    checks.check_folder(plan, folder_with(older, tmp_path))
+    for wrong in (None, scaling | {"factor": 2}, scaling | {"beta_slow": 2}):
+        with pytest.raises(UnsupportedError, match="rope_parameters"):
+            check_config(plan, older | {"rope_scaling": wrong})
+
+
+def test_rope_is_compared_for_each_kind_of_layer():
+    ours = tiny_config("gemma3_text").to_dict()
+    older = {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "rope_scaling": None}
+    assert list(differences(ours, older)) == []
+    (found,) = differences(ours, older | {"rope_local_base_freq": 5e4})
+    assert found.key == "rope_parameters.sliding_attention.rope_theta"
+
+
+def test_the_length_counts_where_rope_reads_it():
+    ours = {"rope_parameters": ROPE | {"rope_type": "dynamic", "factor": 2.0}}
+    lengths = [ours | {"max_position_embeddings": each} for each in (64, 128)]
+    assert [it.key for it in differences(*lengths)] == ["rope_parameters.max_position_embeddings"]
+
+
+def test_a_file_that_omits_a_setting_means_its_default(tmp_path):
+    folder = folder_with(FAMILIES["llama"] | {"model_type": "llama"}, tmp_path)
+    assert checks.check_folder(plan_of(tiny()), folder) == []
+    with pytest.raises(UnsupportedError, match=r"rms_norm_eps is 1e-06 in the engine and 0\.01"):
+        checks.check_folder(plan_of(tiny(rms_norm_eps=1e-2)), folder)
+
+
+@pytest.mark.parametrize("flag", [{"rope_scaling": YARN}, {"rope_parameters": ROPE | YARN}])
+def test_an_engines_flags_count(flag, tmp_path):
+    plain, yarn = plan_of(tiny()), plan_of(tiny(rope_parameters=ROPE | YARN))
+    for folders in (folder_with(plain.config, tmp_path), ["elsewhere"]):
+        checks.check_folder(yarn, folders, json.dumps(flag))
+        with pytest.raises(UnsupportedError, match="'yarn' in the engine"):
+            checks.check_folder(plain, folders, flag)
+
+
+def test_an_unquantized_export_that_the_first_release_called_packed_is_updated():
+    export = qexport.export_for_rollout(tiny(), layout="fp8")
+    receiver = qexport.Receiver(dataclasses.replace(export.plan, layout="fp8"), list)
+    assert export.send(receiver).version == receiver.version == 1
+
+
+def by_the_library(preset, ignore=("lm_head", "re:.*mlp.gate$"), targets=("Linear",), **weights):
+    """A config as llm-compressor writes one."""
+    scheme = preset_name_to_scheme(preset, list(targets))
+    storage = "pack-quantized" if preset.startswith("W4") else "float-quantized"
+    config = QuantizationConfig(config_groups={"all": scheme}, ignore=list(ignore), format=storage)
+    found = json.loads(config.model_dump_json(exclude={"config_groups"}))
+    group = json.loads(json.dumps(scheme.model_dump(), default=str))
+    group["weights"] |= ({"group_size": 32} if preset.startswith("W4") else {}) | weights
+    return found | {"config_groups": {"all": group}}
+
+
+@functools.cache
+def packed(recipe, layout):
+    return plan_of(quantized(recipe, "qwen3_moe", num_key_value_heads=4), layout=layout)
+
+
+CT = "compressed-tensors"
+BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+NVFP4 = {"quant_algo": "W4A16_NVFP4", "group_size": 16, "exclude_modules": ["lm_head", "*.gate"]}
+ATTENTION = {"exclude_modules": ["lm_head", "model.layers.*.self_attn*"]}
+MAKERS = [
+    ("fp8_block", "fp8", BLOCKS | {"fmt": "e4m3"}, None),
+    ("fp8_block", "fp8", BLOCKS | {"modules_to_not_convert": ["lm_head", "mlp.gate"]}, None),
+    ("fp8_block", "fp8", BLOCKS | {"weight_block_size": [64, 64]}, "blocks of [64, 64]"),
+    ("fp8_block", "fp8", BLOCKS | {"ignored_layers": ["model.layers.1.mlp"]}, "layers.1.mlp"),
+    ("fp8_block", "fp8", BLOCKS | {"ignored_layers": ["self_attn.qkv_proj"]}, "q_proj"),
+    ("fp8", "fp8", {"quant_method": "fp8", "activation_scheme": "static"}, None),
+    ("fp8", "fp8", {"quant_method": "fp8", "activation_scheme": "dynamic"}, "dynamic activations"),
+    ("int4_w4a16", CT, by_the_library("W4A16"), None),
+    ("int4_w4a16", CT, by_the_library("W4A16", targets=["re:.*_proj$"], ignore=[]), None),
+    ("int4_w4a16", CT, by_the_library("W4A16", actorder="weight", observer="mse"), None),
+    ("int4_w4a16", CT, by_the_library("W4A16", actorder="group"), "reordered"),
+    ("int4_w4a16", CT, by_the_library("W4A16", group_size=64), "groups of 64"),
+    ("int4_w4a16", CT, by_the_library("W4A16_ASYM"), "asymmetric"),
+    ("int4_w4a16", CT, by_the_library("W4A16", ignore=["re:.*self_attn.*"]), "q_proj"),
+    (
+        "int4_w4a16",
+        CT,
+        by_the_library("W4A16", targets=["Linear", "lm_head"], ignore=[]),
+        "lm_head",
+    ),
+    ("int4_w4a16", CT, by_the_library("W4A16", ignore=["re:("]), "cannot be read"),
+    ("fp8_channel", CT, by_the_library("FP8_DYNAMIC"), None),
+    ("fp8_block", CT, by_the_library("FP8_BLOCK"), None),
+    ("fp8", CT, by_the_library("FP8"), None),
+    ("fp8_kv", CT, by_the_library("FP8"), "the KV cache"),
+    ("nvfp4_w4a16", "modelopt", {"quantization": NVFP4}, None),
+    ("nvfp4_w4a16", "modelopt", {"quantization": NVFP4 | ATTENTION}, "q_proj"),
+    ("nvfp4_experts", "modelopt", {"quantization": NVFP4 | ATTENTION}, None),
+    ("nvfp4_experts", "modelopt", {"quantization": NVFP4}, "q_proj"),
+    ("nvfp4", "modelopt", {"quantization": NVFP4}, "W4A16_NVFP4"),
+]
+
+
+@pytest.mark.parametrize(("recipe", "layout", "theirs", "cause"), MAKERS)
+def test_a_makers_quantization_config_is_read_for_its_meaning(recipe, layout, theirs, cause):
+    plan = packed(recipe, layout)
+    config = plan.config | {"quantization_config": theirs}
+    if cause is None:
+        check_config(plan, config)
+    else:
+        with pytest.raises(UnsupportedError, match=re.escape(cause)):
+            check_config(plan, config)
+
+
+def test_a_folder_may_describe_its_format_in_modelopts_file_alone(tmp_path):
+    plan = packed("nvfp4_w4a16", "modelopt")
+    folder = folder_with(plan.config | {"quantization_config": None}, tmp_path)
+    with pytest.raises(UnsupportedError, match="the quantization method"):
+        checks.check_folder(plan, folder)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": NVFP4}))
+    assert checks.check_folder(plan, folder) == []
