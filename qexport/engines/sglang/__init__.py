@@ -1,1 +1,1 @@
-"""The trainer's side of an unmodified SGLang server."""
+"""The trainer's side of an SGLang server."""

@@ -1,4 +1,4 @@
-"""Updates for an unmodified SGLang server."""
+"""Updates for an SGLang server, through its own routes. Its workers may run qexport's plugin."""
 
 import contextlib
 import os
@@ -13,9 +13,10 @@ from qexport.engines.group import WeightUpdateGroup
 from qexport.engines.http import RefusedError, Server
 from qexport.engines.outgoing import OutgoingBucket, Transports
 from qexport.engines.sampling import Sampler, SamplingRequest
-from qexport.engines.sglang import processes, sampling
+from qexport.engines.sglang import plugin, processes, sampling, unaided
 from qexport.engines.sglang.checkpoints import Checkpoints
 from qexport.engines.sglang.handles import TorchSharedMemory, pickled_view
+from qexport.engines.sglang.layers import kinds
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import dtype_named
 from qexport.transport.cuda_ipc import CudaIpc
@@ -24,9 +25,11 @@ from qexport.transport.shared_memory import shared_memory_free
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket
 from qexport.wire.config import check_config, check_dtype, check_no_activations, check_quantization
 from qexport.wire.plan import Plan
+from qexport.worker.sglang import MARK
 
 TRANSPORTS = ("cuda-ipc", "shared-memory", "broadcast", "directory", "http")
 _CUMEM = "NCCL_CUMEM_ENABLE"
+_TARGET = {"selector": "target"}  # by default, SGLang also loads into a speculative draft
 
 
 class SGLang(EngineRoutes):
@@ -42,7 +45,7 @@ class SGLang(EngineRoutes):
         self._checkpoints: Checkpoints | None = None
         self._model: dict[str, Any] = {}
         self._label = self._started = ""
-        self._marked = self._has_broadcast = False
+        self._marked = self._has_broadcast = self._has_plugin = self._repacked_twice = False
 
     def status(self) -> Status:
         self._model = self._server.get("/model_info")
@@ -55,7 +58,8 @@ class SGLang(EngineRoutes):
         checks.check_layout(plan, "SGLang")
         check_no_activations(plan, "SGLang")
         info = self._server.get("/server_info")
-        notes = self._check_model(plan, info)
+        notes = self._check_model(plan, info) + self._check_workers(plan, info)
+        self._replicas = info.get("dp_size", 1)
         self._plan, self._ranks = plan, info["tp_size"] * info.get("pp_size", 1)
         self.transport_name, self.transport = self._choose_transport(plan, info), None
         on_gpu = info.get("device") == self.transports.device.type == "cuda"
@@ -72,35 +76,38 @@ class SGLang(EngineRoutes):
             assert self.transports.directory is not None
             self._checkpoints = Checkpoints(self.transports.directory)
         if info.get("speculative_algorithm"):
-            notes.append("SGLang's draft model takes only the tensors that the export has for it.")
+            notes.append("SGLang's draft model was not updated.")
         return notes
 
     def pause(self) -> None:
         if self.settings.in_flight == "wait":
-            # SGLang has no pause that waits, but this route waits for running requests to end.
-            self._end_session()
+            self._wait_for_requests()
         # Retracted requests give their cache up, which a flush needs, and go on after the update.
         held = "retract" if self.settings.flush_cache else "in_place"
         mode = "abort" if self.settings.in_flight == "abort" else held
         self._server.post("/pause_generation", {"mode": mode})
 
     def start(self, version: int) -> None:
-        self._marked = False
+        self._marked = self._repacked_twice = False
         if self._checkpoints is not None:
             self._checkpoints.start(self._plan)
             return
+        self._mark()
+        body = {**_TARGET, **self._for_plugin()}
         try:
-            self._server.post("/begin_weight_update")
+            self._server.post("/begin_weight_update", body)
         except RefusedError as error:
             if "already open" not in str(error):
                 raise
+            if self._leaves_sessions_open():
+                return
+            self._repacked_twice = bool(kinds(self._plan))  # by the end of another client's
             self._end_session()
-            self._server.post("/begin_weight_update")
-        self._mark()
+            self._server.post("/begin_weight_update", body)
 
     def load(self, outgoing: OutgoingBucket) -> None:
         bucket = plain.checkpoint_part(outgoing.bucket, self._plan)
-        common = {"load_format": "flattened_bucket", "flush_cache": False}
+        common = {"load_format": "flattened_bucket", "flush_cache": False, **_TARGET}
         if not bucket.entries:
             return
         if self._checkpoints is not None:
@@ -126,10 +133,10 @@ class SGLang(EngineRoutes):
         if self._checkpoints is None:
             self._server.post("/end_weight_update")
             return
-        self._end_session()
         self._mark()
+        self._end_session()
         body = {"model_path": str(self._checkpoints.finish()), "flush_cache": False}
-        self._server.post("/update_weights_from_disk", body)
+        self._server.post("/update_weights_from_disk", body | self._for_plugin())
         self._checkpoints.keep()
 
     def flush(self) -> None:
@@ -148,10 +155,12 @@ class SGLang(EngineRoutes):
     def cancel(self, maybe_written: bool) -> bool:
         if self._checkpoints is not None:
             self._checkpoints.discard()
-        if maybe_written:
+        if maybe_written or self._repacked_twice:
             return False
-        if not self.staged:
+        if not self.staged and not self._leaves_sessions_open():
             self._end_session()
+        elif not self.staged and unaided.begin_changes_layers(self._plan, self._launch):
+            return False
         if self._marked:
             self._set_label(self._label)
         return True
@@ -173,11 +182,54 @@ class SGLang(EngineRoutes):
             check_dtype(plan, info["dtype"])
         # After a load from disk, `model_path` names a temporary folder that may be gone.
         folders = (self._model["model_path"], info.get("model_path"))
-        notes = checks.check_folder(plan, folders)
+        notes = checks.check_folder(plan, folders, info.get("json_model_override_args"))
         if info.get("dtype") == "auto" and (config := checks.read_config(info.get("model_path"))):
             dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
             check_dtype(plan, "float16" if dtype == "float32" else dtype)  # SGLang's rule
         return notes
+
+    def _check_workers(self, plan: Plan, info: dict[str, Any]) -> list[str]:
+        workers, why_absent = plugin.ask(self._server)
+        self._has_plugin = bool(workers)
+        if workers:
+            return plugin.check(plan, workers)
+        if self.staged and info.get("speculative_algorithm") not in (None, "NGRAM"):
+            raise UnsupportedError(
+                "From disk, SGLang would load this checkpoint into its draft model too."
+                f" {why_absent}, or connect without `directory`."
+            )
+        self._launch = unaided.Launch(info, self._environment(info) if kinds(plan) else {})
+        return unaided.check(plan, self._launch, why_absent)
+
+    def _environment(self, info: dict[str, Any]) -> dict[str, str]:
+        """What the server tells of it, or else what all servers on this host have in common."""
+        if told := (info.get("internal_states") or [{}])[0].get("env_vars"):
+            return told
+        schedulers = processes.find() if self._server.is_on_this_host() else []
+        found = [set((processes.environment(each) or {}).items()) for each in schedulers]
+        return dict(set.intersection(*found)) if found else {}
+
+    def _for_plugin(self) -> dict[str, str]:
+        return {"rid": MARK} if self._has_plugin else {}
+
+    def _leaves_sessions_open(self) -> bool:
+        """SGLang repacks at a session's end, whether or not anything was loaded.
+
+        That would swizzle NVFP4's scales twice. It serves with a session open, so one that loaded
+        nothing is left for the next update.
+        """
+        return not self._has_plugin and bool(kinds(self._plan))
+
+    def _wait_for_requests(self) -> None:
+        """SGLang has no pause that waits, but its update routes wait for running requests."""
+        if not kinds(self._plan) or self._replicas > 1:  # replicas load from disk only
+            self._end_session()
+            return
+        try:
+            self._server.post("/plugin_weight_update", {"handler": MARK, "flush_cache": False})
+        except RefusedError as error:
+            if error.status != 400:  # there is no such handler, so it only waits
+                raise
 
     def _choose_transport(self, plan: Plan, info: dict[str, Any]) -> str:
         asked = self.settings.transport

@@ -171,13 +171,17 @@ def held_vllm(folder, **options):
     return HeldVllm("vllm", "held_llm", "{folder}", arguments, environment=_eager(options))
 
 
-def serve_sglang(folder, *, port=None, **options):
+def serve_sglang(folder, *, port=None, plugin=True, **options):
+    """Options are its flags. On a CPU it serves folded exports, and `fp8` in `modelopt`."""
     key = secrets.token_hex(16)
     device = SGLANG_ON_CPU if on_test_bed("sglang") else {"mem_fraction_static": 0.1}
     flags = _flags({**SGLANG_OPTIONS, **device, "admin_api_key": key, **options})
     # torch's TCP rendezvous listens on every interface, so the workers meet in a file.
     environment = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": "file://{folder}/rendezvous"}
-    command = ("sglang.launch_server", f"--model-path={folder}", *flags)
+    if not plugin:
+        environment["SGLANG_PLUGINS"] = "none"
+    program = "sglang_on_cpu" if on_test_bed("sglang") else "sglang.launch_server"
+    command = (program, f"--model-path={folder}", *flags)
     return SGLang("sglang", *command, port=port, key=key, ready="/ready", environment=environment)
 
 

@@ -1,0 +1,124 @@
+"""The handshake with qexport's plugin, and the refusals that follow from what its workers tell."""
+
+from typing import NamedTuple
+
+from qexport.engines.http import RefusedError, Server
+from qexport.engines.sglang.layers import DEEPGEMM_REMEDIES, Kind, check_cache, kinds
+from qexport.errors import UnsupportedError
+from qexport.formats import FORMATS
+from qexport.layouts.base import UE8M0_PER_GROUP
+from qexport.wire.plan import Plan
+from qexport.wire.versioned import UnreadableError
+from qexport.worker.sglang import MARK, handshake
+from qexport.worker.sglang.handshake import Greeting, LayerKernel, WorkerState
+
+INSTALL = (
+    "Install this release of qexport in SGLang's environment on every node (pip install --no-deps"
+    " qexport), name it in SGLANG_PLUGINS if that is set, and restart SGLang"
+)
+
+
+class PluginAnswer(NamedTuple):
+    """Either each worker's state, or why the plugin cannot be used."""
+
+    workers: list[WorkerState]
+    why_absent: str = ""
+
+
+def ask(server: Server) -> PluginAnswer:
+    try:
+        ranks = server.post(handshake.ROUTE, handshake.REQUEST).get("ranks") or []
+    except RefusedError as error:
+        if error.status in (401, 403):
+            raise
+        ranks = []
+    return read_answer([rank["checksums"].get(MARK) for rank in ranks])
+
+
+def read_answer(greetings: list[str | None]) -> PluginAnswer:
+    try:
+        found = [
+            it for text in greetings for it in (Greeting.read(text).stages if text else [None])
+        ]
+    except UnreadableError as error:
+        return PluginAnswer([], f"Its qexport plugin's answer {error}. {INSTALL}")
+    workers = [each for each in found if each is not None]
+    if not workers or len(workers) < len(found):
+        which = f"Only {len(workers)} of its {len(found)} workers run" if workers else "It lacks"
+        return PluginAnswer([], f"{which} qexport's plugin. {INSTALL}")
+    if problem := next((each.problem for each in workers if each.problem), None):
+        return PluginAnswer(
+            [], f"qexport's plugin cannot help, since {problem}. Start it otherwise"
+        )
+    return PluginAnswer(workers)
+
+
+def check(plan: Plan, workers: list[WorkerState]) -> list[str]:
+    """Refuse what a worker would not run as the trainer does. Returns notes for the report."""
+    notes = []
+    for worker in workers:
+        if worker.refusal:
+            raise UnsupportedError(f"SGLang takes no update now. {worker.refusal}")
+        if worker.never_loaded:
+            raise UnsupportedError(
+                f"SGLang's loader for this model passes over {worker.never_loaded} in the"
+                f" {plan.layout} layout, so it has not served this export since it started. Start"
+                " it from an export in another layout."
+            )
+        check_cache(plan, worker.kv_cache_dtype)
+        for name, kernel in worker.kernels.items():
+            _check_kernel(plan, name, kernel)
+            if kernel.narrows_global_scale:
+                notes.append(_NARROWS)
+    return list(dict.fromkeys(notes))
+
+
+_NARROWS = (
+    "SGLang's Marlin kernel keeps NVFP4's global scale in 16 bits, which scales a layer by up to"
+    ' 0.4%. layout="folded" has no such rounding.'
+)
+
+
+def _check_kernel(plan: Plan, name: str, kernel: LayerKernel) -> None:
+    """SGLang has its own names for fused layers, so a kernel is matched by its codes."""
+    alike = [
+        kind
+        for kind in kinds(plan)
+        if kind.experts == kernel.experts
+        and str(FORMATS[kind.method.weight.format].code_dtype) == f"torch.{kernel.codes}"
+    ]
+    problems = [_why_not(kind, kernel) for kind in alike]
+    if problems and all(problems):
+        raise UnsupportedError(f"SGLang runs {name} with {kernel.method}, which {problems[0]}.")
+
+
+def _why_not(kind: Kind, kernel: LayerKernel) -> str | None:
+    weight, inputs = kind.method
+    if kernel.requantizes and FORMATS[weight.format].scale_fmt != "ue8m0":
+        return f"rounds its weights again, to DeepGEMM's power-of-two scales. {DEEPGEMM_REMEDIES}"
+    if inputs is None and kernel.quantizes_inputs:
+        flag = "--moe-runner-backend" if kernel.experts else "--fp4-gemm-backend"
+        return (
+            f"quantizes its activations, and the trainer does not. Start it with {flag} marlin, or"
+            ' use layout="compressed-tensors"'
+        )
+    if inputs is not None and not kernel.quantizes_inputs:
+        return (
+            f"leaves its activations unquantized, and the trainer has them in {inputs}. Train with"
+            " a weight-only recipe, such as nvfp4_w4a16, or serve on a GPU that has this format,"
+            " without Marlin"
+        )
+    if inputs == UE8M0_PER_GROUP and not kernel.power_of_two_inputs:
+        where = "on Blackwell with --moe-runner-backend deep_gemm" if kernel.experts else _DEEPGEMM
+        return (
+            "does not give activations the trainer's power-of-two scales. Train with the recipe"
+            f" fp8_block, or serve {where}"
+        )
+    if inputs != UE8M0_PER_GROUP and kernel.power_of_two_inputs:
+        return (
+            f"gives activations power-of-two scales, and the trainer does not. {DEEPGEMM_REMEDIES}"
+        )
+    return None
+
+
+_DEEPGEMM = 'with DeepGEMM, which on Hopper takes layout="fp8"'

@@ -1,0 +1,65 @@
+"""What each of SGLang's workers tells the trainer before an update.
+
+SGLang has no route for a plugin's messages. But `/weights_checker` gathers a text from every
+rank, and a rank without the plugin joins that gather too, so none is left waiting for it.
+"""
+
+import pydantic
+
+from qexport.wire.versioned import read_versioned
+from qexport.worker.sglang import MARK
+
+PROTOCOL = 1
+
+ROUTE = "/weights_checker"
+REQUEST = {"action": "raw_checksum", "names": [], "selector": "target", "skip_tensor_list": [MARK]}
+
+
+class LayerKernel(pydantic.BaseModel, frozen=True):
+    """How SGLang runs some packed layers.
+
+    Attributes:
+        method: SGLang's class for them.
+        codes: The dtype of their codes in a checkpoint.
+        requantizes: It rounds block FP8 weights again, to power-of-two scales.
+        power_of_two_inputs: It gives block FP8 activations such scales.
+        narrows_global_scale: It keeps NVFP4's global scale in 16 bits.
+    """
+
+    method: str
+    codes: str
+    experts: bool
+    quantizes_inputs: bool
+    requantizes: bool
+    power_of_two_inputs: bool
+    narrows_global_scale: bool
+
+
+class WorkerState(pydantic.BaseModel):
+    """Attributes:
+    problem: Why the plugin cannot reload this worker's model.
+    refusal: Why SGLang takes no update now.
+    never_loaded: A weight or scale that SGLang's loader passed over when it started.
+    kernels: By the name of the first layer that has each.
+    kv_cache_dtype: In SGLang's words, or `None` if the cache is not quantized.
+    """
+
+    problem: str | None = None
+    refusal: str | None = None
+    never_loaded: str | None = None
+    kernels: dict[str, LayerKernel] = {}
+    kv_cache_dtype: str | None = None
+
+
+class Greeting(pydantic.BaseModel):
+    """Attributes:
+    stages: This worker's state, then its peer's in each other pipeline stage, or `None` for one
+        without the plugin.
+    """
+
+    protocol: int = PROTOCOL
+    stages: list[WorkerState | None]
+
+    @classmethod
+    def read(cls, text: str | bytes) -> "Greeting":
+        return read_versioned(text, cls.model_validate, PROTOCOL, "protocol")
