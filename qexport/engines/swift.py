@@ -17,6 +17,7 @@ from qexport.engines import checks, plain
 from qexport.engines.base import EngineRoutes, Settings, Status
 from qexport.engines.http import Server
 from qexport.engines.outgoing import OutgoingBucket, Transports
+from qexport.engines.vllm.control import has_encoder
 from qexport.errors import TransferError, UnsupportedError
 from qexport.transport import nccl
 from qexport.transport.deadline import Deadline, in_background
@@ -27,6 +28,11 @@ from qexport.wire.plan import Plan
 T = TypeVar("T")
 DEFAULT_PORT = 51216
 _NO_PAUSE = "ms-swift has no pause: send it no request during an update."
+_EPLB_UNKNOWN = (
+    "ms-swift does not tell whether vLLM balances the experts' load. If it does (enable_eplb), an"
+    " update scrambles them."
+)
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # As in `weight_scale_inv`, `w13_weight_scale`, `weight_global_scale` and `w2_qweight`.
 _OF_PACKED_LAYERS = re.compile(r"(weight_\w*scale\w*|weight_packed|qweight)$")
 
@@ -61,7 +67,9 @@ class Swift(EngineRoutes):
             except BaseException:
                 self._leave()
                 raise
-        return [_NO_PAUSE] if self.settings.pause else []
+        notes = [_NO_PAUSE] if self.settings.pause else []
+        mixture = any(plan.text_config.get(key) for key in _EXPERT_COUNTS)
+        return [*notes, _EPLB_UNKNOWN] if mixture else notes
 
     def pause(self) -> None:
         raise UnsupportedError("ms-swift has no pause.")
@@ -87,6 +95,9 @@ class Swift(EngineRoutes):
     def flush(self) -> None:
         if str(self._server.post("/reset_prefix_cache/")["message"]).endswith("False"):
             raise TransferError("Its prefix cache was not flushed: a request is still running.")
+        if has_encoder(self._plan):
+            # Its answer says "False" either way, since vLLM's method returns nothing.
+            self._server.post("/reset_encoder_cache/")
 
     def set_version(self, version: int) -> None:
         self._version = version

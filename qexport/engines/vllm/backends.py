@@ -19,7 +19,8 @@ def open_routes(
     location: object, settings: Settings, transports: Transports, deadline: Deadline
 ) -> EngineRoutes:
     if not isinstance(location, str | httpx.URL):
-        return PluginRoutes(LlmControl(location, deadline), settings, transports, deadline)
+        held = LlmControl(location, settings, deadline)
+        return PluginRoutes(held, settings, transports, deadline)
     control = ServerControl(location, settings, deadline)
     backend = (control.config.get("weight_transfer_config") or {}).get("backend")
     if problem := _why_no_updates(backend, control.release):

@@ -8,6 +8,7 @@ from qexport.engines.base import EngineRoutes, Settings, Status
 from qexport.engines.http import RefusedError
 from qexport.engines.outgoing import OutgoingBucket, Transports
 from qexport.engines.sampling import Sampler, SamplingRequest
+from qexport.engines.vllm import inferred
 from qexport.engines.vllm.control import ServerControl
 from qexport.transport import nccl
 from qexport.transport.broadcast import with_collective
@@ -33,23 +34,30 @@ class BuiltinNccl(EngineRoutes):
         self._communicator: nccl.Communicator | None = None
         self._instance: object = None
         self._started = False
+        self._plan: Plan | None = None
+        self._inferred: list[str] = []
 
     def status(self) -> Status:
         return self._control.status()
 
     def prepare(self, plan: Plan) -> list[str]:
         check_no_activations(plan, _NAME)
-        config = self._control.read_config()
+        checks.check_layout(plan, "vLLM")
+        self._control.check(plan)
+        info = self._control.read_info()
+        config = info["vllm_config"]
         model = config["model_config"]
         check_quantization(plan, model.get("quantization"))
         check_dtype(plan, model["dtype"])
-        notes = checks.check_folder(plan, [model["model"]])
+        notes = checks.check_folder(plan, [model["model"]], model.get("hf_overrides"))
+        if plan is not self._plan or config["instance_id"] != self._instance:
+            self._inferred = inferred.check_server(plan, info)
         self._plan = plan
         if self._communicator is None or config["instance_id"] != self._instance:
             self._join()
             self._instance = config["instance_id"]
         draft = [DRAFT_NOTE] if config.get("speculative_config") else []
-        return [*notes, *draft, *self._control.wake_weights()]
+        return [*notes, *self._inferred, *draft, *self._control.wake_weights()]
 
     def pause(self) -> None:
         self._control.pause()
@@ -58,11 +66,9 @@ class BuiltinNccl(EngineRoutes):
         self._started = False
 
     def load(self, outgoing: OutgoingBucket) -> None:
-        bucket, communicator = (
-            plain.checkpoint_part(outgoing.bucket, self._plan),
-            self._communicator,
-        )
-        assert communicator is not None
+        communicator = self._communicator
+        assert communicator is not None and self._plan is not None  # noqa: PT018
+        bucket = plain.checkpoint_part(outgoing.bucket, self._plan)
         if not self._started:
             self._start_writing()
         if not bucket.entries:  # vLLM would take an empty list to mean the last one again
@@ -80,7 +86,7 @@ class BuiltinNccl(EngineRoutes):
         self._server.post("/finish_weight_update")
 
     def flush(self) -> None:
-        self._control.flush(multimodal=True)
+        self._control.flush()
 
     def set_version(self, version: int) -> None:
         self._control.set_label(str(version))

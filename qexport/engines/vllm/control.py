@@ -12,9 +12,11 @@ from qexport.engines.vllm import sampling
 from qexport.errors import InputError, QExportError, TransferError, UnsupportedError
 from qexport.transport.broadcast import local_address
 from qexport.transport.deadline import Deadline, in_background
+from qexport.wire.plan import Plan
 from qexport.worker.vllm import LABEL_METHOD
 
 ASLEEP = "vLLM was asleep. Its weights were woken; wake the rest when you want it to generate."
+_RESET_ENCODER = "reset_encoder_cache"
 _NO_ROUTES = (
     "It has no update routes. Start vLLM 0.24 or later with VLLM_SERVER_DEV_MODE=1 and"
     """ --weight-transfer-config '{"backend": "qexport"}'."""
@@ -28,12 +30,14 @@ class Control(Protocol):
     pausable: bool
 
     def status(self) -> Status: ...
+    def check(self, plan: Plan) -> None: ...
+    def sleeps(self) -> bool: ...
     def wake_weights(self) -> list[str]: ...
     def call_workers(self, method: str, argument: str) -> list[Any]: ...
     def world_size(self, answered: int) -> int: ...
     def own_address(self) -> str: ...
     def pause(self) -> None: ...
-    def flush(self, multimodal: bool) -> None: ...
+    def flush(self, multimodal: bool = False) -> None: ...
     def set_label(self, label: str) -> None: ...
     def resume(self) -> None: ...
     def close(self) -> None: ...
@@ -55,18 +59,19 @@ class ServerControl:
         self.server = Server(url, settings.api_key, deadline)
         self.name, self.label = self.server.name, ""
         self._settings = settings
-        self._paused, self._keeps_label = False, True
+        self._paused, self._keeps_label, self._has_encoder = False, True, False
         try:
             self.release = _release(_get_if_there(self.server, "/version"))
             seconds = max(deadline.left("/server_info"), _SYSTEM_REPORT_SECONDS)
-            self.config = _read_config(self.server.within(seconds))
+            self.config = _read_info(self.server.within(seconds))["vllm_config"]
         except QExportError as error:
             self.server.close()
             kind = UnsupportedError if isinstance(error, UnsupportedError) else TransferError
             raise kind(f"Cannot connect to {self.name}: {error}") from None
 
-    def read_config(self) -> dict[str, Any]:
-        return _read_config(self.server)
+    def read_info(self) -> dict[str, Any]:
+        """Its config, its environment and its host's report, as they are now."""
+        return _read_info(self.server)
 
     def status(self) -> Status:
         info = _get_if_there(self.server, "/weight_info") if self._keeps_label else None
@@ -74,6 +79,15 @@ class ServerControl:
         self.label = info["weight_version"] if info else self.call_workers(LABEL_METHOD, "")[0]
         self._paused = self.server.get("/is_sleeping")["is_sleeping"]  # paused counts too
         return plain.status_from(self.label, self._paused)
+
+    def check(self, plan: Plan) -> None:
+        self._has_encoder = has_encoder(plan) or bool(
+            self.config["model_config"].get("multimodal_config")
+        )
+
+    def sleeps(self) -> bool:
+        """Or is paused, as of the last `status`."""
+        return self._paused
 
     def wake_weights(self) -> list[str]:
         """Writing to weights that sleep would crash the engine. Waking a paused one resumes it."""
@@ -116,9 +130,9 @@ class ServerControl:
         # would let requests that an earlier "keep" froze run on, perhaps on mixed weights.
         self.server.post("/pause", mode="keep" if mode == "wait" else mode, clear_cache=False)
 
-    def flush(self, multimodal: bool) -> None:
+    def flush(self, multimodal: bool = False) -> None:
         self.server.post("/reset_prefix_cache", reset_running_requests=True, reset_external=True)
-        if multimodal:
+        if multimodal or self._has_encoder:
             self.server.post("/reset_encoder_cache")
 
     def set_label(self, label: str) -> None:
@@ -145,8 +159,9 @@ class LlmControl:
     pausable = False
     _NEEDED = ("collective_rpc", "reset_prefix_cache", "wake_up")
 
-    def __init__(self, engine: Any, deadline: Deadline) -> None:
+    def __init__(self, engine: Any, settings: Settings, deadline: Deadline) -> None:
         self._engine, self._deadline = engine, deadline
+        self._flushes, self._has_encoder = settings.flush_cache, False
         missing = [name for name in self._NEEDED if not hasattr(engine, name)]
         if missing or inspect.iscoroutinefunction(engine.collective_rpc):
             flaw = f"lacks {missing[0]}" if missing else "is asynchronous"
@@ -155,6 +170,7 @@ class LlmControl:
                 f" This {type(engine).__name__} {flaw}."
             )
         self._is_actor = hasattr(engine.collective_rpc, "remote")
+        self._core: Any = None if self._is_actor else getattr(engine, "llm_engine", None)
         self.is_remote = self._is_actor or getattr(engine, "is_remote", False)
         self._keeps_label = hasattr(engine, "get_weight_version")  # from vLLM 0.27
         self.name = (
@@ -166,8 +182,24 @@ class LlmControl:
             return plain.status_from(self._call("get_weight_version"))
         return plain.status_from(self.call_workers(LABEL_METHOD, "")[0])
 
+    def check(self, plan: Plan) -> None:
+        config = getattr(self._core, "model_config", None)
+        self._has_encoder = has_encoder(plan) or getattr(config, "is_multimodal_model", False)
+        resets = self._is_actor or any(
+            hasattr(it, _RESET_ENCODER) for it in (self._engine, self._core)
+        )
+        if self._has_encoder and self._flushes and not resets:
+            raise UnsupportedError(
+                "It would go on using the embeddings of images and sounds from the old weights."
+                f" Give it a method {_RESET_ENCODER} that calls that of vLLM's engine, or connect"
+                " with flush_cache=False and flush its caches yourself."
+            )
+
+    def sleeps(self) -> bool:
+        return self._core is not None and bool(self._core.is_sleeping())
+
     def wake_weights(self) -> list[str]:
-        core = None if self._is_actor else getattr(self._engine, "llm_engine", None)
+        core = self._core
         if core is not None and not core.is_sleeping():
             return []
         awake = self._call("wake_up", ["weights"])  # None before vLLM 0.32
@@ -190,9 +222,17 @@ class LlmControl:
     def pause(self) -> None:
         """There is nothing to hold back."""
 
-    def flush(self, multimodal: bool) -> None:
+    def flush(self, multimodal: bool = False) -> None:
         if self._call("reset_prefix_cache", True, True) is False:
             raise TransferError("Its prefix cache could not be flushed.")
+        if not self._has_encoder:
+            return
+        if hasattr(self._engine, _RESET_ENCODER):
+            self._call(_RESET_ENCODER)
+        elif self._is_actor:  # a lambda travels by value, so the actor need not import this file
+            self._call("__ray_call__", lambda llm: llm.llm_engine.reset_encoder_cache())
+        else:
+            self._call(_RESET_ENCODER, on=self._core)
 
     def set_label(self, label: str) -> None:
         if self._keeps_label:
@@ -209,9 +249,9 @@ class LlmControl:
     def sampler(self, request: SamplingRequest) -> Sampler:
         raise cannot_sample(self.name)
 
-    def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, name: str, *args: Any, on: Any = None, **kwargs: Any) -> Any:
         def call() -> Any:
-            method = getattr(self._engine, name)
+            method = getattr(self._engine if on is None else on, name)
             if not self._is_actor:
                 return method(*args, **kwargs)
             return method.remote(*args, **kwargs).future().result()
@@ -224,6 +264,12 @@ class LlmControl:
             raise TransferError(f"{name} failed: {type(error).__name__}: {error}") from error
 
 
+def has_encoder(plan: Plan) -> bool:
+    """Whether the model takes images or sounds, whose embeddings vLLM caches."""
+    parts = ("vision", "visual", "audio", "img_processor", "thinker")
+    return any(key.startswith(parts) and value for key, value in plan.config.items())
+
+
 def _get_if_there(server: Server, route: str, **query: Any) -> Any:
     try:
         return server.get(route, **query)
@@ -233,11 +279,11 @@ def _get_if_there(server: Server, route: str, **query: Any) -> Any:
         return None
 
 
-def _read_config(server: Server) -> dict[str, Any]:
+def _read_info(server: Server) -> dict[str, Any]:
     info = _get_if_there(server, "/server_info", config_format="json")
     if not isinstance(info, dict) or "vllm_config" not in info:
         raise UnsupportedError(_NO_ROUTES)
-    return dict(info["vllm_config"])
+    return info
 
 
 def _release(reply: Any) -> tuple[int, int] | None:

@@ -5,8 +5,11 @@ from importlib.metadata import version
 BACKEND = "qexport"
 WORKER_METHOD = "qexport_update"
 LABEL_METHOD = "qexport_weight_version"
+VERIFY_METHOD = "qexport_verify"
 PLAN_OPTION = "qexport_plan"
 """In `additional_config`: a plan's file, for a vLLM that starts from dummy weights."""
+MISMATCH_OPTION = "qexport_allow_activation_mismatch"
+"""In `additional_config`: activations that differ from the trainer's are noted, not refused."""
 DRAFT_NOTE = "vLLM's draft model was not updated."
 
 

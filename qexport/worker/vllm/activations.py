@@ -1,6 +1,7 @@
 """Makes vLLM quantize activations as the trainer does, for a folded export with its attributes."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,6 +116,10 @@ class Activations:
                 layers.setdefault(fused, [None] * count)[index] = module
         for fused, members in layers.items():
             self._install_linear(self._modules[fused], members)
+
+    @property
+    def attributes(self) -> Mapping[str, Tensor]:
+        return self._tensors
 
     def load(self, attributes: list[tuple[str, Tensor]]) -> None:
         for name, value in attributes:

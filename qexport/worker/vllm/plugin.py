@@ -39,10 +39,15 @@ from qexport.worker.vllm import (
     DRAFT_NOTE,
     LABEL_METHOD,
     PLAN_OPTION,
+    VERIFY_METHOD,
     WORKER_METHOD,
+    checks,
+    mismatches,
     releases,
 )
 from qexport.worker.vllm.activations import Activations, applies_quantizers
+from qexport.worker.vllm.dry_run import Destinations, find_destinations
+from qexport.worker.vllm.kv_scales import KvScales
 from qexport.worker.vllm.reload import Reload
 
 
@@ -79,10 +84,13 @@ class Backend(WeightTransferEngine):
             self.model_config = worker.model_config
         self.label = "default"
         self.handler: UpdateHandler | None = None
+        self.verifier: UpdateHandler | None = None
         self.started_from: Plan | None = None
         self.activations: Activations | None = None
         self._guards: list[Any] = []
-        self._reload = Reload(self.model, self.vllm_config, self.device)
+        self.kv_scales = KvScales(self.model, self.vllm_config)
+        self.reload = Reload(self.model, self.model_config, self.device)
+        self._asked: tuple[str, Destinations] | None = None
         folder, extra = Path(self.model_config.model), self.vllm_config.additional_config
         extra = extra if isinstance(extra, dict) else {}  # it keys vLLM's cache of graphs
         if PLAN_OPTION in extra:
@@ -98,6 +106,11 @@ class Backend(WeightTransferEngine):
                 only = dataclasses.replace(plan, tensors=needed)
                 self.activations.load(list(checkpoint.read_tensors(folder, only)))
 
+    def destinations(self, plan: Plan) -> Destinations:
+        if self._asked is None or self._asked[0] != plan.fingerprint:
+            self._asked = plan.fingerprint, find_destinations(self.model, plan)
+        return self._asked[1]
+
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         """The trainer attaches through the worker method."""
 
@@ -108,7 +121,7 @@ class Backend(WeightTransferEngine):
             self._guards = [
                 each.register_forward_pre_hook(_refuse) for each in (self.model, *heads)
             ]
-        self._reload.start()
+        self.reload.start()
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         self.receive_weights(self.parse_update_info(update_info))
@@ -118,16 +131,17 @@ class Backend(WeightTransferEngine):
     def receive_weights(self, update_info: UpdateInfo, load_weights: object = None) -> None:
         if not isinstance(update_info.tensors, _Checked):
             raise TransferError("The qexport backend takes weights from qexport.connect only.")
-        self._reload.load(update_info.tensors)
+        self.reload.load(update_info.tensors)
 
     def finish_weight_update(self) -> None:
-        self._reload.finish()
+        self.reload.finish()
+        self.kv_scales.refresh()
         while self._guards:
             self._guards.pop().remove()
 
     def shutdown(self) -> None:
-        if self.handler is not None:
-            self.handler.close()
+        for handler in filter(None, (self.handler, self.verifier)):
+            handler.close()
 
     @staticmethod
     def trainer_send_weights(iterator: object, trainer_args: object) -> None:
@@ -152,13 +166,17 @@ class _WorkerLoader:
         if backend.started_from is not None:
             check_same_plan(_served(backend.started_from), _served(plan))
         else:
-            check_config(plan, config.hf_config.to_dict())
             check_no_activations(plan, "A vLLM that was not started from `Export.save`")
+        check_config(plan, config.hf_config.to_dict())  # flags may override a saved export's
+        notes = self._check_layers(plan)
         self._check_memory()
+        self._plan, self._destinations = plan, backend.destinations(plan)
         self._roles = {spec.name: spec.role for spec in plan.tensors}
-        return [DRAFT_NOTE] if backend.vllm_config.speculative_config else []
+        return [*notes, DRAFT_NOTE] if backend.vllm_config.speculative_config else notes
 
     def open(self) -> None:
+        self._backend.kv_scales.expect(self._plan)
+        self._backend.reload.expect(self._destinations)
         try:
             self._worker.start_weight_update()
         except RuntimeError as error:
@@ -179,6 +197,17 @@ class _WorkerLoader:
 
     def seal(self) -> None:
         self._worker.finish_weight_update()
+
+    def _check_layers(self, plan: Plan) -> list[str]:
+        backend, config = self._backend, self._backend.vllm_config
+        if config.parallel_config.enable_eplb:
+            raise mismatches.balances_experts()
+        destinations = backend.destinations(plan)
+        notes = checks.check_parameters(plan, destinations)
+        problems, kernel_notes = checks.check_kernels(plan, destinations)
+        kv_problems, kv_notes = backend.kv_scales.check(plan)
+        notes += mismatches.refuse_unless_allowed(problems + kv_problems, config.additional_config)
+        return [*notes, *kernel_notes, *kv_notes]
 
     def _check_memory(self) -> None:
         """A layerwise reload builds a second copy of each layer in turn."""
@@ -242,5 +271,13 @@ def _update(worker: Any, message: str) -> Reply:
     return reply
 
 
+def _verify(worker: Any, message: str) -> Reply:
+    from qexport.worker.vllm import verify
+
+    with set_current_vllm_config(worker.vllm_config):
+        return verify.handle(worker, _backend_of(worker), _WorkerLoader(worker).check, message)
+
+
 setattr(WorkerBase, WORKER_METHOD, _update)
+setattr(WorkerBase, VERIFY_METHOD, _verify)
 setattr(WorkerBase, LABEL_METHOD, _label)

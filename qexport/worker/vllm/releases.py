@@ -8,6 +8,7 @@ import torch
 import vllm
 from torch import nn
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
+from vllm.model_executor.layers import attention
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload.types import LayerReloadingInfo
 from vllm.utils import nccl
@@ -105,3 +106,10 @@ def renamed(model: nn.Module, name: str) -> str | None:
             mapper = getattr(mapper, method)()
             break
     return next(iter(mapper.apply_list([name])), None)
+
+
+def is_built_last(layer: nn.Module) -> bool:
+    """Whether a layerwise reload leaves this layer to its finish, as it does attention."""
+    if hasattr(attention, "is_deferred_attention_layer"):
+        return bool(attention.is_deferred_attention_layer(layer))
+    return isinstance(layer, attention.Attention | attention.MLAAttention)

@@ -92,7 +92,10 @@ SHARED = [
     "process_weights_after_loading",
     "close_communicator",
 ]
-GETS, POSTS = ["get_world_size", "get_model_state_keys"], [*SHARED, "reset_prefix_cache"]
+GETS, POSTS = (
+    ["get_world_size", "get_model_state_keys"],
+    [*SHARED, "reset_prefix_cache", "reset_encoder_cache"],
+)
 ROLLOUT = "pipelines/infer/rollout.py"
 worker = type(
     "Worker", (), definitions(ROLLOUT, [*SHARED, "get_state_keys"], "WeightSyncWorkerExtension")

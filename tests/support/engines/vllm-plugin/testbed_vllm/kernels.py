@@ -6,6 +6,8 @@ Weights are still loaded and laid out by vLLM.
 import torch
 import torch.nn.functional as F
 from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.quantization.utils import mxfp8_utils
+from vllm.model_executor.layers.quantization.utils.fp8_utils import requant_weight_ue8m0_inplace
 
 FP8_BLOCK = 128
 FP8_MAX = 448.0
@@ -33,8 +35,41 @@ class DequantBlockFp8Kernel(Anywhere, linear.Fp8BlockScaledMMLinearKernel):
         return (inputs @ weight.t()).to(self.config.out_dtype)
 
 
+class DequantDeepGemmKernel(DequantBlockFp8Kernel):
+    """For `--linear-backend deep_gemm`. It rounds weights and activations as DeepGEMM's does."""
+
+    use_deep_gemm_e8m0 = True
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.quant_fp8.use_ue8m0 = True
+
+    def process_weights_after_loading(self, layer):
+        super().process_weights_after_loading(layer)
+        params = self._get_layer_params(layer)
+        scales = params.weight_scale if params.weight_scale_inv is None else params.weight_scale_inv
+        requant_weight_ue8m0_inplace(params.weight.data, scales.data)
+
+
+class DequantMxfp8Kernel(linear.EmulationMxfp8LinearKernel):
+    """vLLM's own emulation leaves activations unquantized."""
+
+    @classmethod
+    def executed_activation_key(cls, activation_quant_key):
+        return activation_quant_key
+
+    def apply_weights(self, layer, x, bias=None):
+        rows = x.reshape(-1, x.shape[-1])
+        rounded = mxfp8_utils.dequant_mxfp8_to_bf16(*mxfp8_utils._mxfp8_e4m3_quantize_torch(rows))
+        return super().apply_weights(layer, rounded.to(x.dtype).view(x.shape), bias)
+
+
 class DequantMxfp4Kernel(Anywhere, linear.MxFp4LinearKernel):
     """vLLM's own emulation needs amd-quark."""
+
+    @classmethod
+    def executed_activation_key(cls, activation_quant_key):
+        return None
 
     def process_weights_after_loading(self, layer):
         pass

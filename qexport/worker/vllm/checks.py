@@ -1,0 +1,127 @@
+"""Whether the layers that vLLM has built would compute what the trainer's do."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from vllm.model_executor.layers.linear import LinearBase
+
+from qexport.errors import UnsupportedError
+from qexport.formats import Scheme
+from qexport.formats.dtypes import dtype_named
+from qexport.layouts import base
+from qexport.wire import layers
+from qexport.wire.config import RESTART
+from qexport.wire.plan import ATTRIBUTE_ROLES, Plan
+from qexport.worker.vllm import mismatches
+from qexport.worker.vllm.dry_run import Destinations
+from qexport.worker.vllm.kernels import LayerKernel, kernel_of
+
+
+def check_parameters(plan: Plan, destinations: Destinations) -> list[str]:
+    """Refuse tensors that have no parameter or one in another format, and unsound fused layers."""
+    if destinations.failure:
+        return [
+            "vLLM's model did not tell where it loads each tensor, so its layers were not checked"
+            f" against the plan ({destinations.failure})."
+        ]
+    if destinations.unknown:
+        layers.check_known(plan, [destinations.unknown])
+    linear = {it: names for it, names in destinations.layers.items() if isinstance(it, LinearBase)}
+    groups = [_modules(plan, names) for names in linear.values()]
+    layers.check_fused(plan, groups)
+    for names in destinations.layers.values():
+        for name, held in names.items():
+            _check_dtype(plan, name, held)
+    # Loaders pass over a scale or a bias that a layer lacks, without a word.
+    taken = {name for names in destinations.layers.values() for name in names}
+    served = {
+        module
+        for names, group in zip(linear.values(), groups, strict=True)
+        for module in group
+        if None not in names.values()  # a loader that converts a weight uses its scales up
+    }
+    dropped = (
+        spec.name
+        for spec in plan.tensors
+        if spec.name not in taken and spec.role not in (*ATTRIBUTE_ROLES, "kv_scale")
+        if _module(plan, spec.name) in served
+    )
+    layers.check_known(plan, dropped)
+    kv_dtypes = {
+        dtype
+        for names in destinations.layers.values()
+        for name, dtype in names.items()
+        if plan.by_name[name].role == "kv_scale"
+    }
+    if kv_dtypes - {torch.float32, None}:
+        return [
+            "vLLM rounds the KV cache's scales to 16 bits in this layout."
+            ' With layout="compressed-tensors" it keeps them.'
+        ]
+    return []
+
+
+def check_kernels(plan: Plan, destinations: Destinations) -> tuple[list[str], list[str]]:
+    """Refuse kernels that change weights. Returns how activations differ, and notes.
+
+    Each kind of finding is told once, for the first layer that has it.
+    """
+    methods = layers.packed_methods(plan)
+    problems: dict[object, str] = {}
+    notes: dict[object, str] = {}
+    for layer, names in destinations.layers.items():
+        module = next((it for it in _modules(plan, names) if it in methods), None)
+        if module is None:
+            continue
+        weight, trained = methods[module]
+        kernel = kernel_of(layer, trained)
+        if kernel is None:
+            notes.setdefault(None, f"vLLM's kernel for {module} is not known, and was not checked.")
+        elif kernel.requantizes and weight == base.FP8_BLOCK:
+            raise mismatches.requantizes(module)
+        elif kernel.inputs != _plain(trained):
+            problem = mismatches.other_activations(
+                module, trained, kernel.inputs, kernel.name, experts=kernel.experts
+            )
+            problems.setdefault((kernel, trained), problem)
+        elif trained and _rounds_otherwise(kernel, trained):
+            notes.setdefault(trained, mismatches.other_rounding(module, trained))
+    return list(problems.values()), list(notes.values())
+
+
+def _check_dtype(plan: Plan, name: str, held: torch.dtype | None) -> None:
+    spec = plan.by_name[name]
+    sent = dtype_named(spec.dtype)
+    if held is None or held == sent or spec.role not in ("codes", "values"):
+        return
+    is_plain = held.is_floating_point and held.itemsize > 1
+    if spec.role == "codes" and is_plain:
+        layers.check_unquantized(plan, [_module(plan, name)])
+    # vLLM may keep codes under another dtype of their size, and a plain tensor in more bits.
+    fits = held.itemsize == sent.itemsize if spec.role == "codes" else is_plain
+    if not fits and (spec.role == "codes" or sent.is_floating_point):
+        raise UnsupportedError(
+            f"vLLM holds {name} as {str(held).removeprefix('torch.')}, and the update has it as"
+            f" {spec.dtype}. {RESTART}"
+        )
+
+
+def _rounds_otherwise(kernel: LayerKernel, trained: Scheme) -> bool:
+    rounds = trained.format == mismatches.POWER_OF_TWO
+    return kernel.inputs == base.FP8_PER_GROUP and kernel.powers_of_two != {rounds}
+
+
+def _plain(scheme: Scheme | None) -> Scheme | None:
+    """As `LayerKernel.inputs` would describe it."""
+    if scheme is not None and scheme.format == mismatches.POWER_OF_TWO:
+        return replace(scheme, format=base.FP8_BLOCK.format)
+    return scheme
+
+
+def _module(plan: Plan, name: str) -> str:
+    return plan.by_name[name].weight.rpartition(".")[0]
+
+
+def _modules(plan: Plan, names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(_module(plan, name) for name in names))

@@ -1,0 +1,94 @@
+"""How a vLLM may compute otherwise than the trainer, in words and with the remedies.
+
+The plugin learns of these from the model's layers. Without it, the trainer infers them from what
+the server says of itself. So this file imports no vLLM.
+"""
+
+from collections.abc import Mapping
+
+from qexport.errors import UnsupportedError
+from qexport.formats import Scheme
+from qexport.layouts import base
+from qexport.worker.vllm import MISMATCH_OPTION
+
+POWER_OF_TWO = base.UE8M0_BLOCK.format
+PLAIN_CACHES = ("auto", "bfloat16", "float16")
+NO_FULL_GRAPHS = (
+    """Start it with --compilation-config '{"cudagraph_mode": "PIECEWISE"}', or with"""
+    " --attention-backend TRITON_ATTN."
+)
+_FOLDED = 'export with layout="folded"'
+_BLACKWELL = "Start it on Blackwell, without options that choose a kernel"
+# By the formats of the activations in the trainer and in the engine. The second is for experts.
+_REMEDIES = {
+    (None, "mxfp4"): (
+        f"Start it with --linear-backend marlin, or {_FOLDED}",
+        f"Quantize their inputs to MXFP4 in the trainer too, or {_FOLDED}",
+    ),
+    ("nvfp4", None): (f"{_BLACKWELL}, or train with the recipe nvfp4_w4a16",) * 2,
+    ("mxfp8", None): (
+        f"{_BLACKWELL}, or {_FOLDED}",
+        f"{_BLACKWELL}, or train with the recipe fp8_block_ue8m0",
+    ),
+}
+_OTHERWISE = (
+    "Start it without options that choose a kernel or its input dtype, on a GPU that has that"
+    " format, or train with the activations that it runs"
+)
+
+
+def requantizes(module: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"vLLM runs {module} on DeepGEMM, which rounds block FP8 again, to scales that are powers"
+        " of two. Train with the recipe fp8_block_ue8m0, or start it with VLLM_USE_DEEP_GEMM=0."
+    )
+
+
+def balances_experts() -> UnsupportedError:
+    return UnsupportedError(
+        "vLLM moves experts between GPUs to balance their load, and then loads an update into the"
+        " places that they had at first. Start it without --enable-eplb."
+    )
+
+
+def other_rounding(module: str, trained: Scheme) -> str:
+    """A note, since no set-up is free of it by default on both Hopper and Blackwell."""
+    if trained.format == POWER_OF_TWO:
+        return (
+            f"vLLM does not always round the scales of {module}'s activations to powers of two, as"
+            " the trainer does. The weights are exact. DeepGEMM does: keep it on, with"
+            " VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER=0 and, for a mixture, --moe-backend deep_gemm."
+        )
+    return (
+        f"vLLM rounds the scales of {module}'s activations to powers of two, and the trainer does"
+        " not. The weights are exact. Start it with VLLM_USE_DEEP_GEMM=0."
+    )
+
+
+def other_activations(
+    module: str, trained: Scheme | None, served: Scheme | None, kernel: str, *, experts: bool
+) -> str:
+    formats = (trained and trained.format, served and served.format)
+    remedy = _REMEDIES.get(formats, (_OTHERWISE, _OTHERWISE))[experts]
+    return (
+        f"The activations of {module} are {trained or 'unquantized'} in the trainer and"
+        f" {served or 'unquantized'} in vLLM ({kernel}). {remedy}."
+    )
+
+
+def other_kv_cache(cache_dtype: str) -> str:
+    return (
+        f"vLLM's KV cache is {cache_dtype}, and the export has no scales for it. Start it with"
+        " --kv-cache-dtype auto, or send a packed export of a recipe such as fp8_kv."
+    )
+
+
+def refuse_unless_allowed(problems: list[str], additional_config: object) -> list[str]:
+    """Activations that differ are refused. They are notes for one who has chosen to have them."""
+    allowed = isinstance(additional_config, Mapping) and additional_config.get(MISMATCH_OPTION)
+    if problems and not allowed:
+        raise UnsupportedError(
+            f"{problems[0]} To accept the difference, start it with --additional-config"
+            f""" '{{"{MISMATCH_OPTION}": true}}'."""
+        )
+    return problems
