@@ -189,3 +189,19 @@ if RELEASE < (0, 45):
 # which makes every look-up in the registry raise, and so no model could be quantized beside it.
 for _entry in [each for each in nn.QuantModuleRegistry._registry if not isinstance(each, type)]:
     del nn.QuantModuleRegistry._registry[_entry], nn.QuantModuleRegistry._key_registry[_entry]
+
+
+MODELOPT = "modelopt."
+QUANTIZER_MODULES = (nn.TensorQuantizer.__module__,)
+"""Where quantizers run, and the kernel that stands in for those of a stack of experts."""
+CALIBRATION_MODULES = frozenset(
+    f"modelopt.torch.quantization.{name}" for name in ("model_quant", "model_calib", "algorithms")
+)
+
+
+def held_by_layer(module: torch_nn.Module, name: str) -> list[Tensor]:
+    """The tensors behind a layer's attribute, before ModelOpt quantizes them on their way out."""
+    state = vars(module)
+    manager = state.get("_dm_attribute_manager")
+    found = state["_parameters"].get(name), state.get(name), getattr(manager, "_da", {}).get(name)
+    return [each for each in found if isinstance(each, Tensor)]

@@ -1,11 +1,13 @@
-"""The private state of `nn.Module` and FSDP2, in the releases of torch that qexport admits."""
+"""The private state of modules, autograd, Dynamo and FSDP2, in the admitted releases of torch."""
 
 import sys
 from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 
 def own_modules(module: nn.Module) -> dict[str, Any]:
@@ -66,3 +68,84 @@ def unsharded_spec(parameter: Any) -> Any:
     if hasattr(parameter, "_unsharded_dtensor_spec"):
         return parameter._unsharded_dtensor_spec
     return parameter._tp_spec if parameter.is_dtensor else None  # torch 2.11
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor inside a DTensor."""
+    return getattr(tensor, "_local_tensor", None)
+
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def has_pre_hook(module: nn.Module, hook: object) -> bool:
+    return hook in module._forward_pre_hooks.values()
+
+
+def forward_hook_code(module: nn.Module) -> set[Any]:
+    """The code objects of the functions that torch calls around the module's forward pass."""
+    tables = module._forward_pre_hooks, module._forward_hooks
+    tables += nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    hooks = (getattr(hook, "func", hook) for table in tables for hook in table.values())
+    return {getattr(it, "__code__", None) or getattr(it.__call__, "__code__", None) for it in hooks}
+
+
+_MODULE_CALLS = frozenset(
+    id(code)
+    for code in (nn.Module._call_impl.__code__, *nn.Module._call_impl.__code__.co_consts)
+    if isinstance(code, CodeType)
+)
+
+
+def is_module_call(frame: FrameType) -> bool:
+    """Whether torch calls a module's `forward` and hooks from this frame. `self` is the module."""
+    return id(frame.f_code) in _MODULE_CALLS
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile` wraps the module, its call or its own `forward`."""
+    state = vars(module)
+    if state.get("_compiled_call_impl") is not None or "_orig_mod" in state["_modules"]:
+        return True
+    return hasattr(state.get("forward"), "_torchdynamo_orig_callable")
+
+
+def is_under_dynamo() -> bool:
+    """Whether this runs inside a compiled call, where Dynamo has left it to the interpreter."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+def leave_mode(mode: torch.overrides.TorchFunctionMode) -> None:
+    """Take a mode off torch's stack, wherever in it that is."""
+    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    for each in reversed(stack):
+        if each is not mode:
+            torch.overrides._push_mode(each)
+
+
+def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first is second or torch._C._is_alias_of(first, second)
+
+
+def next_node_number() -> int:
+    """Autograd's count of this thread's nodes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def custom_functions(outputs: Any, first_node: int) -> Iterator[tuple[type, list[Any]]]:
+    """Each `autograd.Function` behind `outputs` since that node, with its inputs' nodes."""
+    pending = [it.grad_fn for it in tree_leaves(outputs) if isinstance(it, torch.Tensor)]
+    seen = set()
+    while pending:
+        node: Any = pending.pop()
+        if node is None or node in seen or node._sequence_nr() < first_node:
+            continue
+        seen.add(node)
+        inputs = [each for each, _ in node.next_functions if each is not None]
+        pending += inputs
+        if (function := getattr(node, "_forward_cls", None)) is not None:
+            yield function, inputs

@@ -8,7 +8,7 @@ from qexport.export.stream import Stream
 from qexport.planning.checks import Preflight
 from qexport.planning.planner import BoundPlan
 from qexport.planning.shard_map import assemble
-from qexport.sources.source import Source
+from qexport.sources.source import PassesSeen, Source
 from qexport.transport.buffers import HostPool
 from qexport.transport.ranks import Ranks
 
@@ -25,6 +25,7 @@ class ExportState:
         timeout: For every call but `send`.
         stream: Of the plan that the ranks last agreed on.
         version: That of the last update, or 0.
+        refuses_bypasses: False while a report lists the weights that skip their quantizers.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class ExportState:
         timeout: float,
     ) -> None:
         self.ranks, self.timeout = ranks, timeout
-        self.version = 0
+        self.version, self.refuses_bypasses = 0, True
         self.pool, self.baselines = HostPool(), Baselines()
         self._read, self._bind, self._options = read, bind, options
         with ranks.collective("export_for_rollout", timeout) as call:
@@ -60,8 +61,17 @@ class ExportState:
         changed, values = zip(*call.barrier(label, [self._changed(), value]), strict=True)
         if any(changed):
             self._plan(call)
-        self._preflight.run(call)
+        self._preflight.run(call, self.refuses_bypasses)
         return list(values)
+
+    def forward_passes(self, call: Ranks) -> PassesSeen:
+        """The same on every rank: what was seen on the one that knows least."""
+        passes = self.stream.bound.source.passes
+        mine = PassesSeen() if passes is None else passes.seen()
+        answers = call.barrier("the forward passes", [mine.by, mine.weights, mine.unseen])
+        order = [*PassesSeen.ORDER, None]
+        seen = [PassesSeen(*each) for each in answers if each[1]]
+        return max(seen, key=lambda it: (order.index(it.by), it.unseen), default=PassesSeen())
 
     def _changed(self) -> bool:
         return self._unplanned or self.stream.bound.source.changed()

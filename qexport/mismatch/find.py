@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from qexport.engines.connection import Connection
 from qexport.engines.sampling import Completion, SamplingEngine
 from qexport.errors import InputError
 from qexport.export.export import Export, state_of
+from qexport.export.state import ExportState
 from qexport.export.verification import LayerCheck
 from qexport.formats.dtypes import dtype_name
 from qexport.mismatch import tensors
@@ -83,7 +85,8 @@ def find_mismatch(
     repeated = [row for row in rows for _ in range(len(completions) // len(rows))]
     rollouts = Rollouts.of(repeated, [Completion(*each) for each in completions])
 
-    checks = export.verify().layers
+    with _listing_bypasses(state):
+        checks = export.verify().layers
     plan, source = state.stream.bound.plan, state.stream.bound.source
     _, scored = _first_answer(ranks, "the scores", timeout, lambda: _score(model, rollouts, source))
     if scored is None:
@@ -92,7 +95,8 @@ def find_mismatch(
 
     differences: dict[str, tensors.Difference] = {}
     if local:
-        compared = _compare(export, engine if first else None, source)
+        with _listing_bypasses(state):
+            compared = _compare(export, engine if first else None, source)
         _, (raw, one_sided) = _first_answer(ranks, "the tensors", timeout, lambda: compared)
         differences = {
             name: tensors.Difference(count, error, finding and Finding(*finding))
@@ -100,14 +104,51 @@ def find_mismatch(
         }
     else:
         one_sided = _one_sided(source.activations, plan.activations)
-    layers = [_layer(check, differences.get(check.name)) for check in checks]
+    with ranks.collective("find_mismatch", timeout) as call:
+        answers = call.all_gather_json("the bypasses", _bypasses(source))
+        passes = state.forward_passes(call)
+    skipped = {name: by for _, found in answers for name, by in found.items()}
+    layers = [_layer(it, differences.get(it.name), skipped.pop(it.name, None)) for it in checks]
+    layers += [
+        Layer(name, findings=(Finding("skipped quantizer", by),)) for name, by in skipped.items()
+    ]
     layers += [
         Layer(name, findings=(Finding("one-sided activations", detail),))
         for name, detail in one_sided.items()
     ]
     notes = _notes(plan, state.version, versions, dtype, layers) + ([] if local else [_UNSEEN])
+    if passes.weights and passes.by is None:
+        notes.append(str(passes))
     count = int(rollouts.mask.sum())
     return Mismatch(kl, max_gap, count, state.version, versions, tuple(layers), tuple(notes))
+
+
+@contextlib.contextmanager
+def _listing_bypasses(state: ExportState) -> Iterator[None]:
+    """Every other use of the export refuses a weight that skips its quantizer."""
+    state.refuses_bypasses = False
+    try:
+        yield
+    finally:
+        state.refuses_bypasses = True
+
+
+def _bypasses(source: Source) -> dict[str, str]:
+    """What this rank has seen, by the checkpoint's names where it holds the weight."""
+    if source.passes is None:
+        return {}
+    bypasses = source.passes.bypasses()
+    source.passes.reported()
+    names = defaultdict(list)
+    for weight in source.weights if bypasses else ():
+        if weight.parts and weight.kind == "parameter":
+            for origin in weight.origin.split(" + "):
+                names[origin.partition("[")[0]].append(weight.name)
+    return {
+        name: f"read by {reader}" if reader else "sent unquantized, and quantized by a pass"
+        for origin, reader in bypasses
+        for name in names.get(origin, [origin])
+    }
 
 
 def _first_answer(
@@ -165,11 +206,12 @@ def _one_sided(ours: Mapping[str, Activation], theirs: Mapping[str, Activation])
     }
 
 
-def _layer(check: LayerCheck, difference: tensors.Difference | None) -> Layer:
+def _layer(check: LayerCheck, difference: tensors.Difference | None, skipped: str | None) -> Layer:
     findings = [difference.finding] if difference and difference.finding else []
     if not check.ok:
-        wrong = f"{check.wrong_values:,} values and {check.wrong_scales:,} scales"
-        findings.append(Finding("export", wrong))
+        findings.append(Finding("export", check.problem))
+    if skipped:
+        findings.append(Finding("skipped quantizer", skipped))
     if check.clipped:
         findings.append(Finding("stale range", f"{check.clipped:,} clipped"))
     if check.rounding > _FP32_NOISE:

@@ -7,7 +7,7 @@ from qexport.errors import BadValueError, UnsupportedError
 from qexport.planning.amax import ReplicatedAmax, all_reduce_dynamic_amax
 from qexport.planning.planner import BoundPlan
 from qexport.planning.shard_map import ShardMap
-from qexport.sources.source import Weight
+from qexport.sources.source import Bypass, Weight
 from qexport.transport.ranks import Ranks
 
 
@@ -18,12 +18,42 @@ class Preflight:
         self._bound, self._shard_map = bound, shard_map
         self._replicated_amax = ReplicatedAmax(bound, shard_map)
 
-    def run(self, ranks: Ranks) -> None:
+    def run(self, ranks: Ranks, refuse_bypasses: bool = True) -> None:
         self._bound.source.prepare()
+        if (passes := self._bound.source.passes) is not None:
+            passes.watch_next()
+            if refuse_bypasses and (bypasses := passes.bypasses()):
+                passes.reported()
+                raise _bypass_error(bypasses)
         all_reduce_dynamic_amax(ranks, self._bound, self._shard_map)
         _check_shared_scales(self._bound)
         self._replicated_amax.require_equal(ranks)
         ranks.barrier("the checks")
+
+
+def _bypass_error(bypasses: list[Bypass]) -> UnsupportedError:
+    (origin, reader), others = bypasses[0], len(bypasses) - 1
+    more = f" The same goes for {others:,} more." if others else ""
+    patterns = dict.fromkeys(_pattern(each.origin) for each in bypasses)
+    calls = " and ".join(f'mtq.disable_quantizer(model, "{each}")' for each in patterns)
+    disable = f"call {calls}, or leave those layers out of the recipe, and save the export afresh"
+    if reader is None:
+        return UnsupportedError(
+            f"{origin} is exported unquantized, as the model's own code uses it, but a forward pass"
+            f" has quantized it.{more} To settle that, {disable}."
+        )
+    return UnsupportedError(
+        f"{origin} is exported quantized, but the trainer's forward pass reads it without its"
+        f" quantizer, in {reader}.{more} Turn that kernel off and run another forward pass in"
+        f" training mode. Or, to serve these weights unquantized as they train, {disable}."
+    )
+
+
+def _pattern(origin: str) -> str:
+    """Matches the quantizers of this layer's counterparts too, inside any wrappers."""
+    path = origin.split(".")[:-1]
+    named = max((index for index, part in enumerate(path) if not part.isdigit()), default=0)
+    return f"*{'.' if named else ''}{'.'.join(path[named:])}.*"
 
 
 def _check_shared_scales(bound: BoundPlan) -> None:

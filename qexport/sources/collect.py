@@ -1,5 +1,8 @@
 """Gathers what a reader finds in a model into the fields of a `Source`."""
 
+import logging
+from typing import Any
+
 from torch import nn
 
 from qexport.errors import UnsupportedError
@@ -10,6 +13,8 @@ from qexport.sources.source import Weight
 from qexport.sources.split import Split
 from qexport.sources.walk import QuantizerRef, join
 from qexport.wire.plan import Activation
+
+log = logging.getLogger(__name__)
 
 
 class Collector:
@@ -23,10 +28,11 @@ class Collector:
 
     def __init__(self, absorb: bool) -> None:
         self.absorb = absorb
-        self.position = 0
+        self.position, self._has_warned = 0, False
         self.weights: list[Weight] = []
         self.order: dict[str, int] = {}
         self.activations: dict[str, Activation] = {}
+        self.activation_quantizers: dict[str, Any] = {}
         self.skips: dict[str, str] = {}
 
     def add(self, *weights: Weight) -> None:
@@ -40,6 +46,13 @@ class Collector:
             raise UnsupportedError(
                 f"{layer.origin} was compressed by mtq.compress, so it has no full-precision weight"
                 " to export. Export the model without compressing it."
+            )
+        if layer.splits_input and not self.absorb and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "%s got its LoRA adapter after quantization. The adapter trains on unquantized"
+                " inputs, and in an engine it gets quantized ones. Add LoRA before quantizing.",
+                layer.origin,
             )
         found, skips = attributes.weight_attributes(layer, split, name)
         self.add(*found)
@@ -68,6 +81,7 @@ class Collector:
         if quantizers.is_active(quantizer):
             scheme = quantizers.activation_scheme(quantizer)
             self.activations[name] = Activation(scheme, quantizers.settings(quantizer))
+            self.activation_quantizers[name] = quantizer
 
     def skip_extra_state(self, module: nn.Module, name: str) -> None:
         """List the module's `_extra_state`, if `state_dict` would give it one."""

@@ -41,6 +41,12 @@ class LayerWeight:
         quantizer = self.weight_quantizer
         return quantizer is not None and quantizers.changes_values(quantizer)
 
+    @property
+    def splits_input(self) -> bool:
+        """Whether the weight meets a quantized input, and its adapter the unquantized one."""
+        inputs = self.input_quantizer
+        return self.added is not None and inputs is not None and quantizers.is_active(inputs)
+
     def absorbs(self) -> bool:
         """Whether it has a pre-quant scale or a low-rank term."""
         return self._input_scale() is not None or self._low_rank() is not None
@@ -52,9 +58,11 @@ class LayerWeight:
     def scheme(self, absorb: bool) -> Scheme | str:
         """The scheme that gives exactly a quantized layer's `values`, or why none does."""
         if self.added is not None:
+            # Folded, an engine would give BA the quantized input that the trainer keeps from it.
+            remedy = "Add" if self.splits_input else f"{USE_FOLDED}, or add"
             return (
                 "LoRA was added after quantization, and Q(W) + BA has no packed form."
-                f" {USE_FOLDED}, or add LoRA before quantizing"
+                f" {remedy} LoRA before quantizing"
             )
         if len(self.shape) != 2 or self.transposed:
             return f"it is not stored as one [output, input] matrix. {USE_FOLDED}"

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from qexport.compat.torch import own_parameters
 from qexport.errors import UnsupportedError
-from qexport.sources import wrappers
+from qexport.sources import lora, wrappers
 from qexport.sources.dtensor import LocalShard, ShardFinder
 from qexport.sources.layer import LayerWeight
 from qexport.sources.source import Gather, Sharding
@@ -104,7 +104,7 @@ def _as_sharded(
             a, b = (_unsharded(sharding, each, None).to(each.dtype) for each in factors[name])
             return a, b
 
-        fields["adapter"] = wrappers.LoraFactors(param.adapter.scaling, read)
+        fields["adapter"] = lora.LoraFactors(param.adapter, read)
     return ShardedParam(**fields, shard=shard, factors=factors, sharding=sharding)
 
 

@@ -15,11 +15,14 @@ from torch import Tensor, nn
 
 from qexport.compat.torch import is_fsdp1, is_fsdp2, persistent_tensors
 from qexport.errors import UnsupportedError
-from qexport.sources import flat, quantizers, wrappers
+from qexport.sources import flat, lora, quantizers, wrappers
 from qexport.sources.flat import FlatShard, FlatShards
 from qexport.sources.layer import LayerWeight
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.source import Kind
+
+UNQUANTIZED = "_qexport_unquantized"
+"""On a module: the names of its weights that the model multiplies by without calling the module."""
 
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _QUANTIZER_PATH = re.compile(r"(?:(.*)\.)?(\w*quantizers?(?:\.\d+)*)")
@@ -160,10 +163,10 @@ class Param:
             )
         master, added, adapters = self.tensor, None, list(self.adapters)
         if self.adapted_first:
-            master = lambda: wrappers.merged_as_trained(self.adapter, adapters, self.tensor())  # noqa: E731
+            master = lambda: lora.merged_as_trained(self.adapter, adapters, self.tensor())  # noqa: E731
         elif adapters:
             rows_are_inputs = isinstance(self.module, nn.Embedding) or _is_conv1d(self.module)
-            added = functools.partial(wrappers.lora_term, self.adapter, adapters, rows_are_inputs)
+            added = functools.partial(lora.lora_term, self.adapter, adapters, rows_are_inputs)
         # ModelOpt's rule for a stack under one quantizer, as GPT-OSS and Llama 4 have.
         transposed = quantizer is not None and len(self.shape) == 3 and self.attr != "weight"
         return LayerWeight(
@@ -194,14 +197,16 @@ def await_offload(devices: Iterable[torch.device]) -> None:
 
 def walk(model: nn.Module, prefix: str = "") -> Iterator[Param | QuantizerRef]:
     """Every stored tensor, and every quantizer that belongs to none, in the model's order."""
-    return _walk(model, prefix, flat.find(model))
+    return _walk(model, prefix, flat.find(model), model)
 
 
-def _walk(model: nn.Module, prefix: str, flats: FlatShards) -> Iterator[Param | QuantizerRef]:
+def _walk(
+    model: nn.Module, prefix: str, flats: FlatShards, root: nn.Module
+) -> Iterator[Param | QuantizerRef]:
     module: Any = wrappers.unwrap(model)
     adapter, adapters = None, []
     if wrappers.is_peft_layer(module):
-        wrappers.require_plain_lora(module, prefix)
+        require_plain_lora(module, prefix, root)
         adapter, adapters = module, wrappers.live_adapters(module)
         module = wrappers.unwrap(module.base_layer)
     adapted_first = bool(adapters) and "weight_quantizer" in adapter._modules  # type: ignore[union-attr]
@@ -222,6 +227,8 @@ def _walk(model: nn.Module, prefix: str, flats: FlatShards) -> Iterator[Param | 
                 f"{lead}{kind}_quantizer{s}" for kind in ("weight", "input") for s in ("", "s")
             }
         adapted = tuple(adapters) if attr == "weight" else ()
+        if attr in vars(module).get(UNQUANTIZED, ()):
+            weight_refs, stacked, input_ref, adapted = (), False, None, ()
         yield Param(
             join(prefix, attr), module, attr, is_buffer, tuple(tensor.shape), tensor.dtype,
             weight_refs, input_ref, stacked, adapter, adapted, adapted_first and bool(adapted),
@@ -231,9 +238,28 @@ def _walk(model: nn.Module, prefix: str, flats: FlatShards) -> Iterator[Param | 
         if child is None or attr in claimed:
             continue
         if not quantizers.is_quantizer(child):
-            yield from _walk(child, join(prefix, attr), flats)
+            yield from _walk(child, join(prefix, attr), flats, root)
         elif attr in owner._modules:
             yield QuantizerRef(prefix, attr, owner)
+
+
+def require_plain_lora(layer: nn.Module, name: str, model: nn.Module) -> None:
+    """Merging gives `Q(W + delta)`, where an adapter on a quantized layer trains `Q(W) + delta`."""
+    if (cause := wrappers.unreadable_adapter(layer)) is None:
+        return
+    adapted = filter(wrappers.is_peft_layer, model.modules())
+    inside = (each for it in adapted for each in it.modules())
+    remedy = "Call merge_and_unload() on a copy of the model, and export that."
+    if any(quantizers.is_quantizer(it) and quantizers.changes_values(it) for it in inside):
+        remedy = (
+            "The adapters are on quantized layers, so merging them would give another model than"
+            " the one that was trained. Train plain LoRA on linear layers instead, added before"
+            " quantizing."
+        )
+    raise UnsupportedError(
+        f"{name} {cause}, and qexport reads plain LoRA on linear layers and embeddings only."
+        f" {remedy}"
+    )
 
 
 def enabled_quantizers(model: nn.Module) -> list[QuantizerRef]:

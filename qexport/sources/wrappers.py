@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from qexport.errors import UnsupportedError
 
@@ -117,48 +117,15 @@ def live_adapters(layer: Any) -> list[str]:
     return [a for a in layer.active_adapters if a in layer.lora_A or a in layer.lora_embedding_A]
 
 
-def require_plain_lora(layer: Any, name: str) -> None:
+def unreadable_adapter(layer: Any) -> str | None:
+    """What a peft layer is or has, unless that is plain LoRA."""
     lora = "peft.tuners.lora.layer"
     if not (_is_a(layer, lora, "Linear") or _is_a(layer, lora, "Embedding")):
-        raise _merge_first(name, f"is a peft {type(layer).__name__}")
+        return f"is a peft {type(layer).__name__}"
     for adapter in live_adapters(layer):
         if adapter in layer.lora_variant or layer.lora_bias.get(adapter):
-            raise _merge_first(name, "has a LoRA variant, such as DoRA or a LoRA bias")
-
-
-class LoraFactors(NamedTuple):
-    """Takes the place of a LoRA layer whose A and B are sharded, and reads them whole."""
-
-    scaling: dict[str, float]
-    read: Callable[[str], tuple[Tensor, Tensor]]
-
-
-def lora_factors(layer: Any, adapter: str) -> tuple[Tensor, Tensor]:
-    """A and B, detached."""
-    if isinstance(layer, LoraFactors):
-        return layer.read(adapter)
-    if adapter in layer.lora_embedding_A:
-        return layer.lora_embedding_A[adapter].detach(), layer.lora_embedding_B[adapter].detach()
-    return layer.lora_A[adapter].weight.detach(), layer.lora_B[adapter].weight.detach()
-
-
-def merged_as_trained(layer: Any, adapters: list[str], weight: Tensor) -> Tensor:
-    """`W + BA`, rounded as ModelOpt's LoRA layer rounds it before it quantizes."""
-    for adapter in adapters:
-        a, b = lora_factors(layer, adapter)
-        weight = weight + (layer.scaling[adapter] * b @ a).to(weight.device, weight.dtype)
-    return weight
-
-
-def lora_term(layer: Any, adapters: list[str], transposed: bool) -> Tensor:
-    """`BA` in fp32. peft's own `get_delta_weight` may write to the adapter."""
-    terms = []
-    for adapter in adapters:
-        a, b = lora_factors(layer, adapter)
-        with torch.autocast(a.device.type, enabled=False):
-            terms.append((layer.scaling[adapter] * b.float()) @ a.float())
-    total = sum(terms[1:], terms[0])
-    return total.T if transposed else total
+            return "has a LoRA variant, such as DoRA or a LoRA bias"
+    return None
 
 
 def adapter_state(module: Any) -> object:
@@ -205,10 +172,3 @@ def _saved_module(wrapper: Any) -> nn.Module:
     if wrapper.disable_adapters or not live:
         return wrapper.original_module
     return wrapper.modules_to_save[live[0]]
-
-
-def _merge_first(name: str, cause: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{name} {cause}, and qexport reads plain LoRA on linear layers and embeddings only."
-        " Call merge_and_unload() on a copy of the model, and export that."
-    )

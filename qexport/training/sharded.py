@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from qexport.compat.torch import fsdp2_modules, fsdp_parameters, is_fsdp1, is_fsdp2, own_modules
 from qexport.formats import FORMATS, Scheme
-from qexport.sources import flat, quantizers, wrappers
+from qexport.sources import flat, lora, quantizers
 from qexport.sources.dtensor import LocalShard
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.sharded import ShardedParam, walk_sharded
@@ -77,7 +77,7 @@ def unsharded(param: Param) -> Param:
     fields["shape"], fields["flat"] = param.shard.unsharded_shape, None
     if param.factors:
         whole = {name: (_gathered(a), _gathered(b)) for name, (a, b) in param.factors.items()}
-        fields["adapter"] = wrappers.LoraFactors(param.adapter.scaling, whole.__getitem__)
+        fields["adapter"] = lora.LoraFactors(param.adapter, whole.__getitem__)
     return Param(**fields)
 
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from qexport.compat.modelopt import module_names, reading_weights
 from qexport.sources import quantizers
+from qexport.sources.lora import merged_as_trained
 from qexport.sources.quantizers import Quantizer
-from qexport.sources.wrappers import is_lora_layer, merged_as_trained
+from qexport.sources.wrappers import is_lora_layer
 from qexport.training import sharded
 
 

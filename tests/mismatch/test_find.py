@@ -1,12 +1,13 @@
 import json
 
+import modelopt.torch.quantization as mtq
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import qexport
-from tests.support.exports import differences, quantized, served, snapshot
+from tests.support.exports import by_modelopt, differences, quantized, rule, served, snapshot
 from tests.support.models import tiny, tokens, train
 from tests.support.ranks import run_ranks
 
@@ -202,6 +203,41 @@ def test_activations_that_only_the_engine_quantizes(tmp_path):
     report = find(model, export, engine)
     assert causes(report) == {f"{UP}.input_quantizer": "one-sided activations"}
     assert "unquantized in the trainer" in str(report)
+
+
+SPELLINGS = {
+    "ModelOpt's": mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG["quant_cfg"],
+    **{
+        name: [
+            rule("*proj.weight_quantizer", num_bits=(4, 3), axis=0),
+            rule("*proj.input_quantizer", **{"num_bits": (4, 3), "type": "dynamic", **settings}),
+        ]
+        for name, settings in {
+            "by axes": {"axis": (0, 1)},
+            "counted from the front": {"block_sizes": {2: None}},
+            "integers": {"block_sizes": {-1: None}, "num_bits": 8},
+            "per tensor": {},
+        }.items()
+    },
+}
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_one_scheme_in_modelopts_spellings_is_on_both_sides(spelling, has_run, tmp_path):
+    """A first pass turns such `block_sizes` into an axis, on each side in its own time."""
+    model = tiny(dtype=torch.float32, num_hidden_layers=1)
+    rules = [rule("*"), *SPELLINGS[spelling]]
+    model = (
+        by_modelopt(model, rules)
+        if has_run
+        else mtq.quantize(model, {"quant_cfg": rules, "algorithm": "max"})
+    )
+    export = qexport.export_for_rollout(model)
+    engine = served(export, tmp_path)
+    for _ in range(2):
+        report = find(model, export, engine, max_tokens=1)
+        assert causes(report) == {}, str(report)
 
 
 def test_scale_rounding(tmp_path):

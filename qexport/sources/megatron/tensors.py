@@ -15,6 +15,7 @@ from qexport.sources.megatron import names
 from qexport.sources.megatron.chunks import ChunkModule, borrows_embedding
 from qexport.sources.megatron.geometry import Partition
 from qexport.sources.megatron.names import CheckpointModules
+from qexport.sources.placeholders import placeholder_error
 from qexport.sources.walk import Param, join
 
 _GROUPED = re.compile(r"(weight|bias)(\d+)")
@@ -51,7 +52,7 @@ def tensors_of(item: ChunkModule, chunk: Any) -> Iterator[ChunkTensor]:
         if target is None or leaf is None:
             raise UnsupportedError(
                 f"{param.name} has no place in the checkpoint: qexport does not know this Megatron"
-                " tensor. Remove it, or merge it into the model's own weights."
+                " tensor. Train the model without it."
             )
         quantizer = inputs = None
         if attr == "weight":
@@ -69,9 +70,12 @@ def _params(item: ChunkModule, chunk: Any) -> Iterator[Param]:
     if item.path == "output_layer" and borrows_embedding(chunk):
         module = chunk.embedding.word_embeddings
     for attr, tensor, is_buffer in persistent_tensors(module):
-        if not tensor.numel():
-            continue
         name = join(item.path, attr)
+        if not tensor.numel():
+            # Transformer Engine leaves an empty bias in a layer that has none.
+            if attr.startswith("weight") or attr.endswith("_weight"):
+                raise placeholder_error(name, tuple(tensor.shape))
+            continue
         if isinstance(tensor, DTensor):
             raise UnsupportedError(
                 f"{name} is a DTensor: qexport does not read a Megatron model under FSDP. Use"

@@ -1,0 +1,159 @@
+"""A tiny forward pass of qexport's own, for when the trainer has not yet made one."""
+
+import contextlib
+import functools
+import logging
+import random
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from qexport.compat.modelopt import QUANTIZER_MODULES
+from qexport.compat.torch import HOOK_TABLES, is_fsdp1, own_buffers
+from qexport.sources import deferred, flat, quantizers, wrappers
+from qexport.sources.blank import blank_copy
+from qexport.sources.passes import idle_quantizer
+from qexport.sources.passes.reads import Reader, Reads
+from qexport.sources.passes.weights import Inventory, WatchedWeight
+
+log = logging.getLogger(__name__)
+
+_TOKENS = 8
+
+
+class Probe(NamedTuple):
+    """What a pass in training mode did, as far as it came.
+
+    Attributes:
+        unquantized: The weights that the model's own code reads, in evaluation mode too, without
+            ever calling their quantizers.
+    """
+
+    quantized: set[WatchedWeight]
+    readers: dict[WatchedWeight, Reader]
+    unquantized: set[WatchedWeight]
+
+
+def can_run(wrapped: nn.Module, found: Inventory) -> bool:
+    """Not if it would wait for other ranks, or have a trainer move the weights."""
+    model = wrappers.unwrap(wrapped)
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        return False
+    managed = any(is_fsdp1(it) or wrappers.is_deepspeed(it) for it in wrappers.chain(wrapped))
+    if managed or found.units or deferred.calibration_of(model) is not None:
+        return False
+    return not any(
+        it.is_meta
+        or hasattr(it, "placements")
+        or flat.is_partitioned(it)
+        or it.untyped_storage().nbytes() < it.element_size() * min(1, it.numel())
+        for it in model.parameters()
+    )
+
+
+def probe(model: Any, weights: list[WatchedWeight], dtype: torch.dtype | None) -> Probe:
+    """Run the model itself under the autocast `dtype`, and leave it as it was."""
+    return _probe(model, weights, dtype, (*QUANTIZER_MODULES, idle_quantizer.__name__))
+
+
+def unquantized_in_blank_copy(model: Any, weights: list[WatchedWeight]) -> set[WatchedWeight]:
+    """`Probe.unquantized`, from a model of the same class and config that has no storage."""
+    if (blank := blank_copy(model)) is None:
+        return set()
+    places = _read_without_module(blank)
+    return {it for it in weights if it.attr == "weight" and _place(it.path) in places}
+
+
+@functools.lru_cache(maxsize=4)
+def _read_without_module(blank: nn.Module) -> set[str]:
+    """With no quantizers, calling the layer stands for quantizing its weight."""
+    layers = (it for it in blank.named_modules() if isinstance(it[1], nn.Linear | nn.Conv1d))
+    weights = [WatchedWeight(path, module, "weight", ()) for path, module in layers]
+    found = _probe(blank, weights, None, (nn.Linear.__module__, nn.Conv1d.__module__))
+    # A pass with no values ends at the first branch on one, so a layer speaks for later ones.
+    called = {_place(it.path) for it in found.quantized}
+    return {_place(it.path) for it in found.unquantized} - called
+
+
+def _place(path: str) -> str:
+    return ".".join(part for part in path.split(".") if not part.isdigit())
+
+
+def _probe(
+    model: Any, weights: list[WatchedWeight], dtype: torch.dtype | None, quantizing: tuple[str, ...]
+) -> Probe:
+    quantized, readers = _run(model, Reads(weights, quantizing), dtype, training=True)
+    unquantized: set[WatchedWeight] = set()
+    if readers.keys() - quantized:
+        also, others = _run(model, Reads(weights, quantizing), dtype, training=False)
+        own = {it for it, reader in others.items() if reader.is_the_models}
+        unquantized = own - quantized - also
+    return Probe(quantized, readers, unquantized)
+
+
+def _run(
+    model: Any, reads: Reads, dtype: torch.dtype | None, training: bool
+) -> tuple[set[WatchedWeight], dict[WatchedWeight, Reader]]:
+    outputs = None
+    with _unchanged(model, training), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            outputs = _call(model, reads, dtype)
+        except Exception as error:  # noqa: BLE001 - the trainer's own passes will tell instead
+            log.info("A trial forward pass of the %s ended early: %r", type(model).__name__, error)
+        return reads.quantized, reads.readers(outputs)
+
+
+def _call(model: Any, reads: Reads, dtype: torch.dtype | None) -> Any:
+    """With gradients, as in training, but with nothing kept for a backward pass."""
+    device = next(model.get_input_embeddings().parameters()).device
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, _never))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if dtype is not None:
+            stack.enter_context(torch.autocast(device.type, dtype, cache_enabled=False))
+        ids = torch.arange(_TOKENS, device=device)[None]
+        labels = {} if model.get_output_embeddings() is None else {"labels": ids}
+        with reads:
+            return model(input_ids=ids, use_cache=False, **labels)
+
+
+@contextlib.contextmanager
+def _unchanged(model: nn.Module, training: bool) -> Iterator[None]:
+    """Inside, modules have no hooks and copies of their buffers, and quantizers do no work."""
+    states = [(vars(module), dict(vars(module))) for module in model.modules()]
+    gpus = sorted({it.device.index for it in model.parameters() if it.is_cuda})
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        for module in model.modules():
+            state = vars(module)
+            state.update({name: OrderedDict() for name in HOOK_TABLES}, training=training)
+            if "gradient_checkpointing" in state:
+                state["gradient_checkpointing"] = False
+            if quantizers.is_quantizer(module):
+                state["forward"] = idle_quantizer.forward
+            elif buffers := own_buffers(module):
+                with torch.inference_mode(False):
+                    state["_buffers"] = {
+                        k: v if v is None else v.clone() for k, v in buffers.items()
+                    }
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            yield
+    finally:
+        for state, before in states:
+            state.clear()
+            state.update(before)
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _never(saved: None) -> Tensor:
+    raise AssertionError("a probe has no backward pass")
