@@ -9,11 +9,10 @@ from qexport.layouts.declared import FORMAT_KEYS, declares_kv_cache, layer_forma
 from qexport.layouts.unquantized import unquantized_in_vllm
 from qexport.wire.layers import matrix_groups, packed_methods
 from qexport.wire.plan import Plan
-from qexport.wire.settings import differences
+from qexport.wire.settings import UNCHECKED, differences
 
 RESTART = "Restart it from what this export's `save` writes."
 WAYS_OUT = "Use a packed layout, or keep_attrs=False to leave activations unquantized."
-_OVERRIDE = "Give both the same value, or restart it from what this export's `save` writes."
 # Matrices that an engine leaves unquantized though no config names them: they are no linear layers.
 _NO_LINEAR = re.compile(r"embed|\b(wte|wpe|head|conv\w*|vision\w*|visual|\w*projector)\b")
 
@@ -87,8 +86,11 @@ def other_model(what: str, theirs: object, ours: object, remedy: str = RESTART) 
 
 
 def _check_settings(plan: Plan, config: Mapping[str, Any]) -> None:
+    unchecked = plan.config.get(UNCHECKED) or ()
     for key, theirs, ours in differences(plan.config, config):
-        raise other_model(key, theirs, ours, _OVERRIDE)
+        if key not in (unchecked if isinstance(unchecked, list) else [unchecked]):
+            remedy = f"{RESTART} If it changes no output, set model.config.{UNCHECKED} = {[key]}."
+            raise other_model(key, theirs, ours, remedy)
 
 
 def _check_formats(plan: Plan, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 Config = Mapping[str, Any]
 
+UNCHECKED = "qexport_unchecked"
+"""The key of a model's config under which a user lists more settings that change no output."""
+
 # Every other key counts. These change no output of a model in evaluation mode.
 _WITHOUT_EFFECT = (
     # Where the config came from, and how the model is run. The dtype has a check of its own.
@@ -33,6 +36,12 @@ _IGNORED = re.compile("|".join(map(fnmatch.translate, _WITHOUT_EFFECT)))
 _DERIVED = frozenset({"head_dim", "num_key_value_heads", "layer_types", "mlp_layer_types"})
 # No config class has these, so one that leaves them out means this value.
 _IF_ABSENT = {"is_causal": True, "dual_chunk_attention_config": None}
+# Where a config has the second key, its class or an engine's overwrites the first.
+_SUPERSEDED = {
+    "head_dim": "qk_nope_head_dim",
+    "hidden_act": "swiglu_alpha",
+    "vocab_size": "unpadded_vocab_size",
+}
 _RENAMED = {"num_local_experts": "num_experts"}
 # Makers' files and older releases have the first names, which Transformers rewrites on loading.
 _LAYER_TYPES = {
@@ -47,15 +56,9 @@ _ROPE_KEYS = (
     "rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq",
     "partial_rotary_factor", "original_max_position_embeddings",
 )  # fmt: skip
-_ROPE_DEFAULTS = {
-    "partial_rotary_factor": 1.0,
-    "beta_fast": 32,
-    "beta_slow": 1,
-    "truncate": True,
-    "mrope_interleaved": False,
-}
+_ROPE_DEFAULTS = {"partial_rotary_factor": 1.0, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 # A config class may hold these beside its RoPE settings, or supply them in code.
-_ROPE_OPTIONAL = ("rope_theta", "mrope_section")
+_ROPE_OPTIONAL = ("rope_theta", "mrope_section", "mrope_interleaved")
 
 
 class SettingDifference(NamedTuple):
@@ -92,8 +95,9 @@ def _plain(config: Config) -> dict[str, Any]:
     for key, kinds in found.items():
         if key.endswith(("layer_types", "block_type")) and isinstance(kinds, list | tuple):
             found[key] = [_LAYER_TYPES.get(str(kind), kind) for kind in kinds]
-    if "qk_nope_head_dim" in found:  # latent attention has its own sizes, and overwrites this one
-        found.pop("head_dim", None)
+    for key, replacement in _SUPERSEDED.items():
+        if found.get(replacement) is not None:
+            found.pop(key, None)
     if "sliding_window" in found:
         layers = found.get("layer_types") or ["sliding"]
         unused = found.get("use_sliding_window") is False or set(layers) == {"full_attention"}

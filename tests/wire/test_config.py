@@ -76,6 +76,17 @@ def test_settings_that_change_no_logit_are_accepted(tmp_path):
     assert torch.equal(logits(engine.model), logits(trainer))
 
 
+def test_a_setting_can_be_declared_to_change_nothing(tmp_path):
+    engine = served(qexport.export_for_rollout(tiny(run="first")), tmp_path)
+    trainer = tiny(seed=1, run="second")
+    export = qexport.export_for_rollout(trainer)
+    with pytest.raises(UnsupportedError, match=r"config\.qexport_unchecked = \['run'\]"):
+        export.send(engine)
+    trainer.config.qexport_unchecked = ["run"]
+    export.send(engine)
+    assert torch.equal(logits(engine.model), logits(trainer))
+
+
 def test_a_nested_config_is_compared():
     ours = {"model_type": "llava", "vision_config": {"layer_norm_eps": 1e-5, "model_type": "a"}}
     theirs = {"model_type": "llava", "vision_config": {"layer_norm_eps": 1e-6, "model_type": "b"}}

@@ -14,6 +14,7 @@ from qexport.sources import deferred, flat, quantizers
 from qexport.sources.attributes import Features
 from qexport.sources.collect import Collector
 from qexport.sources.layer import USE_FOLDED
+from qexport.sources.placeholders import require_values
 from qexport.sources.sharded import ShardedParam, walk_sharded
 from qexport.sources.source import ReadOptions, Source, Weight, whole
 from qexport.sources.split import Split, split_weight
@@ -29,6 +30,7 @@ from qexport.sources.transformers.names import (
 from qexport.sources.transformers.sharded import LayerSplit
 from qexport.sources.walk import Param, QuantizerRef, await_offload, join, signature
 from qexport.sources.wrappers import autocast_dtype, unwrap
+from qexport.wire.settings import UNCHECKED
 
 
 def read(wrapped: nn.Module, request: ReadOptions) -> Source:
@@ -44,6 +46,7 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
     heads = extra_heads(model)
     items = _without_heads(items, heads, collector)
     params = [item for item in items if isinstance(item, Param)]
+    require_values(model, params)
     for param in params:
         _require_readable(param)
         collector.skip_extra_state(param.module, param.name.rpartition(".")[0])
@@ -77,7 +80,8 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         await_offload(each.device for each in params)
 
     def structure() -> tuple[object, ...]:
-        return signature(wrapped), repr(getattr(model.config, DECLARED, None))
+        declared = [getattr(model.config, key, None) for key in (DECLARED, UNCHECKED)]
+        return signature(wrapped), repr(declared)
 
     before = structure()
     return Source(
@@ -228,8 +232,7 @@ def _extract(model: nn.Module, saved: CheckpointTensor, absorb: bool) -> Tensor:
 
 def _require_readable(param: Param) -> None:
     matrix = param.attr == "weight" and isinstance(param.module, nn.Linear | nn.Embedding)
-    emptied = param.shape == (0,) and not param.is_buffer and param.attr != "bias"
-    if emptied or (matrix and len(param.shape) != 2):
+    if matrix and len(param.shape) != 2:
         raise UnsupportedError(
             f"{param.name} has the shape {list(param.shape)}: something that qexport does not"
             " know has partitioned it. Gather the model's weights before exporting."
