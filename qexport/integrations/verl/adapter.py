@@ -65,3 +65,6 @@ class VerlServer:
 
     def reset_prefix_cache(self, *flags: bool) -> None:
         ray.get(self._handle.clear_kv_cache.remote())
+
+    def reset_encoder_cache(self) -> None:
+        """verl's `clear_kv_cache` has done so."""
