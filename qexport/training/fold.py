@@ -15,6 +15,7 @@ from qexport.sources.folded import ATTRIBUTE, FoldRecord, new_record, record_of
 from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.layer import require_absorbable
 from qexport.sources.megatron.chunks import borrows_embedding, is_megatron, wrapped_chunks
+from qexport.sources.passes.watch import settle_unquantized
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.sharded import ShardedParam, walk_sharded
 from qexport.sources.walk import Param, QuantizerRef
@@ -149,6 +150,7 @@ def _items(model: AnyModel) -> tuple[nn.Module, list[Param | QuantizerRef]]:
         calibrate()
     sharded.reshard(root)
     flat.cast_buffers(root)
+    settle_unquantized(root)
     items = walk_sharded(root)[0]
     for each in items:
         if isinstance(each, Param) and each.changes(absorb=True):

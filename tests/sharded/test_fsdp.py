@@ -313,7 +313,7 @@ def test_experts_with_gate_and_up_packed_across_ranks():
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_folding(lora):
+def test_folding(lora, caplog):
     model = tiny("qwen3_moe", **WIDE)
     if lora:
         config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
@@ -333,6 +333,11 @@ def test_folding(lora):
         export = qexport.export_for_rollout(model)
         assert not export.plan.schemes
         assert_same_tensors(dict(export), expected)
+        assert "since fold_weights" not in caplog.text
+        dict(qexport.export_for_rollout(train(model)))
+        assert "since fold_weights" in caplog.text
+        qexport.quantize(model, "int4_w4a16")
+        assert qexport.export_for_rollout(model, layout=CT[0]).verify().ok
 
     run_ranks(3, work)
 

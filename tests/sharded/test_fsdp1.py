@@ -275,6 +275,7 @@ def test_names_in_rules_folding_and_refusals():
             assert torch.equal(logits_of(wrapped), logits)
         assert torch.equal(logits_of(wrapped), logits)
         assert torch.equal(logits_of(qexport.fold_weights(wrapped)), logits)
+        assert_serves_what_it_computes(qexport.quantize(wrapped, "nvfp4_w4a16"))
 
         with pytest.raises(qexport.UnsupportedError, match="Quantize before sharding"):
             qexport.quantize(wrap(masters()), "int4_awq", calibration=[tokens()])

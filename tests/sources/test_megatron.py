@@ -538,6 +538,10 @@ def test_training_recalibrating_and_folding_a_virtual_pipeline():
         assert_same_tensors(dict(export), before)
         after = run(qexport.fold_weights(chunks, keep_attrs=True), tokens())
         assert logits is None or (torch.equal(inside, logits) and torch.equal(after, logits))
+        with pytest.raises(qexport.UnsupportedError, match="fold_weights"):
+            dict(export)
+        qexport.quantize(chunks, "fp8")
+        assert_same_tensors(dict(export), before)
 
     run_ranks(4, work)
 
