@@ -119,6 +119,14 @@ def is_under_dynamo() -> bool:
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
+def top_mode() -> torch.overrides.TorchFunctionMode | None:
+    return torch.overrides._get_current_function_mode()
+
+
+def enter_mode(mode: torch.overrides.TorchFunctionMode) -> None:
+    torch.overrides._push_mode(mode)
+
+
 def leave_mode(mode: torch.overrides.TorchFunctionMode) -> None:
     """Take a mode off torch's stack, wherever in it that is."""
     stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]

@@ -1,5 +1,6 @@
 """What an export keeps from one call to the next."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from qexport.planning.shard_map import assemble
 from qexport.sources.source import PassesSeen, Source
 from qexport.transport.buffers import HostPool
 from qexport.transport.ranks import Ranks
+
+log = logging.getLogger(__name__)
 
 
 class ExportState:
@@ -38,6 +41,7 @@ class ExportState:
     ) -> None:
         self.ranks, self.timeout = ranks, timeout
         self.version, self.refuses_bypasses = 0, True
+        self._has_looked = False
         self.pool, self.baselines = HostPool(), Baselines()
         self._read, self._bind, self._options = read, bind, options
         with ranks.collective("export_for_rollout", timeout) as call:
@@ -62,6 +66,7 @@ class ExportState:
         if any(changed):
             self._plan(call)
         self._preflight.run(call, self.refuses_bypasses)
+        self._warn_if_no_pass_is_seen()
         return list(values)
 
     def forward_passes(self, call: Ranks) -> PassesSeen:
@@ -72,6 +77,14 @@ class ExportState:
         order = [*PassesSeen.ORDER, None]
         seen = [PassesSeen(*each) for each in answers if each[1]]
         return max(seen, key=lambda it: (order.index(it.by), it.unseen), default=PassesSeen())
+
+    def _warn_if_no_pass_is_seen(self) -> None:
+        """Once. The first update or two may come before any training."""
+        passes = self.stream.bound.source.passes
+        if self.version > 1 and not self._has_looked and passes is not None:
+            self._has_looked = True
+            if (seen := passes.seen()).weights and seen.by is None:
+                log.warning("%s", seen)
 
     def _changed(self) -> bool:
         return self._unplanned or self.stream.bound.source.changed()

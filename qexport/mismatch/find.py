@@ -96,7 +96,7 @@ def find_mismatch(
     differences: dict[str, tensors.Difference] = {}
     if local:
         with _listing_bypasses(state):
-            compared = _compare(export, engine if first else None, source)
+            compared = _compare(export, engine if first else None)
         _, (raw, one_sided) = _first_answer(ranks, "the tensors", timeout, lambda: compared)
         differences = {
             name: tensors.Difference(count, error, finding and Finding(*finding))
@@ -182,7 +182,7 @@ def _score(model: Any, rollouts: Rollouts, source: Source) -> tuple[float, float
     return float(rollouts.kl(ours)), float(gap), dtype_name(logits.dtype)
 
 
-def _compare(export: Export, engine: Any, trainer: Source) -> Any:
+def _compare(export: Export, engine: Any) -> Any:
     """Every rank helps to stream the export, and the one with the engine compares."""
     if engine is None:
         for _ in export:
@@ -191,6 +191,8 @@ def _compare(export: Export, engine: Any, trainer: Source) -> Any:
     held = read_source(engine.model, ReadOptions())
     with contextlib.closing(iter(export)) as exported:  # type: ignore[type-var]
         differences = tensors.compare(export.plan, exported, held)
+    # As planned just now: a quantizer respells its settings in its first pass, as the engine's has.
+    trainer = state_of(export).stream.bound.source
     return differences, _one_sided(trainer.activations, held.activations)
 
 

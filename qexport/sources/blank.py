@@ -31,12 +31,12 @@ def blank_copy(model: Any) -> nn.Module | None:
 
 
 def _build(kind: Any, config: Any) -> nn.Module | None:
-    """With eager attention, which needs no other package, and no kernel that needs a device."""
+    """Eager attention needs no other package, and on meta tensors experts run in bf16 only."""
     try:
         with torch.random.fork_rng(devices=[]), torch.device("meta"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             config._attn_implementation = "eager"  # noqa: SLF001
-            return kind(config)
+            return kind(config).to(torch.bfloat16)
     except Exception as error:  # noqa: BLE001 - any class may be passed
         log.info("A %s cannot be built from its config alone: %r", kind.__name__, error)
         return None

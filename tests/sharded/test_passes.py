@@ -34,7 +34,7 @@ def is_unit(module):
 
 
 def fsdp2(model, dtype=BF16):
-    for module in [*filter(is_unit, model.modules()), model]:
+    for module in [*filter(is_unit, reversed([*model.modules()])), model]:
         fully_shard(module, mp_policy=MixedPrecisionPolicy(dtype))
     return model
 
@@ -127,10 +127,10 @@ def test_dt_proj_is_planned_as_it_trains_before_any_pass(family):
             "num_hidden_layers": 3,
         }
     )
-    model = tiny(family, **sizes)
+    model = tiny(family, torch.float32, **sizes)
 
     def work():
-        qexport.quantize(fsdp2(model), "int4_w4a16")
+        qexport.quantize(fsdp2(model, None), "int4_w4a16")
         plan = (export := qexport.export_for_rollout(model)).plan
         assert not any("dt_proj" in name for name in plan.schemes)
         step(model.train())

@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from modelopt.torch.quantization.nn import TensorQuantizer
 from torch.overrides import _get_current_function_mode_stack as modes
 from transformers.models.nemotron_h import modeling_nemotron_h
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
@@ -123,6 +124,10 @@ def test_a_kernel_patched_in_after_some_sends_stops_the_next(where, has_run):
     assert export.send(Recorder()).version == 3
 
 
+@pytest.mark.skipif(
+    not hasattr(modeling_nemotron_h, "mamba2_split_conv1d_scan_combined"),
+    reason="this Transformers looks for the kernel on a GPU only",
+)
 def test_a_kernel_that_is_there_only_for_one_pass_in_training_mode():
     """Its weight goes through the quantizer too, since this stand-in declines to compute."""
     model = qexport.quantize(tiny("nemotron_h", FP32, **NEMOTRON), "int4_w4a16").train()
@@ -297,15 +302,17 @@ def test_dt_proj_is_exported_as_it_trains(family, source, tmp_path, caplog):
         qexport.quantize(model, "fp8_channel") if source == "qexport" else by_modelopt(model, INT8)
     )
     export = qexport.export_for_rollout(model)
-    assert "dt_proj.weight: the model multiplies by the weight without" in caplog.text
-    engine = served(export, tmp_path)
+    engine, calls = served(export, tmp_path), []
+    dt_proj = next(it for name, it in model.named_modules() if name.endswith("dt_proj"))
+    dt_proj.register_forward_hook(lambda *_: calls.append(1))  # older Transformers do call it
     train(model.train())
     export.send(engine)
     assert torch.equal(logits(engine.model), logits(model.eval()))
     layers = {name.split(".")[-2] for name in export.plan.schemes}
-    assert "dt_proj" not in layers
+    assert ("dt_proj" in layers) == bool(calls)
     assert {"x_proj", "out_proj"} <= layers
-    assert any("dt_proj" in name for name in export.plan.skips)
+    assert ("dt_proj.weight: the model multiplies by the weight" in caplog.text) != bool(calls)
+    assert any(it.endswith("dt_proj.weight_quantizer") for it in export.plan.skips) != bool(calls)
 
 
 def test_folding_leaves_dt_proj_as_it_trains():
@@ -328,12 +335,15 @@ def test_find_mismatch_names_the_layers(tmp_path):
     assert report.kl > 1e-5
 
 
-def test_the_report_says_what_was_seen():
+def test_the_report_says_what_was_seen(caplog):
     model = by_modelopt(tiny(**ONE), INT8)
     with patched(model, lambda *args, **kwargs: 1 / 0):
         export = qexport.export_for_rollout(model)
         assert export.verify().forward_pass is None
         assert "No forward pass has been seen" in str(export.verify())
+        for _ in range(4):
+            export.send(Recorder())
+        assert caplog.text.count("No forward pass has been seen") == 1
     assert export.verify().forward_pass == "probe"
     logits(model)
     assert export.verify().forward_pass == "evaluation"
@@ -378,6 +388,7 @@ def test_a_pass_that_raises_blames_nobody(error):
     mlp_of(model).down_proj.weight.data.mul_(torch.ones(256))  # as an optimizer does
     train(model)
     assert modes() == []
+    assert TensorQuantizer.forward.__module__ == TensorQuantizer.__module__
     assert qexport.export_for_rollout(model).verify().forward_pass == "training"
 
 

@@ -16,8 +16,9 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from qexport.compat.modelopt import CALIBRATION_MODULES
-from qexport.compat.torch import has_pre_hook, is_under_dynamo, leave_mode, own_modules
+from qexport.compat.torch import has_pre_hook, is_under_dynamo, own_modules
 from qexport.sources import lora, wrappers
+from qexport.sources.passes import pausing
 from qexport.sources.passes.code import CodeOf
 from qexport.sources.passes.reads import Reads
 from qexport.sources.passes.weights import Inventory, PassKind, inventory
@@ -62,7 +63,7 @@ class _OpenPass:
             for unit, weights in found.units.items()
             if unit is not self.module
         ]
-        reads.__enter__()
+        pausing.begin(reads)
 
     def is_running(self) -> bool:
         """After a `KeyboardInterrupt`, torch calls no hook to end the pass."""
@@ -72,7 +73,7 @@ class _OpenPass:
         """`outputs` is `None` if the pass has raised."""
         if self._reads is None:
             return
-        leave_mode(self._reads)
+        pausing.end(self._reads)
         for handle in self._handles:
             handle.remove()
         if outputs is None:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from qexport.compat.modelopt import QUANTIZER_MODULES
 from qexport.compat.torch import HOOK_TABLES, is_fsdp1, own_buffers
@@ -75,10 +76,22 @@ def _read_without_module(blank: nn.Module) -> set[str]:
     """With no quantizers, calling the layer stands for quantizing its weight."""
     layers = (it for it in blank.named_modules() if isinstance(it[1], nn.Linear | nn.Conv1d))
     weights = [WatchedWeight(path, module, "weight", ()) for path, module in layers]
-    found = _probe(blank, weights, None, (nn.Linear.__module__, nn.Conv1d.__module__))
-    # A pass with no values ends at the first branch on one, so a layer speaks for later ones.
+    with _Undecided():
+        found = _probe(blank, weights, None, (nn.Linear.__module__, nn.Conv1d.__module__))
+    # With no values a pass may end early, as at experts, so a layer speaks for later ones.
     called = {_place(it.path) for it in found.quantized}
     return {_place(it.path) for it in found.unquantized} - called
+
+
+class _Undecided(TorchFunctionMode):
+    """Takes the general branch where a model asks of a meta tensor whether a short cut applies."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "__name__", "") == "__bool__" and args[0].is_meta:
+            return False
+        return func(*args, **(kwargs or {}))
 
 
 def _place(path: str) -> str:

@@ -100,6 +100,10 @@ class Reads(TorchFunctionMode):
                 if weight not in shared:
                     self._derive(tensor, (*shared, weight), False)
 
+    def reached_quantizer(self, tensor: Tensor) -> None:
+        if (source := self._lookup(tensor)) is not None:
+            self._quantize(source)
+
     def readers(self, outputs: Any) -> dict[WatchedWeight, Reader]:
         """After the pass: each weight that was read outside its quantizer."""
         found = {it: by for it, by in self._prepared.items() if it not in self.quantized}
