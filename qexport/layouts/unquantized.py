@@ -25,6 +25,8 @@ UNQUANTIZED = (
 
 _PROJECTOR = ("multi_modal_projector",)
 UNQUANTIZED_IN: dict[str, tuple[str, ...]] = {
+    "aria": _PROJECTOR,
+    "aya_vision": _PROJECTOR,
     "blip-2": ("qformer", "language_projection"),
     "cohere2_vision": _PROJECTOR,
     "deepseek_v4": ("vision", "aligner"),
@@ -34,6 +36,7 @@ UNQUANTIZED_IN: dict[str, tuple[str, ...]] = {
     "gemma3n": ("embedding_projection",),
     "granite4_vision": ("out_linear",),
     "granite_speech": ("input_linear", "to_(q|kv|out)", r"projector\.linear"),
+    "hunyuan_vl": (r"perceive\.mlp",),
     "hy_v4_vl": ("merger",),
     "inkling": ("visual", "shared_experts"),
     "inkling2": (r"attn\.(wq_du|wk_dv|wv_dv|wr_du|wo_ud|gate_attn|attn_sink_proj)",),

@@ -56,6 +56,7 @@ _ROPE_KEYS = (
     "rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq",
     "partial_rotary_factor", "original_max_position_embeddings",
 )  # fmt: skip
+_ONCE_FLAT = ("olmo3",)
 _ROPE_DEFAULTS = {"partial_rotary_factor": 1.0, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 # A config class may hold these beside its RoPE settings, or supply them in code.
 _ROPE_OPTIONAL = ("rope_theta", "mrope_section", "mrope_interleaved")
@@ -109,8 +110,11 @@ def _rope(config: Config) -> dict[str, Any]:
     """The settings of each kind of layer, or of all under `""`. Empty if there are none."""
     old, new = config.get("rope_scaling"), config.get("rope_parameters")
     stated = new if isinstance(new, Mapping) and new else None
-    if stated and all(each is None or isinstance(each, Mapping) for each in stated.values()):
-        return {kind: _one_rope(it, config) for kind, it in stated.items() if it is not None}
+    if stated and (kinds := {kind: it for kind, it in stated.items() if isinstance(it, Mapping)}):
+        # Older releases put defaults beside the kinds, which only a few models then read.
+        stated = {key: value for key, value in stated.items() if key not in kinds}
+        if not (stated and config.get("model_type") in _ONCE_FLAT):
+            return {kind: _one_rope(settings, config) for kind, settings in kinds.items()}
     if not (stated or old or "rope_theta" in config):
         return {}
     # Transformers lets the old spelling win, which is how a flag turns YaRN on.
@@ -125,6 +129,8 @@ def _rope(config: Config) -> dict[str, Any]:
 
 def _one_rope(stated: Config, config: Config) -> dict[str, Any]:
     found = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    if config.get("rotary_dim") and config.get("head_dim") and not found["partial_rotary_factor"]:
+        found["partial_rotary_factor"] = config["rotary_dim"] / config["head_dim"]
     found |= {key: value for key, value in stated.items() if value is not None}
     spelt = found.pop("type", "default")
     kind = found.get("rope_type", spelt)

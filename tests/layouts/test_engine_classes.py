@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import qexport
+from qexport.compat.transformers import older_spellings
 from qexport.wire.settings import differences
 from tests.support.engines import model_files
 from tests.support.engines.cases import needs
@@ -109,7 +110,8 @@ def assert_no_differences(settings, folder, at_least):
         config = transformers.AutoConfig.for_model(family, **changes)
         config.architectures = config.architectures or [names[family]]
         config.save_pretrained(folder / family)
-        ours[str(folder / family)] = json.loads((folder / family / "config.json").read_text())
+        saved = ours[str(folder / family)] = json.loads(config.to_json_string())
+        (folder / family / "config.json").write_text(json.dumps(saved | older_spellings(saved)))
     theirs = {k: v for k, v in run_program("vllm", "vllm_configs", *ours).items() if v}
     found = [
         (it["model_type"], *each) for k, it in theirs.items() for each in differences(ours[k], it)

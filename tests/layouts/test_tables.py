@@ -25,7 +25,8 @@ CHECKPOINT_NAME = {
 }
 NO_MATRIX = re.compile(r"conv1d|_norm$|_padding$|^mlp_w13$|gate\.weight_1$")
 # SGLang fuses the first only where it is unquantized. The second is Qwen 1's, which is obsolete.
-LEFT_OUT = {("f_b_proj", "g_b_proj"), ("w2", "w1")}
+# The third is a slip in a draft model of vLLM 0.24.
+LEFT_OUT = {("f_b_proj", "g_b_proj"), ("w2", "w1"), ("up_proj", "down_proj")}
 # The second is Mistral Large 4's, which Transformers lacks.
 OTHER_MODELS = re.compile("Classification|MistralMLA")
 ENCODER = re.compile(

@@ -124,6 +124,14 @@ def test_rope_is_compared_for_each_kind_of_layer():
     assert found.key == "rope_parameters.sliding_attention.rope_theta"
 
 
+@pytest.mark.parametrize(("family", "read"), [("mellum", False), ("olmo3", True)])
+def test_defaults_that_an_older_release_puts_beside_the_kinds_count_where_read(family, read):
+    kinds = dict.fromkeys(("full_attention", "sliding_attention"), ROPE | {"rope_theta": 5e5})
+    ours = {"model_type": family, "rope_parameters": kinds}
+    found = list(differences(ours, ours | {"rope_parameters": kinds | ROPE}))
+    assert bool(found) == read
+
+
 def test_the_length_counts_where_rope_reads_it():
     ours = {"rope_parameters": ROPE | {"rope_type": "dynamic", "factor": 2.0}}
     lengths = [ours | {"max_position_embeddings": each} for each in (64, 128)]
