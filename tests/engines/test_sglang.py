@@ -1,4 +1,4 @@
-"""A real SGLang server, and its loaders for the packed layouts that need other hardware."""
+"""A real SGLang server without the plugin, and its loaders for the packed layouts."""
 
 import logging
 import math
@@ -39,7 +39,10 @@ def pair(tmp_path_factory):
         cold = {"B": other.logprobs()}
         prompt = tokens(1, 40)[0].tolist()
         continued = other.generate(prompt, 1)[:2]
-    with serve_sglang(folders["A"]) as server:
+        with qexport.connect("sglang", other.url, api_key=other.key) as sender:
+            qexport.export_for_rollout(a).send(sender)
+        through_plugin = other.logprobs()
+    with serve_sglang(folders["A"], plugin=False) as server:
         cold["A"] = server.logprobs()
 
         def connect(url=server.url, **options):
@@ -65,6 +68,10 @@ def test_cold_loads_follow_the_trainer(pair):
         assert (
             distance(pair.cold[name], trainer_logprobs(model)) < distance(*pair.cold.values()) / 10
         )
+
+
+def test_the_plugin_passes_a_folded_update_on(pair):
+    assert pair.through_plugin == pair.cold["A"]
 
 
 def test_sampling_settings(server, pair):
@@ -192,7 +199,8 @@ def test_its_loaders_expect_the_tensors_of_the_packed_layouts(tmp_path):
     plans = {}
     for recipe, layouts in PACKED_LAYOUTS.items():
         for layout in layouts if recipe != "nvfp4_experts" else ():
-            export = qexport.export_for_rollout(quantized(recipe), layout=layout)
+            model = quantized(recipe, num_key_value_heads=4)
+            export = qexport.export_for_rollout(model, layout=layout)
             plans[str(export.save(tmp_path / f"{recipe}-{layout}"))] = export.plan
     found = run_program("sglang", "sglang_loaders", *plans)
     for folder, plan in plans.items():

@@ -7,10 +7,11 @@ from qexport.engines.sglang.layers import DEEPGEMM_REMEDIES, Kind, check_cache, 
 from qexport.errors import UnsupportedError
 from qexport.formats import FORMATS
 from qexport.layouts.base import UE8M0_PER_GROUP
+from qexport.wire.layers import has_kv_scales
 from qexport.wire.plan import Plan
 from qexport.wire.versioned import UnreadableError
 from qexport.worker.sglang import MARK, handshake
-from qexport.worker.sglang.handshake import Greeting, LayerKernel, WorkerState
+from qexport.worker.sglang.handshake import Greeting, PackedKernel, WorkerState
 
 INSTALL = (
     "Install this release of qexport in SGLang's environment on every node (pip install --no-deps"
@@ -65,6 +66,11 @@ def check(plan: Plan, workers: list[WorkerState]) -> list[str]:
                 f" {plan.layout} layout, so it has not served this export since it started. Start"
                 " it from an export in another layout."
             )
+        if has_kv_scales(plan) and not worker.has_kv_scales:
+            raise UnsupportedError(
+                "SGLang's attention layers for this model have no KV scales, so its cache would not"
+                " be the trainer's. Train with a recipe that leaves K and V alone, such as fp8."
+            )
         check_cache(plan, worker.kv_cache_dtype)
         for name, kernel in worker.kernels.items():
             _check_kernel(plan, name, kernel)
@@ -79,7 +85,7 @@ _NARROWS = (
 )
 
 
-def _check_kernel(plan: Plan, name: str, kernel: LayerKernel) -> None:
+def _check_kernel(plan: Plan, name: str, kernel: PackedKernel) -> None:
     """SGLang has its own names for fused layers, so a kernel is matched by its codes."""
     alike = [
         kind
@@ -92,10 +98,15 @@ def _check_kernel(plan: Plan, name: str, kernel: LayerKernel) -> None:
         raise UnsupportedError(f"SGLang runs {name} with {kernel.method}, which {problems[0]}.")
 
 
-def _why_not(kind: Kind, kernel: LayerKernel) -> str | None:
+def _why_not(kind: Kind, kernel: PackedKernel) -> str | None:
     weight, inputs = kind.method
     if kernel.requantizes and FORMATS[weight.format].scale_fmt != "ue8m0":
         return f"rounds its weights again, to DeepGEMM's power-of-two scales. {DEEPGEMM_REMEDIES}"
+    if kernel.absorbed_in_fp8 and weight.granularity != "tensor":
+        return (
+            "rounds it again under one scale for decoding. Add {quantizer_name:"
+            " '*kv_b_proj*', enable: false} to the recipe"
+        )
     if inputs is None and kernel.quantizes_inputs:
         flag = "--moe-runner-backend" if kernel.experts else "--fp4-gemm-backend"
         return (

@@ -15,7 +15,7 @@ ROUTE = "/weights_checker"
 REQUEST = {"action": "raw_checksum", "names": [], "selector": "target", "skip_tensor_list": [MARK]}
 
 
-class LayerKernel(pydantic.BaseModel, frozen=True):
+class PackedKernel(pydantic.BaseModel, frozen=True):
     """How SGLang runs some packed layers.
 
     Attributes:
@@ -24,6 +24,7 @@ class LayerKernel(pydantic.BaseModel, frozen=True):
         requantizes: It rounds block FP8 weights again, to power-of-two scales.
         power_of_two_inputs: It gives block FP8 activations such scales.
         narrows_global_scale: It keeps NVFP4's global scale in 16 bits.
+        absorbed_in_fp8: It is MLA's `kv_b_proj`, which decoding takes in FP8 under one scale.
     """
 
     method: str
@@ -33,6 +34,7 @@ class LayerKernel(pydantic.BaseModel, frozen=True):
     requantizes: bool
     power_of_two_inputs: bool
     narrows_global_scale: bool
+    absorbed_in_fp8: bool
 
 
 class WorkerState(pydantic.BaseModel):
@@ -42,13 +44,15 @@ class WorkerState(pydantic.BaseModel):
     never_loaded: A weight or scale that SGLang's loader passed over when it started.
     kernels: By the name of the first layer that has each.
     kv_cache_dtype: In SGLang's words, or `None` if the cache is not quantized.
+    has_kv_scales: Whether its attention layers have a place for the cache's scales.
     """
 
     problem: str | None = None
     refusal: str | None = None
     never_loaded: str | None = None
-    kernels: dict[str, LayerKernel] = {}
+    kernels: dict[str, PackedKernel] = {}
     kv_cache_dtype: str | None = None
+    has_kv_scales: bool = False
 
 
 class Greeting(pydantic.BaseModel):

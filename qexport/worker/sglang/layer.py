@@ -5,6 +5,7 @@ Nothing here knows how. It notes what the layer was like before, and builds that
 memory of the repacked tensors.
 """
 
+import functools
 import math
 import re
 import weakref
@@ -132,10 +133,10 @@ class PackedLayer:
                 self._marks[name] = mark = space[: _mark_size(blank)]
                 mark.copy_(_unloaded(mark))
 
-    def unloaded(self) -> list[str]:
-        """The weights and scales that nothing has been written to since `unpack`."""
+    def unloaded(self) -> dict[str, Tensor]:
+        """For each weight and scale, a bool on its device: nothing was written since `unpack`."""
         marks, self._marks = self._marks, {}
-        return [f"{self.name}.{key}" for key, it in marks.items() if it.equal(_unloaded(it))]
+        return {f"{self.name}.{key}": (it == _unloaded(it)).all() for key, it in marks.items()}
 
 
 def _mark_size(blank: _Blank) -> int:
@@ -144,7 +145,12 @@ def _mark_size(blank: _Blank) -> int:
 
 
 def _unloaded(like: Tensor) -> Tensor:
-    return torch.tensor(_UNLOADED[: len(like)], dtype=torch.uint8, device=like.device)
+    return _mark_on(like.device)[: len(like)]
+
+
+@functools.cache
+def _mark_on(device: torch.device) -> Tensor:
+    return torch.tensor(_UNLOADED, dtype=torch.uint8, device=device)
 
 
 def _take(free: dict[str, Tensor], name: str, blank: _Blank) -> Tensor:

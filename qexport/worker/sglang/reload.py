@@ -1,5 +1,6 @@
 """One model's reloads: unpack at the first tensor, load, then repack layer by layer."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -85,7 +86,7 @@ class ModelReload:
         if not self._blank or self.failure:
             raise TransferError(self.failure or "An earlier update left it half written")
         self._blank = False
-        if missing := [name for layer in self.layers.values() for name in layer.unloaded()]:
+        if missing := self._unloaded():
             raise TransferError(
                 f"SGLang's loader for this model put nothing into {missing[0]}, of {len(missing)}"
                 " such tensors. Use another layout, and start SGLang from that export"
@@ -100,6 +101,16 @@ class ModelReload:
             if module not in methods:
                 captured.restore()
         self.unpacked, self._captured, self._memory = False, {}, {}
+
+    def _unloaded(self) -> list[str]:
+        """With one wait for the device."""
+        flags = {
+            name: it for layer in self.layers.values() for name, it in layer.unloaded().items()
+        }
+        if not flags:
+            return []
+        found = torch.stack([it.to(self._device) for it in flags.values()]).tolist()
+        return list(itertools.compress(flags, found))
 
     def _load_weights(self, weights: NamedTensors, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -128,7 +139,7 @@ class ModelReload:
         self._blank = True
 
     def _without_kv_scales(self, weights: NamedTensors) -> Iterator[tuple[str, Tensor]]:
-        """Loads them here, since the loaders of some models, such as Qwen3-MoE's, drop them."""
+        """Loads them here, since the loaders of some models, such as Qwen2-MoE's, drop them."""
         scales = {
             f"{layer.name}.{key}": getattr(module, key)
             for module, layer in self.layers.items()

@@ -1,0 +1,158 @@
+"""The trainer's side of SGLang, given answers that no server on a CPU gives."""
+
+import functools
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import qexport
+from qexport import UnsupportedError
+from qexport.engines.base import Settings
+from qexport.engines.http import RefusedError
+from qexport.engines.outgoing import Transports
+from qexport.engines.replica import Replica
+from qexport.engines.sglang import plugin, processes
+from qexport.engines.sglang.routes import SGLang
+from qexport.transport.deadline import Deadline
+from qexport.worker.sglang.handshake import Greeting, WorkerState
+from tests.support.exports import by_modelopt, quantized, rule
+from tests.support.models import tiny
+
+BLACKWELL, HOPPER = {"attention_backend": "trtllm_mha"}, {"attention_backend": "fa3"}
+
+
+def greeting(*other_stages, **state):
+    return Greeting(stages=[WorkerState(**state), *other_stages]).model_dump_json()
+
+
+@functools.cache
+def plan(recipe, layout):
+    model = quantized(recipe, "qwen3", num_key_value_heads=4)
+    return qexport.export_for_rollout(model, layout=layout).plan
+
+
+class Scripted:
+    """A server that keeps the state of an update session, and notes the requests."""
+
+    def __init__(self, plan, greetings=(None,), **info):
+        self.info = {
+            "model_path": "",
+            "model_type": plan.config["model_type"],
+            "tp_size": 1,
+            **info,
+        }
+        self.greetings, self.routes, self.in_session = greetings, [], False
+
+    def get(self, route):
+        return self.info
+
+    def post(self, route, body=None, **query):
+        self.routes.append(route)
+        if route == "/begin_weight_update":
+            if self.in_session:
+                raise RefusedError("a weight-update session is already open", 400)
+            self.in_session = True
+        elif route == "/plugin_weight_update":
+            raise RefusedError("no such handler", 400)
+        elif route == "/end_weight_update":
+            self.in_session = False
+        return {"ranks": [{"checksums": {"qexport": it} if it else {}} for it in self.greetings]}
+
+    def is_on_this_host(self):
+        return False
+
+
+def checked(plan, server, directory=None):
+    settings = Settings(transport="directory" if directory else "http")
+    transports = Transports(torch.device("cpu"), directory)
+    routes = SGLang("http://127.0.0.1:1", settings, transports, Deadline(10))
+    routes._server = server
+    replica = Replica(routes)
+    replica.begin(plan, 1, staged=False, hashed=False)
+    return replica
+
+
+@pytest.mark.parametrize(
+    ("greetings", "cause"),
+    [
+        ([None], "It lacks qexport's plugin. Install"),
+        ([greeting(), None], "Only 1 of its 2 workers"),
+        ([greeting(None)], "Only 1 of its 2 workers"),
+        ([greeting(), '{"protocol": 2}'], "has protocol 2, and this qexport reads 1. Install"),
+        ([greeting(), greeting(problem="it broke")], "since it broke"),
+    ],
+)
+def test_the_plugin_is_used_only_if_every_worker_has_a_working_one(greetings, cause):
+    packed, folded = plan("int4_w4a16", "compressed-tensors"), plan("int4_w4a16", "folded")
+    with pytest.raises(UnsupportedError, match=cause):
+        checked(packed, Scripted(packed, greetings))
+    assert checked(folded, Scripted(folded, greetings)).notes[1:] == []
+    checked(packed, Scripted(packed, [greeting(WorkerState()), greeting(WorkerState())]))
+
+
+def test_a_server_without_the_handshakes_route_has_no_plugin():
+    class Older:
+        def post(self, route, body):
+            raise RefusedError("Not Found", 404)
+
+    assert "lacks qexport's plugin" in plugin.ask(Older()).why_absent
+
+
+def test_without_the_plugin_a_session_that_loaded_nothing_is_left_for_the_next():
+    nvfp4 = plan("nvfp4", "modelopt")
+    server = Scripted(nvfp4, **BLACKWELL)
+    for _ in range(2):
+        replica = checked(nvfp4, server)
+        replica._open()
+        assert "untouched" in replica.recover()
+        assert server.routes[-1] == "/continue_generation"
+    assert "/end_weight_update" not in server.routes
+    checked(nvfp4, server).commit(None)
+    assert server.routes.count("/end_weight_update") == 1
+
+
+def test_experts_that_a_session_has_reshaped_are_not_called_untouched():
+    int4 = rule("*experts*weight_quantizer*", num_bits=4, block_sizes={-1: 32})
+    model = by_modelopt(tiny("qwen3_moe"), [int4])
+    experts = qexport.export_for_rollout(model, layout="compressed-tensors").plan
+    replica = checked(experts, server := Scripted(experts, **HOPPER))
+    replica._open()
+    assert "left paused" in replica.recover()
+    assert "/continue_generation" not in server.routes
+
+
+def test_ending_another_clients_session_is_not_called_untouched():
+    nvfp4 = plan("nvfp4", "modelopt")
+    replica = checked(nvfp4, server := Scripted(nvfp4, [greeting()]))
+    server.in_session = True
+    replica._open()
+    assert "left paused" in replica.recover()
+
+
+def test_a_draft_is_kept_from_the_route_that_has_no_selector(tmp_path):
+    folded, eagle = plan("int4_w4a16", "folded"), {"speculative_algorithm": "EAGLE3"}
+    with pytest.raises(UnsupportedError, match=r"draft model too.*without `directory`"):
+        checked(folded, Scripted(folded, **eagle), tmp_path)
+    for greetings, directory in (([greeting()], tmp_path), ([None], None)):
+        notes = checked(folded, Scripted(folded, greetings, **eagle), directory).notes
+        assert "draft model was not updated" in notes[-1]
+
+
+def test_block_fp8_without_the_plugin_is_judged_by_what_is_known(monkeypatch):
+    blocks = plan("fp8_block", "fp8")
+    assert "GPU and kernels are not known" in checked(blocks, Scripted(blocks)).notes[-1]
+    assert "inferred" in checked(blocks, Scripted(blocks, **HOPPER)).notes[-1]
+    server = Scripted(blocks, **BLACKWELL)
+    with pytest.raises(UnsupportedError, match=r"fp8_block_ue8m0.*--fp8-gemm-backend triton"):
+        checked(blocks, server)
+    monkeypatch.setattr(server, "is_on_this_host", lambda: True)
+    monkeypatch.setattr(processes, "find", lambda: ["scheduler"])
+    monkeypatch.setattr(processes, "environment", lambda _: {"SGLANG_ENABLE_JIT_DEEPGEMM": "0"})
+    assert "inferred" in checked(blocks, server).notes[-1]
+
+
+def test_the_entry_point_imports_nothing_in_a_process_without_a_model():
+    code = "import sys, qexport.worker.sglang as it; it.register(); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
