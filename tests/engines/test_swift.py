@@ -1,6 +1,7 @@
 """ms-swift's own routes and worker extension, around a recording model and with gloo for NCCL."""
 
 import pytest
+import transformers
 
 import qexport
 from qexport import UnsupportedError
@@ -10,9 +11,16 @@ from tests.support.engines.processes import LIBRARIES, free_port
 from tests.support.engines.programs.without_cuda import TrainerCommunicator
 from tests.support.engines.servers import Server
 from tests.support.exports import quantized
-from tests.support.models import tiny
+from tests.support.models import tiny, tiny_config
 
 pytestmark = needs_classes()
+
+
+def llava():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**sizes, num_hidden_layers=1, image_size=32)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=tiny_config())
+    return transformers.AutoModelForImageTextToText.from_config(config)
 
 
 def test_updates_from_one_trainer_after_another(tmp_path, monkeypatch):
@@ -31,3 +39,8 @@ def test_updates_from_one_trainer_after_another(tmp_path, monkeypatch):
                 qexport.export_for_rollout(first, layout="compressed-tensors").send(sender)
             with pytest.raises(UnsupportedError, match="num_hidden_layers is 2 in the engine"):
                 qexport.export_for_rollout(tiny(num_hidden_layers=3)).send(sender)
+            notes = qexport.export_for_rollout(tiny("qwen3_moe")).send(sender).notes
+            assert "balances the experts' load" in notes[-1]
+            qexport.export_for_rollout(llava()).send(sender)
+            events = server.get("/record")["events"]
+            assert events.index("reset_encoder_cache") == len(events) - 1

@@ -4,7 +4,9 @@ Only compiled code has stand-ins, and no forward pass runs: see `programs/preten
 names its cases as parameters, and all of a session's cases share one process.
 """
 
+import contextlib
 import copy
+import os
 import re
 from pathlib import Path
 from unittest import mock
@@ -14,8 +16,9 @@ import torch
 from safetensors.torch import load_file
 
 import qexport
+from qexport.engines.vllm.inferred import check_server
 from qexport.layouts import fusion
-from qexport.wire.checkpoint import PLAN_FILE
+from qexport.wire.checkpoint import PLAN_FILE, read_plan
 from tests.support.engines.cases import changed, needs, needs_release
 from tests.support.engines.pretend import (
     FAMILIES,
@@ -24,9 +27,10 @@ from tests.support.engines.pretend import (
     model_of,
     run_cases,
     save_versions,
+    server_info,
     versions,
 )
-from tests.support.engines.processes import on_test_bed
+from tests.support.engines.processes import LIBRARIES, on_test_bed, vllm_release
 from tests.support.exports import (
     PACKED_LAYOUTS,
     by_modelopt,
@@ -55,7 +59,8 @@ ALL_DEEP_GEMM = {
 
 @pytest.fixture(scope="module")
 def results(request, tmp_path_factory):
-    tests = (it for it in request.session.items if it.module is request.module)
+    tests = [it for it in request.session.items if it.module is request.module]
+    tests = [it for it in tests if not any(mark.args[0] for mark in it.iter_markers("skipif"))]
     values = (value for test in tests for value in test.callspec.params.values())
     cases = dict.fromkeys(value for value in values if isinstance(value, Case))
     return run_cases(list(cases), tmp_path_factory.mktemp("cases"))
@@ -88,7 +93,10 @@ def remedied(gpu, recipe, layout, kind, **environment):
     if recipe == "fp8_block":
         environment |= NO_DEEP_GEMM
     if recipe == "fp8_kv" and layout != "folded":
-        options = {"enforce_eager": True, "kv_cache_dtype": "fp8_e4m3" if layout == "fp8" else "auto"}
+        options = {
+            "enforce_eager": True,
+            "kv_cache_dtype": "fp8_e4m3" if layout == "fp8" else "auto",
+        }
     if (recipe, gpu) in (("mxfp4", "blackwell"), ("nvfp4", "hopper"), ("mxfp8", "hopper")):
         options = ALLOWED
     # vLLM cannot apply quantizers inside fused experts, and says so as it starts.
@@ -136,6 +144,115 @@ def test_three_updates_equal_cold_loads(key, case, results):
     assert not any("not checked" in note for note in results[case]["notes"])
 
 
+def without_remedies():
+    for recipe, layouts in PACKED_LAYOUTS.items():
+        if recipe != "fp8_kv":  # with the plugin, FlashInfer takes new scales
+            for gpu in ("hopper", "blackwell"):
+                case = Case(gpu, versions(recipe, layouts[0], "mixture", 3))
+                yield pytest.param(f"{gpu}-{recipe}", case, id=f"{gpu}-{recipe}")
+
+
+REFUSED_BY_DEFAULT = {
+    *("hopper-fp8_block", "hopper-nvfp4", "hopper-mxfp8"),
+    *("blackwell-fp8_block", "blackwell-mxfp4"),
+}
+
+
+@slow
+@pytest.mark.parametrize(("name", "case"), list(without_remedies()))
+def test_a_default_vllm_is_judged_alike_with_the_plugin_and_without(name, case, results):
+    result, refused = results[case], name in REFUSED_BY_DEFAULT
+    assert ("refused" in result) == refused
+    with pytest.raises(qexport.UnsupportedError) if refused else contextlib.nullcontext():
+        notes = check_server(read_plan(Path(result["exports"][0])), server_info(case.gpu))
+        assert bool(notes) == bool(result["notes"])
+
+
+HUMMING = Path(os.environ.get("TESTBED_HUMMING", LIBRARIES))
+has_humming = pytest.mark.skipif(
+    not (HUMMING / "humming").is_dir() or not on_test_bed("vllm") or vllm_release() < (0, 35),
+    reason="Humming comes with the CPU's vLLM 0.35; run `make engines`",
+)
+
+
+def on_humming(recipe, layout=CT, options=None, **more):
+    save = versions(recipe, layout, "mixture", 3) if isinstance(recipe, str) else recipe
+    return Case("hopper", save, options or {}, humming=str(HUMMING), **more)
+
+
+def assert_exact_but_for_unused(result, *kernels):
+    """Parameters that nothing loads or reads keep what they were made with."""
+    unused = re.compile(r"input_(global_)?scale$|attn\.([qkv]|prob)_(scale|zero_point)$")
+    assert_exact(
+        result
+        | {
+            it: [n for n in result.get(it, ()) if not unused.search(n)]
+            for it in ("differ", "stale")
+        },
+        *kernels,
+    )
+
+
+def a_code_of_minus_8(folder):
+    """The second version has outgrown its amax."""
+    first = model_of("int4_w4a16", "mixture")
+    return save_versions([first, changed(first, quantized=False)], folder, layout=CT)
+
+
+DUMMY = {"load_format": "dummy"}
+
+
+@has_humming
+@cases(kept=on_humming(a_code_of_minus_8), recoded=on_humming(a_code_of_minus_8, tweak="recodes"))
+def test_humming_keeps_the_kernel_that_graphs_captured(kept, recoded, results):
+    assert_exact(results[kept], "HummingLinearKernel", "HummingIndexedExperts")
+    assert re.search("Humming needs another kernel.*marlin", results[recoded]["refused"])
+
+
+@slow
+@has_humming
+@pytest.mark.parametrize(
+    "case",
+    [
+        on_humming("int4_w4a16"),
+        on_humming("int4_w4a16", start=DUMMY),
+        on_humming("int4_awq"),
+        *(
+            on_humming(it, layout)
+            for it in ("nvfp4_w4a16", "nvfp4_experts")
+            for layout in (CT, "modelopt")
+        ),
+        *(
+            on_humming(it, layout, ALLOWED)
+            for it in ("nvfp4", "mxfp8")
+            for layout in (CT, "modelopt")
+        ),
+        on_humming("mxfp4", CT, ALLOWED),
+    ],
+)
+def test_updates_on_humming_equal_cold_loads(case, results):
+    assert_exact_but_for_unused(results[case])
+    assert "Humming" in " ".join(results[case]["kernels"])
+
+
+BOTH_MARLIN = {"linear_backend": "marlin", "moe_backend": "marlin"}
+
+
+@slow
+@has_humming
+@cases(
+    fp8_inputs=on_humming("mxfp4"),
+    plain_inputs=on_humming("mxfp4", CT, {"linear_backend": "marlin"}),
+    dummy=on_humming("nvfp4_w4a16", start=DUMMY),
+    marlin=on_humming("nvfp4_w4a16", CT, BOTH_MARLIN, start=DUMMY),
+)
+def test_what_humming_would_change_is_refused(fp8_inputs, plain_inputs, dummy, marlin, results):
+    assert_refused(results[fp8_inputs], r"fp8 per row in vLLM \(Humming.*--linear-backend marlin")
+    assert_exact(results[plain_inputs], "MarlinMxFp4LinearKernel")
+    assert_refused(results[dummy], "Humming.*dummy weights.*--moe-backend marlin")
+    assert_exact_but_for_unused(results[marlin], "MarlinExperts")
+
+
 def groups_of_128(folder):
     model = by_modelopt(tiny("qwen3_moe", **SIZES), "INT4_BLOCKWISE_WEIGHT_ONLY_CFG")
     return save_versions([model, changed(model)], folder, layout=CT)
@@ -171,7 +288,7 @@ def backend(gpu, recipe, layout, name, **options):
         (backend("blackwell", "nvfp4", CT, "flashinfer_cutlass"), "FlashInferExperts"),
         (backend("blackwell", "nvfp4", "modelopt", "flashinfer_trtllm"), "FlashInferTrtllmNvFp4"),
         (Case("ampere", versions("fp8", CT, "mixture", 3), ALLOWED), "MarlinFP8"),
-        (Case("ampere", versions("fp8_block", "fp8", "mixture", 3), ALLOWED), "MarlinFP8"),
+        (backend("hopper", "fp8_block", "fp8", "marlin", **ALLOWED), "MarlinFP8"),
         (Case("blackwell", ragged("nvfp4", "modelopt")), "NvFp4"),
         (Case("blackwell", ragged("nvfp4", "modelopt"), environment=LAYERWISE), "NvFp4"),
         (Case("hopper", ragged("nvfp4_w4a16", CT)), "MarlinExperts"),

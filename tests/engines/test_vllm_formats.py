@@ -26,6 +26,7 @@ from tests.support.models import smollm, tiny
 pytestmark = needs("vllm")
 
 NO_CPU_KERNEL = {"nvfp4_w4a16", "nvfp4_experts", "fp8_kv"}
+DEEP_GEMM = {"linear_backend": "deep_gemm"}  # on a CPU, a stand-in that rounds as it does
 CASES = [
     (recipe, layout)
     for recipe, layouts in PACKED_LAYOUTS.items()
@@ -63,7 +64,11 @@ def test_updates_equal_cold_loads_and_follow_the_trainer(recipe, layout, tmp_pat
         needs_release(0, 25)
     models = versions(recipe)
     exports = [qexport.export_for_rollout(model, layout=layout) for model in models]
-    with cold_loads(exports, tmp_path) as engines, qexport.connect("vllm", engines[0]) as sender:
+    options = DEEP_GEMM if recipe == "fp8_block_ue8m0" else {}
+    with (
+        cold_loads(exports, tmp_path, **options) as engines,
+        qexport.connect("vllm", engines[0]) as sender,
+    ):
         cold = [engine.logprobs(PROMPT) for engine in engines]
         for which in (0, 1, 0):
             exports[which].send(sender, bucket_size=SMALL_BUCKETS)
@@ -73,6 +78,20 @@ def test_updates_equal_cold_loads_and_follow_the_trainer(recipe, layout, tmp_pat
     apart = distance(*trained)
     assert distance(cold[0], trained[0]) < apart / 3
     assert distance(cold[1], trained[1]) < apart / 3
+
+
+def test_block_scales_that_deep_gemm_would_round_are_refused(tmp_path):
+    if not on_test_bed("vllm"):
+        pytest.skip("only some GPUs have DeepGEMM")
+    export = qexport.export_for_rollout(versions("fp8_block")[0], layout="fp8")
+    with cold_loads([export], tmp_path, **DEEP_GEMM) as (engine,):
+        cold = engine.logprobs(PROMPT)
+        with (
+            qexport.connect("vllm", engine) as sender,
+            pytest.raises(qexport.UnsupportedError, match=r"fp8_block_ue8m0.*DEEP_GEMM=0"),
+        ):
+            export.send(sender)
+        assert engine.logprobs(PROMPT) == cold
 
 
 def test_a_format_that_would_be_wrong_after_an_update_is_refused_at_connect(tmp_path):

@@ -1,6 +1,7 @@
 """vLLM in other arrangements: two ranks on either side, held in Python, or without the plugin."""
 
 import copy
+import functools
 import json
 
 import pytest
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 import qexport
 from qexport import TransferError, UnsupportedError
+from qexport.engines.vllm import control
 from qexport.transport import nccl
 from tests.support.engines import serve_vllm
 from tests.support.engines.cases import (
@@ -31,6 +33,24 @@ from tests.support.ranks import run_ranks
 from tests.support.ranks_checks import with_recipe
 
 pytestmark = needs("vllm")
+
+
+# What `qexport.engines.vllm.inferred` reads.
+SERVER_INFO = {
+    ("system_env",): {"nvidia_gpu_models"},
+    ("vllm_env",): {
+        "VLLM_USE_DEEP_GEMM",
+        "VLLM_USE_DEEP_GEMM_E8M0",
+        "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER",
+    },
+    ("vllm_config",): {"additional_config"},
+    ("vllm_config", "attention_config"): {"backend"},
+    ("vllm_config", "cache_config"): {"cache_dtype"},
+    ("vllm_config", "device_config"): {"device_type"},
+    ("vllm_config", "kernel_config"): {"linear_backend", "moe_backend"},
+    ("vllm_config", "model_config"): {"multimodal_config"},
+    ("vllm_config", "parallel_config"): {"enable_eplb"},
+}
 
 
 def test_an_engine_at_tp_2(tmp_path):
@@ -113,6 +133,7 @@ def test_an_engine_that_a_framework_holds(where, transports, tmp_path):
     if where == "process" or vllm_release() >= (0, 32):  # an older actor does not say
         assert "asleep" in found["notes"][0]
     assert "holds part of an update" in found["mixed"]
+    assert found["images"] == [1, 1, 0, 0]
 
 
 @pytest.mark.skipif(not on_test_bed("vllm"), reason="gloo stands in for NCCL on a CPU only")
@@ -129,7 +150,9 @@ def test_the_builtin_nccl_backend_over_gloo(tmp_path, monkeypatch):
         qexport.connect("vllm", proxy.url) as sender,
     ):
         cold = server.logprobs()
-        exports[1].send(sender, bucket_size=SMALL_BUCKETS)
+        assert "GPU is not known" in exports[1].send(sender, bucket_size=SMALL_BUCKETS).notes[0]
+        assert "reset_encoder_cache" not in proxy.stages
+        monkeypatch.setattr(control, "has_encoder", lambda plan: True)
         assert (
             distance(server.logprobs(), trainer_logprobs(b))
             < distance(cold, trainer_logprobs(b)) / 3
@@ -140,6 +163,10 @@ def test_the_builtin_nccl_backend_over_gloo(tmp_path, monkeypatch):
         assert (server.paused, server.version) == (True, "incomplete after 1")
         exports[0].send(sender, bucket_size=SMALL_BUCKETS)
         assert (server.logprobs(), server.version) == (cold, "2")
+        assert proxy.stages.count("reset_encoder_cache") == 1
+        info = server.get("/server_info", config_format="json")
+        for section, keys in SERVER_INFO.items():
+            assert keys <= functools.reduce(dict.get, section, info).keys()
         with pytest.raises(UnsupportedError, match=r"cannot apply .*input_quantizer.*keep_attrs"):
             qexport.export_for_rollout(a).send(sender)
 

@@ -51,7 +51,7 @@ class BuiltinNccl(EngineRoutes):
         check_dtype(plan, model["dtype"])
         notes = checks.check_folder(plan, [model["model"]], model.get("hf_overrides"))
         if plan is not self._plan or config["instance_id"] != self._instance:
-            self._inferred = inferred.check_server(plan, info)
+            self._inferred = inferred.check_server(plan, info, self._control.release)
         self._plan = plan
         if self._communicator is None or config["instance_id"] != self._instance:
             self._join()

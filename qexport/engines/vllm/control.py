@@ -1,5 +1,6 @@
 """Pausing, flushing and calling the workers of a vLLM: a server, or an `LLM` object."""
 
+import functools
 import inspect
 import re
 from typing import Any, Protocol
@@ -37,7 +38,7 @@ class Control(Protocol):
     def world_size(self, answered: int) -> int: ...
     def own_address(self) -> str: ...
     def pause(self) -> None: ...
-    def flush(self, multimodal: bool = False) -> None: ...
+    def flush(self) -> None: ...
     def set_label(self, label: str) -> None: ...
     def resume(self) -> None: ...
     def close(self) -> None: ...
@@ -130,9 +131,9 @@ class ServerControl:
         # would let requests that an earlier "keep" froze run on, perhaps on mixed weights.
         self.server.post("/pause", mode="keep" if mode == "wait" else mode, clear_cache=False)
 
-    def flush(self, multimodal: bool = False) -> None:
+    def flush(self) -> None:
         self.server.post("/reset_prefix_cache", reset_running_requests=True, reset_external=True)
-        if multimodal or self._has_encoder:
+        if self._has_encoder:
             self.server.post("/reset_encoder_cache")
 
     def set_label(self, label: str) -> None:
@@ -185,10 +186,7 @@ class LlmControl:
     def check(self, plan: Plan) -> None:
         config = getattr(self._core, "model_config", None)
         self._has_encoder = has_encoder(plan) or getattr(config, "is_multimodal_model", False)
-        resets = self._is_actor or any(
-            hasattr(it, _RESET_ENCODER) for it in (self._engine, self._core)
-        )
-        if self._has_encoder and self._flushes and not resets:
+        if self._has_encoder and self._flushes and not self._resets_encoder:
             raise UnsupportedError(
                 "It would go on using the embeddings of images and sounds from the old weights."
                 f" Give it a method {_RESET_ENCODER} that calls that of vLLM's engine, or connect"
@@ -222,7 +220,7 @@ class LlmControl:
     def pause(self) -> None:
         """There is nothing to hold back."""
 
-    def flush(self, multimodal: bool = False) -> None:
+    def flush(self) -> None:
         if self._call("reset_prefix_cache", True, True) is False:
             raise TransferError("Its prefix cache could not be flushed.")
         if not self._has_encoder:
@@ -248,6 +246,14 @@ class LlmControl:
 
     def sampler(self, request: SamplingRequest) -> Sampler:
         raise cannot_sample(self.name)
+
+    @functools.cached_property
+    def _resets_encoder(self) -> bool:
+        if hasattr(self._engine, _RESET_ENCODER):
+            return True
+        if self._is_actor:
+            return bool(self._call("__ray_call__", lambda llm: hasattr(llm, "llm_engine")))
+        return hasattr(self._core, _RESET_ENCODER)
 
     def _call(self, name: str, *args: Any, on: Any = None, **kwargs: Any) -> Any:
         def call() -> Any:

@@ -8,11 +8,12 @@ import re
 from typing import Any
 
 from qexport.errors import UnsupportedError
-from qexport.formats import Scheme
+from qexport.formats import FORMATS, Scheme
 from qexport.layouts import base
 from qexport.wire.layers import check_kv_cache, has_kv_scales, packed_methods
 from qexport.wire.plan import Plan
 from qexport.worker.vllm import mismatches
+from qexport.worker.vllm.humming import USE_MARLIN
 
 AMPERE, ADA, HOPPER, BLACKWELL = 80, 89, 90, 100
 _GPU_NAMES = {
@@ -27,12 +28,16 @@ _REACH_DEEP_GEMM = ("auto", "flashinfer_cutlass")  # values of --linear-backend
 _WITH_PLUGIN = "With qexport's plugin, its layers would be asked."
 
 
-def check_server(plan: Plan, info: dict[str, Any]) -> list[str]:
+def check_server(
+    plan: Plan, info: dict[str, Any], release: tuple[int, int] | None = None
+) -> list[str]:
     """Refuse what the server would compute otherwise than the trainer. Returns notes."""
     config = info["vllm_config"]
     if config["parallel_config"].get("enable_eplb"):
         raise mismatches.balances_experts()
     gpu = _generation(info)
+    if gpu == HOPPER and release is not None and release >= (0, 35):
+        _check_humming(plan, config.get("kernel_config") or {})
     kv_problems, kv_notes = _check_kv_cache(plan, config, gpu)
     problems, notes = _check_kernels(plan, info, gpu)
     allowed = mismatches.refuse_unless_allowed(
@@ -50,6 +55,19 @@ def _generation(info: dict[str, Any]) -> int | None:
     }
     on_gpu = info["vllm_config"]["device_config"].get("device_type") == "cuda"
     return found.pop() if on_gpu and len(found) == 1 else None
+
+
+def _check_humming(plan: Plan, options: dict[str, Any]) -> None:
+    for module, (weight, _) in packed_methods(plan).items():
+        experts = ".experts." in module
+        backend = options.get("moe_backend" if experts else "linear_backend") or "auto"
+        machete = not experts and weight.format == "int4" and weight.block[1] in (0, 64, 128)
+        chosen = backend == "humming" or (backend == "auto" and not machete)
+        if chosen and FORMATS[weight.format].bits == 4:
+            raise UnsupportedError(
+                f"vLLM runs {module} on Humming, which its own reload does not restore."
+                f" {USE_MARLIN} Or use qexport's plugin."
+            )
 
 
 def _check_kv_cache(plan: Plan, config: Any, gpu: int | None) -> tuple[list[str], list[str]]:

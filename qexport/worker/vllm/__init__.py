@@ -22,6 +22,9 @@ def register() -> None:
     WeightTransferEngineFactory.register_engine(BACKEND, "qexport.worker.vllm.plugin", "Backend")
     if version("vllm").startswith("0.24."):
         _allow_tied_heads()
+    from qexport.worker.vllm.humming import keep_integer_codes
+
+    keep_integer_codes()
 
 
 def _allow_tied_heads() -> None:

@@ -25,6 +25,10 @@ _REMEDIES = {
         f"Start it with --linear-backend marlin, or {_FOLDED}",
         f"Quantize their inputs to MXFP4 in the trainer too, or {_FOLDED}",
     ),
+    (None, "fp8"): (
+        "Start it with --linear-backend marlin, and without VLLM_MARLIN_INPUT_DTYPE",
+        "Start it with --moe-backend marlin, and without VLLM_MARLIN_INPUT_DTYPE",
+    ),
     ("nvfp4", None): (f"{_BLACKWELL}, or train with the recipe nvfp4_w4a16",) * 2,
     ("mxfp8", None): (
         f"{_BLACKWELL}, or {_FOLDED}",

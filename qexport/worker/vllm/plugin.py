@@ -47,6 +47,7 @@ from qexport.worker.vllm import (
 )
 from qexport.worker.vllm.activations import Activations, applies_quantizers
 from qexport.worker.vllm.dry_run import Destinations, find_destinations
+from qexport.worker.vllm.humming import HummingLayers
 from qexport.worker.vllm.kv_scales import KvScales
 from qexport.worker.vllm.reload import Reload
 
@@ -89,6 +90,9 @@ class Backend(WeightTransferEngine):
         self.activations: Activations | None = None
         self._guards: list[Any] = []
         self.kv_scales = KvScales(self.model, self.vllm_config)
+        self.humming = HummingLayers(self.model)
+        if self.humming:
+            releases.reload_layerwise(self.model)
         self.reload = Reload(self.model, self.model_config, self.device)
         self._asked: tuple[str, Destinations] | None = None
         folder, extra = Path(self.model_config.model), self.vllm_config.additional_config
@@ -135,6 +139,7 @@ class Backend(WeightTransferEngine):
 
     def finish_weight_update(self) -> None:
         self.reload.finish()
+        self.humming.check_unchanged()
         self.kv_scales.refresh()
         while self._guards:
             self._guards.pop().remove()
@@ -156,7 +161,8 @@ class _WorkerLoader:
         self._backend: Backend = worker.weight_transfer_engine
         self._worker = worker if releases.WORKER_CALLS_BACKEND else self._backend
 
-    def check(self, plan: Plan) -> list[str]:
+    def check_plan(self, plan: Plan) -> None:
+        """Refuse a plan for another model or format, whatever its kernels would make of it."""
         backend = self._backend
         config = backend.model_config
         if problem := releases.why_too_old(plan.config.get("quantization_config")):
@@ -168,7 +174,10 @@ class _WorkerLoader:
         else:
             check_no_activations(plan, "A vLLM that was not started from `Export.save`")
         check_config(plan, config.hf_config.to_dict())  # flags may override a saved export's
-        notes = self._check_layers(plan)
+
+    def check(self, plan: Plan) -> list[str]:
+        self.check_plan(plan)
+        backend, notes = self._backend, self._check_layers(plan)
         self._check_memory()
         self._plan, self._destinations = plan, backend.destinations(plan)
         self._roles = {spec.name: spec.role for spec in plan.tensors}
@@ -202,6 +211,8 @@ class _WorkerLoader:
         backend, config = self._backend, self._backend.vllm_config
         if config.parallel_config.enable_eplb:
             raise mismatches.balances_experts()
+        if config.load_config.load_format == "dummy":
+            backend.humming.check_dummy_start({it.format for it in plan.schemes.values() if it})
         destinations = backend.destinations(plan)
         notes = checks.check_parameters(plan, destinations)
         problems, kernel_notes = checks.check_kernels(plan, destinations)
@@ -275,7 +286,7 @@ def _verify(worker: Any, message: str) -> Reply:
     from qexport.worker.vllm import verify
 
     with set_current_vllm_config(worker.vllm_config):
-        return verify.handle(worker, _backend_of(worker), _WorkerLoader(worker).check, message)
+        return verify.handle(worker, _backend_of(worker), _WorkerLoader(worker).check_plan, message)
 
 
 setattr(WorkerBase, WORKER_METHOD, _update)

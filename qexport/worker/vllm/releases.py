@@ -67,6 +67,11 @@ def reloads_directly(model: nn.Module) -> bool:
     return bool(direct.direct_reload_enabled())
 
 
+def reload_layerwise(model: nn.Module) -> None:
+    """From now on. vLLM 0.35 reloads directly the models whose first layout it has recorded."""
+    vars(model).pop("_ckpt_param_names", None)
+
+
 def why_no_reload(model: nn.Module) -> str | None:
     """Why this vLLM serves the model's format but would be wrong after an update."""
     if reloads_directly(model):

@@ -50,6 +50,7 @@ class Case:
     start: dict = field(default_factory=dict)
     tweak: str | None = None
     look: str | None = None
+    humming: str | None = None
 
 
 def run_cases(cases, folder):
@@ -72,3 +73,25 @@ def run_cases(cases, folder):
     assert (folder / "result").exists(), done.stderr[-12000:]
     results = json.loads((folder / "result").read_text()).values()
     return {it: {**got, "exports": saved[it.save]} for it, got in zip(cases, results, strict=True)}
+
+
+def server_info(gpu, **settings):
+    """What a server with these options and variables would say of itself. The rest are defaults."""
+    names = {"ampere": "A100-SXM4-80GB", "hopper": "H100 80GB HBM3", "blackwell": "B200"}
+    switches = ("USE_DEEP_GEMM", "USE_DEEP_GEMM_E8M0", "BLOCKSCALE_FP8_GEMM_FLASHINFER")
+    return {
+        "system_env": {
+            "nvidia_gpu_models": "\n".join(f"GPU {i}: NVIDIA {names[gpu]}" for i in "01")
+        },
+        "vllm_env": {f"VLLM_{it}": bool(int(settings.get(f"VLLM_{it}", 1))) for it in switches},
+        "vllm_config": {
+            "additional_config": settings.get("additional_config", {}),
+            "attention_config": {"backend": settings.get("attention_backend")},
+            "cache_config": {"cache_dtype": settings.get("cache_dtype", "auto")},
+            "device_config": {"device_type": "cuda"},
+            "kernel_config": {
+                it: settings.get(it, "auto") for it in ("linear_backend", "moe_backend")
+            },
+            "parallel_config": {"enable_eplb": settings.get("enable_eplb", False)},
+        },
+    }

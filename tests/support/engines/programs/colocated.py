@@ -14,17 +14,22 @@ from results import hand_back
 from saved_export import send
 
 import qexport
+from qexport.engines.vllm import control
 from qexport.worker.vllm import LABEL_METHOD
 
 folder, arguments, saved = Path(sys.argv[1]), json.loads(sys.argv[2]), Path(sys.argv[3])
 prompt = arguments.pop("prompt")
+control.has_encoder = lambda plan: True
 
 
 def exercise(engine, call):
     found = {"before": call("logprobs", prompt)}
     with qexport.connect("vllm", engine) as sender:
         call("sleep", 1)
+        call("cache_an_image")
+        found["images"] = call("cached_images")
         found["notes"] = send(saved, sender).notes
+        found["images"] += call("cached_images")
         call("wake_up")
         found["after"] = call("logprobs", prompt)
         if hasattr(LLM, "get_weight_version"):

@@ -6,6 +6,7 @@ After each, its model is compared with a cold load of the same export. A case ha
     gpu, environment, options: Those of every engine in it.
     exports: The worker starts from the first. It is sent the others, and then the first.
     start: Options of that worker alone.
+    humming: The folder that has that package, if vLLM is to find it.
     tweak, look: Functions of this file. One changes the worker, and one reports on it at the end.
 """
 
@@ -17,6 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 import pretend_gpu
+import pretend_humming
 
 pretend_gpu.install()
 
@@ -93,6 +95,12 @@ def has_served(start):
     return engine
 
 
+def recodes(start):
+    """As without the plugin's change to Humming."""
+    with mock.patch("vllm.config.get_current_vllm_config_or_none", return_value=None):
+        return start()
+
+
 def block_values(engine, folder):
     """Block FP8 weights as the kernels hold them, times their scales. Hopper keeps their layout."""
     held, values = dict(engine.model.named_parameters()), {}
@@ -142,7 +150,10 @@ def run(case, result):
 def guarded(case):
     result = {}
     try:
-        with pretend_gpu.machine(case["gpu"], case.get("environment", {})):
+        with contextlib.ExitStack() as stack:
+            if "humming" in case:
+                stack.enter_context(pretend_humming.installed(case["humming"]))
+            stack.enter_context(pretend_gpu.machine(case["gpu"], case.get("environment", {})))
             run(case, result)
     except Exception:
         result["failed" if "kernels" in result else "no_start"] = traceback.format_exc()

@@ -19,6 +19,20 @@ class LLM(vllm.LLM):
         rows = zip(output.prompt_logprobs[1:], prompt[1:], strict=True)
         return [row[token].logprob for row, token in rows]
 
+    def cache_an_image(self):
+        """The test models have no encoder, so this leaves what one would have left."""
+        for cache in self._encoder_caches():
+            cache["image"] = set()
+
+    def cached_images(self):
+        return [len(cache) for cache in self._encoder_caches()]
+
+    def _encoder_caches(self):
+        """The scheduler's record and the worker's embeddings, of an engine in this process."""
+        core = self.llm_engine.engine_core.engine_core
+        embeddings = core.model_executor.driver_worker.model_runner.encoder_cache
+        return core.scheduler.encoder_cache_manager.cached, embeddings
+
 
 def main(folder, arguments):
     llm = LLM(**json.loads(arguments))

@@ -88,7 +88,7 @@ def state(value, path="", above=()):
         members = enumerate(value)
     elif isinstance(value, dict):
         members = value.items()
-    elif isinstance(value, torch.nn.Module) or home.startswith("vllm."):
+    elif isinstance(value, torch.nn.Module) or home.startswith(("vllm.", "humming.")):
         names = (*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ()))
         members = ((name, getattr(value, name, None)) for name in names if name not in _NOT_STATE)
     else:

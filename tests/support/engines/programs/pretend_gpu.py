@@ -19,7 +19,12 @@ import torch
 
 GPUS = {"ampere": (8, 0), "hopper": (9, 0), "blackwell": (10, 0)}
 # Layers look these operators up as they are built, and call them only in a forward pass.
-_LOOKED_UP = ("silu_and_mul", "silu_and_mul_quant", "silu_and_mul_per_block_quant")
+_LOOKED_UP = (
+    "gelu_tanh_and_mul",
+    "silu_and_mul",
+    "silu_and_mul_quant",
+    "silu_and_mul_per_block_quant",
+)
 
 
 def shuffled_indices(size):
@@ -94,7 +99,7 @@ _STAND_INS = {
 }
 
 
-class _Library(types.ModuleType):
+class Library(types.ModuleType):
     """It has every function, so that vLLM selects it. One without a stand-in raises if called."""
 
     def __getattr__(self, name):
@@ -104,7 +109,7 @@ class _Library(types.ModuleType):
         def missing(*_, **__):
             raise NotImplementedError(f"{self.__name__}.{name} has no stand-in")
 
-        return _STAND_INS.get(name) or type(name, (), {"__new__": missing})
+        return _STAND_INS.get(name) or type(name, (), {"__new__": missing, "run": missing})
 
 
 class _Libraries(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -117,7 +122,7 @@ class _Libraries(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return None
 
     def create_module(self, spec):
-        return _Library(spec.name)
+        return Library(spec.name)
 
     def exec_module(self, module):
         pass
@@ -175,7 +180,7 @@ def _install_platform():
         setattr(torch.accelerator, name, lambda *_: None)
     torch.accelerator.max_memory_allocated = torch.accelerator.current_device_index = lambda *_: 0
     torch.Tensor.cuda = lambda self, *_, **__: self
-    torch.cuda.Stream = type("Stream", (), {})
+    torch.cuda.Stream, torch.cuda.Event = (type(name, (), {}) for name in ("Stream", "Event"))
 
 
 def _install_operators():
