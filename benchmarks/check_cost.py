@@ -1,0 +1,103 @@
+"""What the checks of exactness add to a steady send.
+
+    python -m benchmarks.check_cost [--engines vllm sglang] [--device cuda]
+
+The checks are timed inside each send, and compared with the rest of that send. Without an engine
+the buckets go nowhere, so the send is as short as it can be. An engine's own checks run in the
+`begin` stage, all of which is counted, though it also has the requests that any update starts with.
+"""
+
+import argparse
+import contextlib
+import statistics
+import tempfile
+import time
+from unittest import mock
+
+import torch
+
+import qexport
+from benchmarks import shapes
+from qexport.sources import peaks
+from qexport.sources.passes.watch import Watch
+from tests.support.engines import serve_sglang, serve_vllm
+from tests.support.models import smollm, tokens
+
+CHECKS = ((Watch, "changed"), (Watch, "watch_next"), (Watch, "bypasses"), (peaks, "outgrown"))
+MODELS = {
+    "A layer of Qwen3-8B": lambda device: shapes.dense_8b(1, device),
+    "SmolLM2-135M": lambda device: smollm().to(device),
+    "4,719 tiny weights": lambda device: shapes.many_experts(12, 32, device),
+}
+SERVERS = {"vllm": serve_vllm, "sglang": serve_sglang}
+
+
+@contextlib.contextmanager
+def timing_checks():
+    """Yields a list that gets the seconds of each call."""
+    seconds = []
+
+    def timed(check):
+        def run(*args):
+            start = time.perf_counter()
+            result = check(*args)
+            seconds.append(time.perf_counter() - start)
+            return result
+
+        return run
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in CHECKS:
+            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        yield seconds
+
+
+def measure(label, model, export, sender, repeats):
+    """A pass in training mode comes first, so that there is something to check."""
+    model.train()(input_ids=tokens(1, 8).to(model.device))
+    rows = []
+    for _ in range(repeats + 2):
+        with timing_checks() as seconds:
+            report = export.send(sender)
+        checks, begin = sum(seconds), report.stages["begin"]
+        rest = report.seconds - checks
+        rows.append((report.seconds, checks / rest, begin / (rest - begin)))
+    send, trainer, engine = map(statistics.median, zip(*rows[2:], strict=True))
+    there = f"{engine:.1%}" if isinstance(sender, qexport.Connection) else ""
+    print(f"| {label} | {send * 1e3:.0f} | {trainer:.1%} | {there} |", flush=True)
+
+
+class Nowhere:
+    def begin(self, plan, version): ...
+    def send(self, bucket): ...
+    def commit(self): ...
+    def abort(self, error): ...
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--recipes", nargs="+", default=["fp8", "int4_w4a16"])
+    parser.add_argument("--engines", nargs="*", default=[], choices=SERVERS)
+    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    options = parser.parse_args()
+    print("| Send | ms | The trainer's checks | The engine's `begin` |\n|---|---|---|---|")
+    for name, make in MODELS.items():
+        for recipe in options.recipes:
+            model = shapes.quantized(make(options.device), recipe)
+            export = qexport.export_for_rollout(model, layout="compressed-tensors")
+            measure(f"{name}, `{recipe}`", model, export, Nowhere(), options.repeats)
+    for engine in options.engines:
+        model = qexport.quantize(smollm().to(options.device), "fp8_channel")
+        export = qexport.export_for_rollout(model, layout="compressed-tensors")
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            server = stack.enter_context(SERVERS[engine](export.save(f"{folder}/export")))
+            keys = {"api_key": server.key} if engine == "sglang" else {}
+            sender = stack.enter_context(qexport.connect(engine, server.url, **keys))
+            label = f"SmolLM2-135M, `fp8_channel`, into {engine}"
+            measure(label, model, export, sender, options.repeats)
+
+
+if __name__ == "__main__":
+    main()
