@@ -11,7 +11,7 @@ from qexport.wire.bucket import Bucket
 from qexport.wire.comparison import METHODS, Comparable, Reading, Readings
 from qexport.wire.plan import Plan
 
-_NO_WORKER = "no worker that answered has a place for it"
+_NO_WORKER = "no worker that answered holds it, or could read its layer"
 
 
 @contextlib.contextmanager

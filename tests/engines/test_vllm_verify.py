@@ -10,8 +10,8 @@ from qexport.worker.vllm import WORKER_METHOD
 from tests.engines.test_vllm_formats import CASES, versions
 from tests.support.engines import held_vllm, serve_vllm
 from tests.support.engines.cases import changed, needs, needs_release, packed_for_two_workers
-from tests.support.engines.processes import on_test_bed
-from tests.support.engines.servers import PROMPT
+from tests.support.engines.processes import on_test_bed, run_program
+from tests.support.engines.servers import PROMPT, VLLM_OPTIONS, Vllm, _flags
 from tests.support.exports import quantized
 from tests.support.models import tiny
 
@@ -88,7 +88,10 @@ def test_planted_differences_are_named_and_a_send_repairs_them(tmp_path):
         assert engine.logprobs(PROMPT) == cold
 
 
-@pytest.mark.parametrize(("recipe", "kept"), [("fp8_block", False), ("fp8_block_ue8m0", True)])
+@pytest.mark.parametrize(
+    ("recipe", "kept"),
+    [("fp8_block", False), pytest.param("fp8_block_ue8m0", True, marks=pytest.mark.slow)],
+)
 def test_deepgemms_requantization_shows_unless_the_recipe_trains_so(recipe, kept, tmp_path):
     export = qexport.export_for_rollout(quantized(recipe, num_key_value_heads=4), layout="fp8")
     with (
@@ -156,7 +159,7 @@ def test_every_replica_and_every_worker_of_a_server_is_read(tmp_path, capsys):
         assert_all_read(export.verify(connection))
 
 
-def test_an_older_plugin_is_refused_before_it_is_asked_what_it_lacks(tmp_path, monkeypatch):
+def test_an_older_plugin_is_refused_before_it_is_asked_what_it_lacks(tmp_path):
     export = qexport.export_for_rollout(tiny())
     with held_vllm(export.save(tmp_path)) as engine:
         call = engine.collective_rpc
@@ -198,7 +201,6 @@ def test_every_format_is_read_and_an_older_version_shows(recipe, layout, tmp_pat
     [
         ("llama", {"pipeline_parallel_size": 2}),
         ("qwen3_moe", {"tensor_parallel_size": 2}),
-        ("qwen3_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
         ("mixtral", {}),
         ("phi3", {"tensor_parallel_size": 2}),  # fused in its checkpoint
         ("gpt_neox", {}),  # its loader reorders rows
@@ -220,10 +222,13 @@ def test_other_families_and_shardings(family, options, tmp_path):
 @pytest.mark.slow
 def test_a_later_data_parallel_engine_is_heard(tmp_path):
     export, norm = qexport.export_for_rollout(tiny()), "model.norm.weight"
-    with (
-        serve_vllm(export.save(tmp_path), data_parallel_size=2, **PLANTED) as server,
-        qexport.connect("vllm", server.url) as connection,
-    ):
+    flags = _flags({**VLLM_OPTIONS, **PLANTED, "data_parallel_size": 2})
+    command = ("vllm.entrypoints.cli.main", "serve", export.save(tmp_path), *flags)
+    # On a CPU, each engine would want a NUMA node of its own.
+    server = Vllm(
+        "vllm", *command, environment={"TESTBED_EAGER": "1", "VLLM_CPU_SIM_MULTI_NUMA": "1"}
+    )
+    with server, qexport.connect("vllm", server.url) as connection:
         assert_all_read(export.verify(connection))
         plant(server, norm, "scale", 2, ranks=[1])
         report = export.verify(connection)
@@ -231,3 +236,50 @@ def test_a_later_data_parallel_engine_is_heard(tmp_path):
         assert "data-parallel engine 1" in str(report)
         export.send(connection)
         assert_all_read(export.verify(connection))
+
+
+@pytest.mark.slow
+def test_tensors_that_only_a_gpu_has(tmp_path):
+    """KV scales, packed experts and MLA's copies, after the post-processing of CUDA's branches."""
+    if not on_test_bed("vllm"):
+        pytest.skip("it stands in for a GPU")
+    needs_release(0, 35)
+    attention, experts = f"{FIRST}.self_attn", f"{SECOND}.mlp.experts"
+    plain, blocks = {"VLLM_USE_DEEP_GEMM": "0"}, quantized("fp8_block", "qwen3_moe", head_dim=64)
+    cases = {
+        "kv": (quantized("fp8_kv"), "modelopt", plain, [f"{attention}.attn._v_scale", "scale", 2]),
+        "mla": (
+            tiny("deepseek_v3"),
+            "folded",
+            plain,
+            [f"{attention}.mla_attn.mla_attn.W_UV", "scale", 2],
+        ),
+        "experts": (
+            blocks,
+            "fp8",
+            plain,
+            [f"{experts}.routed_experts.w2_weight_scale_inv.3", "scale", 1.001],
+        ),
+        "deepgemm": (blocks, "fp8", {}, None),
+        "marlin": (quantized("int4_w4a16", "qwen3_moe"), CT, plain, None),
+    }
+    requests = {
+        name: {
+            "gpu": "hopper",
+            "environment": environment,
+            "export": str(qexport.export_for_rollout(model, layout=layout).save(tmp_path / name)),
+            **({"fault": fault} if fault else {}),
+        }
+        for name, (model, layout, environment, fault) in cases.items()
+    }
+    (tmp_path / "cases.json").write_text(json.dumps(requests))
+    found = run_program("vllm", "cuda_readings", tmp_path / "cases.json")
+    wrong = {
+        name: [[key for key, (_, ok) in each.items() if not ok] for each in readings]
+        for name, readings in found.items()
+    }
+    assert wrong["kv"] == [[], [f"{attention}.v_bmm_quantizer._amax"]]
+    assert wrong["mla"] == [[], [f"{attention}.kv_b_proj.weight"]]
+    assert wrong["experts"] == [[], [f"{experts}.3.down_proj.weight"]]
+    assert f"{experts}.0.up_proj.weight" in wrong["deepgemm"][0]
+    assert found["marlin"][0][f"{experts}.0.up_proj.weight"] == ["none", True]

@@ -4,13 +4,17 @@ import contextlib
 import importlib
 import inspect
 
+import modelopt.torch.quantization as mtq
 import pytest
 import torch
 
+import qexport
 from qexport.compat.releases import release
 from qexport.formats import Scheme, codec
-from qexport.kernels.batch import INFINITY_BITS
+from qexport.kernels.batch import INFINITY_BITS, Batch
 from qexport.kernels.cuda.batch import TritonBatch
+from tests.support.exports import quantized
+from tests.support.faults import spoil
 from tests.support.numbers import DTYPES, SCHEMES, awkward, calibrated_amax, check_batch, same_bits
 
 CPU = torch.device("cpu")
@@ -105,3 +109,19 @@ def test_which_releases_of_modelopts_nvfp4_kernel_drop_small_blocks(monkeypatch)
     assert large.all()
     assert small.any() != KERNEL_HAS_SCALE_FLOOR
     assert codec.fold(matrix, Scheme("nvfp4", (1, 16)), matrix.max()).all()
+
+
+@pytest.mark.parametrize("layout", ["folded", "compressed-tensors"])
+@pytest.mark.parametrize("recipe", ["fp8_channel", "int4_w4a16", "nvfp4", "mxfp8"])
+def test_verify_fails_a_wrong_program_that_the_self_check_missed(recipe, layout, monkeypatch):
+    """A recipe for each branch of the program. The interpreter is slow, so it gets one weight."""
+    model = quantized(recipe, num_hidden_layers=1)
+    mtq.disable_quantizer(model, lambda name: "o_proj" not in name)
+    export = qexport.export_for_rollout(model, layout=layout)
+    monkeypatch.setattr("qexport.export.encoder.new_batch", TritonBatch)
+    monkeypatch.setattr("qexport.kernels.selfcheck.agrees", lambda *arguments: True)
+    monkeypatch.setattr(TritonBatch, "copy", Batch.copy)
+    monkeypatch.setattr(TritonBatch, "inspect", Batch.inspect)
+    assert export.verify().ok
+    spoil(monkeypatch, TritonBatch, self_check=False)
+    assert export.verify().first_difference == "model.layers.0.self_attn.o_proj.weight"

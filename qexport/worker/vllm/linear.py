@@ -88,6 +88,18 @@ def read_linear(layer: Any, sent: Sent, weight: Tensor, device: torch.device) ->
         yield found._replace(elements=1, wrong_values=min(1, found.wrong_values), detail=detail)
 
 
+def read_absorbed(attention: Any, sent: Sent, weight: Tensor) -> Reading:
+    """While it decodes, MLA multiplies by its own copies of `kv_b_proj`.
+
+    W_UK_T: [heads, key, latent]. W_UV: [heads, latent, value].
+    """
+    keys, values = getattr(attention, "W_UK_T", None), getattr(attention, "W_UV", None)
+    if not isinstance(keys, Tensor) or not isinstance(values, Tensor):
+        return Reading(sent.name, "none", detail="the attention keeps a repacked copy of it")
+    held = torch.cat([keys, values.mT], dim=1).flatten(0, 1)
+    return _gap(held.dtype, sent.packed).add(held, weight).reading(sent.name, "tensor")
+
+
 def _multiply(layer: Any, inputs: Tensor, packed: bool) -> Tensor:
     method = layer.quant_method
     # Not the instance's for a folded weight: that is the plugin's, and quantizes the inputs first.

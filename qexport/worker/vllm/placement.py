@@ -10,7 +10,6 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
@@ -73,12 +72,23 @@ class Twin:
         if id(layer) in made:
             return made[id(layer)]
         twin = made[id(layer)] = object.__new__(type(layer))
-        state = {key: _detached(key, value, layer, twin) for key, value in vars(layer).items()}
+
+        def detached(value: Any) -> Any:
+            """An attribute through which the live model cannot be written."""
+            if isinstance(value, nn.Module):
+                return self._copy(value, made)
+            if isinstance(value, Tensor):
+                return to_meta_tensor(value)
+            if type(value) in (list, tuple, set):
+                return type(value)(map(detached, value))
+            if isinstance(value, dict):
+                other = copy.copy(value)
+                other.update({key: detached(member) for key, member in value.items()})
+                return other
+            return _rebound(value, layer, twin)
+
+        state = detached(vars(layer))
         state.pop("load_weights", None)  # a wrapper around the live model's
-        state["_modules"] = {
-            key: None if child is None else self._copy(child, made)
-            for key, child in state["_modules"].items()
-        }
         before = get_layerwise_info(layer).restore_metadata
         for kind, recorded in zip(("_parameters", "_buffers"), before, strict=True):
             live = state[kind]
@@ -109,15 +119,6 @@ class Twin:
 
         parameter.weight_loader = note
         return parameter
-
-
-def _detached(key: str, value: Any, layer: nn.Module, twin: nn.Module) -> Any:
-    """An attribute through which the live layer cannot be written."""
-    if isinstance(value, Tensor):
-        return torch.empty_like(value, device="meta")
-    if isinstance(value, dict | list | set) or key == "quant_method":
-        return copy.copy(value)
-    return _rebound(value, layer, twin)
 
 
 def _rebound(value: Any, layer: nn.Module, twin: nn.Module) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.distributed import get_pp_group, get_tp_group
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -24,7 +25,7 @@ from qexport.wire.messages import Reply
 from qexport.wire.plan import Plan, Role
 from qexport.worker.handler import UpdateHandler
 from qexport.worker.vllm.experts import Experts
-from qexport.worker.vllm.linear import Sent, local_weight, read_linear
+from qexport.worker.vllm.linear import Sent, local_weight, read_absorbed, read_linear
 from qexport.worker.vllm.placement import Place, Twin, UnreadableLayerError
 
 log = logging.getLogger(__name__)
@@ -81,6 +82,8 @@ class Comparison:
         self._backend, self._check = backend, check
         self._device = torch.device(backend.device)
         self._twin: Twin | None = None
+        modules = backend.model.modules()
+        self._absorbers = {it.kv_b_proj: it for it in modules if isinstance(it, MLAAttention)}
 
     def check(self, plan: Plan) -> list[str]:
         self._check(plan)
@@ -99,17 +102,19 @@ class Comparison:
             raise TransferError("It is being updated. Verify it once that has ended.")
         weights = by_weight(self._plan, dict(tensors))
         for name in weights:
+            found: list[Reading] = []
             try:
                 try:
-                    found = list(self._read(name, weights, self._device))
+                    found.extend(self._read(name, weights, self._device))
                 except torch.OutOfMemoryError:
-                    found = list(self._read(name, weights, torch.device("cpu")))
+                    found.clear()
+                    found.extend(self._read(name, weights, torch.device("cpu")))
             except UnreadableLayerError as error:
-                found = [Reading(name, "none", detail=str(error))]
+                found.append(Reading(name, "none", detail=str(error)))
             except Exception as error:  # a family or a kernel that cannot be read so
                 log.debug("Reading %s failed.", name, exc_info=True)
                 detail = f"reading it raised {type(error).__name__}: {error!s:.200}"
-                found = [Reading(name, "none", detail=detail)]
+                found.append(Reading(name, "none", detail=detail))
             self._readings += found
 
     def seal(self) -> None:
@@ -156,7 +161,10 @@ class Comparison:
             if sent.amax is not None:
                 yield Reading(sent.amax_name, "none", detail="an expert's input scale is not read")
         elif isinstance(layer, LinearBase) and is_matrix:
-            yield from read_linear(layer, sent, local_weight(place), self._device)
+            weight = local_weight(place)
+            if layer in self._absorbers:
+                yield read_absorbed(self._absorbers[layer], sent, weight)
+            yield from read_linear(layer, sent, weight, self._device)
         elif isinstance(layer, VocabParallelEmbedding) and is_matrix:
             yield from self._read_vocabulary(layer, sent, place.loaded)
         else:

@@ -1,0 +1,44 @@
+"""Usage: cuda_readings FOLDER CASES
+
+For each case in that JSON file, starts vLLM's worker from `export` as it would on its `gpu`, and
+reads it before and after a `fault` of `planted`. No quantized matrix product runs here.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import pretend_gpu
+
+pretend_gpu.install()
+
+from planted import Planted  # noqa: E402
+from pretend_engine import Engine, same, state  # noqa: E402
+from results import hand_back  # noqa: E402
+
+import qexport  # noqa: E402
+from qexport.export.saved import open_saved, verify_engine  # noqa: E402
+
+
+def read(engine, folder):
+    before = {
+        name: it.clone() if hasattr(it, "clone") else it for name, it in state(engine.model).items()
+    }
+    with qexport.connect("vllm", engine) as connection:
+        report = verify_engine(open_saved(folder), connection, 600)
+    after = state(engine.model)
+    assert all(same(after[name], value) for name, value in before.items())
+    return {it.name: [it.engine[0].method, it.ok] for it in report.layers if it.engine}
+
+
+def run(case):
+    with pretend_gpu.machine(case["gpu"], case.get("environment", {})):
+        engine, folder = Engine(case["export"], **case.get("options", {})), Path(case["export"])
+        found = [read(engine, folder)]
+        if "fault" in case:
+            Planted.plant(engine.worker, json.dumps([[0], *case["fault"]]))
+            found.append(read(engine, folder))
+    return found
+
+
+hand_back({name: run(it) for name, it in json.loads(Path(sys.argv[2]).read_text()).items()})
