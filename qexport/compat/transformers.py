@@ -49,6 +49,8 @@ def older_spellings(section: dict[str, Any]) -> dict[str, Any]:
     if family.startswith("gemma3") and "full_attention" in rope:
         found["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
         rope = rope["full_attention"]
+    elif family == "olmo3" and "full_attention" in rope:  # flat up to Transformers 5.9 at least
+        rope = rope["full_attention"]
     if "rope_theta" in rope:
         found |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
         scaling = {key: value for key, value in rope.items() if key not in found}

@@ -17,6 +17,8 @@ def blank_copy(model: Any) -> nn.Module | None:
     """It has no quantizers, adapters or shards. `None` if the class needs more than its config."""
     from transformers import PreTrainedModel
 
+    if not isinstance(model, PreTrainedModel):
+        return None
     kind = next(
         it
         for it in type(model).__mro__

@@ -370,6 +370,15 @@ def test_a_probe_runs_in_training_mode_under_the_autocast_and_leaves_no_trace():
     assert not hasattr(mlp_of(model), "last")
 
 
+def test_a_probe_stops_before_a_model_rescales_its_own_weights():
+    model = qexport.quantize(tiny("rwkv", FP32, rescale_every=1), "int8_w8a8")
+    expected = logits(model)  # in evaluation mode it halves some weights, and in training undoes it
+    before = snapshot(model)
+    qexport.export_for_rollout(model)
+    assert differences(before, snapshot(model)) == []
+    assert torch.equal(logits(model), expected)
+
+
 def test_most_passes_are_not_watched_and_watching_changes_no_gradient():
     model, watched, gradients = dense().train(), [], []
     mlp_of(model).register_forward_hook(lambda *_: watched.append(bool(modes())))

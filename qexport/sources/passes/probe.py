@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import random
+import re
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from qexport.compat.modelopt import QUANTIZER_MODULES
 from qexport.compat.torch import HOOK_TABLES, is_fsdp1, own_buffers
@@ -26,6 +28,9 @@ from qexport.sources.passes.weights import Inventory, WatchedWeight
 log = logging.getLogger(__name__)
 
 _TOKENS = 8
+_IN_PLACE = re.compile(r"\w*[^_]_|__set(item)?__|__i(add|sub|mul|truediv|div)__")
+_SETTINGS = {"gradient_checkpointing": False, "max_norm": None}
+"""The first would hide the graph, and with the second an embedding rewrites its rows."""
 
 
 class Probe(NamedTuple):
@@ -114,13 +119,30 @@ def _run(
     model: Any, reads: Reads, dtype: torch.dtype | None, training: bool
 ) -> tuple[set[WatchedWeight], dict[WatchedWeight, Reader]]:
     outputs = None
-    with _unchanged(model, training), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
+    try:
+        with _unchanged(model, training), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             outputs = _call(model, reads, dtype)
-        except Exception as error:  # noqa: BLE001 - the trainer's own passes will tell instead
-            log.info("A trial forward pass of the %s ended early: %r", type(model).__name__, error)
-        return reads.quantized, reads.readers(outputs)
+    except Exception as error:  # noqa: BLE001 - the trainer's own passes will tell instead
+        log.info("A trial forward pass of the %s ended early: %r", type(model).__name__, error)
+    return reads.quantized, reads.readers(outputs)
+
+
+class _ReadOnly(TorchFunctionMode):
+    """Ends a pass that is about to write to a parameter, as RWKV's does when its mode changes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._storages = {it.untyped_storage().data_ptr() for it in model.parameters()} - {0}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        for target in tree_leaves(args[:1] if _IN_PLACE.fullmatch(name) else kwargs.get("out")):
+            if isinstance(target, Tensor) and target.untyped_storage().data_ptr() in self._storages:
+                raise RuntimeError(f"the pass would change a parameter, with {name}")
+        return func(*args, **kwargs)
 
 
 def _call(model: Any, reads: Reads, dtype: torch.dtype | None) -> Any:
@@ -135,7 +157,7 @@ def _call(model: Any, reads: Reads, dtype: torch.dtype | None) -> Any:
             stack.enter_context(torch.autocast(device.type, dtype, cache_enabled=False))
         ids = torch.arange(_TOKENS, device=device)[None]
         labels = {} if model.get_output_embeddings() is None else {"labels": ids}
-        with reads:
+        with _ReadOnly(model), reads:
             return model(input_ids=ids, use_cache=False, **labels)
 
 
@@ -146,11 +168,11 @@ def _unchanged(model: nn.Module, training: bool) -> Iterator[None]:
     gpus = sorted({it.device.index for it in model.parameters() if it.is_cuda})
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        for module in model.modules():
+        for module in list(model.modules()):
             state = vars(module)
             state.update({name: OrderedDict() for name in HOOK_TABLES}, training=training)
-            if "gradient_checkpointing" in state:
-                state["gradient_checkpointing"] = False
+            state.update({name: _SETTINGS[name] for name in _SETTINGS.keys() & state.keys()})
+            state.update({name: state[name].copy() for name in ("_parameters", "_modules")})
             if quantizers.is_quantizer(module):
                 state["forward"] = idle_quantizer.forward
             elif buffers := own_buffers(module):
