@@ -109,6 +109,8 @@ def _sglang_modelopt(plan: Plan) -> str | None:
         return 'it has no FP8_PER_CHANNEL_PER_TOKEN. Use layout="compressed-tensors"'
     if config["quant_algo"] == "FP8_PB_WO":
         return 'it reads FP8_PB_WO only in mixed checkpoints. Use layout="fp8"'
+    if "FP8_PB_WO" in layers:
+        return 'it has another name for the scales of FP8_PB_WO. Use layout="compressed-tensors"'
     if layers and not any("NVFP4" in each for each in layers):
         return 'it reads mixed formats only if one is NVFP4. Use layout="compressed-tensors"'
     return None

@@ -152,11 +152,12 @@ def _why_ragged(plan: Plan, methods: dict[str, Method]) -> str | None:
 
 
 def _why_no_experts(plan: Plan, methods: dict[str, Method]) -> str | None:
-    """The engines' ModelOpt FP8 experts have one scale for each matrix."""
-    mixed = len(set(methods.values())) > 1
+    """The engines' ModelOpt FP8 experts have one scale for each matrix.
+
+    In a mixture of formats they have blocks too, but under the name that the fp8 layout gives them.
+    """
     for module, method in methods.items() if plan.layout == "modelopt" else ():
-        granularity = method.weight.granularity
-        if ".experts." in module and granularity in (("row",) if mixed else ("row", "block")):
+        if ".experts." in module and method.weight.granularity in ("row", "block"):
             return (
                 f"its ModelOpt loader has no experts in {method.weight}, as {module} is."
                 ' Use layout="compressed-tensors"'

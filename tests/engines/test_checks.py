@@ -37,6 +37,16 @@ def test_layouts_by_engine(engine, recipe, layout, cause):
             checks.check_layout(plan(recipe, layout), engine)
 
 
+def test_sglang_takes_blocks_beside_another_format_as_compressed_tensors_only():
+    model = quantized("fp8_block", num_key_value_heads=4)
+    mlp, other = model.model.layers[0].mlp, quantized("nvfp4").model.layers[0].mlp
+    mlp.down_proj = other.down_proj
+    with pytest.raises(UnsupportedError, match=r'another name .*layout="compressed-tensors"'):
+        checks.check_layout(qexport.export_for_rollout(model, layout="modelopt").plan, "SGLang")
+    packed = qexport.export_for_rollout(model, layout="compressed-tensors")
+    checks.check_layout(packed.plan, "SGLang")
+
+
 def test_lmdeploy_takes_int4_experts_folded_only():
     int4 = rule("*experts*weight_quantizer*", num_bits=4, block_sizes={-1: 32})
     model = by_modelopt(tiny("qwen3_moe"), [int4])
