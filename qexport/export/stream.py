@@ -1,9 +1,11 @@
 """Fills buckets: each rank encodes what it holds, and one exchange a bucket moves the bytes."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,6 +45,16 @@ class Stream:
         self.bound, self.shard_map = bound, shard_map
         self._routes: dict[tuple[int, tuple[int, ...]], list[Route]] = {}
         self._pool = HostPool()
+
+    @functools.cached_property
+    def static_activations(self) -> dict[str, Any]:
+        """This rank's quantizers with a static amax, each once: experts share theirs."""
+        source, first = self.bound.source, {}
+        for name, quantizer in reversed(source.activation_quantizers.items()):
+            scheme = source.activations[name].scheme
+            if scheme is not None and not scheme.dynamic:
+                first[id(quantizer)] = name, quantizer
+        return dict(first.values())
 
     def device(self, ranks: Ranks) -> torch.device:
         """Where buckets are, unless the caller wants them elsewhere."""

@@ -18,9 +18,8 @@ from qexport.errors import InputError, QExportError, TransferError
 from qexport.export.baseline import Baseline
 from qexport.export.sender_thread import SenderThread
 from qexport.export.state import ExportState
-from qexport.export.stream import Counts
+from qexport.export.stream import Counts, Stream
 from qexport.planning.planner import MTP
-from qexport.sources.source import Source
 from qexport.transport.buffers import Buffers, Lease
 from qexport.transport.ranks import Ranks
 from qexport.wire.bucket import Bucket
@@ -63,7 +62,7 @@ class Update:
     def run(self, started: float) -> Report:
         state, call, thread = self._state, self._call, self._thread
         self._agree()
-        self._outgrown = _most_outgrown(state.stream.bound.source)
+        self._outgrown = _most_outgrown(state.stream)
         stream, check_seconds = state.stream, time.perf_counter() - started
         plan = stream.bound.plan
         self._options.before_begin(self._timeout, stream.bound.source.tokenizer_files)
@@ -221,13 +220,13 @@ def _as_target(sender: Sender | None, delta: bool) -> tuple[Target | None, str |
     return (target, None) if reason is None else (public, reason)
 
 
-def _most_outgrown(source: Source) -> tuple[float, str]:
+def _most_outgrown(stream: Stream) -> tuple[float, str]:
     """This rank's largest activation over its static amax, and the quantizer's name."""
-    if not source.activation_quantizers:
+    if not stream.static_activations:
         return 0.0, ""
     from qexport.sources import peaks  # it loads ModelOpt, which a saved export does not need
 
-    found = peaks.outgrown(source.activation_quantizers)
+    found = peaks.outgrown(stream.static_activations)
     return max(((ratio, name) for name, ratio in found.items()), default=(0.0, ""))
 
 

@@ -66,22 +66,23 @@ def watch_one(quantizer: Quantizer, device: torch.device) -> None:
 
 def outgrown(named: Mapping[str, Quantizer]) -> dict[str, float]:
     """Each peak over its amax, for the quantizers that have both. One wait for the device."""
-    names, peaks, amaxes = [], [], []
+    names, scalars = [], []
     for name, quantizer in named.items():
         if (peak := _peak_of(quantizer)) is not None:
-            amax = quantizers.stored_amax(quantizer)
-            if amax is not None and amax.numel() == 1:
+            amax = quantizers.attribute(quantizer, quantizers.AMAX)  # quicker, for every send
+            amax = quantizers.stored_amax(quantizer) if amax is None else amax
+            if amax is not None and (not amax.ndim or amax.numel() == 1):
                 names.append(name)
-                peaks.append(peak.value)
-                amaxes.append(amax.view(()) if amax.ndim else amax)
-    found = zip(names, _on_host(peaks), _on_host(amaxes), strict=True)
+                scalars += peak.value, amax.view(()) if amax.ndim else amax
+    found = zip(names, _on_host(scalars[::2]), _on_host(scalars[1::2]), strict=True)
     return {name: peak / amax if amax else torch.inf for name, peak, amax in found if peak}
 
 
 def _on_host(scalars: list[Tensor]) -> list[float]:
-    if len({each.device for each in scalars}) != 1:
+    try:
+        return torch.stack(scalars).tolist() if scalars else []
+    except RuntimeError:  # they are on several devices
         return [float(each) for each in scalars]
-    return torch.stack(scalars).tolist()
 
 
 def _peak_of(module: nn.Module) -> Peak | None:

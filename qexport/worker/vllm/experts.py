@@ -27,7 +27,7 @@ _SAME_ORDER = 0.9
 """The cosine from which two matrices are in one layout. Those in two have next to none."""
 
 
-class Projection(NamedTuple):
+class ExpertMatrix(NamedTuple):
     sent: Sent
     weight: Tensor
 
@@ -37,7 +37,7 @@ class Experts:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._waiting: dict[tuple[Any, int, int], dict[str, Projection]] = {}
+        self._waiting: dict[tuple[Any, int, int], dict[str, ExpertMatrix]] = {}
 
     def read(self, place: Place, sent: Sent) -> Iterator[Reading]:
         layer, (shard, expert, local) = place.layer, place.expert()
@@ -48,7 +48,7 @@ class Experts:
             raise UnreadableLayerError("its shards are padded")
         share = place.loaded.chunk(config.tp_size, dim=int(shard == "w2"))[config.tp_rank]
         parts = self._waiting.setdefault((layer, expert, local), {})
-        parts[shard] = Projection(sent, share.to("cpu", copy=True))
+        parts[shard] = ExpertMatrix(sent, share.to("cpu", copy=True))
         if len(parts) == (3 if config.is_act_and_mul else 2):
             yield from self._read(layer, expert, local, self._waiting.pop((layer, expert, local)))
 
@@ -58,9 +58,11 @@ class Experts:
                 yield Reading(part.sent.name, "none", detail="the rest of its expert never came")
 
     def _read(
-        self, layer: Any, expert: int, local: int, parts: dict[str, Projection]
+        self, layer: Any, expert: int, local: int, parts: dict[str, ExpertMatrix]
     ) -> Iterator[Reading]:
-        parts = {key: Projection(it.sent, it.weight.to(self._device)) for key, it in parts.items()}
+        parts = {
+            key: ExpertMatrix(it.sent, it.weight.to(self._device)) for key, it in parts.items()
+        }
         found = {key: _by_tensors(layer, local, key, part) for key, part in parts.items()}
         explained = any(reading and reading.wrong_values for reading, _ in found.values())
         try:
@@ -83,7 +85,7 @@ class Experts:
 
 
 def _by_tensors(
-    layer: Any, local: int, shard: str, part: Projection
+    layer: Any, local: int, shard: str, part: ExpertMatrix
 ) -> tuple[Reading | None, bool]:
     """What the tensors say, if anything, and whether that covers the order of the values."""
     held, (name, weight) = _decoded(layer, local, shard), (part.sent.name, part.weight)
@@ -135,7 +137,7 @@ def _missing(sent: Tensor, held: Tensor) -> int:
     return int((counts - there).clamp(min=0).sum())
 
 
-def _output_error(layer: Any, expert: int, parts: dict[str, Projection]) -> float:
+def _output_error(layer: Any, expert: int, parts: dict[str, ExpertMatrix]) -> float:
     """How far the kernel's outputs for random signs are from those of the sent weights."""
     activation = _ACTIVATIONS.get(getattr(layer.activation, "value", layer.activation))
     plain = getattr(layer, "swiglu_limit", None) is None and not layer.moe_config.has_bias
