@@ -32,7 +32,12 @@ pytestmark = [
 CT, DENSE, MIXTURE = "compressed-tensors", "qwen3", "qwen3_moe"
 SIZES = {"hidden_size": 256, "num_key_value_heads": 4, "num_hidden_layers": 1}
 CHANGES = {
-    "deepseek_v3": {"num_hidden_layers": 2, "moe_layer_freq": 1},
+    "deepseek_v3": {
+        "num_hidden_layers": 2,
+        "moe_layer_freq": 1,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+    },
     "qwen2_moe": {
         "num_experts": 4,
         "num_experts_per_tok": 2,
@@ -165,13 +170,13 @@ OTHERS = [
     Case("hopper", "deepseek_v3", "fp8_block", "fp8"),
     Case("hopper", "deepseek_v3", "fp8_channel", CT, r"one scale.*'\*kv_b_proj\*', enable: false"),
     Case("hopper", "deepseek_v3", "fp8_channel but kv_b_proj", CT),
-    Case("hopper", "deepseek_v3", "fp8", "fp8"),
+    Case("hopper", "deepseek_v3", "fp8", "fp8", "one scale"),
     Case(
         "hopper",
         MIXTURE,
         "nvfp4_w4a16",
         CT,
-        flags=flags(enable_eplb=True),
+        flags=MARLIN,
         trials=(*FAILURES, "rebalanced"),
     ),
 ]
@@ -211,13 +216,22 @@ def saved(family, recipe, layout):
     return exports[0].plan, [str(it.save(root / str(n))) for n, it in enumerate(exports)]
 
 
+SELECTED = set()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def note_the_selected_cases(request):
+    ours = (it for it in request.session.items if it.path == request.path)
+    SELECTED.update(it.callspec.params["case"] for it in ours)
+
+
 @functools.cache
-def run(gpu, quick):
+def run(gpu):
     """SGLang reads its GPU when it is imported, so each has a process of its own."""
     folder = Path(tempfile.mkdtemp(dir=scratch().name))
     jobs = {
         str(it): {"folders": saved(*it[1:4])[1], "options": dict(it.flags), "trials": it.trials}
-        for it in (QUICK if quick else SLOW)
+        for it in SELECTED
         if it.gpu == gpu
     }
     (folder / "cases").write_text(json.dumps(jobs))
@@ -235,7 +249,7 @@ def run(gpu, quick):
 
 
 def found(case):
-    return run(case.gpu, case in QUICK)[str(case)]
+    return run(case.gpu)[str(case)]
 
 
 def trial(case, name):

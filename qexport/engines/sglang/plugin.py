@@ -102,9 +102,9 @@ def _why_not(kind: Kind, kernel: PackedKernel) -> str | None:
     weight, inputs = kind.method
     if kernel.requantizes and FORMATS[weight.format].scale_fmt != "ue8m0":
         return f"rounds its weights again, to DeepGEMM's power-of-two scales. {DEEPGEMM_REMEDIES}"
-    if kernel.absorbed_in_fp8 and weight.granularity != "tensor":
+    if kernel.absorbed_in_fp8:
         return (
-            "rounds it again under one scale for decoding. Add {quantizer_name:"
+            "rounds it again, under one scale of its own, for decoding. Add {quantizer_name:"
             " '*kv_b_proj*', enable: false} to the recipe"
         )
     if inputs is None and kernel.quantizes_inputs:

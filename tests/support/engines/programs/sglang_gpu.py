@@ -40,7 +40,8 @@ def marlin_moe_repack(b_q_weight, perm, size_k, size_n, num_bits):
 
 
 def per_tensor_quant_fp8(values, output, scale, is_static):
-    assert is_static
+    if not is_static:
+        scale.copy_(values.float().abs().max() / 448)
     output.copy_((values.float() / scale).clamp(-448, 448))
 
 
