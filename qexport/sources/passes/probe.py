@@ -22,7 +22,7 @@ from qexport.compat.torch import HOOK_TABLES, is_fsdp1, own_buffers
 from qexport.sources import deferred, flat, quantizers, wrappers
 from qexport.sources.blank import blank_copy
 from qexport.sources.passes import idle_quantizer
-from qexport.sources.passes.reads import Reader, Reads
+from qexport.sources.passes.reads import Caller, Reads
 from qexport.sources.passes.weights import Inventory, WatchedWeight
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Probe(NamedTuple):
     """
 
     quantized: set[WatchedWeight]
-    readers: dict[WatchedWeight, Reader]
+    readers: dict[WatchedWeight, Caller]
     unquantized: set[WatchedWeight]
 
 
@@ -117,7 +117,7 @@ def _probe(
 
 def _run(
     model: Any, reads: Reads, dtype: torch.dtype | None, training: bool
-) -> tuple[set[WatchedWeight], dict[WatchedWeight, Reader]]:
+) -> tuple[set[WatchedWeight], dict[WatchedWeight, Caller]]:
     outputs = None
     try:
         with _unchanged(model, training), warnings.catch_warnings():

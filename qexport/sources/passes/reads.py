@@ -49,7 +49,7 @@ _MOVE_WEIGHTS = (
 _COMPILER = ("torch._dynamo", "torch._inductor", "torch._functorch")
 
 
-class Reader(NamedTuple):
+class Caller(NamedTuple):
     """The code that read a weight.
 
     Attributes:
@@ -85,9 +85,9 @@ class Reads(TorchFunctionMode):
         self.quantized: set[WatchedWeight] = set()
         self._weights, self._quantizing = weights, quantizing
         self._derived: dict[int, _Derived] = {}
-        self._used: dict[WatchedWeight, Reader] = {}
-        self._copied: dict[WatchedWeight, Reader] = {}
-        self._prepared: dict[WatchedWeight, Reader] = {}  # made contiguous, as for a kernel
+        self._used: dict[WatchedWeight, Caller] = {}
+        self._copied: dict[WatchedWeight, Caller] = {}
+        self._prepared: dict[WatchedWeight, Caller] = {}  # made contiguous, as for a kernel
         self._first_node = next_node_number()
         self.find(weights)
 
@@ -104,7 +104,7 @@ class Reads(TorchFunctionMode):
         if (source := self._lookup(tensor)) is not None:
             self._quantize(source)
 
-    def readers(self, outputs: Any) -> dict[WatchedWeight, Reader]:
+    def readers(self, outputs: Any) -> dict[WatchedWeight, Caller]:
         """After the pass: each weight that was read outside its quantizer."""
         found = {it: by for it, by in self._prepared.items() if it not in self.quantized}
         found |= self._copied | self._used
@@ -185,7 +185,7 @@ class Reads(TorchFunctionMode):
             if running is None or frames[-2].f_code not in forward_hook_code(running):
                 self._copied = blamed | self._copied
 
-    def _blamed(self, source: _Derived, frames: list[FrameType]) -> dict[WatchedWeight, Reader]:
+    def _blamed(self, source: _Derived, frames: list[FrameType]) -> dict[WatchedWeight, Caller]:
         """Not a weight whose quantizer has been switched off since the pass began."""
         running, weights = _running(frames), source.weights
         if running is not None and (own := self._held_by(running, weights)) is not None:
@@ -202,7 +202,7 @@ class Reads(TorchFunctionMode):
                 return tuple(it for it in weights if it.module is running)
         return None
 
-    def _in_graph(self, idle: set[WatchedWeight], outputs: Any) -> dict[WatchedWeight, Reader]:
+    def _in_graph(self, idle: set[WatchedWeight], outputs: Any) -> dict[WatchedWeight, Caller]:
         """An extension in C++ can read a tensor unseen, but must go through autograd to train."""
         held = [
             (tensor, known.weights)
@@ -218,7 +218,7 @@ class Reads(TorchFunctionMode):
             for node in inputs:
                 weights = nodes.get(node) or owners.get(id(getattr(node, "variable", None)), ())
                 name = f"{function.__module__}.{function.__qualname__}"
-                found |= {it: Reader(name) for it in weights if it in idle}
+                found |= {it: Caller(name) for it in weights if it in idle}
         return found
 
     def _lookup(self, value: object) -> _Derived | None:
@@ -259,8 +259,8 @@ def _running(frames: list[FrameType]) -> nn.Module | None:
     return frames[-1].f_locals["self"] if len(frames) > 1 and is_module_call(frames[-1]) else None
 
 
-def _reader(frames: list[FrameType], running: nn.Module | None) -> Reader:
+def _reader(frames: list[FrameType], running: nn.Module | None) -> Caller:
     module = frames[0].f_globals.get("__name__") or ""
     homes = {kind.__module__ for kind in type(running).__mro__}
     is_own = module in homes and not module.startswith("torch.")
-    return Reader(f"{module}.{frames[0].f_code.co_qualname}", is_own)
+    return Caller(f"{module}.{frames[0].f_code.co_qualname}", is_own)
