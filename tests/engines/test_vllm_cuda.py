@@ -81,6 +81,19 @@ def assert_exact(result, *kernels):
     assert set(kernels) <= set(result["kernels"])
 
 
+def assert_exact_but_for_unused(result, *kernels):
+    """Parameters that nothing loads or reads keep what they were made with."""
+    unused = re.compile(r"input_(global_)?scale$|attn\.([qkv]|prob)_(scale|zero_point)$")
+    assert_exact(
+        result
+        | {
+            it: [n for n in result.get(it, ()) if not unused.search(n)]
+            for it in ("differ", "stale")
+        },
+        *kernels,
+    )
+
+
 def assert_refused(result, pattern):
     """Before the pause."""
     assert re.search(pattern, result.get("refused", "")), result
@@ -139,7 +152,9 @@ def every_case():
 def test_three_updates_equal_cold_loads(key, case, results):
     if key[1:3] == ("mxfp8", "modelopt"):
         needs_release(0, 25)
-    assert_exact(results[case], *QUICK.get(key, ()))
+    has_unused_scales = key[1] in ("nvfp4_w4a16", "nvfp4_experts") and case.environment
+    check = assert_exact_but_for_unused if has_unused_scales else assert_exact
+    check(results[case], *QUICK.get(key, ()))
     assert results[case]["asked"] == 1
     assert not any("not checked" in note for note in results[case]["notes"])
 
@@ -178,19 +193,6 @@ has_humming = pytest.mark.skipif(
 def on_humming(recipe, layout=CT, options=None, **more):
     save = versions(recipe, layout, "mixture", 3) if isinstance(recipe, str) else recipe
     return Case("hopper", save, options or {}, humming=str(HUMMING), **more)
-
-
-def assert_exact_but_for_unused(result, *kernels):
-    """Parameters that nothing loads or reads keep what they were made with."""
-    unused = re.compile(r"input_(global_)?scale$|attn\.([qkv]|prob)_(scale|zero_point)$")
-    assert_exact(
-        result
-        | {
-            it: [n for n in result.get(it, ()) if not unused.search(n)]
-            for it in ("differ", "stale")
-        },
-        *kernels,
-    )
 
 
 def a_code_of_minus_8(folder):

@@ -50,8 +50,14 @@ def kernel_of(layer: nn.Module, trained: Scheme | None) -> LayerKernel | None:
     Args:
         trained: The trainer's activations, from which vLLM's config for the layer was made.
     """
+    try:
+        return _kernel_of(layer, trained)
+    except AttributeError:  # a kernel from another package, or of a release that differs
+        return None
+
+
+def _kernel_of(layer: nn.Module, trained: Scheme | None) -> LayerKernel | None:
     method = getattr(layer, "quant_method", None)
-    method = getattr(method, "old_quant_method", method)  # wrapped, under expert parallelism
     if (kernel := getattr(method, "moe_kernel", None)) is not None:
         return _experts(kernel.fused_experts)
     for holder in (getattr(layer, "scheme", None), method):

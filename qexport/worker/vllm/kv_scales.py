@@ -33,7 +33,7 @@ class KvScales:
 
     def check(self, plan: Plan) -> tuple[list[str], list[str]]:
         """Returns how the engine's activations differ from the trainer's, and notes."""
-        dtypes = dict.fromkeys(layer.kv_cache_dtype for layer in self._layers)
+        dtypes = dict.fromkeys(map(_cache_dtype, self._layers))
         if not has_kv_scales(plan):
             quantized = [it for it in dtypes if it not in mismatches.PLAIN_CACHES]
             return [mismatches.other_kv_cache(it) for it in quantized], []
@@ -43,7 +43,7 @@ class KvScales:
         if any(getattr(layer, "query_quant", None) for layer in self._layers):
             notes.append("With an FP8 KV cache, vLLM's attention rounds the queries to FP8 too.")
         for layer in self._in_graphs()[:1]:
-            captured = _CAPTURED.format(type(layer.impl).__name__)
+            captured = _CAPTURED.format(_backend(layer))
             if self._dummy:
                 raise UnsupportedError(
                     f"{captured}, and they are dummy weights'. {mismatches.NO_FULL_GRAPHS}"
@@ -66,7 +66,7 @@ class KvScales:
         for layer in self._in_graphs():
             if _numbers(layer) != self._at_start[layer]:
                 raise UnsupportedError(
-                    f"{_CAPTURED.format(type(layer.impl).__name__)}, and this update changes those"
+                    f"{_CAPTURED.format(_backend(layer))}, and this update changes those"
                     f" of {layer.layer_name}. {mismatches.NO_FULL_GRAPHS}"
                 )
         for layer in self._layers:
@@ -79,8 +79,8 @@ class KvScales:
         """The layers whose scales a graph has captured by value. Piecewise ones leave them out."""
         if not self._config.compilation_config.cudagraph_mode.has_full_cudagraphs():
             return []
-        quantized = (it for it in self._layers if it.kv_cache_dtype.startswith("fp8"))
-        return [it for it in quantized if type(it.impl).__name__.startswith(tuple(_CACHED))]
+        quantized = (it for it in self._layers if _cache_dtype(it).startswith("fp8"))
+        return [it for it in quantized if _backend(it).startswith(tuple(_CACHED))]
 
     @torch.inference_mode()
     def _reset_dummies(self) -> None:
@@ -103,7 +103,14 @@ def _numbers(layer: Any) -> tuple[float, ...]:
     return layer._q_scale_float, layer._k_scale_float, layer._v_scale_float
 
 
+def _cache_dtype(layer: Any) -> str:
+    return str(getattr(layer, "kv_cache_dtype", "auto"))
+
+
+def _backend(layer: Any) -> str:
+    return type(getattr(layer, "impl", None)).__name__
+
+
 def _cached(layer: Any) -> list[str]:
-    backend = getattr(layer, "impl", None)
-    names = (it for key, it in _CACHED.items() if type(backend).__name__.startswith(key))
-    return [name for name in next(names, ()) if hasattr(backend, name)]
+    names = (it for key, it in _CACHED.items() if _backend(layer).startswith(key))
+    return [name for name in next(names, ()) if hasattr(layer.impl, name)]

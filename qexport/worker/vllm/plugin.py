@@ -112,7 +112,12 @@ class Backend(WeightTransferEngine):
 
     def destinations(self, plan: Plan) -> Destinations:
         if self._asked is None or self._asked[0] != plan.fingerprint:
-            self._asked = plan.fingerprint, find_destinations(self.model, plan)
+            found = find_destinations(self.model, plan)
+            dummy = self.vllm_config.load_config.load_format == "dummy"
+            if found.unknown and self.started_from is not None and not dummy:
+                # vLLM has loaded these very tensors, so the dry run is at fault.
+                found = Destinations(failure=f"its twin lacks {found.unknown}")
+            self._asked = plan.fingerprint, found
         return self._asked[1]
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
