@@ -112,9 +112,9 @@ def shipped(*key, **options):
 NO_DEEPGEMM = flags(fp8_gemm_runner_backend="triton", moe_runner_backend="triton")
 TRITON = flags(attention_backend="triton")
 MARLIN = flags(moe_runner_backend="marlin")
-FAILURES = (*BOTH, "interrupted", "memory", "from_dummy_weights", "from_another_client")
+FAILURES = (*BOTH, "interrupted", "memory", "from_another_client")
 QUICK = [
-    shipped("blackwell", MIXTURE, "int4_w4a16", CT, trials=FAILURES),
+    shipped("blackwell", MIXTURE, "int4_w4a16", CT, trials=(*FAILURES, "from_dummy_weights")),
     shipped("blackwell", MIXTURE, "nvfp4", "modelopt"),
     shipped("blackwell", DENSE, "fp8_block", "fp8", trials=(*BOTH, "requantized")),
     Case("blackwell", "llama", "fp8_kv", "modelopt", None, TRITON, (*BOTH, "kv_scales")),

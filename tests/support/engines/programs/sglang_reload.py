@@ -262,7 +262,10 @@ def memory(case, colds):
     a, b = case["folders"]
     worker = Worker(case, a, plugin=True)
     model, beyond = storages(worker.graph().values()), []
-    layers = [storages(it.parameters(recurse=False)) for it in worker.model.modules()]
+    layers = [
+        storages(filter(torch.is_tensor, (*it.parameters(recurse=False), *vars(it).values())))
+        for it in worker.model.modules()
+    ]
 
     def measure():
         held = storages(worker.graph().values())
@@ -301,11 +304,12 @@ def rebalanced(case, colds):
     """Whether an update puts each expert where the balancer has moved it."""
     worker = Worker(case, case["folders"][0], plugin=True)
     experts = [it for name, it in worker.model.named_parameters() if "experts.w13_weight" in name]
-    expected = [described(it.data.view(torch.uint8).roll(1, 0)) for it in experts]
+    order = torch.arange(len(experts[0])).roll(1)
+    expected = [described(it.data[order]) for it in experts]
     placement = get_global_expert_location_metadata().physical_to_logical_map_cpu
     placement.copy_(placement.roll(1, 1))
     worker.from_tensors(case["folders"][0])
-    return [expected, [described(it.data.view(torch.uint8)) for it in experts]]
+    return [expected, [described(it) for it in experts]]
 
 
 def kv_scales(case, colds):
