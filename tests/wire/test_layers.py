@@ -59,7 +59,8 @@ def test_a_familys_group_with_two_scales_is_refused_until_it_is_recalibrated():
 
 def test_a_group_that_the_tables_lack_is_refused_until_it_is_declared(tmp_path):
     model = quantized("nvfp4_w4a16")
-    export = qexport.export_for_rollout(model, layout="modelopt")
+    model.model.layers[0].self_attn.o_proj.weight.data *= 2
+    export = qexport.export_for_rollout(qexport.recalibrate(model), layout="modelopt")
     group = [f"model.layers.0.self_attn.{leaf}" for leaf in ("o_proj", "v_proj")]
     with pytest.raises(UnsupportedError, match="one scale") as refusal:
         layers.check_fused(export.plan, [group])
