@@ -152,6 +152,9 @@ def every_case():
 def test_three_updates_equal_cold_loads(key, case, results):
     if key[1:3] == ("mxfp8", "modelopt"):
         needs_release(0, 25)
+    if key[1:] == ("int8_w8a8", CT, "mixture") and vllm_release() < (0, 35):
+        assert_refused(results[case], "experts.*int8.*unquantized in vLLM.*0.35 or later")
+        return
     has_unused_scales = key[1] in ("nvfp4_w4a16", "nvfp4_experts") and case.environment
     check = assert_exact_but_for_unused if has_unused_scales else assert_exact
     check(results[case], *QUICK.get(key, ()))
@@ -176,6 +179,7 @@ REFUSED_BY_DEFAULT = {
 @slow
 @pytest.mark.parametrize(("name", "case"), list(without_remedies()))
 def test_a_default_vllm_is_judged_alike_with_the_plugin_and_without(name, case, results):
+    needs_release(0, 30)
     result, refused = results[case], name in REFUSED_BY_DEFAULT
     assert ("refused" in result) == refused
     with pytest.raises(qexport.UnsupportedError) if refused else contextlib.nullcontext():
@@ -270,7 +274,12 @@ def ragged(recipe, layout):
 
 def backend(gpu, recipe, layout, name, **options):
     save = versions(recipe, layout, "mixture", 3)
-    return Case(gpu, save, {"linear_backend": name, "moe_backend": name, **options})
+    return Case(
+        gpu,
+        save,
+        {"linear_backend": name, "moe_backend": name, **options},
+        {"VLLM_TEST_FORCE_FP8_MARLIN": "1"},
+    )
 
 
 @slow
@@ -298,6 +307,8 @@ def backend(gpu, recipe, layout, name, **options):
     ],
 )
 def test_other_kernels_and_padded_layers(case, kernel, results):
+    if kernel == "NvFp4":  # 0.24 does not start from such experts
+        needs_release(0, 35)
     assert_exact(results[case])
     assert kernel in " ".join(results[case]["kernels"])
 
@@ -552,7 +563,10 @@ def plain_outputs_left_out(folder):
     skipped=Case("hopper", plain_outputs_left_out, tweak="plain_outputs"),
 )
 def test_a_tensor_without_a_parameter_is_refused(layer, bias, packed, skipped, results):
-    assert_refused(results[layer], r"no parameter for \S+mlp\.probe\.weight")
+    if vllm_release() < (0, 35):  # its loader passes over what it does not know
+        assert re.search(r"does not load \S+mlp\.probe\.weight", results[layer]["notes"][0])
+    else:
+        assert_refused(results[layer], r"no parameter for \S+mlp\.probe\.weight")
     assert_refused(results[bias], r"no parameter for \S+down_proj\.bias")
     assert_refused(results[packed], r"keeps \S+o_proj in 16 bits.*enable: false")
     assert_exact(results[skipped])
@@ -588,6 +602,8 @@ def family(name, recipe, **changes):
         ),
     ],
 )
-def test_other_families_answer_and_are_updated(case, results):
+def test_other_families_answer_and_are_updated(case, results, request):
+    if request.node.callspec.id == "mla":  # 0.24 allocates on a GPU as it imports those backends
+        needs_release(0, 35)
     assert_exact(results[case])
     assert results[case]["notes"] == []

@@ -25,25 +25,40 @@ class Addresses:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._captured: dict[Path, Tensor] | None = None
+        self._expanded: list[tuple[Tensor, Tensor]] = []
 
     def note(self) -> None:
         if self._captured is None:  # graphs are captured before the first reload only
             modules = self._model.named_modules()
             self._captured = dict(each for name, it in modules for each in _walk(it, (name,)))
+        # vLLM 0.24 expands the one input scale of NVFP4 experts, and then cannot copy into it.
+        for parameter in self._model.parameters():
+            steps = zip(parameter.shape, parameter.stride(), strict=True)
+            if not parameter.is_meta and any(size > 1 and not step for size, step in steps):
+                self._expanded.append((parameter, parameter.data))
+                parameter.data = parameter.data.contiguous()
 
     @torch.inference_mode()
     def restore(self) -> None:
         """Copy each new tensor into the captured one, and put that back in its place."""
+        while self._expanded:
+            parameter, old = self._expanded.pop()
+            _copy(old, parameter.data)
+            parameter.data = old
         modules = dict(self._model.named_modules())
         for path, old in (self._captured or {}).items():
             holder, new = _find(modules, path)
             alike = isinstance(new, Tensor) and _kind(new) == _kind(old)
             if alike and new.data_ptr() != old.data_ptr():
-                # An expanded tensor has one element for a whole dimension.
-                stored = tuple(slice(None if step else 1) for step in old.stride())
-                old[stored].copy_(new[stored])
+                _copy(old, new)
                 if isinstance(holder, dict | list):
                     holder[path[-1]] = old.detach()  # type: ignore[index]
+
+
+def _copy(old: Tensor, new: Tensor) -> None:
+    """An expanded tensor has one element for a whole dimension."""
+    stored = tuple(slice(None if step else 1) for step in old.stride())
+    old[stored].copy_(new[stored])
 
 
 def _kind(tensor: Tensor) -> object:

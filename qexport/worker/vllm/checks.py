@@ -48,17 +48,27 @@ def check_parameters(plan: Plan, destinations: Destinations) -> list[str]:
         if _module(plan, spec.name) in served
     )
     layers.check_known(plan, dropped)
-    kv_dtypes = {
-        dtype
-        for names in destinations.layers.values()
-        for name, dtype in names.items()
-        if plan.by_name[name].role == "kv_scale"
-    }
-    if kv_dtypes - {torch.float32, None}:
-        return [
-            "vLLM rounds the KV cache's scales to 16 bits in this layout."
-            ' With layout="compressed-tensors" it keeps them.'
-        ]
+    return [*_dropped_layer(plan, taken, served), *_rounded_kv_scales(plan, destinations)]
+
+
+def _dropped_layer(plan: Plan, taken: set[str], served: set[str]) -> list[str]:
+    """Only a note: loaders also drop on purpose, as the K and V of layers that share a cache."""
+    parents = {module.rpartition(".")[0] for module in served} - {""}
+    for spec in plan.tensors:
+        is_matrix = spec.role in ("values", "codes") and len(spec.shape) == 2
+        if is_matrix and spec.name not in taken and spec.name.rsplit(".", 2)[0] in parents:
+            return [f"vLLM's model does not load {spec.name}, and computes without it."]
+    return []
+
+
+def _rounded_kv_scales(plan: Plan, destinations: Destinations) -> list[str]:
+    for names in destinations.layers.values():
+        for name, dtype in names.items():
+            if plan.by_name[name].role == "kv_scale" and dtype not in (torch.float32, None):
+                return [
+                    "vLLM rounds the KV cache's scales to 16 bits in this layout."
+                    ' With layout="compressed-tensors" it keeps them.'
+                ]
     return []
 
 

@@ -29,6 +29,10 @@ _REMEDIES = {
         "Start it with --linear-backend marlin, and without VLLM_MARLIN_INPUT_DTYPE",
         "Start it with --moe-backend marlin, and without VLLM_MARLIN_INPUT_DTYPE",
     ),
+    ("int8", None): (
+        "Start it without options that choose a kernel",
+        "Use vLLM 0.35 or later, without options that choose a kernel",
+    ),
     ("nvfp4", None): (f"{_BLACKWELL}, or train with the recipe nvfp4_w4a16",) * 2,
     ("mxfp8", None): (
         f"{_BLACKWELL}, or {_FOLDED}",

@@ -31,6 +31,7 @@ from vllm.config import CUDAGraphMode  # noqa: E402
 from vllm.model_executor.layers.linear import RowParallelLinear  # noqa: E402
 
 import qexport  # noqa: E402
+from qexport.wire.checkpoint import PLAN_FILE  # noqa: E402
 from qexport.worker.vllm import dry_run  # noqa: E402
 
 
@@ -129,7 +130,8 @@ def run(case, result):
         ) as asked,
     ):
         try:
-            for folder in (*folders[1:], folders[0]):
+            # The engine may have started from a plain checkpoint, which cannot be sent.
+            for folder in (it for it in (*folders[1:], folders[0]) if (it / PLAN_FILE).exists()):
                 result["notes"] = list(send(folder, sender).notes)
                 result["updates"] += 1
                 held, cold = state(engine.model), state(Engine(folder, **options).model)
