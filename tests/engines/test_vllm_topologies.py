@@ -46,7 +46,7 @@ SERVER_INFO = {
     ("vllm_config",): {"additional_config"},
     ("vllm_config", "attention_config"): {"backend"},
     ("vllm_config", "cache_config"): {"cache_dtype"},
-    ("vllm_config", "device_config"): {"device_type"},
+    ("vllm_config", "device_config"): {"device"},
     ("vllm_config", "kernel_config"): {"linear_backend", "moe_backend"},
     ("vllm_config", "model_config"): {"multimodal_config"},
     ("vllm_config", "parallel_config"): {"enable_eplb"},
@@ -133,7 +133,7 @@ def test_an_engine_that_a_framework_holds(where, transports, tmp_path):
     if where == "process" or vllm_release() >= (0, 32):  # an older actor does not say
         assert "asleep" in found["notes"][0]
     assert "holds part of an update" in found["mixed"]
-    assert found["images"] == [1, 1, 0, 0]
+    assert found["images"] == [["image"], []]
 
 
 @pytest.mark.skipif(not on_test_bed("vllm"), reason="gloo stands in for NCCL on a CPU only")
@@ -165,6 +165,7 @@ def test_the_builtin_nccl_backend_over_gloo(tmp_path, monkeypatch):
         assert (server.logprobs(), server.version) == (cold, "2")
         assert proxy.stages.count("reset_encoder_cache") == 1
         info = server.get("/server_info", config_format="json")
+        assert info["vllm_config"]["device_config"]["device"] == "cpu"
         for section, keys in SERVER_INFO.items():
             assert keys <= functools.reduce(dict.get, section, info).keys()
         with pytest.raises(UnsupportedError, match=r"cannot apply .*input_quantizer.*keep_attrs"):

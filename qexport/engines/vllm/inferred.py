@@ -53,7 +53,7 @@ def _generation(info: dict[str, Any]) -> int | None:
         for name in names
         if "MIG" not in name
     }
-    on_gpu = info["vllm_config"]["device_config"].get("device_type") == "cuda"
+    on_gpu = str(info["vllm_config"]["device_config"].get("device")).startswith("cuda")
     return found.pop() if on_gpu and len(found) == 1 else None
 
 

@@ -88,7 +88,7 @@ def server_info(gpu, **settings):
             "additional_config": settings.get("additional_config", {}),
             "attention_config": {"backend": settings.get("attention_backend")},
             "cache_config": {"cache_dtype": settings.get("cache_dtype", "auto")},
-            "device_config": {"device_type": "cuda"},
+            "device_config": {"device": "cuda"},
             "kernel_config": {
                 it: settings.get(it, "auto") for it in ("linear_backend", "moe_backend")
             },

@@ -27,9 +27,9 @@ def exercise(engine, call):
     with qexport.connect("vllm", engine) as sender:
         call("sleep", 1)
         call("cache_an_image")
-        found["images"] = call("cached_images")
+        found["images"] = [call("cached_images")]
         found["notes"] = send(saved, sender).notes
-        found["images"] += call("cached_images")
+        found["images"].append(call("cached_images"))
         call("wake_up")
         found["after"] = call("logprobs", prompt)
         if hasattr(LLM, "get_weight_version"):

@@ -21,17 +21,14 @@ class LLM(vllm.LLM):
 
     def cache_an_image(self):
         """The test models have no encoder, so this leaves what one would have left."""
-        for cache in self._encoder_caches():
-            cache["image"] = set()
+        self._encoder_cache()["image"] = set()
 
     def cached_images(self):
-        return [len(cache) for cache in self._encoder_caches()]
+        return list(self._encoder_cache())
 
-    def _encoder_caches(self):
-        """The scheduler's record and the worker's embeddings, of an engine in this process."""
-        core = self.llm_engine.engine_core.engine_core
-        embeddings = core.model_executor.driver_worker.model_runner.encoder_cache
-        return core.scheduler.encoder_cache_manager.cached, embeddings
+    def _encoder_cache(self):
+        """The scheduler's record of the embeddings, for an engine in this process."""
+        return self.llm_engine.engine_core.engine_core.scheduler.encoder_cache_manager.cached
 
 
 def main(folder, arguments):
