@@ -88,7 +88,7 @@ def has_pre_hook(module: nn.Module, hook: object) -> bool:
 
 def forward_hook_code(module: nn.Module) -> set[Any]:
     """The code objects of the functions that torch calls around the module's forward pass."""
-    tables = module._forward_pre_hooks, module._forward_hooks
+    tables: tuple[dict[int, Any], ...] = module._forward_pre_hooks, module._forward_hooks
     tables += nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
     hooks = (getattr(hook, "func", hook) for table in tables for hook in table.values())
     return {getattr(it, "__code__", None) or getattr(it.__call__, "__code__", None) for it in hooks}
@@ -136,7 +136,7 @@ def leave_mode(mode: torch.overrides.TorchFunctionMode) -> None:
 
 
 def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first is second or torch._C._is_alias_of(first, second)
+    return first is second or torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def next_node_number() -> int:

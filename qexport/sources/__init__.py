@@ -1,6 +1,8 @@
 """A trainer's model, read as logical weights with their quantizer state."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
@@ -19,6 +21,7 @@ def read_source(model: object, request: ReadOptions) -> Source:
     from qexport.sources.transformers import source
     from qexport.sources.wrappers import unwrap
 
+    read: Callable[[Any, ReadOptions], Source]
     if isinstance(model, nn.Module) and isinstance(unwrap(model), PreTrainedModel):
         model, read = with_fsdp1_root(model), source.read
     elif is_megatron(model):

@@ -1,6 +1,5 @@
 """Tells a tensor that a trainer has emptied from one that is meant to be empty."""
 
-import math
 from typing import Any
 
 from torch import nn
@@ -27,7 +26,7 @@ def require_values(model: Any, params: list[Param]) -> None:
         if param.adapters and not isinstance(param.adapter, lora.LoraFactors):
             for adapter in param.adapters:
                 for factor in lora.lora_factors(param.adapter, adapter):
-                    if not factor.numel() and math.prod(param.shape):
+                    if not factor.numel() and 0 not in param.shape:
                         raise placeholder_error(f"{param.name}'s adapter", tuple(factor.shape))
 
 

@@ -211,7 +211,7 @@ class Reads(TorchFunctionMode):
         ]
         owners = {id(tensor): weights for tensor, weights in held if tensor.grad_fn is None}
         nodes = {tensor.grad_fn: weights for tensor, weights in held if tensor.grad_fn is not None}
-        found = {}
+        found: dict[WatchedWeight, Caller] = {}
         for function, inputs in custom_functions(outputs, self._first_node):
             if function.__module__.startswith((MODELOPT, "qexport.", *_MOVE_WEIGHTS, *_COMPILER)):
                 continue
