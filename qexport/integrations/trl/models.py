@@ -10,6 +10,7 @@ from torch import nn
 from qexport.errors import UnsupportedError
 from qexport.sources import quantizers, wrappers
 from qexport.sources.transformers.config import ROUNDED
+from qexport.sources.walk import require_plain_lora
 from qexport.training import flattened, sharded
 from qexport.training.quiet import quiet
 
@@ -29,7 +30,7 @@ def quantize_adapters(policy: nn.Module) -> None:
             continue
         base = layer.get_base_layer()
         if isinstance(base, nn.Linear) and all(hasattr(base, attr) for attr in _QUANTIZERS):
-            wrappers.require_plain_lora(layer, name)
+            require_plain_lora(layer, name, policy)
             QuantModuleRegistry.convert(layer)
             # The base layer keeps its own: with the adapters off, it is the reference.
             for attr in _QUANTIZERS:
