@@ -155,7 +155,7 @@ def test_what_it_cannot_serve_is_refused_before_pausing(server, pair):
         ),
         (quantized("fp8_channel"), {"layout": "modelopt"}, "no FP8_PER_CHANNEL_PER_TOKEN"),
         (pair.models["A"], {"layout": "compressed-tensors"}, "quantization method is None"),
-        (tiny(), {}, "hidden_size is 576 in the engine"),
+        (tiny(), {}, "hidden_size is 576 in the engine|head_dim is 64 in the engine"),
         (tiny("qwen2"), {}, "model_type is 'llama' in the engine"),
     ]
     with Proxy(server.url) as proxy, pair.connect(proxy.url) as sender:

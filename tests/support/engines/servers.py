@@ -178,6 +178,8 @@ def serve_sglang(folder, *, port=None, plugin=True, **options):
     flags = _flags({**SGLANG_OPTIONS, **device, "admin_api_key": key, **options})
     # torch's TCP rendezvous listens on every interface, so the workers meet in a file.
     environment = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": "file://{folder}/rendezvous"}
+    if any(options.get(f"{kind}_size", 1) > 1 for kind in ("tp", "pp", "dp")):
+        environment["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"  # or each rank needs a NUMA node
     if not plugin:
         environment["SGLANG_PLUGINS"] = "none"
     program = "sglang_on_cpu" if on_test_bed("sglang") else "sglang.launch_server"
