@@ -145,8 +145,8 @@ def test_it_generates_and_leaves_the_random_state_alone(tmp_path):
 
 def test_a_parameter_that_the_architecture_lacks_is_named(tmp_path):
     model = tiny()
-    model.value_head = torch.nn.Linear(128, 1, bias=False)
-    with pytest.raises(qexport.UnsupportedError, match=r"value_head\.weight"):
+    model.model.layers[0].extra = torch.nn.Linear(128, 1, bias=False)
+    with pytest.raises(qexport.UnsupportedError, match=r"layers\.0\.extra\.weight"):
         served(qexport.export_for_rollout(model), tmp_path)
 
 

@@ -110,7 +110,9 @@ class Replica:
         self._step("pause")
         self._paused.value = 1
 
-    def flush(self, multimodal):
+    def check(self, plan): ...
+
+    def flush(self):
         self._step("flush")
 
     def set_label(self, label):
