@@ -119,6 +119,11 @@ def is_under_dynamo() -> bool:
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
+def leaves_dynamo(frame: FrameType) -> bool:
+    """Whether it is `torch.compiler.disable`'s wrapper, as around `checkpoint` and many kernels."""
+    return frame.f_code.co_qualname.startswith("DisableContext.")
+
+
 def top_mode() -> torch.overrides.TorchFunctionMode | None:
     return torch.overrides._get_current_function_mode()
 

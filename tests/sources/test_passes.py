@@ -17,6 +17,8 @@ import torch.nn.functional as F
 import transformers
 from modelopt.torch.quantization.nn import TensorQuantizer
 from torch.overrides import _get_current_function_mode_stack as modes
+from torch.utils.checkpoint import checkpoint
+from transformers.models.llama import modeling_llama
 from transformers.models.nemotron_h import modeling_nemotron_h
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
@@ -194,6 +196,10 @@ READERS = {
     "parameters": lambda mlp, x: F.linear(x, next(mlp.down_proj.parameters())),
     "both ways": lambda mlp, x: mlp.down_proj(x) + F.linear(x, mlp.down_proj.weight.data),
     "address": lambda mlp, x: by_address(x, mlp.down_proj.weight),
+    "never compiled": lambda mlp, x: torch.compiler.disable(by_address)(x, mlp.down_proj.weight),
+    "checkpointed": lambda mlp, x: checkpoint(
+        lambda x: F.linear(x, mlp.down_proj.weight), x, use_reentrant=False
+    ),
     "extension": lambda mlp, x: Opaque.apply(x, mlp.down_proj.weight),
 }
 LOOKERS = {
@@ -229,6 +235,25 @@ def test_looking_at_a_weight_is_no_use_of_it(look):
     with patched(mlp_of(model), forward):
         assert qexport.export_for_rollout(train(model)).verify().forward_pass == "training"
     assert len(logged) == 1  # the probe ran no hook
+
+
+def test_a_hook_may_log_a_weight_but_not_compute_the_output_with_it():
+    model, logged = dense().train(), []
+    layer = mlp_of(model).down_proj
+    first = layer.weight.detach().clone()
+
+    def log(it, *_):
+        logged.append(it.weight.detach().cpu().numpy().copy())
+        logged.append(it.weight.norm(dim=1).tolist())
+        logged.append((it.weight - first).norm().item())
+        logged.append(F.mse_loss(it.weight_quantizer(it.weight), it.weight).item())
+
+    with layer.register_forward_hook(log):
+        export = qexport.export_for_rollout(train(model))
+    assert (len(logged), export.verify().forward_pass) == (4, "training")
+    with layer.register_forward_hook(lambda it, args, _: F.linear(args[0], it.weight - first)):
+        train(model)
+    refusal(export.verify, DOWN)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -267,6 +292,20 @@ def test_a_quantized_head_that_is_tied_to_the_embedding():
 
     with patched(model, fused_loss):
         refusal(export.verify, "lm_head.weight")
+
+
+@pytest.mark.parametrize("fused_loss", [False, True])
+def test_a_head_that_the_trainer_applies_itself(fused_loss, caplog):
+    rules = [*INT8, rule("lm_head.weight_quantizer", num_bits=8, axis=0)]
+    model = by_modelopt(tiny(dtype=FP32, **ONE), rules).train()
+    export = qexport.export_for_rollout(model)
+    with torch.no_grad():
+        model(input_ids=tokens())  # the old log-probs
+    hidden = model.model(input_ids=tokens()).last_hidden_state
+    (F.linear(hidden, model.lm_head.weight) if fused_loss else model.lm_head(hidden)).sum()
+    export.send(Recorder())
+    assert f"A training pass took {8 - fused_loss} of 8" in str(export.verify())
+    assert caplog.text.count("lm_head.weight: exported quantized, but no training") == fused_loss
 
 
 @pytest.mark.parametrize("backend", ["eager", "grouped_mm"])
@@ -377,6 +416,21 @@ def test_a_probe_stops_before_a_model_rescales_its_own_weights():
     qexport.export_for_rollout(model)
     assert differences(before, snapshot(model)) == []
     assert torch.equal(logits(model), expected)
+
+
+def test_no_kernel_is_launched_on_a_copy_that_has_no_storage():
+    """Liger's RoPE is patched in for every model of the class, and Triton takes a null pointer."""
+    called, launched = [], []
+
+    def rope(query, key, *args, **kwargs):
+        called.append(query.device.type)
+        launched.append(query.data_ptr())
+        return query, key
+
+    model = qexport.quantize(tiny(rms_norm_eps=3e-6, **ONE).to("meta"), "int4_w4a16")
+    with mock.patch.object(modeling_llama, "apply_rotary_pos_emb", rope):
+        assert len(qexport.export_for_rollout(model).plan.schemes) == 7
+    assert (called, launched) == (["meta"], [])
 
 
 def test_most_passes_are_not_watched_and_watching_changes_no_gradient():

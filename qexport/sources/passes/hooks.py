@@ -94,10 +94,15 @@ _thread = _Thread()
 
 
 def install(root: nn.Module, found: Inventory) -> list[nn.Module]:
-    """Hook the model and the models in it, which trainers also call directly. Returns those."""
+    """Hook the model, its head and the models in it, which peft and trainers call directly.
+
+    Returns those.
+    """
     from transformers import PreTrainedModel
 
-    entries = [it for it in found.modules if it is root or isinstance(it, PreTrainedModel)]
+    parts = root.children() if isinstance(root, PreTrainedModel) else ()
+    called = {root, *map(wrappers.unwrap, parts)}
+    entries = [it for it in found.modules if it in called or isinstance(it, PreTrainedModel)]
     for module in entries:
         if not has_pre_hook(module, _begin):
             module.register_forward_pre_hook(_begin)

@@ -81,21 +81,28 @@ def _read_without_module(blank: nn.Module) -> set[str]:
     """With no quantizers, calling the layer stands for quantizing its weight."""
     layers = (it for it in blank.named_modules() if isinstance(it[1], nn.Linear | nn.Conv1d))
     weights = [WatchedWeight(path, module, "weight", ()) for path, module in layers]
-    with _Undecided():
+    with _WithoutValues():
         found = _probe(blank, weights, None, (nn.Linear.__module__, nn.Conv1d.__module__))
     # With no values a pass may end early, as at experts, so a layer speaks for later ones.
     called = {_place(it.path) for it in found.quantized}
     return {_place(it.path) for it in found.unquantized} - called
 
 
-class _Undecided(TorchFunctionMode):
-    """Takes the general branch where a model asks of a meta tensor whether a short cut applies."""
+class _WithoutValues(TorchFunctionMode):
+    """Takes the general branch where a model asks of a meta tensor whether a short cut applies.
+
+    It ends a pass that takes such a tensor's address. That is 0, with which Triton does launch a
+    kernel, and the illegal access would leave the trainer's GPU unusable.
+    """
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if getattr(func, "__name__", "") == "__bool__" and args[0].is_meta:
+        name = getattr(func, "__name__", "")
+        if name == "__bool__" and args[0].is_meta:
             return False
+        if name == "data_ptr" and args[0].is_meta:
+            raise RuntimeError("a kernel needs tensors that have storage")
         return func(*args, **(kwargs or {}))
 
 

@@ -20,6 +20,7 @@ from qexport.compat.torch import (
     forward_hook_code,
     is_alias,
     is_module_call,
+    leaves_dynamo,
     next_node_number,
     own_parameters,
 )
@@ -31,9 +32,8 @@ _TAKE_NO_VALUES = frozenset(("_base", "grad", "_grad", "__set__", "backward", "i
 _TAKE_NO_VALUES |= {f"new_{it}" for it in ("empty", "zeros", "ones", "full", "tensor")}
 _TAKE_NO_VALUES |= {f"{it}_like" for it in ("empty", "zeros", "ones", "full", "rand", "randn")}
 _READ_FIRST_ONLY = frozenset(("to", "type_as", "view_as", "expand_as", "reshape_as"))
-_LEAVE_TORCH = frozenset(
-    ("data_ptr", "numpy", "tolist", "__array__", "__dlpack__", "__cuda_array_interface__")
-)
+_TAKE_ADDRESS = frozenset(("data_ptr", "__dlpack__", "__cuda_array_interface__"))
+_LEAVE_TORCH = _TAKE_ADDRESS | {"numpy", "tolist", "__array__"}
 _DISPATCH = frozenset(
     f"torch.{it}" for it in ("overrides", "_tensor", "_ops", "functional", "nn.functional")
 )
@@ -142,7 +142,7 @@ class Reads(TorchFunctionMode):
         if not sources:
             return
         frames = _callers(sys._getframe(2))  # noqa: SLF001
-        modules = [frame.f_globals.get("__name__") or "" for frame in frames]
+        modules = [it.f_globals.get("__name__") or "" for it in frames if not leaves_dynamo(it)]
         mixes = name in _LEAVE_TORCH or any(
             it.is_floating_point() and self._lookup(it) is None for it in operands
         )
@@ -156,7 +156,13 @@ class Reads(TorchFunctionMode):
                     self._prepared |= self._blamed(source, frames)
             elif modules and modules[0].startswith(MODELOPT):
                 self._quantize(source)  # on its way there: transposed, stacked, or with LoRA added
-            elif not _is_trusted(modules):
+            elif _is_trusted(modules):
+                continue
+            elif _in_hook(frames) and (not mixes or _only_compares(name, tensor, results)):
+                # It is logging the weight, unless the pass goes on to read what it has made.
+                for result in (it for it in results if it.numel() > 1):
+                    self._derive(result, source.weights, True)
+            else:
                 self._read(source, frames, results, mixes)
 
     def _quantize(self, source: _Derived) -> None:
@@ -180,10 +186,7 @@ class Reads(TorchFunctionMode):
         else:
             for result in results:
                 self._derive(result, tuple(blamed), True)
-            # A hook that only copies a weight is logging it.
-            running = _running(frames)
-            if running is None or frames[-2].f_code not in forward_hook_code(running):
-                self._copied = blamed | self._copied
+            self._copied = blamed | self._copied
 
     def _blamed(self, source: _Derived, frames: list[FrameType]) -> dict[WatchedWeight, Caller]:
         """Not a weight whose quantizer has been switched off since the pass began."""
@@ -232,6 +235,17 @@ class Reads(TorchFunctionMode):
 def _is_trusted(modules: list[str]) -> bool:
     """Whether the caller only moves weights, or is compiled code of which nothing is known."""
     return not modules or any(it.startswith(_MOVE_WEIGHTS + _COMPILER) for it in modules)
+
+
+def _in_hook(frames: list[FrameType]) -> bool:
+    running = _running(frames)
+    return running is not None and frames[-2].f_code in forward_hook_code(running)
+
+
+def _only_compares(name: str, weight: Tensor, results: list[Tensor]) -> bool:
+    """A product with activations has another shape, and a difference or a distance has not."""
+    like_it = all(it.shape == weight.shape or it.numel() == 1 for it in results)
+    return like_it and name not in _TAKE_ADDRESS
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ from qexport.sources import lora, wrappers
 from qexport.sources.megatron.chunks import bare, is_megatron, wrapped_chunks
 from qexport.sources.passes import hooks, probe
 from qexport.sources.passes.code import CodeOf
-from qexport.sources.passes.weights import WatchedWeight, inventory
+from qexport.sources.passes.weights import PassKind, WatchedWeight, inventory
 from qexport.sources.source import Bypass, PassesSeen
 from qexport.sources.walk import UNQUANTIZED
 
@@ -46,7 +46,7 @@ class Watch:
         self._model = model
         self._weights: list[WatchedWeight] = []
         self._entries: list[nn.Module] = []
-        self._can_probe, self._autocast = False, None
+        self._can_probe, self._autocast, self._has_trained = False, None, False
         for root in _roots(model):
             found = inventory(root)
             self._weights += found.weights
@@ -99,13 +99,29 @@ class Watch:
 
     def watch_next(self) -> None:
         hooks.watch_next(self._entries)
+        if not self._has_trained and any("training" in it.readers for _, it in self._histories):
+            self._has_trained = True
+            self._warn_of_unreached()
 
     def seen(self) -> PassesSeen:
         """On this rank."""
         histories = [it.history.readers for it in self._weights if not it.is_sent_unquantized]
-        kinds = {kind.removeprefix("no_grad ") for each in histories for kind in each}
-        by: Any = next((it for it in PassesSeen.ORDER if it in kinds), None)
-        return PassesSeen(by, len(histories), sum(not each for each in histories))
+        kinds = {kind for each in histories for kind in each}
+        best = next((it for it in get_args(PassKind) if it in kinds), None)
+        by = best and best.removeprefix("no_grad ")
+        return PassesSeen(by, len(histories), sum(best not in each for each in histories))
+
+    def _warn_of_unreached(self) -> None:
+        """What a probe or an evaluation did with a weight says nothing of the trainer's loss."""
+        unreached = (it for it, history in self._histories if "training" not in history.readers)
+        if names := [it.name for it in unreached if it not in self._unquantized]:
+            log.warning(
+                "%s%s: exported quantized, but no training pass was seen to use it. That is right"
+                " for a layer that the batches do not reach. If a fused loss or a compiled function"
+                " takes the weight, it may train unquantized: leave it out of the recipe then.",
+                names[0],
+                f" and {len(names) - 1} more" if len(names) > 1 else "",
+            )
 
     def _probe(self) -> None:
         self._probed = self._code.fingerprint()

@@ -21,6 +21,7 @@ from qexport.sources.quantizers import Quantizer
 from qexport.sources.walk import UNQUANTIZED, join
 
 PassKind = Literal["training", "no_grad training", "evaluation", "probe"]
+"""The most telling first."""
 
 _HISTORY = "_qexport_passes"
 _QUANTIZER = re.compile(r"(?:(\w+)_)?weight_quantizers?")
