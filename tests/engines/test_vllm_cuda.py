@@ -594,6 +594,7 @@ def family(name, recipe, **changes):
                 "deepseek_v3",
                 "fp8",
                 kv_lora_rank=512,
+                topk_method="noaux_tc",  # as the maker's config has it
                 qk_nope_head_dim=128,
                 qk_rope_head_dim=64,
                 v_head_dim=128,
