@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeMLP
 
 import qexport
 from qexport import UnsupportedError
@@ -17,7 +18,7 @@ from qexport.engines.sglang import plugin, processes
 from qexport.engines.sglang.routes import SGLang
 from qexport.transport.deadline import Deadline
 from qexport.worker.sglang.handshake import Greeting, WorkerState
-from tests.support.exports import by_modelopt, quantized, rule
+from tests.support.exports import by_modelopt, calibrate, quantized, rule
 from tests.support.models import tiny
 
 BLACKWELL, HOPPER = {"attention_backend": "trtllm_mha"}, {"attention_backend": "fa3"}
@@ -151,6 +152,39 @@ def test_block_fp8_without_the_plugin_is_judged_by_what_is_known(monkeypatch):
     monkeypatch.setattr(processes, "find", lambda: ["scheduler"])
     monkeypatch.setattr(processes, "environment", lambda _: {"SGLANG_ENABLE_JIT_DEEPGEMM": "0"})
     assert "inferred" in checked(blocks, server).notes[-1]
+
+
+def notes(model):
+    packed = qexport.export_for_rollout(model, layout="compressed-tensors").plan
+    return " ".join(checked(packed, Scripted(packed, [greeting()])).notes)
+
+
+def test_mlas_skipped_activation_quantizer_is_noted():
+    fp8 = [
+        rule("*proj*weight_quantizer*", num_bits=(4, 3), axis=0),
+        rule("*proj*input_quantizer*", num_bits=(4, 3), type="dynamic", block_sizes={-1: None}),
+    ]
+    assert "'*kv_b_proj*', enable: false" in notes(by_modelopt(tiny("deepseek_v3"), fp8))
+    assert "kv_b_proj" not in notes(by_modelopt(tiny("deepseek_v3"), [*fp8, rule("*kv_b_proj*")]))
+
+
+class SeparateExperts(torch.nn.ModuleList):
+    """As in models that bring their own code."""
+
+    def forward(self, hidden, chosen, weights):
+        shares = ((weights * (chosen == it)).sum(-1, keepdim=True) for it in range(len(self)))
+        return sum(expert(hidden) * share for expert, share in zip(self, shares, strict=True))
+
+
+def test_experts_with_an_input_scale_each_are_noted():
+    assert "largest" not in notes(quantized("fp8", "qwen3_moe"))
+    model = tiny("qwen3_moe")
+    config = model.config
+    for layer in model.model.layers:
+        experts = (Qwen3MoeMLP(config, 128) for _ in range(config.num_experts))
+        layer.mlp.experts = SeparateExperts(experts).to(model.dtype)
+    qexport.quantize(model, "fp8", calibration=calibrate)
+    assert "largest static input scale" in notes(model)
 
 
 def test_the_entry_point_imports_nothing_in_a_process_without_a_model():

@@ -1,7 +1,10 @@
 """A plan's layers as SGLang tells them apart, with or without the plugin."""
 
+import functools
+import re
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from qexport.errors import UnsupportedError
 from qexport.layouts.base import Method
@@ -12,6 +15,7 @@ DEEPGEMM_REMEDIES = (
     "Train with the recipe fp8_block_ue8m0, or start SGLang with --fp8-gemm-backend triton (and"
     " for a mixture, --moe-runner-backend triton)"
 )
+WITHOUT_KV_B_PROJ = "Add {quantizer_name: '*kv_b_proj*', enable: false} to the recipe"
 
 
 class Kind(NamedTuple):
@@ -19,18 +23,58 @@ class Kind(NamedTuple):
     experts: bool
 
 
-_KINDS: dict[int, dict[Kind, str]] = {}
+T = TypeVar("T")
 
 
+def _once_for_a_plan(function: Callable[[Plan], T]) -> Callable[[Plan], T]:
+    found: dict[int, T] = {}
+
+    @functools.wraps(function)
+    def cached(plan: Plan) -> T:
+        if id(plan) not in found:
+            found[id(plan)] = function(plan)
+            weakref.finalize(plan, found.pop, id(plan))
+        return found[id(plan)]
+
+    return cached
+
+
+@_once_for_a_plan
 def kinds(plan: Plan) -> dict[Kind, str]:
-    """Each kind of packed layer, and the first module of it. Worked out once for a plan."""
-    if id(plan) not in _KINDS:
-        found: dict[Kind, str] = {}
-        for module, method in packed_methods(plan).items():
-            found.setdefault(Kind(method, is_expert(module)), module)
-        _KINDS[id(plan)] = found
-        weakref.finalize(plan, _KINDS.pop, id(plan))
-    return _KINDS[id(plan)]
+    """Each kind of packed layer, and the first module of it."""
+    found: dict[Kind, str] = {}
+    for module, method in packed_methods(plan).items():
+        found.setdefault(Kind(method, is_expert(module)), module)
+    return found
+
+
+@_once_for_a_plan
+def activation_notes(plan: Plan) -> list[str]:
+    """Where SGLang has the trainer's weights, but may quantize their inputs otherwise."""
+    notes = []
+    methods = packed_methods(plan)
+    if any(it.endswith(".kv_b_proj") and inputs for it, (_, inputs) in methods.items()):
+        notes.append(
+            "SGLang's MLA decodes without kv_b_proj's activation quantizer, which the trainer"
+            f" applies. {WITHOUT_KV_B_PROJ}."
+        )
+    if name := _unshared_expert_scale(plan):
+        notes.append(
+            "Most of SGLang's kernels take the largest static input scale among a layer's experts,"
+            f" and the trainer has a quantizer for each, as for {name}. If their amax differs,"
+            " train with dynamic activation scales, as fp8_block has."
+        )
+    return notes
+
+
+def _unshared_expert_scale(plan: Plan) -> str | None:
+    sources: dict[str, str] = {}
+    for spec in plan.tensors:
+        if spec.role == "input_scale" and is_expert(spec.name):
+            stack = re.sub(r"\.experts\.\d+\.", ".experts.", spec.name)
+            if sources.setdefault(stack, spec.source) != spec.source:
+                return spec.name
+    return None
 
 
 def is_expert(name: str) -> bool:

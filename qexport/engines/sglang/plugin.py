@@ -3,7 +3,13 @@
 from typing import NamedTuple
 
 from qexport.engines.http import RefusedError, Server
-from qexport.engines.sglang.layers import DEEPGEMM_REMEDIES, Kind, check_cache, kinds
+from qexport.engines.sglang.layers import (
+    DEEPGEMM_REMEDIES,
+    WITHOUT_KV_B_PROJ,
+    Kind,
+    check_cache,
+    kinds,
+)
 from qexport.errors import UnsupportedError
 from qexport.formats import FORMATS
 from qexport.layouts.base import UE8M0_PER_GROUP
@@ -103,10 +109,7 @@ def _why_not(kind: Kind, kernel: PackedKernel) -> str | None:
     if kernel.requantizes and FORMATS[weight.format].scale_fmt != "ue8m0":
         return f"rounds its weights again, to DeepGEMM's power-of-two scales. {DEEPGEMM_REMEDIES}"
     if kernel.absorbed_in_fp8:
-        return (
-            "rounds it again, under one scale of its own, for decoding. Add {quantizer_name:"
-            " '*kv_b_proj*', enable: false} to the recipe"
-        )
+        return f"rounds it again, under one scale of its own, for decoding. {WITHOUT_KV_B_PROJ}"
     if inputs is None and kernel.quantizes_inputs:
         flag = "--moe-runner-backend" if kernel.experts else "--fp4-gemm-backend"
         return (

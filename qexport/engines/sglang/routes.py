@@ -16,7 +16,7 @@ from qexport.engines.sampling import Sampler, SamplingRequest
 from qexport.engines.sglang import plugin, processes, sampling, unaided
 from qexport.engines.sglang.checkpoints import Checkpoints
 from qexport.engines.sglang.handles import TorchSharedMemory, pickled_view
-from qexport.engines.sglang.layers import kinds
+from qexport.engines.sglang.layers import activation_notes, kinds
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import dtype_named
 from qexport.transport.cuda_ipc import CudaIpc
@@ -59,6 +59,7 @@ class SGLang(EngineRoutes):
         check_no_activations(plan, "SGLang")
         info = self._server.get("/server_info")
         notes = self._check_model(plan, info) + self._check_workers(plan, info)
+        notes += activation_notes(plan)
         self._replicas = info.get("dp_size", 1)
         self._plan, self._ranks = plan, info["tp_size"] * info.get("pp_size", 1)
         self.transport_name, self.transport = self._choose_transport(plan, info), None
