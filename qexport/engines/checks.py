@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -33,11 +34,15 @@ def check_folder(plan: Plan, folders: Iterable[object], overrides: object = None
     Args:
         overrides: The keys that the engine's flags replace in that config, as a dict or as JSON.
     """
-    config = next(filter(None, map(read_config, folders)), None)
+    paths = [Path(str(folder)) for folder in folders]
+    config = next(filter(None, map(read_config, paths)), None)
     changes = _as_dict(overrides)
     if config is None:
         if changes:
             check_config(plan, _overridden(plan.config, changes))
+        for file in (path / "config.json" for path in paths if path.is_absolute()):
+            if os.path.lexists(file):
+                return [f"{file} cannot be read as a config, so the engine's was not checked."]
         return ["The engine's model folder is not on this host, so its config was not checked."]
     if changes or config != plan.config:
         check_config(plan, _overridden(_with_defaults(json.dumps(config)), changes))
@@ -75,7 +80,8 @@ def _as_dict(overrides: object) -> dict[str, Any]:
 def _overridden(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     found = config | changes
     for key, value in changes.items():
-        if key.endswith("_config") and isinstance(value, dict) and config.get(key):
+        nested = isinstance(value, dict) and isinstance(config.get(key), dict)
+        if nested and key.endswith("_config"):
             found[key] = _overridden(config[key], value)
     if "rope_parameters" in changes and "rope_scaling" not in changes:
         found.pop("rope_scaling", None)

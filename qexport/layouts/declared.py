@@ -5,8 +5,10 @@ Makers describe the same tensors in many ways, so configs are compared through t
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import regex  # type: ignore[import-untyped]
 
 Config = Mapping[str, Any]
 Describe = Callable[[str], str | None]
@@ -16,7 +18,7 @@ FORMAT_KEYS = (
     "quantization", "format", "config_groups", "ignore", "kv_cache_scheme", "quant_algo",
     "group_size", "quantized_layers", "exclude_modules", "kv_cache_quant_algo", "fmt",
     "activation_scheme", "weight_block_size", "ignored_layers", "modules_to_not_convert",
-    "store_dtype", "expert_dtype",
+    "store_dtype", "expert_dtype", "scale_fmt", "transform_config",
 )  # fmt: skip
 """All the keys that are read here."""
 
@@ -29,6 +31,9 @@ _FUSED_NAMES = {
 _TEXT_PREFIXES = ("model.language_model.", "language_model.model.")
 _ALGORITHMS = {"FP8_BLOCK_SCALES": "FP8_PB_WO"}
 _GROUP_SIZES = {"NVFP4": 16, "W4A16_NVFP4": 16, "MXFP8": 32}
+# Names for one code in each element, of the type that the weights' arguments give.
+_UNPACKED = ("naive-quantized", "float-quantized", "int-quantized")
+_MATCH_SECONDS = 2.0
 
 
 def layer_formats(layout: str, config: Config) -> Describe:
@@ -47,12 +52,18 @@ def declares_kv_cache(config: Config) -> str | None:
     return f"dynamic {words}" if scheme.get("dynamic") else words
 
 
+def transforms_activations(config: Config) -> bool:
+    """Whether the engine rotates them as it runs. A rotation of weights alone ends with them."""
+    groups = (config.get("transform_config") or {}).get("config_groups") or {}
+    places = (each["location"] for group in groups.values() for each in group.get("apply") or ())
+    return any(not place.startswith("weight_") for place in places)
+
+
 def _fp8(config: Config) -> Describe:
     names = config.get("ignored_layers") or config.get("modules_to_not_convert")
     block = config.get("weight_block_size")
-    words = (
-        f"{config.get('fmt') or 'e4m3'} {f'in blocks of {list(block)}' if block else 'per tensor'}"
-    )
+    number = (config.get("fmt") or "e4m3").removeprefix("float8_").removesuffix("fn")
+    words = f"{number} {f'in blocks of {list(block)}' if block else 'per tensor'}"
     words += f" with {config.get('activation_scheme') or 'dynamic'} activations"
     ignored = _matcher(names, parents=True)
     experts = config.get("store_dtype") or config.get("expert_dtype") or "fp8"
@@ -102,6 +113,7 @@ def _compressed_tensors(config: Config) -> Describe:
 
 def _group_words(group: Config, config: Config) -> str:
     storage = group.get("format") or config.get("format")
+    storage = "unpacked" if storage in _UNPACKED else storage
     words = f"{storage}, with weights in {_argument_words(group.get('weights'))}"
     inputs, outputs = group.get("input_activations"), group.get("output_activations")
     words += f" and activations in {_argument_words(inputs)}" if inputs else ""
@@ -128,20 +140,25 @@ def _argument_words(stated: Config | None) -> str:
     return "".join(word for word, has in traits.items() if has) + f"{number} {extent}"
 
 
-def _matcher(entries: Iterable[str] | None, parents: bool) -> Callable[[str], bool]:
+def _matcher(entries: Any, parents: bool) -> Callable[[str], bool]:
     """Entries are names, `re:` patterns or wildcards. With `parents`, any run of a name's parts."""
-    names, patterns = set(), []
-    for entry in entries or ():
+    entries = entries or ()
+    if not isinstance(entries, list | tuple) or not all(isinstance(it, str) for it in entries):
+        raise ValueError(f"{entries!r:.200} is no list of names")
+    names, wildcards, patterns = set(), [], []
+    for entry in entries:
         if entry.startswith("re:"):
-            patterns.append(re.compile(entry.removeprefix("re:")))
+            patterns.append(_pattern(entry))
         elif "*" in entry:
-            patterns.append(re.compile(fnmatch.translate(entry)))
+            wildcards.append(fnmatch.translate(entry))
         else:
             names.add(entry)
+    if wildcards:  # as one, since a maker may list several for each layer
+        patterns.append(re.compile("|".join(wildcards)).match)
 
     def matches(module: str) -> bool:
         spellings = _spellings(module)
-        if any(pattern.match(name) for pattern in patterns for name in spellings):
+        if any(match(name) for match in patterns for name in spellings):
             return True
         if parents:
             spellings = [
@@ -150,6 +167,22 @@ def _matcher(entries: Iterable[str] | None, parents: bool) -> Callable[[str], bo
         return not names.isdisjoint(spellings)
 
     return matches
+
+
+def _pattern(entry: str) -> Callable[[str], object]:
+    """vLLM reads these with `regex`, which takes more than `re` does, and can give up."""
+    try:
+        compiled = regex.compile(entry.removeprefix("re:"))
+    except regex.error as error:
+        raise ValueError(f"{entry!r:.200} is no regular expression: {error}") from None
+
+    def match(name: str) -> object:
+        try:
+            return compiled.match(name, timeout=_MATCH_SECONDS)
+        except TimeoutError:
+            raise ValueError(f"{entry!r:.200} takes too long to match {name}") from None
+
+    return match
 
 
 def _spellings(module: str) -> list[str]:

@@ -1,13 +1,19 @@
 """Whether a plan is for the model, dtype and format that an engine was started with."""
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from qexport.errors import UnsupportedError
-from qexport.layouts.declared import FORMAT_KEYS, declares_kv_cache, layer_formats
+from qexport.layouts.declared import (
+    FORMAT_KEYS,
+    declares_kv_cache,
+    layer_formats,
+    transforms_activations,
+)
 from qexport.layouts.unquantized import unquantized_in_vllm
-from qexport.wire.layers import matrix_groups, packed_methods
+from qexport.wire.layers import has_kv_scales, matrix_groups, packed_methods
 from qexport.wire.plan import Plan
 from qexport.wire.settings import UNCHECKED, differences
 
@@ -30,9 +36,10 @@ def check_config(plan: Plan, config: Mapping[str, Any]) -> None:
     """Compare the config that an engine was started from with the plan's, by meaning."""
     _check_settings(plan, config)
     sections = (config, config.get("text_config") or {})
-    theirs = next(filter(None, (each.get("quantization_config") for each in sections)), {})
-    # ModelOpt's `hf_quant_config.json` names no method.
-    method = theirs.get("quant_method", "modelopt" if "quantization" in theirs else None)
+    with _reading("config"):
+        theirs = next(filter(None, (each.get("quantization_config") for each in sections)), {})
+        # ModelOpt's `hf_quant_config.json` names no method.
+        method = theirs.get("quant_method", "modelopt" if "quantization" in theirs else None)
     check_quantization(plan, method)
     ours = plan.config.get("quantization_config")
     # Engines add keys of their own to the config that they were started from.
@@ -40,12 +47,8 @@ def check_config(plan: Plan, config: Mapping[str, Any]) -> None:
         return
     text = repr([theirs.get(key) for key in FORMAT_KEYS])
     if text not in plan.passed:
-        try:
+        with _reading("quantization_config"):
             _check_formats(plan, ours, theirs)
-        except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
-            raise UnsupportedError(
-                f"The engine's quantization_config cannot be read: {error!r}. {RESTART}"
-            ) from None
         plan.passed.add(text)
 
 
@@ -85,9 +88,22 @@ def other_model(what: str, theirs: object, ours: object, remedy: str = RESTART) 
     )
 
 
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """A user's file may hold a value of any type under any key."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UnsupportedError(
+            f"The engine's {what} cannot be read: {type(error).__name__}: {error}. {RESTART}"
+        ) from None
+
+
 def _check_settings(plan: Plan, config: Mapping[str, Any]) -> None:
     unchecked = plan.config.get(UNCHECKED) or ()
-    for key, theirs, ours in differences(plan.config, config):
+    with _reading("config"):
+        found = list(differences(plan.config, config))
+    for key, theirs, ours in found:
         if key not in (unchecked if isinstance(unchecked, list) else [unchecked]):
             remedy = f"{RESTART} If it changes no output, set model.config.{UNCHECKED} = {[key]}."
             raise other_model(key, theirs, ours, remedy)
@@ -104,7 +120,15 @@ def _check_formats(plan: Plan, ours: Mapping[str, Any], theirs: Mapping[str, Any
         expected = sent(module) if module in packed else None
         if (found := held(module)) != expected:
             raise _other_format(module, found, expected)
-    expected, found = declares_kv_cache(ours), declares_kv_cache(theirs)
+    if transforms_activations(theirs):
+        raise other_model("the transform_config", theirs["transform_config"], None)
+    # Engines then round scales to powers of two. Scales that already are such suit any engine.
+    if theirs.get("scale_fmt") == "ue8m0" != ours.get("scale_fmt") and plan.layout == "fp8":
+        remedy = f"{RESTART} Or quantize with the recipe fp8_block_ue8m0."
+        raise other_model("scale_fmt", "ue8m0", ours.get("scale_fmt"), remedy)
+    # The first release did not declare the cache in the fp8 layout.
+    expected = declares_kv_cache(ours) or ("FP8" if has_kv_scales(plan) else None)
+    found = declares_kv_cache(theirs)
     # vLLM takes the fp8 layout's cache from a flag alone, which `check_kv_cache` compares.
     if found != expected and (found or plan.layout != "fp8"):
         raise _other_format("the KV cache", found, expected)

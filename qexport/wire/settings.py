@@ -32,8 +32,10 @@ _WITHOUT_EFFECT = (
 )  # fmt: skip
 _IGNORED = re.compile("|".join(map(fnmatch.translate, _WITHOUT_EFFECT)))
 
-# Transformers derives these from other keys when they are null.
-_DERIVED = frozenset({"head_dim", "num_key_value_heads", "layer_types", "mlp_layer_types"})
+# Transformers or an engine derives these from other keys when they are null.
+_DERIVED = frozenset(
+    {"head_dim", "num_key_value_heads", "layer_types", "mlp_layer_types", "num_ln_in_parallel_attn"}
+)
 # No config class has these, so one that leaves them out means this value.
 _IF_ABSENT = {"is_causal": True, "dual_chunk_attention_config": None}
 # Where a config has the second key, its class or an engine's overwrites the first.
@@ -56,6 +58,13 @@ _ROPE_KEYS = (
     "rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq",
     "partial_rotary_factor", "original_max_position_embeddings",
 )  # fmt: skip
+# vLLM writes the last two into the config as it builds a model with MLA.
+_ROPE_TYPES = {
+    "su": "longrope",
+    "mrope": "default",
+    "deepseek_yarn": "yarn",
+    "deepseek_llama_scaling": "yarn",
+}
 _ONCE_FLAT = ("olmo3",)
 _ROPE_DEFAULTS = {"partial_rotary_factor": 1.0, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 # A config class may hold these beside its RoPE settings, or supply them in code.
@@ -103,6 +112,8 @@ def _plain(config: Config) -> dict[str, Any]:
         layers = found.get("layer_types") or ["sliding"]
         unused = found.get("use_sliding_window") is False or set(layers) == {"full_attention"}
         found["sliding_window"] = None if unused else found["sliding_window"] or None
+        if unused:
+            found.pop("max_window_layers", None)
     return found
 
 
@@ -115,7 +126,7 @@ def _rope(config: Config) -> dict[str, Any]:
         stated = {key: value for key, value in stated.items() if key not in kinds}
         if not (stated and config.get("model_type") in _ONCE_FLAT):
             return {kind: _one_rope(settings, config) for kind, settings in kinds.items()}
-    if not (stated or old or "rope_theta" in config):
+    if not (stated or "rope_scaling" in config or "rope_theta" in config):
         return {}
     # Transformers lets the old spelling win, which is how a flag turns YaRN on.
     scaled = {**(stated or {}), **(old if isinstance(old, Mapping) else {})}
@@ -134,7 +145,7 @@ def _one_rope(stated: Config, config: Config) -> dict[str, Any]:
     found |= {key: value for key, value in stated.items() if value is not None}
     spelt = found.pop("type", "default")
     kind = found.get("rope_type", spelt)
-    kind = found["rope_type"] = {"su": "longrope", "mrope": "default"}.get(kind, kind)
+    kind = found["rope_type"] = _ROPE_TYPES.get(kind, kind)
     longest, original = config.get("max_position_embeddings"), "original_max_position_embeddings"
     if kind in ("yarn", "longrope", "llama3"):
         found[original] = config.get(original) or found.get(original) or longest

@@ -7,11 +7,13 @@ import re
 
 import pytest
 import torch
+import transformers
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 
 import qexport
 from qexport import UnsupportedError
 from qexport.engines import checks
+from qexport.layouts import declared
 from qexport.wire.config import check_config
 from qexport.wire.settings import differences
 from tests.support.exports import logits, quantized, served
@@ -101,6 +103,69 @@ def test_what_transformers_rewrites_on_loading_is_no_difference():
     assert [it.key for it in differences(loaded, swapped)] == ["layer_types"]
 
 
+@pytest.mark.parametrize("name", ["deepseek_yarn", "deepseek_llama_scaling"])
+def test_what_vllm_rewrites_as_it_builds_a_model_is_no_difference(name):
+    ours = tiny_config("deepseek_v3", rope_parameters=ROPE | YARN).to_dict()
+    theirs = ours | {"rope_parameters": ours["rope_parameters"] | {"rope_type": name}}
+    assert list(differences(ours, theirs)) == []
+    # vLLM runs any scaling of this family as YaRN.
+    linear = ours | {"rope_parameters": ours["rope_parameters"] | {"rope_type": "linear"}}
+    assert next(differences(linear, theirs)).key == "rope_parameters.rope_type"
+    assert not list(differences({"num_ln_in_parallel_attn": None}, {"num_ln_in_parallel_attn": 2}))
+
+
+def test_the_layers_of_a_window_count_only_if_there_is_one():
+    """Qwen2.5's base and instruct models differ so."""
+    sizes = FAMILIES["llama"] | {"num_hidden_layers": 2, "sliding_window": 4}
+
+    def keys(use):
+        configs = (
+            transformers.Qwen2Config(**sizes, use_sliding_window=use, max_window_layers=each)
+            for each in (1, 2)
+        )
+        return [it.key for it in differences(*(each.to_dict() for each in configs))]
+
+    assert keys(use=False) == []
+    assert "layer_types" in keys(use=True)
+
+
+def test_a_file_that_states_only_that_rope_is_not_scaled():
+    ours = {"rope_parameters": ROPE | YARN}
+    assert next(differences(ours, {"rope_scaling": None})).key == "rope_parameters.rope_type"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"sliding_window": 4, "layer_types": 2},
+        {"rms_norm_eps": {"__float__": "small"}},
+        {"rope_scaling": {"rope_type": ["yarn"]}},
+        {"rope_scaling": {"rope_type": "yarn"}, "original_max_position_embeddings": "4k"},
+        {"text_config": "llama"},
+        {"quantization_config": ["fp8"]},
+    ],
+)
+def test_a_config_with_a_value_of_the_wrong_type_is_refused(damage):
+    plan = packed("fp8", "fp8")
+    with pytest.raises(UnsupportedError, match="`save` writes"):
+        check_config(plan, plan.config | {"quantization_config": None} | damage)
+
+
+@pytest.mark.parametrize("content", [b"", b"[]", b'{"a": 1,}', b'{"text_config": 1}', b"\xff"])
+def test_a_file_that_cannot_be_read_is_named(content, tmp_path):
+    (tmp_path / "config.json").write_bytes(content)
+    (note,) = checks.check_folder(packed("fp8", "fp8"), [tmp_path])
+    assert f"{tmp_path / 'config.json'} cannot be read" in note
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_with_a_byte_order_mark_is_read(encoding, tmp_path):
+    plan = packed("fp8", "fp8")
+    (tmp_path / "config.json").write_text(json.dumps(plan.config | {"rms_norm_eps": 1.0}), encoding)
+    with pytest.raises(UnsupportedError, match="rms_norm_eps"):
+        checks.check_folder(plan, [tmp_path])
+
+
 def test_the_older_spelling_of_rope_means_the_same(tmp_path):
     plan = plan_of(tiny(rope_parameters=ROPE | YARN | {"beta_fast": 32}))
     scaling = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
@@ -180,7 +245,25 @@ CT = "compressed-tensors"
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 NVFP4 = {"quant_algo": "W4A16_NVFP4", "group_size": 16, "exclude_modules": ["lm_head", "*.gate"]}
 ATTENTION = {"exclude_modules": ["lm_head", "model.layers.*.self_attn*"]}
+
+
+def rotated(location):
+    group = {"type": "hadamard", "apply": [{"targets": ["re:.*down_proj"], "location": location}]}
+    return by_the_library("W4A16") | {"transform_config": {"config_groups": {"R4": group}}}
+
+
 MAKERS = [
+    ("fp8_block", "fp8", BLOCKS | {"fmt": "float8_e4m3fn"}, None),
+    ("fp8_block", "fp8", BLOCKS | {"fmt": "e5m2"}, "e5m2"),
+    ("fp8_block", "fp8", BLOCKS | {"scale_fmt": "ue8m0"}, "fp8_block_ue8m0"),
+    ("fp8_block_ue8m0", "fp8", BLOCKS | {"scale_fmt": "ue8m0"}, None),
+    ("fp8_block_ue8m0", "fp8", BLOCKS, None),
+    ("fp8", CT, by_the_library("FP8") | {"format": "naive-quantized"}, None),
+    ("int4_w4a16", CT, by_the_library("W4A16") | {"format": "naive-quantized"}, "q_proj"),
+    ("int4_w4a16", CT, rotated("weight_input"), None),
+    ("int4_w4a16", CT, rotated("input"), "transform_config"),
+    ("int4_w4a16", CT, by_the_library("W4A16", ignore=[r"re:.*\.(?<=mlp\.|moe_x\.)gate$"]), None),
+    ("int4_w4a16", CT, by_the_library("W4A16") | {"ignore": "lm_head"}, "no list of names"),
     ("fp8_block", "fp8", BLOCKS | {"fmt": "e4m3"}, None),
     ("fp8_block", "fp8", BLOCKS | {"modules_to_not_convert": ["lm_head", "mlp.gate"]}, None),
     ("fp8_block", "fp8", BLOCKS | {"weight_block_size": [64, 64]}, "blocks of [64, 64]"),
@@ -201,7 +284,7 @@ MAKERS = [
         by_the_library("W4A16", targets=["Linear", "lm_head"], ignore=[]),
         "lm_head",
     ),
-    ("int4_w4a16", CT, by_the_library("W4A16", ignore=["re:("]), "cannot be read"),
+    ("int4_w4a16", CT, by_the_library("W4A16", ignore=["re:("]), "'re:(' is no regular expression"),
     ("fp8_channel", CT, by_the_library("FP8_DYNAMIC"), None),
     ("fp8_block", CT, by_the_library("FP8_BLOCK"), None),
     ("fp8", CT, by_the_library("FP8"), None),
@@ -223,6 +306,24 @@ def test_a_makers_quantization_config_is_read_for_its_meaning(recipe, layout, th
     else:
         with pytest.raises(UnsupportedError, match=re.escape(cause)):
             check_config(plan, config)
+
+
+def test_a_pattern_that_would_never_finish_is_refused(monkeypatch):
+    monkeypatch.setattr(declared, "_MATCH_SECONDS", 0.01)
+    plan, theirs = packed("int4_w4a16", CT), by_the_library("W4A16", ignore=[r"re:(.|.)*\d$"])
+    with pytest.raises(UnsupportedError, match="takes too long to match"):
+        check_config(plan, plan.config | {"quantization_config": theirs})
+
+
+def test_an_fp8_export_of_the_first_release_does_not_declare_its_kv_cache():
+    plan = packed("fp8_kv", "fp8")
+    stated = dict(plan.config["quantization_config"])
+    del stated["kv_cache_quant_algo"]
+    older = dataclasses.replace(plan, config=plan.config | {"quantization_config": stated})
+    check_config(plan, older.config)
+    check_config(older, plan.config)
+    with pytest.raises(UnsupportedError, match="the KV cache is 'FP8'"):
+        check_config(packed("fp8", "fp8"), plan.config)
 
 
 def test_a_folder_may_describe_its_format_in_modelopts_file_alone(tmp_path):
