@@ -58,6 +58,19 @@ def test_a_model_has_its_makers_names_however_it_was_made(family, tmp_path):
     assert torch.equal(logits(served(export, tmp_path / "out").model), logits(loaded[0]))
 
 
+def test_deepseek_v4_has_the_names_that_vllm_and_transformers_both_load(tmp_path):
+    model = family_model("deepseek_v4", torch.float32)
+    export = qexport.export_for_rollout(model)
+    # Transformers saves these under names for which vLLM has no parameter.
+    some = {"hc_head_fn", "layers.0.attn.kv_norm.weight", "layers.1.attn.indexer.compressor.ape"}
+    assert some <= export.plan.by_name.keys()
+    loaded, info = type(model).from_pretrained(export.save(tmp_path), output_loading_info=True)
+    assert not any(info.values())
+    again = qexport.export_for_rollout(loaded)
+    assert_holds(again, dict(export))
+    assert torch.equal(logits(qexport.LocalEngine(tmp_path).model), logits(model))
+
+
 @pytest.mark.parametrize("sharded", [False, True])
 def test_the_checkpoint_settles_a_renaming_that_cannot_be_reversed(sharded, tmp_path):
     """A rule of a family that no table knows: only the first layer's MLP is called `ffn`."""
@@ -69,6 +82,15 @@ def test_the_checkpoint_settles_a_renaming_that_cannot_be_reversed(sharded, tmp_
         (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     model = transformers.LlamaForCausalLM.from_pretrained(tmp_path, key_mapping={"ffn": "mlp"})
     assert any(isinstance(rule, WeightRenaming) for rule in model._weight_conversions)
+    assert_holds(qexport.export_for_rollout(model), tensors)
+
+
+@pytest.mark.parametrize("weight_map", ["[1, 2]", "[[]]", "null", "[" * 100_000], ids=range(4))
+def test_an_index_that_was_damaged_after_loading_is_passed_over(weight_map, tmp_path):
+    tiny().save_pretrained(tmp_path)
+    tensors = rename(tmp_path, {".mlp.": ".ffn."})
+    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path, key_mapping={"ffn": "mlp"})
+    (tmp_path / "model.safetensors.index.json").write_text(f'{{"weight_map": {weight_map}}}')
     assert_holds(qexport.export_for_rollout(model), tensors)
 
 

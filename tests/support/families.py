@@ -1,5 +1,6 @@
 """Small random models of families whose layers engines fuse, name or quantize in their own way."""
 
+import pytest
 import torch
 import transformers
 
@@ -66,6 +67,8 @@ SETTINGS = {
 
 
 def family_model(family, dtype=torch.bfloat16):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"Transformers {transformers.__version__} has no {family}")
     config = transformers.AutoConfig.for_model(family, **SETTINGS[family])
     multimodal = "vision_config" in SETTINGS[family]
     kind = (

@@ -18,12 +18,40 @@ from transformers.core_model_loading import WeightRenaming
 from qexport.layouts.families import rows_for
 from qexport.sources.tokenizer_files import folder_of
 
+_DEEPSEEK_V4 = (
+    (r"^model\.", ""),
+    (r"^embed_tokens\.", "embed."),
+    (r"^hc_head\.hc_", "hc_head_"),
+    (r"\.attn\.norm\.", ".attn.kv_norm."),
+    # Transformers 5.9 renames nothing inside a layer when it saves.
+    (r"\.self_attn\.", ".attn."),
+    (r"\.mlp\.", ".ffn."),
+    (r"\.input_layernorm\.", ".attn_norm."),
+    (r"\.post_attention_layernorm\.", ".ffn_norm."),
+    (r"\.(attn|ffn)_hc\.", r".hc_\1_"),
+    (r"\.compressor\.indexer\.(q_b_proj|weights_proj)\.", r".indexer.\1."),
+    (r"\.compressor\.indexer\.", ".indexer.compressor."),
+    (r"\.compressor\.kv_norm\.", ".compressor.norm."),
+    (r"\.compressor\.gate_proj\.", ".compressor.wgate."),
+    (r"\.position_bias$", ".ape"),
+    (r"\.sinks$", ".attn_sink"),
+    (r"\.([qo]_[ab]|kv)_proj\.", r".w\1."),
+    (r"\.q_a_norm\.", ".q_norm."),
+    (r"\.e_score_correction_bias$", ".bias"),
+    (r"\.shared_experts\.gate_proj\.", ".shared_experts.w1."),
+    (r"\.shared_experts\.down_proj\.", ".shared_experts.w2."),
+    (r"\.shared_experts\.up_proj\.", ".shared_experts.w3."),
+)
 # For a model that has no checkpoint, or one that Transformers saved with these very mistakes.
-_MISNAMED = {
+_MISNAMED: dict[str, tuple[tuple[str, str], ...]] = {
+    "deepseek_v4": _DEEPSEEK_V4,
     "hy_v4": ((r"(\.mlp\.(shared_experts\.)?)linear_gate\.", r"\1gate_proj."),),
     "kimi_k25": ((r"^(language_model\.model\.)blocks\.", r"\1layers."),),
     "kimi_linear": ((r"\.block_sparse_moe\.((gate|up|down)_proj\.)", r".mlp.\1"),),
 }
+_UNREADABLE = (
+    OSError, SafetensorError, ValueError, RecursionError, AttributeError, KeyError, TypeError,
+)  # fmt: skip
 
 
 def true_names(model: Any, reverted: Collection[str]) -> dict[str, str]:
@@ -31,15 +59,19 @@ def true_names(model: Any, reverted: Collection[str]) -> dict[str, str]:
     renames = _renamings(model)
     if not renames:
         return {name: name for name in reverted}
-    names = _matched(renames, reverted, _stored_names(folder_of(model.config)))
-    for wrong, right in rows_for(_MISNAMED, {"model_type": model.config.model_type}):
-        names = {name: re.sub(wrong, right, found) for name, found in names.items()}
-    return names
+    return _mended(model, _matched(renames, reverted, _stored_names(folder_of(model.config))))
 
 
 def names_among(model: Any, reverted: Collection[str], known: Collection[str]) -> dict[str, str]:
     """For each name that Transformers would save, the one in `known` that loads into its place."""
-    return _matched(_renamings(model), reverted, known)
+    names, held = _matched(_renamings(model), reverted, known), set(known)
+    return names | _mended(model, {name: it for name, it in names.items() if it not in held})
+
+
+def _mended(model: Any, names: dict[str, str]) -> dict[str, str]:
+    for wrong, right in rows_for(_MISNAMED, {"model_type": model.config.model_type}):
+        names = {name: re.sub(wrong, right, found) for name, found in names.items()}
+    return names
 
 
 def _renamings(model: Any) -> list[Any]:
@@ -80,8 +112,8 @@ def _stored_names(folder: Path | None) -> list[str]:
         return []
     try:
         if (index := folder / "model.safetensors.index.json").is_file():
-            return list(json.loads(index.read_bytes())["weight_map"])
+            return list(json.loads(index.read_bytes())["weight_map"].keys())
         with safe_open(folder / "model.safetensors", "pt") as file:
             return list(file.keys())
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError):
+    except _UNREADABLE:
         return []
