@@ -10,7 +10,8 @@ from typing import Any
 
 from qexport.errors import UnsupportedError
 from qexport.layouts.modelopt import QUANT_CONFIG_FILE
-from qexport.wire.config import check_config
+from qexport.wire.checkpoint import stored_names
+from qexport.wire.config import check_config, check_stored
 from qexport.wire.layers import packed_methods, why_no_server_holds
 from qexport.wire.plan import Plan
 
@@ -35,7 +36,8 @@ def check_folder(plan: Plan, folders: Iterable[object], overrides: object = None
         overrides: The keys that the engine's flags replace in that config, as a dict or as JSON.
     """
     paths = [Path(str(folder)) for folder in folders]
-    config = next(filter(None, map(read_config, paths)), None)
+    found = ((path, config) for path in paths if (config := read_config(path)))
+    folder, config = next(found, (Path(), None))
     changes = _as_dict(overrides)
     if config is None:
         if changes:
@@ -46,6 +48,9 @@ def check_folder(plan: Plan, folders: Iterable[object], overrides: object = None
         return ["The engine's model folder is not on this host, so its config was not checked."]
     if changes or config != plan.config:
         check_config(plan, _overridden(_with_defaults(json.dumps(config)), changes))
+        if config.get("quantization_config") and (key := f"tensors in {folder}") not in plan.passed:
+            check_stored(plan, stored_names(folder))
+            plan.passed.add(key)
     return []
 
 

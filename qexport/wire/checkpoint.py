@@ -133,6 +133,16 @@ def tensor_reader(directory: Path, plan: Plan) -> Callable[[TensorSpec], Tensor]
     return read
 
 
+def stored_names(directory: Path) -> list[str]:
+    """Those of anyone's checkpoint. None, if it has gone, is damaged or is in another format."""
+    with contextlib.suppress(InputError), _reading(directory):
+        if (directory / INDEX_FILE).is_file():
+            return list(_shards(directory))
+        with safe_open(directory / "model.safetensors", "pt") as file:
+            return list(file.keys())
+    return []
+
+
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:

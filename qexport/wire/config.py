@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from qexport.errors import UnsupportedError
@@ -50,6 +50,18 @@ def check_config(plan: Plan, config: Mapping[str, Any]) -> None:
         with _reading("quantization_config"):
             _check_formats(plan, ours, theirs)
         plan.passed.add(text)
+
+
+def check_stored(plan: Plan, names: Iterable[str]) -> None:
+    """`names` are the tensors of the checkpoint that an engine was started from.
+
+    They tell whether an encoder is quantized, which makers' configs often leave unsaid.
+    """
+    parts = (name.rpartition(".") for name in names)
+    scaled = {module for module, _, leaf in parts if leaf.startswith("weight_scale")}
+    plain = (scaled & matrix_groups(plan).keys()) - packed_methods(plan).keys()
+    for module in sorted(plain.difference(unquantized_in_vllm(plain, plan.config))):
+        raise other_model(module, "quantized", "unquantized")
 
 
 def check_quantization(plan: Plan, method: str | None) -> None:

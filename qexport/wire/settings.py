@@ -31,6 +31,12 @@ _WITHOUT_EFFECT = (
     "max_position_embeddings", "model_max_length", "max_length",
 )  # fmt: skip
 _IGNORED = re.compile("|".join(map(fnmatch.translate, _WITHOUT_EFFECT)))
+# Keys that match those and do count, with the family that reads each.
+_WITH_EFFECT = {
+    "router_jitter_noise": "phimoe",
+    "chunk_size": "phi4_multimodal_audio",
+    "ps_version": "internvl_chat",
+}
 
 # Transformers or an engine derives these from other keys when they are null.
 _DERIVED = frozenset(
@@ -95,10 +101,11 @@ def differences(ours: Config, theirs: Config, path: str = "") -> Iterator[Settin
 
 
 def _plain(config: Config) -> dict[str, Any]:
+    family = config.get("model_type") or ""
     found = _IF_ABSENT | {
         _RENAMED.get(key, str(key)): value
         for key, value in config.items()
-        if not _IGNORED.match(str(key))
+        if (not _IGNORED.match(str(key)) or _WITH_EFFECT.get(key) == family)
         and key not in (*_ROPE_KEYS, "quantization_config")
         and not (value is None and key in _DERIVED)
     }

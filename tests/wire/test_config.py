@@ -17,6 +17,7 @@ from qexport.layouts import declared
 from qexport.wire.config import check_config
 from qexport.wire.settings import differences
 from tests.support.exports import logits, quantized, served
+from tests.support.families import family_model
 from tests.support.models import FAMILIES, tiny, tiny_config
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -29,6 +30,7 @@ CHANGES = [
     ("qwen3_moe", {"norm_topk_prob": True}, "norm_topk_prob"),
     ("deepseek_v3", {"routed_scaling_factor": 1.0}, "routed_scaling_factor"),
     ("granite", {"logits_scaling": 4.0}, "logits_scaling"),
+    ("phimoe", {"router_jitter_noise": 0.5}, "router_jitter_noise"),
 ]
 WITHOUT_EFFECT = {
     "use_cache": False,
@@ -324,6 +326,23 @@ def test_an_fp8_export_of_the_first_release_does_not_declare_its_kv_cache():
     check_config(older, plan.config)
     with pytest.raises(UnsupportedError, match="the KV cache is 'FP8'"):
         check_config(packed("fp8", "fp8"), plan.config)
+
+
+def test_an_encoder_that_only_the_maker_quantized_is_refused(tmp_path):
+    """Both checkpoints have one config, which does not name the encoder."""
+    model = qexport.quantize(family_model("kimi_k25"), "int4_w4a16")
+    export = qexport.export_for_rollout(model, layout=CT)
+    config = export.config | {"quantization_config": by_the_library("W4A16")}
+    encoder = next(it for it in export.plan.by_name if re.match(r"vision.*fc0\.weight", it))
+    for name, extra in (("plain", []), ("quantized", [f"{encoder}_scale"])):
+        (tmp_path / name).mkdir()
+        folder_with(config, tmp_path / name)
+        index = {"weight_map": dict.fromkeys([*export.plan.by_name, *extra], "all.safetensors")}
+        (tmp_path / name / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert checks.check_folder(export.plan, [tmp_path / "plain"]) == []
+    with pytest.raises(UnsupportedError, match="fc0 is 'quantized' in the engine"):
+        checks.check_folder(export.plan, [tmp_path / "quantized"])
+    assert checks.check_folder(export.plan, [export.save(tmp_path / "restarted")]) == []
 
 
 def test_a_folder_may_describe_its_format_in_modelopts_file_alone(tmp_path):

@@ -5,18 +5,16 @@ It loads through renaming rules, and saves by running them backwards. A rule suc
 """
 
 import copy
-import json
 import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from qexport.layouts.families import rows_for
 from qexport.sources.tokenizer_files import folder_of
+from qexport.wire.checkpoint import stored_names
 
 _DEEPSEEK_V4 = (
     (r"^model\.", ""),
@@ -49,9 +47,6 @@ _MISNAMED: dict[str, tuple[tuple[str, str], ...]] = {
     "kimi_k25": ((r"^(language_model\.model\.)blocks\.", r"\1layers."),),
     "kimi_linear": ((r"\.block_sparse_moe\.((gate|up|down)_proj\.)", r".mlp.\1"),),
 }
-_UNREADABLE = (
-    OSError, SafetensorError, ValueError, RecursionError, AttributeError, KeyError, TypeError,
-)  # fmt: skip
 
 
 def true_names(model: Any, reverted: Collection[str]) -> dict[str, str]:
@@ -59,7 +54,8 @@ def true_names(model: Any, reverted: Collection[str]) -> dict[str, str]:
     renames = _renamings(model)
     if not renames:
         return {name: name for name in reverted}
-    return _mended(model, _matched(renames, reverted, _stored_names(folder_of(model.config))))
+    folder = folder_of(model.config)
+    return _mended(model, _matched(renames, reverted, stored_names(folder) if folder else ()))
 
 
 def names_among(model: Any, reverted: Collection[str], known: Collection[str]) -> dict[str, str]:
@@ -104,16 +100,3 @@ def _places(renames: list[Any], names: Collection[str]) -> dict[str, str]:
             place = rule.rename_source_key(place)[0]
         places[name] = place
     return places
-
-
-def _stored_names(folder: Path | None) -> list[str]:
-    """Those of the checkpoint in `folder`. None, if it has gone or is in another format."""
-    if folder is None:
-        return []
-    try:
-        if (index := folder / "model.safetensors.index.json").is_file():
-            return list(json.loads(index.read_bytes())["weight_map"].keys())
-        with safe_open(folder / "model.safetensors", "pt") as file:
-            return list(file.keys())
-    except _UNREADABLE:
-        return []
