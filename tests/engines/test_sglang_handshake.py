@@ -65,8 +65,8 @@ class Scripted:
         return False
 
 
-def checked(plan, server, directory=None):
-    settings = Settings(transport="directory" if directory else "http")
+def checked(plan, server, directory=None, transport="http"):
+    settings = Settings(transport="directory" if directory else transport)
     transports = Transports(torch.device("cpu"), directory)
     routes = SGLang("http://127.0.0.1:1", settings, transports, Deadline(10))
     routes._server = server
@@ -152,6 +152,18 @@ def test_block_fp8_without_the_plugin_is_judged_by_what_is_known(monkeypatch):
     monkeypatch.setattr(processes, "find", lambda: ["scheduler"])
     monkeypatch.setattr(processes, "environment", lambda _: {"SGLANG_ENABLE_JIT_DEEPGEMM": "0"})
     assert "inferred" in checked(blocks, server).notes[-1]
+
+
+def test_pipeline_stages_get_no_memory_that_is_written_again(monkeypatch):
+    folded = plan("int4_w4a16", "folded")
+    monkeypatch.setattr(Scripted, "is_on_this_host", lambda _: True)
+    monkeypatch.setattr(processes, "find", lambda: ["scheduler"])
+    monkeypatch.setattr(processes, "sees_our_gpus", lambda _: True)
+    for stages, expected in ((1, "shared-memory"), (2, "http")):
+        replica = checked(folded, Scripted(folded, pp_size=stages), transport="auto")
+        assert replica.routes.transport_name == expected
+    with pytest.raises(UnsupportedError, match="Use one of: http"):
+        checked(folded, Scripted(folded, pp_size=2), transport="shared-memory")
 
 
 def notes(model):

@@ -244,13 +244,16 @@ class SGLang(EngineRoutes):
         # A handle that SGLang cannot open ends its scheduler, so none is sent on a guess.
         local = info.get("nnodes", 1) == 1 and self._server.is_on_this_host()
         schedulers = processes.find() if local else []
-        near = bool(schedulers)
+        # The first pipeline stage answers before the next has read the bucket, whose memory is
+        # then written again.
+        one_stage = info.get("pp_size", 1) == 1
+        near = bool(schedulers) and one_stage
         room = shared_memory_free() >= min(plan.total_bytes, 2 * DEFAULT_BUCKET_SIZE)
         on_gpu = info.get("device") == "cuda"
         works = {
             "cuda-ipc": near and on_gpu and self.transports.device.type == "cuda",
             "shared-memory": near,
-            "broadcast": info.get("pp_size", 1) == 1,
+            "broadcast": one_stage,
             "http": True,
         }
         if asked != "auto":
