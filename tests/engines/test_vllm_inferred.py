@@ -3,6 +3,7 @@
 `test_vllm_cuda.py` holds these conclusions to the kernels that vLLM really chooses.
 """
 
+import dataclasses
 import functools
 from types import SimpleNamespace
 
@@ -34,6 +35,7 @@ def plan(recipe, layout="compressed-tensors", kind="dense"):
         (["mxfp4"], B200, {}, "--linear-backend marlin", {"linear_backend": "marlin"}),
         (["fp8"], H100, {"enable_eplb": True}, "without --enable-eplb", {}),
         (["fp8"], H100, {"cache_dtype": "fp8"}, "--kv-cache-dtype auto", {}),
+        (["fp8"], B200, {"cache_dtype": "fp8_e4m3"}, "or bfloat16", {"cache_dtype": "bfloat16"}),
         (["fp8"], H100, {"linear_backend": "marlin"}, "without options that choose", {}),
         (["fp8_kv", "fp8"], H100, {}, "--kv-cache-dtype fp8_e4m3", {"cache_dtype": "fp8_e4m3"}),
         (["fp8_kv"], B200, {}, "FlashInfer.*TRITON_ATTN", {"attention_backend": "TRITON_ATTN"}),
@@ -71,6 +73,25 @@ def test_scales_of_activations_that_are_no_powers_of_two_are_noted():
     assert check_server(sent, server_info(H100, VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER=False)) == []
     for info in (server_info(H100), server_info(B200, VLLM_USE_DEEP_GEMM=False)):
         assert "does not always round" in check_server(sent, info)[0]
+
+
+def as_qwen3_5(sent):
+    return dataclasses.replace(sent, config={**sent.config, "model_type": "qwen3_5_text"})
+
+
+def test_block_fp8_is_not_refused_where_vllm_passes_deep_gemm_over():
+    sent, overridden = plan("fp8_block"), server_info(H100)
+    overridden["vllm_config"]["kernel_config"]["linear_backend_per_quant"] = {
+        "fp8_block_w8a8": "cutlass"
+    }
+    check_server(sent, overridden)
+    check_server(dataclasses.replace(sent, dtype="float16"), server_info(H100))
+    check_server(as_qwen3_5(sent), server_info(B200))
+    for info in (server_info(H100), server_info(B200, linear_backend="deep_gemm")):
+        with pytest.raises(UnsupportedError, match="on DeepGEMM"):
+            check_server(as_qwen3_5(sent), info)
+    (note,) = check_server(as_qwen3_5(plan("fp8_block_ue8m0")), server_info(B200))
+    assert "does not always round" in note
 
 
 def test_humming_is_refused_where_vllm_prefers_it():

@@ -25,6 +25,7 @@ _GPU_NAMES = {
 # The first GPUs on which vLLM quantizes activations to a format. Others get weight-only kernels.
 _FIRST_TO_RUN = {"fp8": ADA, "fp8_ue8m0": ADA, "nvfp4": BLACKWELL, "mxfp8": BLACKWELL}
 _REACH_DEEP_GEMM = ("auto", "flashinfer_cutlass")  # values of --linear-backend
+_NO_DEEP_GEMM_ON_BLACKWELL = ("qwen3_5_text", "qwen3_5_moe_text")  # unless it is asked for
 _WITH_PLUGIN = "With qexport's plugin, its layers would be asked."
 
 
@@ -94,11 +95,17 @@ def _check_kernels(
     environment = info.get("vllm_env") or {}
     switches = ("VLLM_USE_DEEP_GEMM", "VLLM_USE_DEEP_GEMM_E8M0")
     may_round = all(environment.get(name, True) for name in switches)
+    excluded = gpu == BLACKWELL and plan.text_config.get("model_type") in _NO_DEEP_GEMM_ON_BLACKWELL
+    prefers_deep_gemm = plan.dtype == "bfloat16" and not excluded
+    block_backend = (options.get("linear_backend_per_quant") or {}).get("fp8_block_w8a8")
     problems, notes = [], []
     for ((weight, trained), experts), module in kinds.items():
         backend = options.get("moe_backend" if experts else "linear_backend") or "auto"
+        if weight in (base.FP8_BLOCK, base.UE8M0_BLOCK) and not experts:
+            backend = block_backend or backend
+        by_default = prefers_deep_gemm and not experts
         if weight == base.FP8_BLOCK and may_round and (gpu or HOPPER) >= HOPPER:
-            if gpu and backend in ("deep_gemm", *(() if experts else _REACH_DEEP_GEMM)):
+            if gpu and (backend == "deep_gemm" or (by_default and backend in _REACH_DEEP_GEMM)):
                 raise mismatches.requantizes(module)
             notes.append(
                 f"vLLM may run {module} on DeepGEMM, which rounds block FP8 again. Start it with"
@@ -106,7 +113,7 @@ def _check_kernels(
             )
         elif trained and trained.format == mismatches.POWER_OF_TWO:
             small = environment.get("VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER") and gpu == HOPPER
-            on_deep_gemm = backend == "deep_gemm" or (backend == "auto" and not experts)
+            on_deep_gemm = backend == "deep_gemm" or (by_default and backend == "auto")
             if not (may_round and (gpu or 0) >= HOPPER and on_deep_gemm) or small:
                 notes.append(mismatches.other_rounding(module, trained))
         if gpu is None and backend != "marlin":

@@ -87,7 +87,8 @@ def other_activations(
 def other_kv_cache(cache_dtype: str) -> str:
     return (
         f"vLLM's KV cache is {cache_dtype}, and the export has no scales for it. Start it with"
-        " --kv-cache-dtype auto, or send a packed export of a recipe such as fp8_kv."
+        " --kv-cache-dtype auto (or bfloat16, for a model such as GLM-5 on Blackwell, where auto"
+        " means FP8), or send a packed export of a recipe such as fp8_kv."
     )
 
 
