@@ -113,11 +113,20 @@ NO_DEEPGEMM = flags(fp8_gemm_runner_backend="triton", moe_runner_backend="triton
 TRITON = flags(attention_backend="triton")
 MARLIN = flags(moe_runner_backend="marlin")
 FAILURES = (*BOTH, "interrupted", "memory", "from_another_client")
+CAPTURES = ("kv_scales", "colocated", "peer_fails")
 QUICK = [
     shipped("blackwell", MIXTURE, "int4_w4a16", CT, trials=(*FAILURES, "from_dummy_weights")),
     shipped("blackwell", MIXTURE, "nvfp4", "modelopt"),
     shipped("blackwell", DENSE, "fp8_block", "fp8", trials=(*BOTH, "requantized")),
-    Case("blackwell", "llama", "fp8_kv", "modelopt", None, TRITON, (*BOTH, "kv_scales")),
+    Case(
+        "blackwell",
+        "llama",
+        "fp8_kv",
+        "modelopt",
+        None,
+        TRITON,
+        (*BOTH, *CAPTURES, "other_release"),
+    ),
 ]
 DEFAULTS = [
     shipped(gpu, family, recipe, layout)
@@ -365,3 +374,19 @@ def test_kv_scales(case):
     # FlashAttention reads them from tensors. Any other backend's graphs hold them as constants.
     again = found(case)["info"]["attention_backend"] not in ("fa3", "fa4")
     assert result["captures"] == [0, again, again]
+
+
+@with_trial("colocated")
+def test_graphs_are_captured_again_only_once_the_cache_is_back(case):
+    assert trial(case, "colocated") == [0, 0, 1, 1]
+
+
+@with_trial("peer_fails")
+def test_no_rank_captures_its_graphs_alone(case):
+    result = trial(case, "peer_fails")
+    assert result == {"errors": ["rank 1 is out of memory"] * 2, "captures": [0, 1]}
+
+
+@with_trial("other_release")
+def test_a_release_with_other_arguments_still_starts(case):
+    assert trial(case, "other_release") == [{"added": 1}] * 4

@@ -1,4 +1,8 @@
-"""Where the plugin enters SGLang. Each hook calls the original unless qexport asked."""
+"""Where the plugin enters SGLang. Each hook calls the original unless qexport asked.
+
+Hooks also run in servers that qexport never updates, of any release, so they pass on the arguments
+that they do not know.
+"""
 
 import contextlib
 import logging
@@ -9,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
+from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.managers.io_struct import BeginWeightUpdateReqOutput
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_parallel
@@ -34,12 +39,14 @@ class _Served:
     """Kept on the model, under `MARK`.
 
     Attributes:
-        kv_scales: Those that the CUDA graphs were captured with.
+        kv_scales: Those of the start, or of the last update that every rank finished.
+        stale_graphs: The CUDA graphs were captured with other scales.
     """
 
     reload: ModelReload | None = None
     state: WorkerState = field(default_factory=lambda: WorkerState(problem=_UNSEEN))
     kv_scales: list[float | None] | None = None
+    stale_graphs: bool = False
 
 
 _UNSEEN = "SGLang's --load-format builds the model in a way that the plugin does not see"
@@ -77,15 +84,16 @@ def _create_model(original: Original, *args: Any, **kwargs: Any) -> nn.Module:
     return model
 
 
-def _load_model(original: Original, runner: Any) -> None:
-    original(runner)
+def _load_model(original: Original, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(runner, *args, **kwargs)
     with _noting(runner.model) as served:
         if served.reload is not None:
             served.reload.note_repacking(torch.device(runner.device), runner.model_config.dtype)
+    return result
 
 
-def _initialize(original: Original, runner: Any) -> None:
-    original(runner)
+def _initialize(original: Original, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(runner, *args, **kwargs)
     with _noting(runner.model) as served:
         if absent := _unhooked():
             served.state = WorkerState(problem=f"this release of SGLang has no {absent[0]}")
@@ -94,6 +102,7 @@ def _initialize(original: Original, runner: Any) -> None:
         if get_parallel().pp_size > 1 and not runner.is_draft_worker:
             own = Greeting(stages=[served.state])
             _store().set(f"{MARK}/{dist.get_rank()}", own.model_dump_json())
+    return result
 
 
 def _unhooked() -> list[str]:
@@ -117,7 +126,7 @@ def _other_stages() -> Iterator[WorkerState | None]:
 
 
 def _check_weights(original: Original, manager: Any, request: Any) -> Any:
-    if request.skip_tensor_list != [MARK]:
+    if getattr(request, "skip_tensor_list", None) != [MARK]:
         return original(manager, request)
     runner = manager.tp_worker.model_runner
     refusal = runner.weight_updater.load_rejection("an update")
@@ -175,19 +184,24 @@ def _from_tensor(original: Original, updater: Any, *args: Any, **kwargs: Any) ->
         return False, reload.failure
 
 
-def _end(original: Original, updater: Any, *, run_post_load: bool) -> str | None:
+def _repack(original: Original, updater: Any, *args: Any, **kwargs: Any) -> str | None:
     """Returns what went wrong, which SGLang gathers from its ranks."""
     reload = _claimed(updater.get_model())
     if reload is None:
-        return original(updater, run_post_load=run_post_load)
+        return original(updater, *args, **kwargs)
     try:
         problem = original(updater, run_post_load=False) if reload.unpacked else None
-        _refresh_graphs(updater.get_model_runner(), reload)
     except Exception as error:
         log.exception("An update from qexport failed.")
         problem = str(error)
     reload.release()
     return problem
+
+
+def _end(original: Original, manager: Any, request: Any) -> Any:
+    reload = _claimed(manager.tp_worker.model_runner.model)
+    reply = original(manager, request)
+    return reply if reload is None else _concluded(manager, reload, reply)
 
 
 def _from_disk(original: Original, manager: Any, request: Any) -> Any:
@@ -200,33 +214,61 @@ def _from_disk(original: Original, manager: Any, request: Any) -> Any:
     finally:
         manager.draft_worker = draft
         reload.release()
-    if reply.success:
-        _refresh_graphs(manager.tp_worker.model_runner, reload)
+    # Unlike a session's end, this route does not gather its ranks' failures.
+    outcomes = control_request_all_gather_object(None if reply.success else reply.message)
+    if failures := dict.fromkeys(it for it in outcomes if it is not None):
+        reply.success, reply.message = False, " | ".join(failures)
+    return _concluded(manager, reload, reply)
+
+
+def _concluded(manager: Any, reload: ModelReload, reply: Any) -> Any:
+    """`reply` is the same on every rank. A capture has collectives, so all enter it or none."""
+    served = _served(manager.tp_worker.model_runner.model)
+    if not reply.success:
+        return reply
+    scales = graphs.kv_scales(reload)
+    served.stale_graphs |= scales != served.kv_scales
+    served.kv_scales = scales
+    try:
+        _refresh_graphs(manager)
+    except Exception as error:
+        log.exception("An update from qexport failed.")
+        reply.success, reply.message = False, f"Capturing its CUDA graphs again failed: {error!r}"
     return reply
 
 
-def _refresh_graphs(runner: Any, reload: ModelReload) -> None:
-    served, scales = _served(runner.model), graphs.kv_scales(reload)
-    if scales != served.kv_scales:
+def _resume_memory(original: Original, manager: Any, request: Any) -> Any:
+    reply = original(manager, request)
+    _refresh_graphs(manager)
+    return reply
+
+
+def _refresh_graphs(manager: Any) -> None:
+    """A capture writes to the KV cache, which a colocated trainer resumes only after its update."""
+    runner = manager.tp_worker.model_runner
+    served = _served(runner.model)
+    if not served.stale_graphs or served.reload is None:
+        return
+    if not manager.offload_tags and not served.reload.unpacked:
         graphs.recapture(runner)
-        served.kv_scales = scales
+        served.stale_graphs = False
 
 
-def _restore(original: Original, model: nn.Module, device: torch.device) -> None:
+def _restore(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> None:
     if reload := _claimed(model):
         reload.claim()  # SGLang restores again before it rolls a failed load from disk back
     else:
-        original(model, device)
+        original(model, *args, **kwargs)
 
 
-def _postprocess(original: Original, model: nn.Module, device: torch.device) -> None:
+def _postprocess(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> None:
     if reload := _claimed(model):
         reload.repack()
         return
     with _noting(model) as served:
         if served.reload is not None:
             served.reload.note_first_load()
-    original(model, device)
+    original(model, *args, **kwargs)
 
 
 _HOOKS: dict[str, Original] = {
@@ -236,8 +278,10 @@ _HOOKS: dict[str, Original] = {
     f"{_RUNNER}.load_model": _load_model,
     f"{_RUNNER}.initialize": _initialize,
     f"{_UPDATER}.update_weights_from_tensor": _from_tensor,
-    f"{_UPDATER}.end_weight_update": _end,
+    f"{_UPDATER}.end_weight_update": _repack,
     f"{_MANAGER}.begin_weight_update": _begin,
+    f"{_MANAGER}.end_weight_update": _end,
+    f"{_MANAGER}.resume_memory_occupation": _resume_memory,
     f"{_MANAGER}.update_weights_from_disk": _from_disk,
     f"{_MANAGER}.check_weights": _check_weights,
 }

@@ -8,6 +8,7 @@ and B are two saved exports and `options` are the server's. It may name other `t
 of a case has a process of its own, and the result has what each returned or raised.
 """
 
+import contextlib
 import gc
 import json
 import multiprocessing
@@ -29,6 +30,7 @@ sglang_gpu.pretend(sys.argv[2])
 import sglang.srt.managers.scheduler  # noqa: E402, F401  (as a worker has)
 from sglang.benchmark import model_batch as setup  # noqa: E402
 from sglang.srt import runtime_context as context  # noqa: E402
+from sglang.srt.distributed import communication_op  # noqa: E402
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata  # noqa: E402
 from sglang.srt.layers.quantization import fp8_utils  # noqa: E402
 from sglang.srt.layers.rotary_embedding import factory as rotary  # noqa: E402
@@ -89,7 +91,7 @@ class Worker:
         self.routes = weight_updater.SchedulerWeightUpdaterManager(
             tp_worker=worker,
             draft_worker=self.draft,
-            memory_saver_adapter=None,
+            memory_saver_adapter=mock.Mock(enabled=False),
             flush_cache=None,
             is_fully_idle=None,
             scheduler=mock.Mock(),
@@ -312,11 +314,16 @@ def rebalanced(case, colds):
     return [expected, [described(it) for it in experts]]
 
 
-def kv_scales(case, colds):
-    """The scales after an update, and the captures for the same scales and for new ones."""
+def with_graphs(case):
     worker = Worker(case, case["folders"][0], plugin=True)
     worker.runner.decode_cuda_graph_captured = True
     worker.runner.recapture_decode_cuda_graph = capture = mock.Mock()
+    return worker, capture
+
+
+def kv_scales(case, colds):
+    """The scales after an update, and the captures for the same scales and for new ones."""
+    worker, capture = with_graphs(case)
     worker.from_tensors(case["folders"][0])
     captures = []
     for route, index in ((worker.from_disk, 0), (worker.from_tensors, 1), (worker.from_disk, 0)):
@@ -325,6 +332,62 @@ def kv_scales(case, colds):
         captures.append(capture.call_count)
     layers = [layer.self_attn.attn for layer in worker.model.model.layers]
     return {"captures": captures, "scales": [[it.k_scale_float, it.v_scale_float] for it in layers]}
+
+
+def colocated(case, colds):
+    """The captures so far: after an update with only the weights resumed, and after each resume."""
+    worker, capture = with_graphs(case)
+    worker.routes.offload_tags = {"kv_cache", "cuda_graph"}
+    worker.from_tensors(case["folders"][1])
+    captures = [capture.call_count]
+    for tag in ("cuda_graph", "kv_cache", "kv_cache"):
+        worker.routes.resume_memory_occupation(requests.ResumeMemoryOccupationReqInput(tags=[tag]))
+        captures.append(capture.call_count)
+    return captures
+
+
+@contextlib.contextmanager
+def beside_a_rank_that_fails():
+    def gather(found, own, group):
+        found[:] = own, ["rank 1 is out of memory"]
+
+    group = SimpleNamespace(world_size=2, cpu_group=None)
+    with (
+        mock.patch.object(communication_op, "_control_request_groups", return_value=[group]),
+        mock.patch.multiple(torch.distributed, all_gather_object=gather, barrier=mock.DEFAULT),
+    ):
+        yield
+
+
+def peer_fails(case, colds):
+    """The error of each route, the captures until then, and those after a whole update."""
+    worker, capture = with_graphs(case)
+    errors = []
+    for route in (worker.from_tensors, worker.from_disk):
+        try:
+            with beside_a_rank_that_fails():
+                route(case["folders"][1])
+        except RuntimeError as error:
+            errors.append(str(error))
+    alone = capture.call_count
+    worker.from_tensors(case["folders"][1])
+    return {"errors": errors, "captures": [alone, capture.call_count]}
+
+
+def other_release(case, colds):
+    """What the hooks of a server's start pass to functions with one more argument."""
+    from qexport.worker.sglang import hooks
+
+    model, passed = torch.nn.Module(), []
+    runner = mock.Mock(model=model)
+    for hook, first in (
+        (hooks._load_model, runner),
+        (hooks._initialize, runner),
+        (hooks._restore, model),
+        (hooks._postprocess, model),
+    ):
+        hook(lambda *_, **added: passed.append(added), first, "cpu", added=1)
+    return passed
 
 
 def requantized(case, colds):
