@@ -6,6 +6,7 @@ names its cases as parameters, and all of a session's cases share one process.
 
 import contextlib
 import copy
+import json
 import os
 import re
 from pathlib import Path
@@ -321,6 +322,15 @@ def test_a_model_that_does_not_tell_where_tensors_go_is_updated_with_a_note(case
     assert "not checked against the plan (RuntimeError: needs real" in results[case]["notes"][0]
 
 
+@cases(
+    block=Case("hopper", versions("fp8_block", "fp8", "mixture"), tweak="reads_values"),
+    mxfp4=Case("blackwell", versions("mxfp4", CT, "dense"), tweak="reads_values"),
+)
+def test_the_kernels_of_such_a_model_are_checked_all_the_same(block, mxfp4, results):
+    assert_refused(results[block], "qkv_proj on DeepGEMM")
+    assert_refused(results[mxfp4], "qkv_proj are unquantized in the trainer")
+
+
 def block_values(model):
     """The trainer's weights, joined as vLLM joins them."""
     trained = {
@@ -570,6 +580,31 @@ def test_a_tensor_without_a_parameter_is_refused(layer, bias, packed, skipped, r
     assert_refused(results[bias], r"no parameter for \S+down_proj\.bias")
     assert_refused(results[packed], r"keeps \S+o_proj in 16 bits.*enable: false")
     assert_exact(results[skipped])
+
+
+def with_a_copy_of_the_head(tied):
+    """The engine starts from a tied checkpoint that holds its head too, as Qwen3-0.6B's does."""
+
+    def save(folder):
+        first, second = tiny("qwen3", **SIZES), tiny("qwen3", **SIZES, tie_word_embeddings=tied)
+        first.lm_head.weight.data.copy_(first.model.embed_tokens.weight)
+        folders = save_versions([first, changed(second, quantized=False)], folder)
+        config = json.loads((folders[0] / "config.json").read_text())
+        (folders[0] / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+        (folders[0] / PLAN_FILE).unlink()
+        return folders
+
+    return save
+
+
+@cases(
+    tied=Case("hopper", with_a_copy_of_the_head(True)),
+    untied=Case("hopper", with_a_copy_of_the_head(False)),
+)
+def test_a_head_that_vllm_has_tied_again_counts_as_tied(tied, untied, results):
+    assert (results[tied].get("refused"), results[tied]["updates"]) == (None, 1), results[tied]
+    assert (results[tied]["moved"], results[tied]["differ"]) == (True, [])
+    assert_refused(results[untied], "tie_word_embeddings")
 
 
 def family(name, recipe, **changes):

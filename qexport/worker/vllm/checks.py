@@ -1,9 +1,10 @@
 """Whether the layers that vLLM has built would compute what the trainer's do."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
+from torch import nn
 from vllm.model_executor.layers.linear import LinearBase
 
 from qexport.errors import UnsupportedError
@@ -72,19 +73,16 @@ def _rounded_kv_scales(plan: Plan, destinations: Destinations) -> list[str]:
     return []
 
 
-def check_kernels(plan: Plan, destinations: Destinations) -> tuple[list[str], list[str]]:
+def check_kernels(
+    plan: Plan, destinations: Destinations, model: nn.Module
+) -> tuple[list[str], list[str]]:
     """Refuse kernels that change weights. Returns how activations differ, and notes.
 
     Each kind of finding is told once, for the first layer that has it.
     """
-    methods = layers.packed_methods(plan)
     problems: dict[object, str] = {}
     notes: dict[object, str] = {}
-    for layer, names in destinations.layers.items():
-        module = next((it for it in _modules(plan, names) if it in methods), None)
-        if module is None:
-            continue
-        weight, trained = methods[module]
+    for layer, module, (weight, trained) in _packed_layers(plan, destinations, model):
         kernel = kernel_of(layer, trained)
         if kernel is None:
             notes.setdefault(None, f"vLLM's kernel for {module} is not known, and was not checked.")
@@ -100,12 +98,37 @@ def check_kernels(plan: Plan, destinations: Destinations) -> tuple[list[str], li
     return list(problems.values()), list(notes.values())
 
 
+def _packed_layers(
+    plan: Plan, destinations: Destinations, model: nn.Module
+) -> Iterator[tuple[nn.Module, str, base.Method]]:
+    """vLLM's packed layers, each with a name and with how the trainer runs it."""
+    methods = layers.packed_methods(plan)
+    for layer, names in destinations.layers.items():
+        if module := next((it for it in _modules(plan, names) if it in methods), None):
+            yield layer, module, methods[module]
+    # The dry run may fail, or miss a layer that a loader copies into by itself. If the plan has
+    # one method, that is the layer's.
+    if len(kinds := set(methods.values())) == 1:
+        for name, layer in model.named_modules():
+            if layer not in destinations.layers and _holds_codes(layer):
+                yield layer, name, next(iter(kinds))
+
+
+def _holds_codes(layer: nn.Module) -> bool:
+    own = layer.named_parameters(recurse=False)
+    return any("weight" in name and not _is_plain(it.dtype) for name, it in own)
+
+
+def _is_plain(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
 def _check_dtype(plan: Plan, name: str, held: torch.dtype | None) -> None:
     spec = plan.by_name[name]
     sent = dtype_named(spec.dtype)
     if held is None or held == sent or spec.role not in ("codes", "values"):
         return
-    is_plain = held.is_floating_point and held.itemsize > 1
+    is_plain = _is_plain(held)
     if spec.role == "codes" and is_plain:
         layers.check_unquantized(plan, [_module(plan, name)])
     # vLLM may keep codes under another dtype of their size, and a plain tensor in more bits.

@@ -89,6 +89,7 @@ class Backend(WeightTransferEngine):
         self.started_from: Plan | None = None
         self.activations: Activations | None = None
         self._guards: list[Any] = []
+        self.hf_config = releases.config_as_built(self.model, self.model_config)
         self.kv_scales = KvScales(self.model, self.vllm_config)
         self.humming = HummingLayers(self.model)
         if self.humming:
@@ -178,7 +179,7 @@ class _WorkerLoader:
             check_same_plan(_served(backend.started_from), _served(plan))
         else:
             check_no_activations(plan, "A vLLM that was not started from `Export.save`")
-        check_config(plan, config.hf_config.to_dict())  # flags may override a saved export's
+        check_config(plan, backend.hf_config)  # flags may override a saved export's
 
     def check(self, plan: Plan) -> list[str]:
         self.check_plan(plan)
@@ -220,7 +221,7 @@ class _WorkerLoader:
             backend.humming.check_dummy_start({it.format for it in plan.schemes.values() if it})
         destinations = backend.destinations(plan)
         notes = checks.check_parameters(plan, destinations)
-        problems, kernel_notes = checks.check_kernels(plan, destinations)
+        problems, kernel_notes = checks.check_kernels(plan, destinations, backend.model)
         kv_problems, kv_notes = backend.kv_scales.check(plan)
         notes += mismatches.refuse_unless_allowed(problems + kv_problems, config.additional_config)
         return [*notes, *kernel_notes, *kv_notes]

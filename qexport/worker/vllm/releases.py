@@ -9,6 +9,7 @@ import vllm
 from torch import nn
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.model_executor.layers import attention
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload.types import LayerReloadingInfo
 from vllm.utils import nccl
@@ -55,6 +56,21 @@ def calling_worker() -> Any:
     """0.24 gives a backend neither its config nor its device. The worker that makes it has both."""
     callers = (each.frame.f_locals.get("self") for each in inspect.stack(context=0))
     return next(each for each in callers if isinstance(each, WorkerBase))
+
+
+def config_as_built(model: nn.Module, model_config: Any) -> dict[str, Any]:
+    """The Transformers config of a model that is not being reloaded.
+
+    vLLM 0.35 unties the config of a checkpoint that holds a copy of its tied head, as Qwen3-0.6B
+    does. It then finds the two equal, and ties the model again but not the config.
+    """
+    config: dict[str, Any] = model_config.hf_config.to_dict()
+    if getattr(model_config, "word_embeddings_untied_by_checkpoint", False):
+        tables = (it for it in model.modules() if isinstance(it, VocabParallelEmbedding))
+        weights = [id(it.weight) for it in tables if hasattr(it, "weight")]
+        for section in (config, config.get("text_config") or {}):
+            section["tie_word_embeddings"] = len(set(weights)) < len(weights)
+    return config
 
 
 def reloads_directly(model: nn.Module) -> bool:
