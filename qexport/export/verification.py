@@ -160,13 +160,27 @@ class Verification:
             verdict = f"{len(wrong):,} differ from the {whose}, {wrong[0].name} first."
         elif kernels:
             verdict = f"all equal the trainer's, but {len(kernels):,} of its quantizers are wrong."
-        lines = [f"{len(self.layers):,} tensors checked: {verdict}"]
+        lines = [f"{len(self.layers):,} tensors checked: {verdict}{self._unseen()}"]
         checks: Sequence[LayerCheck | ActivationCheck] = (*wrong, *kernels)
         lines += _rows([f"{check.name}: {check.problem}" for check in checks])
         return "\n".join([*lines, *self._references(), *self._engines(), *self._ranges()])
 
     def __repr__(self) -> str:
         return f"<Verification: {str(self).splitlines()[0]}>"
+
+    def _unseen(self) -> str:
+        """For the first line, which is all that many logs show."""
+        ways = [{check.method for check in layer.engine} for layer in self.layers]
+        unread = sum("none" in each for each in ways)
+        rough = sum("outputs" in each and "none" not in each for each in ways)
+        alone = sum(layer.reference == "none" for layer in self.layers)
+        limits = {
+            "could not be read in the engine": unread,
+            "were compared in the engine only roughly": rough,
+            "had no independent reference": alone,
+        }
+        parts = [f"{count:,} {text}" for text, count in limits.items() if count]
+        return f" But {', and '.join(parts)}." if parts else ""
 
     def _references(self) -> list[str]:
         lines = []

@@ -70,10 +70,13 @@ class Gap:
     Args:
         relative: The share of a value by which rounding may move it.
         absolute: What rounding may move any value by.
+        overall: The share of the norm by which it may move them all, if that is less.
     """
 
-    def __init__(self, relative: float = 0.0, absolute: float = 0.0) -> None:
-        self._relative, self._absolute = relative, absolute
+    def __init__(
+        self, relative: float = 0.0, absolute: float = 0.0, overall: float | None = None
+    ) -> None:
+        self._relative, self._absolute, self._overall = relative, absolute, overall
         self._elements, self._sums = 0, torch.zeros(4, dtype=torch.float64)
 
     def add(self, held: Tensor, sent: Tensor) -> "Gap":
@@ -95,6 +98,9 @@ class Gap:
 
     def reading(self, name: str, method: Method) -> Reading:
         wrong, apart, sent, along = self._sums
+        if not wrong and self._overall is not None:
+            allowed = sent.sqrt() * self._overall + self._absolute * self._elements**0.5
+            wrong = (apart.sqrt() > allowed) * self._elements
         if not wrong:
             return Reading(name, method, self._elements)
         detail = f"off by {self.error:.2%} of its norm"

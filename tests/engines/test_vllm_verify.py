@@ -1,6 +1,8 @@
 """`verify(engine)` reads what vLLM's layers multiply by, and changes nothing."""
 
 import json
+import os
+import subprocess
 
 import pytest
 
@@ -10,7 +12,7 @@ from qexport.worker.vllm import WORKER_METHOD
 from tests.engines.test_vllm_formats import CASES, versions
 from tests.support.engines import held_vllm, serve_vllm
 from tests.support.engines.cases import changed, needs, needs_release, packed_for_two_workers
-from tests.support.engines.processes import on_test_bed, run_program
+from tests.support.engines.processes import HERE, interpreter, on_test_bed
 from tests.support.engines.servers import PROMPT, VLLM_OPTIONS, Vllm, _flags
 from tests.support.exports import quantized
 from tests.support.models import tiny
@@ -53,6 +55,7 @@ def test_planted_differences_are_named_and_a_send_repairs_them(tmp_path):
     faults = [
         ((f"{attention}.qkv_proj", "under_a_larger_scale", 1.3), fused),
         ((f"{mlp}.down_proj.weight_scale", "scale", 1.05), [f"{mlp}.down_proj.weight"]),
+        ((f"{attention}.qkv_proj.weight_scale", "scale", 1.001), fused),
         ((f"{attention}.qkv_proj.bias", "nudge"), [f"{attention}.q_proj.bias"]),
         (("model.norm.weight", "roll", 0), ["model.norm.weight"]),
         (("model.embed_tokens.weight", "nudge"), ["model.embed_tokens.weight"]),
@@ -100,7 +103,10 @@ def test_deepgemms_requantization_shows_unless_the_recipe_trains_so(recipe, kept
     ):
         plant(engine, f"{SECOND}.mlp.down_proj", "to_powers_of_two")
         report = export.verify(connection)
-    assert differing(report) == ([] if kept else [f"{SECOND}.mlp.down_proj.weight"])
+        assert differing(report) == ([] if kept else [f"{SECOND}.mlp.down_proj.weight"])
+        # No one value is then further off than a kernel may round it.
+        plant(engine, f"{FIRST}.mlp.down_proj.weight_scale_inv", "scale", 1.009)
+        assert export.verify(connection).first_difference == f"{FIRST}.mlp.down_proj.weight"
 
 
 def test_experts_and_a_kernels_own_copy(tmp_path):
@@ -179,6 +185,76 @@ def test_an_older_plugin_is_refused_before_it_is_asked_what_it_lacks(tmp_path):
 
 
 @pytest.mark.slow
+def test_tensors_that_only_a_gpu_has(tmp_path):
+    """KV scales, packed experts and MLA's copies, after the post-processing of CUDA's branches."""
+    if not on_test_bed("vllm"):
+        pytest.skip("it stands in for a GPU")
+    needs_release(0, 35)
+    attention, experts = f"{FIRST}.self_attn", f"{SECOND}.mlp.experts"
+    plain, blocks = {"VLLM_USE_DEEP_GEMM": "0"}, quantized("fp8_block", "qwen3_moe", head_dim=64)
+    # FlashAttention takes no other sizes.
+    mla = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    cases = {
+        "kv": (quantized("fp8_kv"), CT, plain, [f"{attention}.attn._v_scale", "scale", 2]),
+        "mla": (
+            tiny("deepseek_v3", topk_method="noaux_tc", **mla),
+            "folded",
+            plain,
+            [f"{attention}.mla_attn.mla_attn.W_UV", "scale", 2],
+        ),
+        "experts": (
+            blocks,
+            "fp8",
+            plain,
+            [f"{experts}.routed_experts.w2_weight_scale_inv.3", "scale", 1.001],
+        ),
+        "deepgemm": (blocks, "fp8", {}, None),
+        "blackwell": (blocks, "fp8", {}, None),
+        "ue8m0": (quantized("fp8_block_ue8m0", "qwen3_moe", head_dim=64), "fp8", {}, None),
+        "marlin": (quantized("int4_w4a16", "qwen3_moe"), CT, plain, None),
+    }
+    requests = {
+        name: {
+            "gpu": "hopper",
+            "environment": environment,
+            "export": str(qexport.export_for_rollout(model, layout=layout).save(tmp_path / name)),
+            **({"fault": fault} if fault else {}),
+        }
+        for name, (model, layout, environment, fault) in cases.items()
+    }
+    for name in ("deepgemm", "blackwell", "ue8m0"):
+        requests[name]["options"] = {"moe_backend": "deep_gemm"}
+    requests["blackwell"]["gpu"] = "blackwell"
+    (tmp_path / "cases.json").write_text(json.dumps(requests))
+    # Not forked from the other programs' parent, whose vLLM has chosen the CPU already.
+    program = [interpreter("vllm"), HERE / "programs/cuda_readings.py"]
+    done = subprocess.run(
+        [*program, tmp_path, tmp_path / "cases.json"],
+        env={**os.environ, "HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (tmp_path / "result").exists(), done.stderr[-12000:]
+    found = json.loads((tmp_path / "result").read_text())
+    assert not (failures := [it for it in found.values() if isinstance(it, str)]), failures[0]
+    wrong = {
+        name: [[key for key, (_, ok) in each.items() if not ok] for each in readings]
+        for name, readings in found.items()
+    }
+    assert wrong["kv"] == [[], [f"{attention}.v_bmm_quantizer._amax"]]
+    assert wrong["mla"] == [[], [f"{attention}.kv_b_proj.weight"]]
+    assert wrong["experts"] == [[], [f"{experts}.3.down_proj.weight"]]
+    up = f"{experts}.0.up_proj.weight"
+    assert {name: found[name][0][up] for name in ("deepgemm", "blackwell", "ue8m0", "marlin")} == {
+        "deepgemm": ["tensor", False],
+        "blackwell": ["outputs", False],
+        "ue8m0": ["tensor", True],
+        "marlin": ["none", True],
+    }
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "layout"), CASES)
 def test_every_format_is_read_and_an_older_version_shows(recipe, layout, tmp_path):
     if (recipe, layout) == ("int8_w8a8", CT):
@@ -236,50 +312,3 @@ def test_a_later_data_parallel_engine_is_heard(tmp_path):
         assert "data-parallel engine 1" in str(report)
         export.send(connection)
         assert_all_read(export.verify(connection))
-
-
-@pytest.mark.slow
-def test_tensors_that_only_a_gpu_has(tmp_path):
-    """KV scales, packed experts and MLA's copies, after the post-processing of CUDA's branches."""
-    if not on_test_bed("vllm"):
-        pytest.skip("it stands in for a GPU")
-    needs_release(0, 35)
-    attention, experts = f"{FIRST}.self_attn", f"{SECOND}.mlp.experts"
-    plain, blocks = {"VLLM_USE_DEEP_GEMM": "0"}, quantized("fp8_block", "qwen3_moe", head_dim=64)
-    cases = {
-        "kv": (quantized("fp8_kv"), "modelopt", plain, [f"{attention}.attn._v_scale", "scale", 2]),
-        "mla": (
-            tiny("deepseek_v3"),
-            "folded",
-            plain,
-            [f"{attention}.mla_attn.mla_attn.W_UV", "scale", 2],
-        ),
-        "experts": (
-            blocks,
-            "fp8",
-            plain,
-            [f"{experts}.routed_experts.w2_weight_scale_inv.3", "scale", 1.001],
-        ),
-        "deepgemm": (blocks, "fp8", {}, None),
-        "marlin": (quantized("int4_w4a16", "qwen3_moe"), CT, plain, None),
-    }
-    requests = {
-        name: {
-            "gpu": "hopper",
-            "environment": environment,
-            "export": str(qexport.export_for_rollout(model, layout=layout).save(tmp_path / name)),
-            **({"fault": fault} if fault else {}),
-        }
-        for name, (model, layout, environment, fault) in cases.items()
-    }
-    (tmp_path / "cases.json").write_text(json.dumps(requests))
-    found = run_program("vllm", "cuda_readings", tmp_path / "cases.json")
-    wrong = {
-        name: [[key for key, (_, ok) in each.items() if not ok] for each in readings]
-        for name, readings in found.items()
-    }
-    assert wrong["kv"] == [[], [f"{attention}.v_bmm_quantizer._amax"]]
-    assert wrong["mla"] == [[], [f"{attention}.kv_b_proj.weight"]]
-    assert wrong["experts"] == [[], [f"{experts}.3.down_proj.weight"]]
-    assert f"{experts}.0.up_proj.weight" in wrong["deepgemm"][0]
-    assert found["marlin"][0][f"{experts}.0.up_proj.weight"] == ["none", True]

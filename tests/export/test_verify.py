@@ -1,6 +1,7 @@
 """`verify` has a reference that is not the kernel under test, and can read a `LocalEngine`."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import qexport
 from qexport.cli import main
 from qexport.export.saved import open_saved
+from qexport.export.verification import EngineCheck, LayerCheck, Verification
 from qexport.kernels import amax, batch, fake
 from qexport.kernels.cpu import loops
 from qexport.kernels.cpu.batch import CpuBatch
@@ -51,24 +53,41 @@ def failing(checks):
     return [each.name for each in checks if not each.ok]
 
 
-@pytest.mark.parametrize("self_check", [True, False], ids=["checked", "bypassed"])
-@pytest.mark.parametrize("packed", [False, True], ids=["folded", "packed"])
-@pytest.mark.parametrize("recipe", REFERENCES)
-def test_a_wrong_kernel_fails_it(recipe, packed, self_check, monkeypatch):
-    layout = PACKED_LAYOUTS[recipe][0] if packed else "folded"
+def slow(*values):
+    return [pytest.param(it, marks=pytest.mark.slow) for it in values]
+
+
+def slow_but(cases, *quick):
+    return [pytest.param(*it, marks=() if it in quick else pytest.mark.slow) for it in cases]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "form", "self_check"),
+    slow_but(
+        itertools.product(REFERENCES, ("folded", "packed"), ("checked", "bypassed")),
+        *((recipe, "packed", "bypassed") for recipe in REFERENCES),
+        ("fp8", "folded", "bypassed"),
+        ("nvfp4", "folded", "checked"),
+        ("int4_w4a16", "packed", "checked"),
+    ),
+)
+def test_a_wrong_kernel_fails_it(recipe, form, self_check, monkeypatch):
+    layout = PACKED_LAYOUTS[recipe][0] if form == "packed" else "folded"
     export = qexport.export_for_rollout(small(recipe), layout=layout)
     report = export.verify()
     assert report.ok
     assert layer(report, UP).reference == REFERENCES[recipe]
     assert layer(report, "model.norm.weight").reference == "tensor"
-    spoil(monkeypatch, CpuBatch, self_check=self_check)
+    spoil(monkeypatch, CpuBatch, self_check=self_check == "checked")
     report = export.verify()
     assert failing(report.layers) == list(export.plan.schemes)
     assert layer(report, UP).wrong_values or layer(report, UP).wrong_scales
     assert f"{Q} first" in str(report)
 
 
-@pytest.mark.parametrize("recipe", REFERENCES)
+@pytest.mark.parametrize(
+    "recipe", ["fp8", "nvfp4", *slow(*sorted({*REFERENCES} - {"fp8", "nvfp4"}))]
+)
 def test_a_wrong_trainer_fails_it_though_the_export_is_right(recipe, monkeypatch):
     export = qexport.export_for_rollout(small(recipe), layout=PACKED_LAYOUTS[recipe][0])
     spoil(monkeypatch, CpuBatch, self_check=False, when=lambda source, scales: scales is None)
@@ -79,7 +98,9 @@ def test_a_wrong_trainer_fails_it_though_the_export_is_right(recipe, monkeypatch
     assert "the trainer's own kernel" in str(report)
 
 
-@pytest.mark.parametrize("recipe", ["fp8_kv", "fp8_block_ue8m0", "int8_w8a8", "nvfp4", "mxfp8"])
+@pytest.mark.parametrize(
+    "recipe", ["fp8_kv", "fp8_block_ue8m0", *slow("int8_w8a8", "nvfp4"), "mxfp8"]
+)
 def test_a_kernel_that_is_wrong_for_activations_alone_fails_it(recipe, monkeypatch):
     model = small(recipe)
     export, fold = qexport.export_for_rollout(model), fake.fake_quantize
@@ -98,7 +119,7 @@ def test_a_kernel_that_is_wrong_for_activations_alone_fails_it(recipe, monkeypat
     assert not report.ok
 
 
-@pytest.mark.parametrize("recipe", ["fp8", "fp8_block", "int4_w4a16", "nvfp4"])
+@pytest.mark.parametrize("recipe", ["fp8_block", "nvfp4", *slow("fp8", "int4_w4a16")])
 @pytest.mark.parametrize(("module", "name"), [(amax, "measure_amax"), (batch, "tensor_amax")])
 def test_a_wrong_amax_kernel_fails_it(recipe, module, name, monkeypatch):
     export, right = qexport.export_for_rollout(small(recipe)), getattr(module, name)
@@ -130,6 +151,7 @@ def test_it_says_where_the_definition_also_wrote_the_export(layout, monkeypatch)
     report = qexport.export_for_rollout(small("mxfp4"), layout=layout).verify()
     assert {layer(report, UP).reference, *(it.reference for it in report.activations)} == {"none"}
     assert "7 not checked independently" in str(report)
+    assert "But 7 had no independent reference" in repr(report)
     report = qexport.export_for_rollout(small("fp8"), layout=layout).verify()
     assert "7 compared with ModelOpt's own arithmetic" in str(report)
 
@@ -155,7 +177,7 @@ def test_the_sign_of_a_zero_does_not_count(monkeypatch):
     assert export.verify().ok
 
 
-@pytest.mark.parametrize("trainer", ["fsdp2", "megatron"])
+@pytest.mark.parametrize("trainer", ["fsdp2", *slow("megatron")])
 def test_a_kernel_that_is_wrong_on_one_rank_fails_it_on_all(trainer):
     def work():
         for recipe in ("fp8_channel", "nvfp4"):
@@ -184,9 +206,9 @@ def test_a_kernel_that_is_wrong_on_one_rank_fails_it_on_all(trainer):
     ("recipe", "family", "layout"),
     [
         ("fp8_kv", "llama", "folded"),
-        ("fp8_kv", "qwen2", "modelopt"),
+        pytest.param("fp8_kv", "qwen2", "modelopt", marks=pytest.mark.slow),
         ("nvfp4", "qwen3_moe", CT),
-        ("int4_w4a16", "mixtral", CT),
+        pytest.param("int4_w4a16", "mixtral", CT, marks=pytest.mark.slow),
     ],
 )
 def test_a_local_engine_is_compared_layer_by_layer(recipe, family, layout, tmp_path):
@@ -220,6 +242,18 @@ def test_a_local_engines_amax_is_compared(tmp_path):
     engine.model.model.layers[0].self_attn.k_bmm_quantizer._amax *= 2
     (name,) = failing(export.verify(engine).layers)
     assert "k_bmm_quantizer" in name
+
+
+def test_the_first_line_says_what_was_not_seen_in_the_engine():
+    ways = [("tensor", "kernel"), ("tensor", "none"), ("outputs", "none"), ("outputs", "outputs")]
+    layers = [
+        LayerCheck(str(index), 1, engine=tuple(map(EngineCheck, "ab", each)))
+        for index, each in enumerate(ways)
+    ]
+    assert "But" not in repr(Verification(tuple(layers[:1])))
+    assert repr(Verification(tuple(layers))).endswith(
+        "But 2 could not be read in the engine, and 1 were compared in the engine only roughly.>"
+    )
 
 
 def test_other_senders_and_other_plans_are_refused(tmp_path):
@@ -259,7 +293,7 @@ def rewrite(folder, name, value):
     save_file(tensors, path)
 
 
-@pytest.mark.parametrize("value", [torch.inf, -torch.inf])
+@pytest.mark.parametrize("value", [-torch.inf, *slow(torch.inf)])
 @pytest.mark.parametrize(
     ("family", "name"),
     [

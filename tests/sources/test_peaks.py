@@ -105,7 +105,7 @@ def test_the_hook_reads_no_value_on_the_host():
     assert not [name for name in called if "local_scalar" in name or "nonzero" in name]
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("checkpointed", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_compiled_layers_are_observed_and_share_one_graph(checkpointed):
     def backend(graph, inputs):
         graphs.append(graph)
@@ -127,7 +127,7 @@ def test_compiled_layers_are_observed_and_share_one_graph(checkpointed):
     assert [found[f"model.layers.{i}.mlp.up_proj.input_quantizer"] for i in (0, 1)] == [4, 4]
 
 
-@pytest.mark.parametrize("trainer", ["fsdp2", "megatron"])
+@pytest.mark.parametrize("trainer", ["fsdp2", pytest.param("megatron", marks=pytest.mark.slow)])
 def test_every_rank_reports_what_one_has_seen(trainer):
     def work():
         model, options, rank = tiny(), {}, dist.get_rank()

@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qexport.formats import FORMATS
+from qexport.layouts.base import FP8_BLOCK
 from qexport.wire.comparison import Gap, Reading
+from qexport.worker.vllm.kernels import kernel_of
 from qexport.worker.vllm.linear import Sent
 from qexport.worker.vllm.placement import Place, UnreadableLayerError
 
@@ -71,9 +73,14 @@ class Experts:
             error, why_not = None, f"its kernel could not be run alone: {failure!s:.200}"
         inputs = parts["w2"].sent.inputs
         noise = _NOISE[FORMATS[inputs.format].bits if inputs else 16]
+        # That moves outputs by less than the noise, and on Blackwell the scales are repacked.
+        kernel = kernel_of(layer, inputs) if parts["w2"].sent.scheme == FP8_BLOCK else None
         for key, (reading, in_order) in found.items():
             name, size = parts[key].sent.name, parts[key].weight.numel()
-            if error is not None and not error <= noise and not explained:
+            if reading is None and kernel is not None and kernel.requantizes:
+                detail = "DeepGEMM has rounded it again, to scales that are powers of two"
+                yield Reading(name, "outputs", size, size, detail)
+            elif error is not None and not error <= noise and not explained:
                 detail = f"its expert's outputs are off by {error:.0%}"
                 yield Reading(name, "outputs", size, size, detail)
             elif reading and (in_order or reading.wrong_values or error is not None):

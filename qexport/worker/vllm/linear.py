@@ -17,6 +17,7 @@ from qexport.worker.vllm.placement import Place, UnreadableLayerError
 _MOST_ROWS = 256
 _BELOW, _BEYOND = 2.0**-4, 2.0**3
 """Of a static amax. Powers of two, so that a float format holds the first exactly."""
+_FP32_ROUNDING, _SHOWS_IN_OUTPUTS = 2.0**-20, 2.0**-6
 
 
 class Sent(NamedTuple):
@@ -25,6 +26,7 @@ class Sent(NamedTuple):
     Attributes:
         inputs: How the engine's own kernel should quantize its inputs, under a static `amax`
             that the plan calls `amax_name`.
+        scale: The one scale of the whole weight, or its inverse, if it has one.
     """
 
     name: str
@@ -32,6 +34,8 @@ class Sent(NamedTuple):
     inputs: Scheme | None = None
     amax: Tensor | None = None
     amax_name: str = ""
+    scheme: Scheme | None = None
+    scale: float | None = None
 
     @property
     def level(self) -> float:
@@ -74,10 +78,13 @@ def read_linear(layer: Any, sent: Sent, weight: Tensor, device: torch.device) ->
     def quantized(value: float) -> float:
         return float(sent.quantized(torch.full((1, 1), value, dtype=dtype)))
 
-    level, gap = quantized(sent.level), _gap(dtype, sent.packed)
+    level, gap = quantized(sent.level), _gap(dtype, sent.packed, overall=True)
     for first in range(0, width, step):
         gap.add(columns(first, sent.level), weight[rows, first : first + step].T * level)
-    yield gap.reading(sent.name, "kernel")
+    found = gap.reading(sent.name, "kernel")
+    if not found.wrong_values and (off := _scale_error(layer, sent)):
+        found = found._replace(wrong_values=found.elements, detail=f"its scale is off by {off:.2g}")
+    yield found
 
     if sent.amax is not None:  # it shows in where an input is clipped
         beyond = min(float(sent.amax) * _BEYOND, torch.finfo(dtype).max)
@@ -100,6 +107,21 @@ def read_absorbed(attention: Any, sent: Sent, weight: Tensor) -> Reading:
     return _gap(held.dtype, sent.packed).add(held, weight).reading(sent.name, "tensor")
 
 
+def _scale_error(layer: Any, sent: Sent) -> float:
+    """A difference in the layer's one scale that is too small to show in a kernel's outputs.
+
+    Kernels may keep it inverted, or times a power of two. One that keeps it far from any of those,
+    or in 16 bits, is judged by its outputs alone.
+    """
+    held = getattr(layer, "weight_global_scale", getattr(layer, "weight_scale", None))
+    if not sent.scale or not isinstance(held, Tensor) or held.dtype != torch.float32:
+        return 0.0
+    held = held.detach().flatten().cpu().double()
+    powers = torch.cat([held / sent.scale, held * sent.scale]).log2()
+    error = min((torch.exp2(powers - powers.round()) - 1).abs().tolist(), default=0.0)
+    return error if _FP32_ROUNDING < error < _SHOWS_IN_OUTPUTS else 0.0
+
+
 def _multiply(layer: Any, inputs: Tensor, packed: bool) -> Tensor:
     method = layer.quant_method
     # Not the instance's for a folded weight: that is the plugin's, and quantizes the inputs first.
@@ -116,10 +138,15 @@ def _input_dtype(layer: Any, sent: Sent) -> torch.dtype:
     return weight.dtype if plain and weight is not None else layer.params_dtype
 
 
-def _gap(dtype: torch.dtype, packed: bool, gain: float = 1.0) -> Gap:
-    """A kernel may round a scale, a global scale, a weight and its result, and flush to zero."""
+def _gap(dtype: torch.dtype, packed: bool, gain: float = 1.0, *, overall: bool = False) -> Gap:
+    """A kernel may round a scale, a global scale, a weight and its result, and flush to zero.
+
+    Args:
+        overall: Hold the whole matrix to half of that, since not all of them round one way.
+    """
     number = torch.finfo(dtype)
     if not packed:
         return Gap(absolute=0.0 if dtype == torch.float16 else number.tiny)
     smallest = number.tiny * (number.eps if dtype == torch.float16 else 1)
-    return Gap(max(2 * number.eps, 2.0**-18), 2 * smallest * gain)
+    relative = max(2 * number.eps, 2.0**-18)
+    return Gap(relative, 2 * smallest * gain, relative / 2 if overall else None)

@@ -137,7 +137,7 @@ class Comparison:
         wire_name, raw = self._names[name, role], tensors[role]
         places, sent = self._twin.places(wire_name, raw), Sent(name, packed=role == "codes")
         if sent.packed and places:
-            sent, values = self._with_inputs(sent, weights), decode_weight(plan, name, tensors)
+            sent, values = self._described(sent, weights), decode_weight(plan, name, tensors)
             if all(_is_unchanged(place.loaded, raw) for place in places):
                 places = [place._replace(loaded=values) for place in places]
             else:
@@ -145,13 +145,20 @@ class Comparison:
         for place in places:
             yield from _read_kv_scale(name, place) if role == "kv_scale" else self._at(place, sent)
 
-    def _with_inputs(self, sent: Sent, weights: Mapping[str, dict[Role, Tensor]]) -> Sent:
+    def _described(self, sent: Sent, weights: Mapping[str, dict[Role, Tensor]]) -> Sent:
         amax_name = sent.name.removesuffix(".weight") + _INPUT_AMAX
         activation = self._plan.activations.get(amax_name.rpartition(".")[0])
         scale = weights.get(amax_name)
         amax = None if scale is None else decode_weight(self._plan, amax_name, scale).cpu()
         scheme = None if activation is None else activation.scheme
-        return sent._replace(inputs=scheme, amax=amax, amax_name=amax_name)
+        whole = weights[sent.name].get("global_scale", weights[sent.name]["scales"])
+        return sent._replace(
+            inputs=scheme,
+            amax=amax,
+            amax_name=amax_name,
+            scheme=self._plan.schemes[sent.name],
+            scale=float(whole) if whole.numel() == 1 and whole.is_floating_point() else None,
+        )
 
     def _at(self, place: Place, sent: Sent) -> Iterator[Reading]:
         layer = place.layer

@@ -6,6 +6,7 @@ reads it before and after a `fault` of `planted`. No quantized matrix product ru
 
 import json
 import sys
+import traceback
 from pathlib import Path
 
 import pretend_gpu
@@ -41,4 +42,11 @@ def run(case):
     return found
 
 
-hand_back({name: run(it) for name, it in json.loads(Path(sys.argv[2]).read_text()).items()})
+def attempt(case):
+    try:
+        return run(case)
+    except Exception:  # noqa: BLE001  (the other cases still run)
+        return traceback.format_exc()
+
+
+hand_back({name: attempt(it) for name, it in json.loads(Path(sys.argv[2]).read_text()).items()})
