@@ -24,7 +24,7 @@ def apply_quantize(model: nn.Module, config: dict[str, Any]) -> None:
     if not any(isinstance(each, TensorQuantizer) for each in model.modules()):
         apply_mode(model, [(_QUANTIZE, config)], registry=QuantizeModeRegistry)
         return
-    root, parsed = _with_state(model), QuantizeConfig(**config)
+    root, parsed = with_state(model), QuantizeConfig(**config)
     _reset_quantizers(root)
     conversion.set_quantizer_by_cfg(root, parsed.quant_cfg)
     metadata: dict[str, Any] = {}
@@ -43,11 +43,11 @@ def was_quantized_with(model: nn.Module, config: dict[str, Any]) -> bool:
     def meaning(config: dict[str, Any]) -> Any:
         return QuantizeConfig(**config).model_dump()
 
-    modes = vars(_with_state(model)).get("_modelopt_state", [])
+    modes = vars(with_state(model)).get("_modelopt_state", [])
     return any(name == _QUANTIZE and meaning(it["config"]) == meaning(config) for name, it in modes)
 
 
-def _with_state(model: nn.Module) -> nn.Module:
+def with_state(model: nn.Module) -> nn.Module:
     """The module that was quantized. An adapter may have wrapped it since."""
     return next((each for each in model.modules() if "_modelopt_state" in vars(each)), model)
 

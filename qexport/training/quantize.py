@@ -14,7 +14,7 @@ from torch import nn
 
 from qexport.compat import fsdp1_hooks
 from qexport.compat.modelopt import CALIBRATES_UNREACHED_WEIGHTS, is_nvfp4_static
-from qexport.compat.modelopt_modes import apply_quantize
+from qexport.compat.modelopt_modes import apply_quantize, with_state
 from qexport.compat.torch import is_fsdp1
 from qexport.errors import BadValueError, InputError, UnsupportedError
 from qexport.sources import flat, folded, peaks, quantizers, wrappers
@@ -272,7 +272,8 @@ def _calibrate(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> No
     try:
         with quiet(), _translating_errors(recipe.name), flattened.gathering(model):
             if not isinstance(model, megatron.Chunks):
-                mtq.calibrate(model, recipe.algorithm, loop)
+                inner = model if is_fsdp1(model) else with_state(model)
+                mtq.calibrate(inner, recipe.algorithm, loop)
             elif recipe.methods:
                 max_calibrate(model, loop)
         if loop is not None and recipe.methods and not CALIBRATES_UNREACHED_WEIGHTS:

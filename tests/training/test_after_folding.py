@@ -161,8 +161,23 @@ def test_an_adapter_beside_folded_weights_trains_as_before(caplog):
     assert warnings_of(caplog) == []
 
 
-def test_a_plain_model_is_not_called_packed(caplog):
-    export = qexport.export_for_rollout(tiny(), layout="fp8")
+def test_another_recipe_after_an_adapter_was_added():
+    model = qexport.fold_weights(quantized("int4_w4a16"))
+    plain = tiny()
+    plain.load_state_dict(model.state_dict())
+    expected = peft.get_peft_model(qexport.quantize(plain, "fp8", calibration=calibrate), LORA)
+    model = qexport.quantize(peft.get_peft_model(model, LORA), "fp8", calibration=calibrate)
+    factors = {name: it for name, it in expected.state_dict().items() if "lora_" in name}
+    model.load_state_dict(factors, strict=False)
+    assert torch.equal(logits(model), logits(expected))
+
+
+@pytest.mark.parametrize("was_folded", [False, True])
+def test_a_plain_model_is_not_called_packed(was_folded, caplog):
+    model = tiny()
+    if was_folded:  # with no record, and no quantizer left on
+        mtq.fold_weight(qexport.quantize(model, "int4_w4a16"))
+    export = qexport.export_for_rollout(model, layout="fp8")
     assert "nothing to pack" in caplog.text
     assert export.plan.summary().startswith("folded export in bfloat16")
     assert "quantization_config" not in export.config
