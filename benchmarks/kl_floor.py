@@ -23,7 +23,13 @@ SIZES = {
     "initializer_range": 0.08,
 }
 WEIGHTS_ONLY = "fp8_channel, weights only"
-CASES = (None, WEIGHTS_ONLY, "fp8_channel", "int8_w8a8")
+CASES = (
+    (None, torch.bfloat16, "folded"),
+    (WEIGHTS_ONLY, torch.bfloat16, "folded"),
+    ("int8_w8a8", torch.bfloat16, "compressed-tensors"),
+    ("fp8_channel", torch.bfloat16, "compressed-tensors"),
+    ("fp8_channel", torch.float32, "folded"),
+)
 
 
 def trainer(case, dtype, real):
@@ -67,22 +73,19 @@ def main():
     parser.add_argument("--smollm", action="store_true", help="Use SmolLM2's real weights.")
     options = parser.parse_args()
     print(f"{'':38}{'itself':>9}{'inputs apart':>14}{'vLLM':>9}")
-    for dtype in (torch.bfloat16, torch.float32):
-        for case in CASES:
-            model = trainer(case, dtype, options.smollm)
-            torch.manual_seed(0)
-            start = torch.randint(3, SIZES["vocab_size"], (32, 1))
-            sampling = {"do_sample": True, "top_k": 0, "min_new_tokens": 32, "max_new_tokens": 32}
-            ids = model.generate(start, attention_mask=torch.ones_like(start), **sampling)
-            (other, moved), (ours, inputs) = (run(model, ids, it) for it in ("eager", "sdpa"))
-            apart = ((moved - inputs).norm() / inputs.norm()).item()
-            line = f"{case or 'unquantized':27}{str(dtype).removeprefix('torch.'):11}"
-            line += f"{k3(ours, other):9.1e}{apart:14.1e}"
-            if options.vllm:
-                packs = case in CASES[2:] and dtype == torch.bfloat16
-                layout = "compressed-tensors" if packs else "folded"
-                line += f"{k3(ours, from_vllm(model, ids, layout)):9.1e} ({layout})"
-            print(line, flush=True)
+    for case, dtype, layout in CASES:
+        model = trainer(case, dtype, options.smollm)
+        torch.manual_seed(0)
+        start = torch.randint(3, SIZES["vocab_size"], (32, 1))
+        sampling = {"do_sample": True, "top_k": 0, "min_new_tokens": 32, "max_new_tokens": 32}
+        ids = model.generate(start, attention_mask=torch.ones_like(start), **sampling)
+        (other, moved), (ours, inputs) = (run(model, ids, it) for it in ("eager", "sdpa"))
+        apart = ((moved - inputs).norm() / inputs.norm()).item()
+        line = f"{case or 'unquantized':27}{str(dtype).removeprefix('torch.'):11}"
+        line += f"{k3(ours, other):9.1e}{apart:14.1e}"
+        if options.vllm:
+            line += f"{k3(ours, from_vllm(model, ids, layout)):9.1e} ({layout})"
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

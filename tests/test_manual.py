@@ -11,6 +11,7 @@ import transformers
 
 import qexport
 from qexport.cli import main
+from qexport.training.loaders.recipes import shipped_recipes
 from tests.support.exports import logits, quantized
 from tests.support.models import SMOLLM, smollm, smollm_folder, tokens
 
@@ -93,3 +94,9 @@ def test_the_files_that_a_page_names_exist(page):
     assert [
         it for it in named if not ((ROOT / it).exists() or (ROOT / "qexport" / it).exists())
     ] == []
+
+
+def test_the_tables_have_every_shipped_recipe():
+    for page in ("exactness", "layouts", "recipes"):
+        rows = re.findall(r"^\| (.*?) \|", (ROOT / f"docs/{page}.md").read_text(), re.MULTILINE)
+        assert set(re.findall(r"`(\w+)`", " ".join(rows))) >= shipped_recipes().keys(), page
