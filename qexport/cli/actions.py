@@ -100,7 +100,7 @@ def verify(
     if report is None:
         text = "Every tensor is there, as planned and finite. --model compares their values too."
         return Outcome(f"{saved.plan.summary()}\n{text}", _totals(saved.plan) | {"ok": True})
-    checks = (*report.layers, *report.activations)
+    checks: tuple[Any, ...] = (*report.layers, *report.activations)
     data = {
         "ok": report.ok,
         "rounding": report.rounding,

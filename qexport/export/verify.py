@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import xxhash
@@ -74,7 +75,7 @@ def verify(
 
 
 def layer_check(item: WriteItem, found: Found) -> LayerCheck:
-    fields = found._asdict() | {"reference": REFERENCES[found.reference]}
+    fields: dict[str, Any] = found._asdict() | {"reference": REFERENCES[found.reference]}
     return LayerCheck(item.weight.name, math.prod(item.weight.shape), **fields)
 
 

@@ -69,7 +69,7 @@ class ModelOptLayout(Layout):
 
     def config_files(self, config: dict[str, Any]) -> dict[str, Any]:
         """TensorRT-LLM reads this file, and so does SGLang for a mixture of formats."""
-        quantization = {
+        quantization: dict[str, Any] = {
             "quant_algo": None if _EVERY_LAYER in config["ignore"] else config["quant_algo"],
             "kv_cache_quant_algo": "FP8" if config.get("kv_cache_scheme") else None,
             **{key: config[key] for key in ("group_size", "quantized_layers") if key in config},

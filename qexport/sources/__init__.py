@@ -10,7 +10,7 @@ from qexport.errors import InputError
 from qexport.sources.source import ReadOptions, Source
 
 
-def read_source(model: object, request: ReadOptions) -> Source:
+def read_source(model: Any, request: ReadOptions) -> Source:
     """Read a Transformers or Megatron-Core model, inside any wrappers."""
     from transformers import PreTrainedModel
 
@@ -34,7 +34,7 @@ def read_source(model: object, request: ReadOptions) -> Source:
             " If it wraps one, pass the model inside."
         )
     watch = Watch(model, request.dtype)
-    chunks = model if isinstance(model, nn.Module) else nn.ModuleList(model)  # type: ignore[arg-type]
+    chunks = model if isinstance(model, nn.Module) else nn.ModuleList(model)
     found = folded.checked(read(model, request), chunks, request.packs)
     return dataclasses.replace(
         found,

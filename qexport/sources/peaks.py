@@ -66,7 +66,8 @@ def watch_one(quantizer: Quantizer, device: torch.device) -> None:
 
 def outgrown(named: Mapping[str, Quantizer]) -> dict[str, float]:
     """Each peak over its amax, for the quantizers that have both. One wait for the device."""
-    names, scalars = [], []
+    names: list[str] = []
+    scalars: list[Tensor] = []
     for name, quantizer in named.items():
         if (peak := _peak_of(quantizer)) is not None:
             amax = quantizers.attribute(quantizer, quantizers.AMAX)  # quicker, for every send

@@ -131,7 +131,7 @@ def _fold_reversibly(root: nn.Module, items: list[Param | QuantizerRef], swaps: 
 def _mark(quantizer: Quantizer, record: FoldRecord) -> None:
     for stage in quantizers.stages(quantizer):
         if stage.is_enabled or ATTRIBUTE in vars(stage):
-            vars(stage)[ATTRIBUTE] = record
+            stage.__dict__[ATTRIBUTE] = record
 
 
 def _resumable(param: Param, keep_attrs: bool) -> bool:

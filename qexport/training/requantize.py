@@ -29,7 +29,7 @@ def resume(model: nn.Module, recipe: Recipe) -> bool:
     if megatron.on_any_stage(model, not resumable) or not megatron.on_any_stage(model, records):
         return False
     for quantizer in records:
-        del vars(quantizer)[folded.ATTRIBUTE]
+        del quantizer.__dict__[folded.ATTRIBUTE]
         quantizer.enable()
     return True
 

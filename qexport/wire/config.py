@@ -37,7 +37,8 @@ def check_config(plan: Plan, config: Mapping[str, Any]) -> None:
     _check_settings(plan, config)
     sections = (config, config.get("text_config") or {})
     with _reading("config"):
-        theirs = next(filter(None, (each.get("quantization_config") for each in sections)), {})
+        stated = (each.get("quantization_config") for each in sections)
+        theirs: Mapping[str, Any] = next(filter(None, stated), {})
         # ModelOpt's `hf_quant_config.json` names no method.
         method = theirs.get("quant_method", "modelopt" if "quantization" in theirs else None)
     check_quantization(plan, method)

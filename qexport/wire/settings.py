@@ -102,7 +102,7 @@ def differences(ours: Config, theirs: Config, path: str = "") -> Iterator[Settin
 
 def _plain(config: Config) -> dict[str, Any]:
     family = config.get("model_type") or ""
-    found = _IF_ABSENT | {
+    found: dict[str, Any] = _IF_ABSENT | {
         _RENAMED.get(key, str(key)): value
         for key, value in config.items()
         if (not _IGNORED.match(str(key)) or _WITH_EFFECT.get(key) == family)
@@ -146,7 +146,7 @@ def _rope(config: Config) -> dict[str, Any]:
 
 
 def _one_rope(stated: Config, config: Config) -> dict[str, Any]:
-    found = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    found: dict[str, Any] = {it: config.get(it) for it in ("rope_theta", "partial_rotary_factor")}
     if config.get("rotary_dim") and config.get("head_dim") and not found["partial_rotary_factor"]:
         found["partial_rotary_factor"] = config["rotary_dim"] / config["head_dim"]
     found |= {key: value for key, value in stated.items() if value is not None}

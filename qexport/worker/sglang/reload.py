@@ -68,7 +68,7 @@ class ModelReload:
         """Open an update, or start the open one again. Changes no weight."""
         if not self.claimed:
             self._own_loader = vars(self.model).get("load_weights")
-            self._load = self.model.load_weights
+            self._load: Any = self.model.load_weights
             vars(self.model)["load_weights"] = self._load_weights
         self.claimed, self._blank, self.failure = True, False, None
 

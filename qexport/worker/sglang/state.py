@@ -31,7 +31,7 @@ def read_state(runner: Any, reload: ModelReload) -> WorkerState:
 
 
 def _problem(model: nn.Module, reload: ModelReload) -> str | None:
-    modules = dict(model.named_modules())
+    modules: dict[str, nn.Module] = dict(model.named_modules())
     for module, layer in reload.layers.items():
         if modules.get(layer.name) is not module:
             return f"SGLang has wrapped {layer.name}, as --enable-lora does"

@@ -3,7 +3,7 @@
 No input isolates one matrix of an expert, so its outputs show only gross faults.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from qexport.worker.vllm.kernels import kernel_of
 from qexport.worker.vllm.linear import Sent
 from qexport.worker.vllm.placement import Place, UnreadableLayerError
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),

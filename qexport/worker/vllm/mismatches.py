@@ -76,7 +76,7 @@ def other_rounding(module: str, trained: Scheme) -> str:
 def other_activations(
     module: str, trained: Scheme | None, served: Scheme | None, kernel: str, *, experts: bool
 ) -> str:
-    formats = (trained and trained.format, served and served.format)
+    formats = (trained.format if trained else None, served.format if served else None)
     remedy = _REMEDIES.get(formats, (_OTHERWISE, _OTHERWISE))[experts]
     return (
         f"The activations of {module} are {trained or 'unquantized'} in the trainer and"

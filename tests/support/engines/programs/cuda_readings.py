@@ -45,7 +45,7 @@ def run(case):
 def attempt(case):
     try:
         return run(case)
-    except Exception:  # noqa: BLE001  (the other cases still run)
+    except Exception:  # the other cases still run
         return traceback.format_exc()
 
 
