@@ -31,9 +31,9 @@ def read_state(runner: Any, reload: ModelReload) -> WorkerState:
 
 
 def _problem(model: nn.Module, reload: ModelReload) -> str | None:
-    modules: dict[str, nn.Module] = dict(model.named_modules())
+    names = {module: name for name, module in model.named_modules()}
     for module, layer in reload.layers.items():
-        if modules.get(layer.name) is not module:
+        if names.get(module) != layer.name:
             return f"SGLang has wrapped {layer.name}, as --enable-lora does"
         if any(each.is_meta for each in module.parameters()):
             return f"SGLang keeps {layer.name} elsewhere, as --offload-group-size does"
