@@ -83,7 +83,9 @@ class ExportState:
         passes = self.stream.bound.source.passes
         if self.version > 1 and not self._has_looked and passes is not None:
             self._has_looked = True
-            if (seen := passes.seen()).weights and seen.by is None:
+            # One process has its probe, in training mode, whatever else was seen.
+            blind = (None, "evaluation") if self.ranks.size > 1 else (None,)
+            if (seen := passes.seen()).weights and seen.by in blind:
                 log.warning("%s", seen)
 
     def _changed(self) -> bool:

@@ -20,6 +20,7 @@ from qexport.export.sender_thread import SenderThread
 from qexport.export.state import ExportState
 from qexport.export.stream import Counts, Stream
 from qexport.planning.planner import MTP
+from qexport.sources.source import SPLIT_INPUT
 from qexport.transport.buffers import Buffers, Lease
 from qexport.transport.ranks import Ranks
 from qexport.wire.bucket import Bucket
@@ -90,6 +91,7 @@ class Update:
 
         in_full = [f"Sent in full: {self._why_full}."] if self._why_full else []
         stale = [f"MTP head not updated: {plan.skips[MTP]}."] if MTP in plan.skips else []
+        split = [f"{name}: {SPLIT_INPUT}." for name in stream.bound.source.split_inputs[:1]]
         return Report(
             version=self._version,
             bytes_sent=self._bytes_sent if receipt.bytes_sent is None else receipt.bytes_sent,
@@ -97,7 +99,7 @@ class Update:
             stages={"check": check_seconds, "encode": self._encode_seconds, **thread.seconds},
             clipped=counts.clipped / max(1, counts.encoded),
             paused_seconds=receipt.paused_seconds,
-            notes=(*in_full, *receipt.notes, *stale),
+            notes=(*in_full, *receipt.notes, *stale, *split),
             bytes_saved=receipt.bytes_saved,
             changed=receipt.changed,
             outgrown=self._outgrown[0] or None,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qexport.sources.source import PassesSeen
+from qexport.sources.source import SPLIT_INPUT, PassesSeen
 from qexport.wire.comparison import METHODS, Method
 
 _ROWS_SHOWN = 20
@@ -98,22 +98,24 @@ class ActivationCheck:
         wrong_values: Those of a test input for which its kernel differs from the `reference`.
         outgrown: The largest magnitude that it has met since calibration, over its static amax.
             It clips above 1. `None` if it has no such amax, or has seen no forward pass.
+        skipped_by_adapter: The layer's LoRA adapter takes the input from before the quantizer.
     """
 
     name: str
     reference: str
     wrong_values: int = 0
     outgrown: float | None = None
+    skipped_by_adapter: bool = False
 
     @property
     def ok(self) -> bool:
-        return not self.wrong_values
+        return not self.problem
 
     @property
     def problem(self) -> str:
-        return (
-            "" if self.ok else f"the trainer's own kernel gets {self.wrong_values:,} values wrong"
-        )
+        if self.wrong_values:
+            return f"the trainer's own kernel gets {self.wrong_values:,} values wrong"
+        return SPLIT_INPUT if self.skipped_by_adapter else ""
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,7 @@ class Verification:
         if wrong:
             verdict = f"{len(wrong):,} differ from the {whose}, {wrong[0].name} first."
         elif kernels:
-            verdict = f"all equal the trainer's, but {len(kernels):,} of its quantizers are wrong."
+            verdict = f"all equal the trainer's, but {len(kernels):,} activation quantizers differ."
         lines = [f"{len(self.layers):,} tensors checked: {verdict}{self._unseen()}"]
         checks: Sequence[LayerCheck | ActivationCheck] = (*wrong, *kernels)
         lines += _rows([f"{check.name}: {check.problem}" for check in checks])

@@ -86,17 +86,18 @@ def check_activations(ranks: Ranks, source: Source) -> tuple[ActivationCheck, ..
     for name, quantizer in named.items():  # fused layers and experts share some
         if id(quantizer) not in checks:
             checks[id(quantizer)] = check_activation(name, quantizer, source.dtype, device)
-    mine = {
-        name: [checks[id(it)].reference, checks[id(it)].wrong_values, outgrown.get(name, 0.0)]
-        for name, it in named.items()
-    }
+    mine, split = {}, set(source.split_inputs)
+    for name, quantizer in named.items():
+        check = checks[id(quantizer)]
+        mine[name] = [check.reference, check.wrong_values, outgrown.get(name, 0.0), name in split]
     answers = [answer for _, answer in ranks.all_gather_json("the activations", mine)]
     found = []
     for name in source.activations:
         if rows := [answer[name] for answer in answers if name in answer]:
-            references, wrong, ratios = zip(*rows, strict=True)
+            references, wrong, ratios, splits = zip(*rows, strict=True)
             reference = max(references, key=REFERENCES.index)
-            found.append(ActivationCheck(name, reference, max(wrong), max(ratios) or None))
+            ratio = max(ratios) or None
+            found.append(ActivationCheck(name, reference, max(wrong), ratio, any(splits)))
     return tuple(found)
 
 

@@ -105,6 +105,10 @@ class Layout(ABC):
     @abstractmethod
     def quantization_config(self, contents: Contents) -> dict[str, Any]: ...
 
+    def model_settings(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Keys outside `quantization_config` by which an engine tells this model's format."""
+        return {}
+
     def config_files(self, config: dict[str, Any]) -> dict[str, Any]:
         """JSON files beside `config.json`, by name, made from its `quantization_config`."""
         return {}

@@ -7,9 +7,11 @@ import torch
 from qexport.formats import Scheme
 from qexport.layouts import base
 from qexport.layouts.base import Contents, Field, Layout, Method
+from qexport.layouts.families import rows_for
 
 _UE8M0 = Method(base.UE8M0_BLOCK, base.UE8M0_PER_GROUP)
 _BLOCKS = (Method(base.FP8_BLOCK, base.FP8_PER_GROUP), _UE8M0)
+_SETTINGS = {"deepseek_v4": (("expert_dtype", "fp8"),)}  # vLLM takes them for MXFP4 otherwise
 
 
 class Fp8Layout(Layout):
@@ -27,6 +29,9 @@ class Fp8Layout(Layout):
             return [codes, Field("scales", "weight_scale", ())]
         # A multiplier, despite its name.
         return [codes, Field("scales", "weight_scale_inv", scheme.grid(rows, cols))]
+
+    def model_settings(self, config: dict[str, Any]) -> dict[str, Any]:
+        return dict(rows_for(_SETTINGS, config))
 
     def quantization_config(self, contents: Contents) -> dict[str, Any]:
         methods = set(contents.methods.values())

@@ -69,7 +69,8 @@ def fusion_key(module: str) -> str:
 
 def fusion_keys(modules: Iterable[str], config: Mapping[str, Any]) -> dict[str, str]:
     """`fusion_key` for all of a model's modules, with the groups of its family too."""
-    groups = [*own_groups(config), *_OTHER_SPELLINGS]
+    in_sequence = config.get("model_type") == "rwkv"  # its `key` feeds its `value`
+    groups = [*own_groups(config), *(() if in_sequence else _OTHER_SPELLINGS)]
     leaves_of: dict[str, set[str]] = {}
     keys = {}
     for module in modules:

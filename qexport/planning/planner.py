@@ -88,6 +88,7 @@ def bind_plan(
     config: dict[str, Any] = dict(source.config)
     if packing.config is not None:
         config["quantization_config"] = packing.config
+        config |= PACKED[layout].model_settings(config)
     schemes: dict[str, Scheme | None] = {w.name: w.scheme for w in source.weights if w.quantized}
     plan = Plan(
         layout=layout,

@@ -9,7 +9,7 @@ from qexport.errors import UnsupportedError
 from qexport.sources import attributes, quantizers
 from qexport.sources.attributes import Features
 from qexport.sources.layer import LayerWeight, require_absorbable
-from qexport.sources.source import Weight
+from qexport.sources.source import SPLIT_INPUT, Weight
 from qexport.sources.split import Split
 from qexport.sources.walk import QuantizerRef, join
 from qexport.wire.plan import Activation
@@ -28,7 +28,8 @@ class Collector:
 
     def __init__(self, absorb: bool) -> None:
         self.absorb = absorb
-        self.position, self._has_warned = 0, False
+        self.position = 0
+        self.split_inputs: list[str] = []
         self.weights: list[Weight] = []
         self.order: dict[str, int] = {}
         self.activations: dict[str, Activation] = {}
@@ -47,13 +48,10 @@ class Collector:
                 f"{layer.origin} was compressed by mtq.compress, so it has no full-precision weight"
                 " to export. Export the model without compressing it."
             )
-        if layer.splits_input and not self.absorb and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "%s got its LoRA adapter after quantization. The adapter trains on unquantized"
-                " inputs, and in an engine it gets quantized ones. Add LoRA before quantizing.",
-                layer.origin,
-            )
+        if layer.splits_input and not self.absorb:
+            if not self.split_inputs:
+                log.warning("%s: %s.", layer.origin, SPLIT_INPUT)
+            self.split_inputs.append(f"{name.rpartition('.')[0]}.input_quantizer")
         found, skips = attributes.weight_attributes(layer, split, name)
         self.add(*found)
         self.skips |= skips

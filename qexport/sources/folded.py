@@ -81,6 +81,8 @@ def looks_folded(model: nn.Module) -> bool:
 def checked(source: Source, model: nn.Module, packs: bool) -> Source:
     """Refuse to pack a folded model. Otherwise have each pass look whether it was trained on."""
     found = list(records(model).values())
+    if packs and any(ref.is_weight for ref in enabled_quantizers(model)):
+        found = [each for each in found if not each["samples"]]  # the rest were switched on since
     if packs and found and not any(each["samples"] for each in found):
         raise UnsupportedError(
             "The model is inside qexport.folded, or was copied or saved there, so its weight"
@@ -90,7 +92,8 @@ def checked(source: Source, model: nn.Module, packs: bool) -> Source:
     if packs and (found or looks_folded(model)):
         raise UnsupportedError(
             "The model's weight quantizers are off, as after fold_weights, so nothing can be"
-            f' packed. Call {QUANTIZE_AGAIN} first, or export with layout="folded".'
+            f" packed. Call {QUANTIZE_AGAIN} first, with a recipe that quantizes weights, or"
+            ' export with layout="folded".'
         )
     if not found:
         return source

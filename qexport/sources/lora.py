@@ -80,8 +80,9 @@ def _note_autocast(layer: Any, args: tuple[Any, ...]) -> None:
     if args:
         known, dtype = layer.__dict__[_AUTOCAST], current_autocast(args[0].device)
         known["last"] = dtype
-        if torch.is_grad_enabled():
-            known["training"] = dtype
+        # Some trainers stay in evaluation mode. In any other, that mode is not training.
+        if torch.is_grad_enabled() and (layer.training or not known.get("in_training_mode")):
+            known["training"], known["in_training_mode"] = dtype, layer.training
 
 
 def _autocast_of(layer: Any, device: torch.device) -> torch.dtype | None:

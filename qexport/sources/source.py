@@ -15,6 +15,11 @@ from qexport.formats import Scheme
 from qexport.kernels.selfcheck import Reference
 from qexport.wire.plan import Activation
 
+SPLIT_INPUT = (
+    "its LoRA adapter was added after quantization, so it trains on unquantized inputs, and in an"
+    " engine it gets quantized ones. Add LoRA before quantizing"
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Unquantized:
@@ -215,6 +220,7 @@ class Source:
         sharding: Set where other ranks may hold more of the model.
         deferred: The calibration still due to a model that was quantized before it was loaded.
         activation_quantizers: This rank's quantizers behind `activations`.
+        split_inputs: This rank's input quantizers that a LoRA adapter goes around.
     """
 
     config: dict[str, Any]
@@ -232,6 +238,7 @@ class Source:
     deferred: Callable[[], Callable[[], None] | None] = lambda: None
     passes: Passes | None = None
     activation_quantizers: dict[str, Any] = field(default_factory=dict)
+    split_inputs: tuple[str, ...] = ()
 
     def is_loaded(self) -> bool:
         """Whether it is known to have its weights."""

@@ -20,7 +20,7 @@ from qexport.sources.quantizers import Quantizer
 from qexport.sources.sharded import ShardedParam, walk_sharded
 from qexport.sources.walk import Param, QuantizerRef
 from qexport.training import sharded
-from qexport.training.megatron import as_module
+from qexport.training.megatron import as_module, on_any_stage
 from qexport.training.swaps import Swaps
 from qexport.training.types import AnyModel, Model
 
@@ -150,12 +150,23 @@ def _items(model: AnyModel) -> tuple[nn.Module, list[Param | QuantizerRef]]:
         calibrate()
     sharded.reshard(root)
     flat.cast_buffers(root)
-    settle_unquantized(root)
+    _require_no_bypass(root)
     items = walk_sharded(root)[0]
     for each in items:
         if isinstance(each, Param) and each.changes(absorb=True):
             _require_writable(each)
     return root, items
+
+
+def _require_no_bypass(root: nn.Module) -> None:
+    found = settle_unquantized(root)
+    if on_any_stage(root, found):
+        what = f"{found[0].origin}, in {found[0].reader}," if found else "another stage's weight"
+        raise UnsupportedError(
+            f"The forward pass reads {what} without its quantizer, so folding would change what"
+            " the model computes. Turn that kernel off and run another forward pass in training"
+            " mode, or disable those layers' quantizers."
+        )
 
 
 def _require_writable(param: Param) -> None:

@@ -42,6 +42,10 @@ def check_config(plan: Plan, config: Mapping[str, Any]) -> None:
         # ModelOpt's `hf_quant_config.json` names no method.
         method = theirs.get("quant_method", "modelopt" if "quantization" in theirs else None)
     check_quantization(plan, method)
+    # `_check_settings` passes over dtypes, and vLLM takes a config without this one for MXFP4.
+    experts = config.get("expert_dtype", "fp4")
+    if plan.layout == "fp8" and plan.config.get("expert_dtype") == "fp8" != experts:
+        raise other_model("expert_dtype", experts, "fp8")
     ours = plan.config.get("quantization_config")
     # Engines add keys of their own to the config that they were started from.
     if not ours or all(theirs.get(key) == ours.get(key) for key in FORMAT_KEYS):
@@ -68,6 +72,7 @@ def check_stored(plan: Plan, names: Iterable[str]) -> None:
 def check_quantization(plan: Plan, method: str | None) -> None:
     """`method` is the engine's name for how it quantizes. It may have been a flag."""
     ours = (plan.config.get("quantization_config") or {}).get("quant_method")
+    method = "fp8" if method == "deepseek_v4_fp8" else method  # vLLM's name, for that family
     # Engines spell out ModelOpt's algorithm, and SGLang gives two of them other names.
     modelopt = ours == "modelopt" and str(method).startswith(("modelopt", "mxfp8"))
     if ours != method and not modelopt:

@@ -31,11 +31,15 @@ _WITHOUT_EFFECT = (
     "max_position_embeddings", "model_max_length", "max_length",
 )  # fmt: skip
 _IGNORED = re.compile("|".join(map(fnmatch.translate, _WITHOUT_EFFECT)))
-# Keys that match those and do count, with the family that reads each.
+# Keys that match those and do count, with the beginnings of the families that read each.
 _WITH_EFFECT = {
-    "router_jitter_noise": "phimoe",
-    "chunk_size": "phi4_multimodal_audio",
-    "ps_version": "internvl_chat",
+    "router_jitter_noise": ("phimoe",),
+    "chunk_size": ("phi4_multimodal_audio",),
+    "ps_version": ("internvl_chat",),
+    "eos_token_id": ("qwen4", "longcat_flash_ngram"),  # it pads the n-grams that they embed
+    "ngpt_alpha_init": ("dory",),
+    "initializer_range": ("dory",),
+    "classifier_activation": ("modernbert-decoder",),
 }
 
 # Transformers or an engine derives these from other keys when they are null.
@@ -101,14 +105,16 @@ def differences(ours: Config, theirs: Config, path: str = "") -> Iterator[Settin
 
 
 def _plain(config: Config) -> dict[str, Any]:
-    family = config.get("model_type") or ""
+    family = str(config.get("model_type"))
     found: dict[str, Any] = _IF_ABSENT | {
         _RENAMED.get(key, str(key)): value
         for key, value in config.items()
-        if (not _IGNORED.match(str(key)) or _WITH_EFFECT.get(key) == family)
+        if (not _IGNORED.match(str(key)) or family.startswith(_WITH_EFFECT.get(key, ())))
         and key not in (*_ROPE_KEYS, "quantization_config")
         and not (value is None and key in _DERIVED)
     }
+    if isinstance(ids := found.get("eos_token_id"), list) and ids:
+        found["eos_token_id"] = ids[0]  # the others only end a generation
     for key, kinds in found.items():
         if key.endswith(("layer_types", "block_type")) and isinstance(kinds, list | tuple):
             found[key] = [_LAYER_TYPES.get(str(kind), kind) for kind in kinds]

@@ -1,9 +1,11 @@
 """The trainer's side of SGLang, given answers that no server on a CPU gives."""
 
+import contextlib
 import functools
 import subprocess
 import sys
 
+import modelopt.torch.quantization as mtq
 import pytest
 import torch
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeMLP
@@ -17,7 +19,7 @@ from qexport.engines.replica import Replica
 from qexport.engines.sglang import plugin, processes
 from qexport.engines.sglang.routes import SGLang
 from qexport.transport.deadline import Deadline
-from qexport.worker.sglang.handshake import Greeting, WorkerState
+from qexport.worker.sglang.handshake import Greeting, PackedKernel, WorkerState
 from tests.support.exports import by_modelopt, calibrate, quantized, rule
 from tests.support.models import tiny
 
@@ -197,6 +199,55 @@ def test_experts_with_an_input_scale_each_are_noted():
         layer.mlp.experts = SeparateExperts(experts).to(model.dtype)
     qexport.quantize(model, "fp8", calibration=calibrate)
     assert "largest static input scale" in notes(model)
+
+
+def kernel(codes, **changes):
+    flags = dict.fromkeys(PackedKernel.model_fields.keys() - {"method", "codes"}, False)
+    return PackedKernel(method="Method", codes=codes, **flags | changes)
+
+
+def test_each_format_of_a_mixed_recipe_needs_its_kernel():
+    model = quantized("nvfp4")
+    mtq.disable_quantizer(model, "*self_attn*input_quantizer")
+    mixed = qexport.export_for_rollout(model, layout="compressed-tensors").plan
+    marlin = {"attention": kernel("uint8")}
+    with pytest.raises(UnsupportedError, match=r"mlp.* leaves its activations unquantized"):
+        plugin.check(mixed, [WorkerState(kernels=marlin)])
+    both = marlin | {"mlp": kernel("uint8", quantizes_inputs=True)}
+    assert plugin.check(mixed, [WorkerState(kernels=both)]) == []
+
+
+def test_one_dynamic_scale_for_the_batch_is_refused():
+    fp8 = [
+        rule("*proj*weight_quantizer*", num_bits=(4, 3), axis=0),
+        rule("*proj*input_quantizer*", num_bits=(4, 3), axis=None, type="dynamic"),
+    ]
+    packed = qexport.export_for_rollout(by_modelopt(tiny(), fp8), layout="compressed-tensors").plan
+    worker = WorkerState(kernels={"qkv_proj": kernel("float8_e4m3fn", quantizes_inputs=True)})
+    with pytest.raises(UnsupportedError, match="each token its own scale"):
+        plugin.check(packed, [worker])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "plain", "cause"),
+    [("fp8", "", "input scale"), ("fp8_channel", "*shared*", "format"), ("fp8_channel", "", None)],
+)
+def test_a_shared_expert_is_fused_only_with_its_like(recipe, plain, cause):
+    model = quantized(recipe, "deepseek_v3")
+    mtq.disable_quantizer(model, plain)
+    packed = qexport.export_for_rollout(model, layout="compressed-tensors").plan
+    assert plugin.check(packed, [WorkerState()]) == []
+    refused = pytest.raises(UnsupportedError, match=f"{cause}.*--disable-shared-experts-fusion")
+    with refused if cause else contextlib.nullcontext():
+        plugin.check(packed, [WorkerState(fuses_shared_expert=True)])
+
+
+def test_a_quantized_cache_can_be_accepted():
+    model, workers = tiny(), [WorkerState(kv_cache_dtype="fp8_e4m3")]
+    with pytest.raises(UnsupportedError, match=r"qexport_unchecked = \['kv_cache_dtype'\]"):
+        plugin.check(qexport.export_for_rollout(model).plan, workers)
+    model.config.qexport_unchecked = ["kv_cache_dtype"]
+    assert plugin.check(qexport.export_for_rollout(model).plan, workers) == []
 
 
 def test_the_entry_point_imports_nothing_in_a_process_without_a_model():

@@ -108,6 +108,8 @@ def test_a_leaf_is_fused_by_family_and_by_its_neighbours():
 
     assert together("kimi_linear") == (True, True)
     assert together("olmo_hybrid") == (True, False)
+    in_sequence = fusion.fusion_keys(["ff.key", "ff.value"], {"model_type": "rwkv"})
+    assert len(set(in_sequence.values())) == 2
     assert together("laguna") == (False, False)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 
 import pytest
 import torch
@@ -105,15 +106,28 @@ class Policy(transformers.LlamaForCausalLM):
         return found
 
 
-def with_a_probe():
+def resumed():
+    """`save_pretrained` writes the class's name into the config."""
+    model = Policy(tiny_config()).eval()
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+    return model
+
+
+def with_a_critic():
     model = tiny()
-    model.probe = torch.nn.Linear(FAMILIES["llama"]["hidden_size"], 1)
+    model.critic = torch.nn.Linear(FAMILIES["llama"]["hidden_size"], 1)
     return model
 
 
 @pytest.mark.parametrize("layout", ["folded", "compressed-tensors"])
 @pytest.mark.parametrize(
-    ("build", "head"), [(with_a_probe, "probe"), (lambda: Policy(tiny_config()).eval(), "v_head")]
+    ("build", "head"),
+    [
+        (with_a_critic, "critic"),
+        (lambda: Policy(tiny_config()).eval(), "v_head"),
+        (resumed, "v_head"),
+    ],
 )
 def test_an_added_head_is_skipped_with_the_reason(build, head, layout, tmp_path):
     model = qexport.quantize(build().float(), "int4_w4a16")
@@ -124,12 +138,15 @@ def test_an_added_head_is_skipped_with_the_reason(build, head, layout, tmp_path)
     torch.testing.assert_close(logits(served(export, tmp_path).model), logits(model))
 
 
-def test_a_layer_that_the_logits_may_need_is_not_skipped(tmp_path):
+@pytest.mark.parametrize("through", ["forward", "a hook"])
+def test_a_layer_that_the_logits_may_need_is_not_skipped(through, tmp_path):
     class Tempered(transformers.LlamaForCausalLM):
         def forward(self, **inputs):
             return self.temper(super().forward(**inputs).logits)
 
-    model = Tempered(tiny_config())
+    model = Tempered(tiny_config()) if through == "forward" else tiny()
+    if through == "a hook":
+        model.lm_head.register_forward_hook(lambda _, __, out: model.temper(out))
     model.temper = torch.nn.Linear(256, 256, bias=False)
     with pytest.raises(qexport.UnsupportedError, match=r"temper\.weight, for which .* no place"):
         served(qexport.export_for_rollout(model), tmp_path)

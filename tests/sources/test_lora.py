@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qexport
-from tests.support.exports import logits, quantized, served, trained_weights
+from tests.support.exports import Recorder, logits, quantized, served, trained_weights
 from tests.support.models import tiny, tokens, train
 from tests.support.numbers import same_bits
 
@@ -61,6 +61,15 @@ def test_the_export_under_autocast(known_by, dtype):
     assert export.verify().ok
 
 
+def test_an_evaluation_that_forgot_no_grad_is_not_taken_for_training():
+    model = lora_first(FP32)
+    expected = multiplied_by(model)
+    with autocast():
+        model.train()(input_ids=tokens())
+    model.eval()(input_ids=tokens())
+    assert_exported(qexport.export_for_rollout(model), expected)
+
+
 def test_a_trainer_without_autocast_is_merged_without_whatever_the_engines_dtype():
     model = train(lora_first(FP32))
     export = qexport.export_for_rollout(model, dtype=BF16)
@@ -111,5 +120,10 @@ def test_lora_after_quantized_inputs_is_not_told_to_fold(caplog):
         qexport.export_for_rollout(model, layout="compressed-tensors")
     assert "folded" not in str(error.value)
     caplog.clear()
-    qexport.export_for_rollout(model)
-    assert caplog.text.count("The adapter trains on unquantized inputs") == 1
+    export = qexport.export_for_rollout(model)
+    assert caplog.text.count("trains on unquantized inputs") == 1
+    assert "trains on unquantized inputs" in export.send(Recorder()).notes[0]
+    report = export.verify()
+    assert {it.name.split(".")[-2] for it in report.activations if not it.ok} == set(TARGETS)
+    assert not report.ok
+    assert qexport.export_for_rollout(model, keep_attrs=False).verify().ok

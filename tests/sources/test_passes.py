@@ -360,6 +360,25 @@ def test_folding_leaves_dt_proj_as_it_trains():
     assert torch.equal(logits(qexport.fold_weights(model)), before)
 
 
+def test_a_linear_layer_with_a_forward_of_its_own_is_planned_quantized_before_any_pass():
+    model = qexport.quantize(tiny("falcon", FP32, **ONE).to("meta"), "int8_w8a8")
+    assert len(qexport.export_for_rollout(model).plan.schemes) == 4
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_model_whose_kernel_skips_a_quantizer_is_not_folded(has_run):
+    model = mixture()
+    expected, before = logits(model), snapshot(model)
+    with patched(mlp_of(model).experts, fused.experts):
+        if has_run:
+            model.train()(input_ids=tokens())
+        for fold in (qexport.fold_weights, lambda it: qexport.folded(it).__enter__()):
+            with pytest.raises(qexport.UnsupportedError, match=f"{EXPERTS}.*folding would change"):
+                fold(model)
+    assert differences(before, snapshot(model.eval())) == []
+    assert torch.equal(logits(qexport.fold_weights(model)), expected)
+
+
 def test_find_mismatch_names_the_layers(tmp_path):
     model = mixture()
     export = qexport.export_for_rollout(model)

@@ -161,6 +161,13 @@ def test_an_adapter_beside_folded_weights_trains_as_before(caplog):
     assert warnings_of(caplog) == []
 
 
+def test_layers_that_were_switched_on_by_hand_are_packed():
+    model = qexport.fold_weights(quantized("int4_w4a16"), keep_attrs=True)
+    mtq.enable_quantizer(model, "*self_attn*weight_quantizer")
+    plan = qexport.export_for_rollout(model, layout="compressed-tensors").plan
+    assert {name.split(".")[3] for name in plan.schemes} == {"self_attn"}
+
+
 def test_another_recipe_after_an_adapter_was_added():
     model = qexport.fold_weights(quantized("int4_w4a16"))
     plain = tiny()

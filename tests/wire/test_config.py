@@ -14,9 +14,9 @@ import qexport
 from qexport import UnsupportedError
 from qexport.engines import checks
 from qexport.layouts import declared
-from qexport.wire.config import check_config
+from qexport.wire.config import check_config, check_quantization
 from qexport.wire.settings import differences
-from tests.support.exports import logits, quantized, served
+from tests.support.exports import calibrate, logits, quantized, served
 from tests.support.families import family_model
 from tests.support.models import FAMILIES, tiny, tiny_config
 
@@ -352,3 +352,23 @@ def test_a_folder_may_describe_its_format_in_modelopts_file_alone(tmp_path):
         checks.check_folder(plan, folder)
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": NVFP4}))
     assert checks.check_folder(plan, folder) == []
+
+
+def test_a_special_token_counts_where_the_model_embeds_it():
+    def differing(family, theirs):
+        ours = {"model_type": family, "eos_token_id": 5}
+        return [it.key for it in differences(ours, ours | {"eos_token_id": theirs})]
+
+    assert differing("qwen4_moe", 6) == ["eos_token_id"]
+    assert differing("qwen4_moe", [5, 6]) == differing("qwen3_moe", 6) == []
+
+
+def test_deepseek_v4s_fp8_experts_are_declared_as_vllm_reads_them():
+    model = qexport.quantize(family_model("deepseek_v4"), "fp8", calibration=calibrate)
+    plan = plan_of(model, layout="fp8")
+    assert plan.config["expert_dtype"] == "fp8"
+    check_quantization(plan, "deepseek_v4_fp8")
+    without = {key: value for key, value in plan.config.items() if key != "expert_dtype"}
+    for theirs in (without, without | {"expert_dtype": "fp4"}):
+        with pytest.raises(UnsupportedError, match="expert_dtype is 'fp4' in the engine"):
+            check_config(plan, theirs)

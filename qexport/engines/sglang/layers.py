@@ -8,14 +8,18 @@ from typing import NamedTuple, TypeVar
 
 from qexport.errors import UnsupportedError
 from qexport.layouts.base import Method
-from qexport.wire.layers import check_kv_cache, has_kv_scales, packed_methods
+from qexport.wire.layers import check_kv_cache, has_kv_scales, matrix_groups, packed_methods
 from qexport.wire.plan import Plan
+from qexport.wire.settings import UNCHECKED
 
 DEEPGEMM_REMEDIES = (
     "Train with the recipe fp8_block_ue8m0, or start SGLang with --fp8-gemm-backend triton (and"
     " for a mixture, --moe-runner-backend triton)"
 )
 WITHOUT_KV_B_PROJ = "Add {quantizer_name: '*kv_b_proj*', enable: false} to the recipe"
+
+_SHARED_EXPERT = re.compile(r"\.shared_experts?\.")
+_CACHE = "kv_cache_dtype"
 
 
 class Kind(NamedTuple):
@@ -77,6 +81,20 @@ def _unshared_expert_scale(plan: Plan) -> str | None:
     return None
 
 
+@_once_for_a_plan
+def why_shared_expert_stays_apart(plan: Plan) -> str | None:
+    """Why a shared expert cannot be one more slot of the routed ones."""
+    methods = packed_methods(plan)
+    routed = {kind.method for kind in kinds(plan) if kind.experts}
+    for module in matrix_groups(plan):
+        if _SHARED_EXPERT.search(module):
+            if (method := methods.get(module)) not in routed:
+                return f"{module} has another format than they have"
+            if method.inputs is not None and not method.inputs.dynamic:
+                return f"{module} would get their input scale"
+    return None
+
+
 def is_expert(name: str) -> bool:
     return ".experts." in name
 
@@ -84,8 +102,10 @@ def is_expert(name: str) -> bool:
 def check_cache(plan: Plan, quantized: str | None) -> None:
     """`quantized` is the KV cache's dtype, or `None` if that is the model's."""
     check_kv_cache(plan, quantized or plan.dtype)
-    if quantized and not has_kv_scales(plan):
+    if quantized and not has_kv_scales(plan) and _CACHE not in (plan.config.get(UNCHECKED) or ()):
         raise UnsupportedError(
             f"SGLang's KV cache is {quantized}, and the trainer does not quantize K and V. Start it"
-            " without --kv-cache-dtype, or train with a recipe that does, such as fp8_kv."
+            " with --kv-cache-dtype bfloat16 (for some models, auto means FP8), or train with a"
+            " recipe that does, such as fp8_kv. To accept the difference, set"
+            f" model.config.{UNCHECKED} = {[_CACHE]}."
         )

@@ -9,10 +9,11 @@ from qexport.engines.sglang.layers import (
     Kind,
     check_cache,
     kinds,
+    why_shared_expert_stays_apart,
 )
 from qexport.errors import UnsupportedError
 from qexport.formats import FORMATS
-from qexport.layouts.base import UE8M0_PER_GROUP
+from qexport.layouts.base import FP8_TENSOR, UE8M0_PER_GROUP, dynamic
 from qexport.wire.layers import has_kv_scales
 from qexport.wire.plan import Plan
 from qexport.wire.versioned import UnreadableError
@@ -62,7 +63,6 @@ def read_answer(greetings: list[str | None]) -> PluginAnswer:
 
 def check(plan: Plan, workers: list[WorkerState]) -> list[str]:
     """Refuse what a worker would not run as the trainer does. Returns notes for the report."""
-    notes = []
     for worker in workers:
         if worker.refusal:
             raise UnsupportedError(f"SGLang takes no update now. {worker.refusal}")
@@ -78,11 +78,14 @@ def check(plan: Plan, workers: list[WorkerState]) -> list[str]:
                 " be the trainer's. Train with a recipe that leaves K and V alone, such as fp8."
             )
         check_cache(plan, worker.kv_cache_dtype)
-        for name, kernel in worker.kernels.items():
-            _check_kernel(plan, name, kernel)
-            if kernel.narrows_global_scale:
-                notes.append(_NARROWS)
-    return list(dict.fromkeys(notes))
+        if worker.fuses_shared_expert and (cause := why_shared_expert_stays_apart(plan)):
+            raise UnsupportedError(
+                f"SGLang runs the shared expert among the routed ones, and {cause}. Start it with"
+                " --disable-shared-experts-fusion."
+            )
+    kernels = {kernel: name for worker in workers for name, kernel in worker.kernels.items()}
+    _check_kernels(plan, kernels)
+    return [_NARROWS] if any(it.narrows_global_scale for it in kernels) else []
 
 
 _NARROWS = (
@@ -91,17 +94,23 @@ _NARROWS = (
 )
 
 
-def _check_kernel(plan: Plan, name: str, kernel: PackedKernel) -> None:
-    """SGLang has its own names for fused layers, so a kernel is matched by its codes."""
-    alike = [
-        kind
+def _check_kernels(plan: Plan, kernels: dict[PackedKernel, str]) -> None:
+    """Each kernel must suit some kind of layer, and each kind must have a kernel that suits it.
+
+    SGLang has its own names for fused layers, so the two are matched by their codes.
+    """
+    problems = {
+        (kind, kernel): _why_not(kind, kernel)
+        for kernel in kernels
         for kind in kinds(plan)
         if kind.experts == kernel.experts
         and str(FORMATS[kind.method.weight.format].code_dtype) == f"torch.{kernel.codes}"
-    ]
-    problems = [_why_not(kind, kernel) for kind in alike]
-    if problems and all(problems):
-        raise UnsupportedError(f"SGLang runs {name} with {kernel.method}, which {problems[0]}.")
+    }
+    suited = {each for pair, problem in problems.items() if not problem for each in pair}
+    for (kind, kernel), problem in problems.items():
+        if kernel not in suited or kind not in suited:
+            name = kinds(plan)[kind] if kernel in suited else kernels[kernel]
+            raise UnsupportedError(f"SGLang runs {name} with {kernel.method}, which {problem}.")
 
 
 def _why_not(kind: Kind, kernel: PackedKernel) -> str | None:
@@ -121,6 +130,11 @@ def _why_not(kind: Kind, kernel: PackedKernel) -> str | None:
             f"leaves its activations unquantized, and the trainer has them in {inputs}. Train with"
             " a weight-only recipe, such as nvfp4_w4a16, or serve on a GPU that has this format,"
             " without Marlin"
+        )
+    if inputs == dynamic(FP8_TENSOR) and not kernel.experts:
+        return (
+            "gives each token its own scale, and the trainer has one for the batch. Train with the"
+            " recipe fp8_channel or fp8"
         )
     if inputs == UE8M0_PER_GROUP and not kernel.power_of_two_inputs:
         where = "on Blackwell with --moe-runner-backend deep_gemm" if kernel.experts else _DEEPGEMM

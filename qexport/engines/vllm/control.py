@@ -194,6 +194,9 @@ class LlmControl:
             )
 
     def sleeps(self) -> bool:
+        if self._is_actor:
+            core = lambda llm: getattr(llm, "llm_engine", None)  # noqa: E731  (it travels by value)
+            return bool(self._call("__ray_call__", lambda it: core(it) and core(it).is_sleeping()))
         return self._core is not None and bool(self._core.is_sleeping())
 
     def wake_weights(self) -> list[str]:

@@ -79,7 +79,8 @@ def unquantized_in_blank_copy(model: Any, weights: list[WatchedWeight]) -> set[W
 @functools.lru_cache(maxsize=4)
 def _read_without_module(blank: nn.Module) -> set[str]:
     """With no quantizers, calling the layer stands for quantizing its weight."""
-    layers = (it for it in blank.named_modules() if isinstance(it[1], nn.Linear | nn.Conv1d))
+    plain = (nn.Linear.forward, nn.Conv1d.forward)  # ModelOpt may quantize a subclass's own, too
+    layers = (it for it in blank.named_modules() if type(it[1]).forward in plain)
     weights = [WatchedWeight(path, module, "weight", ()) for path, module in layers]
     with _WithoutValues():
         found = _probe(blank, weights, None, (nn.Linear.__module__, nn.Conv1d.__module__))

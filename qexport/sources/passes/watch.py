@@ -29,10 +29,20 @@ def watch_passes(model: Any) -> None:
             lora.expect_autocast(found.modules, wrappers.autocast_dtype(model))
 
 
-def settle_unquantized(model: Any) -> None:
-    """Find the weights that the model trains unquantized, unless that has been done."""
-    if not all(root in _settled for root in _roots(model)):
-        Watch(model)
+def settle_unquantized(model: Any) -> list[Bypass]:
+    """Find the weights that the model trains unquantized, unless that has been done.
+
+    Returns those that a pass has read without their quantizers, for the caller to report.
+    """
+    roots = _roots(model)
+    weights = (it for root in roots for it in inventory(root).weights)
+    read = (it.history.reader and not it.is_sent_unquantized for it in weights)
+    if all(root in _settled for root in roots) and not any(read):
+        return []
+    watch = Watch(model)
+    watch.watch_next()
+    watch.reported()
+    return [it for it in watch.bypasses() if it.reader]
 
 
 class Watch:

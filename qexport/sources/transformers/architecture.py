@@ -44,16 +44,15 @@ def extra_heads(model: Any) -> dict[str, str]:
     """The model's children that its architecture lacks and its logits do not need, with why."""
     kind = _classes(model, shipped=True)[0]
     own = _classes(model, shipped=False)[0]
-    if own is not kind and own.__name__ in (model.config.architectures or ()):
-        return {}  # an architecture of the user's own, which an engine may have been taught
-    usual = (model.base_model_prefix, "lm_head")
+    # A `forward` or a hook may use any child, so only its name tells a head.
     others = [
         name
         for name, child in model.named_children()
-        if name not in usual and next(unwrap(child).parameters(), None) is not None
+        if _VALUE_HEAD.fullmatch(name) and next(unwrap(child).parameters(), None) is not None
     ]
-    if own.forward is not kind.forward or "forward" in vars(model):  # it may use any of them
-        others = [name for name in others if _VALUE_HEAD.fullmatch(name)]
+    if own is not kind and own.__name__ in (model.config.architectures or ()):
+        # An engine may have been taught this class. But `save_pretrained` writes its name too.
+        others = [name for name in others if name in ("v_head", "value_head")]
     known = _children(kind, model.config) if others else None
     extra = [] if known is None else [name for name in others if name not in known]
     return dict.fromkeys(extra, _EXTRA_HEAD.format(kind.__name__))

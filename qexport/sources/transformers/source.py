@@ -93,6 +93,7 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         require_storage=require_storage,
         activations=collector.activations,
         activation_quantizers=collector.activation_quantizers,
+        split_inputs=tuple(collector.split_inputs),
         aliases={saved_name(name): saved_name(target) for name, target in ties.items()},
         skips=collector.skips,
         module_names={saved: own for own, saved in renames.items()},

@@ -45,6 +45,7 @@ class WorkerState(pydantic.BaseModel):
     kernels: By the name of the first layer that has each.
     kv_cache_dtype: In SGLang's words, or `None` if the cache is not quantized.
     has_kv_scales: Whether its attention layers have a place for the cache's scales.
+    fuses_shared_expert: A packed layer holds the shared expert among the routed ones.
     """
 
     problem: str | None = None
@@ -53,6 +54,7 @@ class WorkerState(pydantic.BaseModel):
     kernels: dict[str, PackedKernel] = {}
     kv_cache_dtype: str | None = None
     has_kv_scales: bool = False
+    fuses_shared_expert: bool = False
 
 
 class Greeting(pydantic.BaseModel):

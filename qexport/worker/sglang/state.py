@@ -27,6 +27,7 @@ def read_state(runner: Any, reload: ModelReload) -> WorkerState:
         kernels={name: kernel for kernel, name in kernels.items()},
         kv_cache_dtype=runner.kv_cache_dtype_str if quantized else None,
         has_kv_scales=any(it.checkpoint_dtype("k_scale") for it in reload.layers.values()),
+        fuses_shared_expert=any(getattr(it, "num_fused_shared_experts", 0) for it in reload.layers),
     )
 
 

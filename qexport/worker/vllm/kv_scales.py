@@ -67,7 +67,8 @@ class KvScales:
             if _numbers(layer) != self._at_start[layer]:
                 raise UnsupportedError(
                     f"{_CAPTURED.format(_backend(layer))}, and this update changes those"
-                    f" of {layer.layer_name}. {mismatches.NO_FULL_GRAPHS}"
+                    f" of {layer.layer_name}. {mismatches.NO_FULL_GRAPHS} Until then, only an"
+                    " update with the first scales resumes it."
                 )
         for layer in self._layers:
             cached = _cached(layer)

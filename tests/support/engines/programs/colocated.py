@@ -15,6 +15,7 @@ from saved_export import send
 
 import qexport
 from qexport.engines.vllm import control
+from qexport.wire.checkpoint import read_plan
 from qexport.worker.vllm import LABEL_METHOD
 
 folder, arguments, saved = Path(sys.argv[1]), json.loads(sys.argv[2]), Path(sys.argv[3])
@@ -26,6 +27,11 @@ def exercise(engine, call):
     found = {"before": call("logprobs", prompt)}
     with qexport.connect("vllm", engine) as sender:
         call("sleep", 1)
+        try:
+            with sender.comparing(read_plan(saved), 60, {}):
+                found["verify"] = "it was read"
+        except qexport.UnsupportedError as error:
+            found["verify"] = str(error)
         call("cache_an_image")
         found["images"] = [call("cached_images")]
         found["notes"] = send(saved, sender).notes
