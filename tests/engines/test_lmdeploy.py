@@ -36,7 +36,7 @@ def test_both_transports_and_a_failure(tmp_path):
             }
             with pytest.raises(UnsupportedError, match="cannot serve this modelopt export"):
                 qexport.export_for_rollout(quantized("fp8"), layout="modelopt").send(sender)
-            with pytest.raises(UnsupportedError, match="activation_scheme is 'dynamic'"):
+            with pytest.raises(UnsupportedError, match="dynamic activations' in the engine"):
                 qexport.export_for_rollout(quantized("fp8"), layout="fp8").send(sender)
 
         with qexport.connect("lmdeploy", proxy.url, device="cpu") as sender:

@@ -194,7 +194,10 @@ def test_experts_with_an_input_scale_each_are_noted():
     assert "largest" not in notes(quantized("fp8", "qwen3_moe"))
     model = tiny("qwen3_moe")
     config = model.config
+    # ModelOpt registers the block's class for good, so it must not be the one that others use.
+    block = type("SeparateMoeBlock", (type(model.model.layers[0].mlp),), {})
     for layer in model.model.layers:
+        layer.mlp.__class__ = block
         experts = (Qwen3MoeMLP(config, 128) for _ in range(config.num_experts))
         layer.mlp.experts = SeparateExperts(experts).to(model.dtype)
     qexport.quantize(model, "fp8", calibration=calibrate)
