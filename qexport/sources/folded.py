@@ -81,9 +81,10 @@ def looks_folded(model: nn.Module) -> bool:
 def checked(source: Source, model: nn.Module, packs: bool) -> Source:
     """Refuse to pack a folded model. Otherwise have each pass look whether it was trained on."""
     found = list(records(model).values())
-    if packs and any(ref.is_weight for ref in enabled_quantizers(model)):
-        found = [each for each in found if not each["samples"]]  # the rest were switched on since
-    if packs and found and not any(each["samples"] for each in found):
+    sampled = any(each["samples"] for each in found)
+    if packs and sampled and any(ref.is_weight for ref in enabled_quantizers(model)):
+        packs = False  # those were switched on since, and the rest are sent as they are
+    if packs and found and not sampled:
         raise UnsupportedError(
             "The model is inside qexport.folded, or was copied or saved there, so its weight"
             f" quantizers are off and nothing can be packed. Export outside the block, or call"

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections import Counter
 from collections.abc import Iterator
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from qexport.compat.torch import own_modules, own_parameters
@@ -20,9 +22,11 @@ from qexport.sources.quantizers import Quantizer
 from qexport.sources.sharded import ShardedParam, walk_sharded
 from qexport.sources.walk import Param, QuantizerRef
 from qexport.training import sharded
-from qexport.training.megatron import as_module, on_any_stage
+from qexport.training.megatron import as_module
 from qexport.training.swaps import Swaps
 from qexport.training.types import AnyModel, Model
+
+log = logging.getLogger(__name__)
 
 
 @torch.no_grad()
@@ -159,14 +163,15 @@ def _items(model: AnyModel) -> tuple[nn.Module, list[Param | QuantizerRef]]:
 
 
 def _require_no_bypass(root: nn.Module) -> None:
-    found = settle_unquantized(root)
-    if on_any_stage(root, found):
-        what = f"{found[0].origin}, in {found[0].reader}," if found else "another stage's weight"
-        raise UnsupportedError(
-            f"The forward pass reads {what} without its quantizer, so folding would change what"
-            " the model computes. Turn that kernel off and run another forward pass in training"
-            " mode, or disable those layers' quantizers."
+    for origin, reader in settle_unquantized(root)[:1]:
+        message = (
+            f"The forward pass reads {origin} without its quantizer, in {reader}, so folding"
+            " changes what the model computes. Turn that kernel off and run another forward pass in"
+            " training mode, or disable those layers' quantizers."
         )
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            raise UnsupportedError(message)
+        log.warning("%s", message)  # the others may not have seen it, and would wait for this rank
 
 
 def _require_writable(param: Param) -> None:

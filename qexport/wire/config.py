@@ -42,10 +42,6 @@ def check_config(plan: Plan, config: Mapping[str, Any]) -> None:
         # ModelOpt's `hf_quant_config.json` names no method.
         method = theirs.get("quant_method", "modelopt" if "quantization" in theirs else None)
     check_quantization(plan, method)
-    # `_check_settings` passes over dtypes, and vLLM takes a config without this one for MXFP4.
-    experts = config.get("expert_dtype", "fp4")
-    if plan.layout == "fp8" and plan.config.get("expert_dtype") == "fp8" != experts:
-        raise other_model("expert_dtype", experts, "fp8")
     ours = plan.config.get("quantization_config")
     # Engines add keys of their own to the config that they were started from.
     if not ours or all(theirs.get(key) == ours.get(key) for key in FORMAT_KEYS):
@@ -55,6 +51,13 @@ def check_config(plan: Plan, config: Mapping[str, Any]) -> None:
         with _reading("quantization_config"):
             _check_formats(plan, ours, theirs)
         plan.passed.add(text)
+
+
+def check_expert_dtype(plan: Plan, config: Mapping[str, Any]) -> None:
+    """For vLLM, which builds DeepSeek-V4's experts in MXFP4 unless this key says otherwise."""
+    experts = config.get("expert_dtype", "fp4")
+    if plan.layout == "fp8" and plan.config.get("expert_dtype") == "fp8" != experts:
+        raise other_model("expert_dtype", experts, "fp8")
 
 
 def check_stored(plan: Plan, names: Iterable[str]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from unittest import mock
 
 import peft
 import pytest
@@ -85,6 +86,19 @@ def test_fsdp():
         check(fsdp2)
         check(fsdp1)
         check(functools.partial(fsdp1, use_orig_params=True), "qwen3_moe")
+
+    run_ranks(2, work)
+
+
+def test_one_rank_does_not_leave_the_others_waiting_to_fold():
+    def work():
+        model = qexport.quantize(fsdp2(tiny(**ONE).train()), "int4_w4a16")
+        mlp, alone = model.model.layers[0].mlp, dist.get_rank() == 1
+        with patched(mlp, fused.mlp) if alone else contextlib.nullcontext():
+            step(model)
+        with mock.patch("qexport.training.fold.log") as log:
+            qexport.fold_weights(model)
+        assert ("folding changes" in str(log.warning.call_args)) == alone
 
     run_ranks(2, work)
 

@@ -373,7 +373,7 @@ def test_a_model_whose_kernel_skips_a_quantizer_is_not_folded(has_run):
         if has_run:
             model.train()(input_ids=tokens())
         for fold in (qexport.fold_weights, lambda it: qexport.folded(it).__enter__()):
-            with pytest.raises(qexport.UnsupportedError, match=f"{EXPERTS}.*folding would change"):
+            with pytest.raises(qexport.UnsupportedError, match=f"{EXPERTS}.*folding changes"):
                 fold(model)
     assert differences(before, snapshot(model.eval())) == []
     assert torch.equal(logits(qexport.fold_weights(model)), expected)

@@ -161,11 +161,12 @@ def test_an_adapter_beside_folded_weights_trains_as_before(caplog):
     assert warnings_of(caplog) == []
 
 
-def test_layers_that_were_switched_on_by_hand_are_packed():
+def test_layers_that_were_switched_on_by_hand_are_packed(caplog):
     model = qexport.fold_weights(quantized("int4_w4a16"), keep_attrs=True)
     mtq.enable_quantizer(model, "*self_attn*weight_quantizer")
-    plan = qexport.export_for_rollout(model, layout="compressed-tensors").plan
-    assert {name.split(".")[3] for name in plan.schemes} == {"self_attn"}
+    export = qexport.export_for_rollout(train(model), layout="compressed-tensors")
+    assert {name.split(".")[3] for name in export.plan.schemes} == {"self_attn"}
+    assert "has changed since fold_weights" in caplog.text
 
 
 def test_another_recipe_after_an_adapter_was_added():

@@ -14,7 +14,7 @@ import qexport
 from qexport import UnsupportedError
 from qexport.engines import checks
 from qexport.layouts import declared
-from qexport.wire.config import check_config, check_quantization
+from qexport.wire.config import check_config, check_expert_dtype, check_quantization
 from qexport.wire.settings import differences
 from tests.support.exports import calibrate, logits, quantized, served
 from tests.support.families import family_model
@@ -371,4 +371,5 @@ def test_deepseek_v4s_fp8_experts_are_declared_as_vllm_reads_them():
     without = {key: value for key, value in plan.config.items() if key != "expert_dtype"}
     for theirs in (without, without | {"expert_dtype": "fp4"}):
         with pytest.raises(UnsupportedError, match="expert_dtype is 'fp4' in the engine"):
-            check_config(plan, theirs)
+            check_expert_dtype(plan, theirs)
+        check_config(plan, theirs)  # other engines do not read it

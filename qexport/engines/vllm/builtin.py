@@ -14,7 +14,12 @@ from qexport.transport import nccl
 from qexport.transport.broadcast import with_collective
 from qexport.transport.deadline import Deadline
 from qexport.wire.bucket import Bucket
-from qexport.wire.config import check_dtype, check_no_activations, check_quantization
+from qexport.wire.config import (
+    check_dtype,
+    check_expert_dtype,
+    check_no_activations,
+    check_quantization,
+)
 from qexport.wire.plan import Plan
 from qexport.worker.vllm import DRAFT_NOTE
 
@@ -49,7 +54,10 @@ class BuiltinNccl(EngineRoutes):
         model = config["model_config"]
         check_quantization(plan, model.get("quantization"))
         check_dtype(plan, model["dtype"])
-        notes = checks.check_folder(plan, [model["model"]], model.get("hf_overrides"))
+        overrides = model.get("hf_overrides")
+        notes = checks.check_folder(plan, [model["model"]], overrides)
+        if "expert_dtype" in plan.config and (stored := checks.read_config(model["model"])):
+            check_expert_dtype(plan, stored | (overrides if isinstance(overrides, dict) else {}))
         if plan is not self._plan or config["instance_id"] != self._instance:
             self._inferred = inferred.check_server(plan, info, self._control.release)
         self._plan = plan

@@ -67,7 +67,7 @@ class VllmServer(vLLMHttpServer):
                 " graphs. Use qexport_layout=folded, or a recipe that leaves K and V alone."
             )
         engine_kwargs.update(load_format="dummy", weight_transfer_config={"backend": BACKEND})
-        keys = plan.config.keys() & {"quantization_config", "tie_word_embeddings"}
+        keys = plan.config.keys() & {"quantization_config", "tie_word_embeddings", "expert_dtype"}
         _merge(engine_kwargs, "hf_overrides", {key: plan.config[key] for key in keys})
         if applies_quantizers(plan):
             self._plan_file = tempfile.NamedTemporaryFile(prefix="qexport-plan-")  # noqa: SIM115

@@ -27,6 +27,7 @@ from qexport.wire import checkpoint
 from qexport.wire.config import (
     check_config,
     check_dtype,
+    check_expert_dtype,
     check_no_activations,
     check_quantization,
     check_same_plan,
@@ -180,6 +181,7 @@ class _WorkerLoader:
         else:
             check_no_activations(plan, "A vLLM that was not started from `Export.save`")
         check_config(plan, backend.hf_config)  # flags may override a saved export's
+        check_expert_dtype(plan, backend.hf_config)
 
     def check(self, plan: Plan) -> list[str]:
         self.check_plan(plan)
