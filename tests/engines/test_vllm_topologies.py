@@ -112,7 +112,7 @@ def test_smollm_started_from_its_original_checkpoint():
         before = distance(server.logprobs(), trained)
         qexport.export_for_rollout(model).send(sender)
         assert distance(server.logprobs(), trained) < before / 5
-        with pytest.raises(UnsupportedError, match="hidden_size is 576 in the engine and 128"):
+        with pytest.raises(UnsupportedError, match="head_dim is 64 in the engine and 32"):
             qexport.export_for_rollout(quantized("int4_w4a16")).send(sender)
 
 
