@@ -87,6 +87,8 @@ class Server:
         except httpx.HTTPError as error:
             cause = self._redact(str(error) or type(error).__name__)
             raise TransferError(f"{route} did not get through ({cause}). Is it up?") from None
+        if reply.status_code == 500 and (stream := reply.extensions.get("network_stream")):
+            stream.close()  # uvicorn is about to, unannounced, and would reset the next request
         try:
             content = reply.json()
         except ValueError:

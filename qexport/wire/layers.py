@@ -16,6 +16,7 @@ from qexport.layouts.unquantized import unquantized_in_vllm
 from qexport.wire.plan import Plan
 
 _OR_FOLDED = f'or export with layout="{FOLDED}"'
+WITHOUT_KV_B_PROJ = "Add {quantizer_name: '*kv_b_proj*', enable: false} to the recipe"
 _E4M3 = ("fp8", "fp8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz")
 
 

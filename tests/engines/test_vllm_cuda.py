@@ -12,6 +12,7 @@ import re
 from pathlib import Path
 from unittest import mock
 
+import modelopt.torch.quantization as mtq
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -624,22 +625,28 @@ def family(name, recipe, **changes):
         pytest.param(family("mixtral", "fp8"), id="mixtral"),
         pytest.param(family("gemma3_text", "fp8_channel", head_dim=64), id="gemma3"),
         pytest.param(family("phi3", "fp8", pad_token_id=0), id="phi3"),
-        pytest.param(
-            family(
-                "deepseek_v3",
-                "fp8",
-                kv_lora_rank=512,
-                topk_method="noaux_tc",  # as the maker's config has it
-                qk_nope_head_dim=128,
-                qk_rope_head_dim=64,
-                v_head_dim=128,
-            ),
-            id="mla",
-        ),
     ],
 )
-def test_other_families_answer_and_are_updated(case, results, request):
-    if request.node.callspec.id == "mla":  # 0.24 allocates on a GPU as it imports those backends
-        needs_release(0, 35)
+def test_other_families_answer_and_are_updated(case, results):
     assert_exact(results[case])
     assert results[case]["notes"] == []
+
+
+def mla(layout, plain=""):
+    def save(folder):
+        sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+        model = quantized("fp8", "deepseek_v3", kv_lora_rank=512, topk_method="noaux_tc", **sizes)
+        mtq.disable_quantizer(model, plain)
+        return save_versions([model, changed(model)], folder, layout=layout)
+
+    return Case("hopper", save, {"enforce_eager": True})
+
+
+@slow
+@cases(static=mla("fp8"), remedy=mla(CT, "*kv_b_proj*"))
+def test_mla_is_updated_unless_kv_b_proj_has_a_static_input_scale(static, remedy, results):
+    needs_release(0, 35)  # 0.24 allocates on a GPU as it imports those backends
+    assert_refused(results[static], "kv_b_proj multiplied by what its static input scale")
+    assert_exact(results[remedy])
+    (note,) = results[remedy]["notes"]
+    assert "mlp.gate.weight to 16 bits" in note

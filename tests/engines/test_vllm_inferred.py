@@ -7,6 +7,7 @@ import dataclasses
 import functools
 from types import SimpleNamespace
 
+import modelopt.torch.quantization as mtq
 import pytest
 import transformers
 
@@ -17,6 +18,7 @@ from qexport.engines.vllm.control import LlmControl, has_encoder
 from qexport.engines.vllm.inferred import check_server
 from qexport.transport.deadline import Deadline
 from tests.support.engines.pretend import model_of, server_info
+from tests.support.exports import quantized
 
 H100, B200, A100 = "hopper", "blackwell", "ampere"
 ALLOWED = {"qexport_allow_activation_mismatch": True}
@@ -102,6 +104,19 @@ def test_humming_is_refused_where_vllm_prefers_it():
     assert (
         check_server(sent, marlin, (0, 35)) == check_server(sent, server_info(B200), (0, 35)) == []
     )
+
+
+def test_a_static_input_scale_in_mla_is_refused():
+    def checked(model):
+        sent = qexport.export_for_rollout(model, layout="compressed-tensors").plan
+        return check_server(sent, server_info(H100))
+
+    model = quantized("fp8", "deepseek_v3")
+    with pytest.raises(UnsupportedError, match=r"rounds 1 to.*'\*kv_b_proj\*', enable: false"):
+        checked(model)
+    mtq.disable_quantizer(model, "*kv_b_proj*")
+    assert checked(model) == []
+    assert "without its activation quantizer" in checked(quantized("fp8_channel", "deepseek_v3"))[0]
 
 
 def plan_for(family):

@@ -243,7 +243,8 @@ def test_tensors_that_only_a_gpu_has(tmp_path):
         for name, readings in found.items()
     }
     assert wrong["kv"] == [[], [f"{attention}.v_bmm_quantizer._amax"]]
-    assert wrong["mla"] == [[], [f"{attention}.kv_b_proj.weight"]]
+    router = f"{SECOND}.mlp.gate.weight"  # Transformers keeps it in fp32, and vLLM rounds it
+    assert wrong["mla"] == [[router], [f"{attention}.kv_b_proj.weight", router]]
     assert wrong["experts"] == [[], [f"{experts}.3.down_proj.weight"]]
     up = f"{experts}.0.up_proj.weight"
     assert {name: found[name][0][up] for name in ("deepgemm", "blackwell", "ue8m0", "marlin")} == {
@@ -301,9 +302,8 @@ def test_a_later_data_parallel_engine_is_heard(tmp_path):
     flags = _flags({**VLLM_OPTIONS, **PLANTED, "data_parallel_size": 2})
     command = ("vllm.entrypoints.cli.main", "serve", export.save(tmp_path), *flags)
     # On a CPU, each engine would want a NUMA node of its own.
-    server = Vllm(
-        "vllm", *command, environment={"TESTBED_EAGER": "1", "VLLM_CPU_SIM_MULTI_NUMA": "1"}
-    )
+    numa = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
+    server = Vllm("vllm", *command, environment={"TESTBED_EAGER": "1", **numa})
     with server, qexport.connect("vllm", server.url) as connection:
         assert_all_read(export.verify(connection))
         plant(server, norm, "scale", 2, ranks=[1])

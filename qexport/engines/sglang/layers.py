@@ -8,7 +8,13 @@ from typing import NamedTuple, TypeVar
 
 from qexport.errors import UnsupportedError
 from qexport.layouts.base import Method
-from qexport.wire.layers import check_kv_cache, has_kv_scales, matrix_groups, packed_methods
+from qexport.wire.layers import (
+    WITHOUT_KV_B_PROJ,
+    check_kv_cache,
+    has_kv_scales,
+    matrix_groups,
+    packed_methods,
+)
 from qexport.wire.plan import Plan
 from qexport.wire.settings import UNCHECKED
 
@@ -16,7 +22,6 @@ DEEPGEMM_REMEDIES = (
     "Train with the recipe fp8_block_ue8m0, or start SGLang with --fp8-gemm-backend triton (and"
     " for a mixture, --moe-runner-backend triton)"
 )
-WITHOUT_KV_B_PROJ = "Add {quantizer_name: '*kv_b_proj*', enable: false} to the recipe"
 
 _SHARED_EXPERT = re.compile(r"\.shared_experts?\.")
 _CACHE = "kv_cache_dtype"

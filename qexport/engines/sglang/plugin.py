@@ -5,7 +5,6 @@ from typing import NamedTuple
 from qexport.engines.http import RefusedError, Server
 from qexport.engines.sglang.layers import (
     DEEPGEMM_REMEDIES,
-    WITHOUT_KV_B_PROJ,
     Kind,
     check_cache,
     kinds,
@@ -14,7 +13,7 @@ from qexport.engines.sglang.layers import (
 from qexport.errors import UnsupportedError
 from qexport.formats import FORMATS
 from qexport.layouts.base import FP8_TENSOR, UE8M0_PER_GROUP, dynamic
-from qexport.wire.layers import has_kv_scales
+from qexport.wire.layers import WITHOUT_KV_B_PROJ, has_kv_scales
 from qexport.wire.plan import Plan
 from qexport.wire.versioned import UnreadableError
 from qexport.worker.sglang import MARK, handshake

@@ -41,10 +41,12 @@ def check_server(
         _check_humming(plan, config.get("kernel_config") or {})
     kv_problems, kv_notes = _check_kv_cache(plan, config, gpu)
     problems, notes = _check_kernels(plan, info, gpu)
+    absorbs = not (info.get("vllm_env") or {}).get("VLLM_MLA_DISABLE")
+    mla_problems, mla_notes = mismatches.of_mla(plan) if absorbs else ([], [])
     allowed = mismatches.refuse_unless_allowed(
-        problems + kv_problems, config.get("additional_config")
+        problems + kv_problems + mla_problems, config.get("additional_config")
     )
-    return [*allowed, *notes, *kv_notes]
+    return [*allowed, *notes, *kv_notes, *mla_notes]
 
 
 def _generation(info: dict[str, Any]) -> int | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch import nn
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import LinearBase
 
 from qexport.errors import UnsupportedError
@@ -49,7 +50,8 @@ def check_parameters(plan: Plan, destinations: Destinations) -> list[str]:
         if _module(plan, spec.name) in served
     )
     layers.check_known(plan, dropped)
-    return [*_dropped_layer(plan, taken, served), *_rounded_kv_scales(plan, destinations)]
+    rounded = *_rounded_values(plan, destinations), *_rounded_kv_scales(plan, destinations)
+    return [*_dropped_layer(plan, taken, served), *rounded]
 
 
 def _dropped_layer(plan: Plan, taken: set[str], served: set[str]) -> list[str]:
@@ -59,6 +61,19 @@ def _dropped_layer(plan: Plan, taken: set[str], served: set[str]) -> list[str]:
         is_matrix = spec.role in ("values", "codes") and len(spec.shape) == 2
         if is_matrix and spec.name not in taken and spec.name.rsplit(".", 2)[0] in parents:
             return [f"vLLM's model does not load {spec.name}, and computes without it."]
+    return []
+
+
+def _rounded_values(plan: Plan, destinations: Destinations) -> list[str]:
+    """Only a note: they are exact for as long as the trainer's values fit in 16 bits."""
+    for names in destinations.layers.values():
+        for name, held in names.items():
+            spec = plan.by_name[name]
+            if (spec.role, spec.dtype) == ("values", "float32") and held and held.itemsize == 2:
+                return [
+                    f"vLLM rounds {name} to 16 bits, and the trainer keeps it in float32. Cast it"
+                    " in the trainer, or leave it frozen."
+                ]
     return []
 
 
@@ -95,7 +110,9 @@ def check_kernels(
             problems.setdefault((kernel, trained), problem)
         elif trained and _rounds_otherwise(kernel, trained):
             notes.setdefault(trained, mismatches.other_rounding(module, trained))
-    return list(problems.values()), list(notes.values())
+    absorbs = any(isinstance(it, MLAAttention) for it in model.modules())
+    mla_problems, mla_notes = mismatches.of_mla(plan) if absorbs else ([], [])
+    return [*problems.values(), *mla_problems], [*notes.values(), *mla_notes]
 
 
 def _packed_layers(

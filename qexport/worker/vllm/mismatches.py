@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from qexport.errors import UnsupportedError
 from qexport.formats import Scheme
 from qexport.layouts import base
+from qexport.wire.layers import WITHOUT_KV_B_PROJ, packed_methods
+from qexport.wire.plan import Plan
 from qexport.worker.vllm import MISMATCH_OPTION
 
 POWER_OF_TWO = base.UE8M0_BLOCK.format
@@ -90,6 +92,21 @@ def other_kv_cache(cache_dtype: str) -> str:
         " --kv-cache-dtype auto (or bfloat16, for a model such as GLM-5 on Blackwell, where auto"
         " means FP8), or send a packed export of a recipe such as fp8_kv."
     )
+
+
+def of_mla(plan: Plan) -> tuple[list[str], list[str]]:
+    """Problems and notes. MLA decodes with copies of `kv_b_proj`, which no input quantizer feeds.
+
+    On a GPU, vLLM makes them by passing an identity through the layer's kernel.
+    """
+    for module, (_, inputs) in packed_methods(plan).items():
+        if module.endswith(".kv_b_proj") and inputs is not None:
+            if not inputs.dynamic:
+                cause = "multiplied by what its static input scale rounds 1 to"
+                return [f"vLLM's MLA decodes with {module} {cause}. {WITHOUT_KV_B_PROJ}."], []
+            cause = "without its activation quantizer, which the trainer applies"
+            return [], [f"vLLM's MLA decodes with {module} {cause}. {WITHOUT_KV_B_PROJ}."]
+    return [], []
 
 
 def refuse_unless_allowed(problems: list[str], additional_config: object) -> list[str]:

@@ -62,6 +62,11 @@ def scaled_fp8_quant(values, scale, **_):
     return (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
+def scaled_mm(out, a, b, scale_a, scale_b, bias):
+    """For MLA, which reads `kv_b_proj` through its kernel as it loads."""
+    out.copy_((a.float() * scale_a) @ (b.float() * scale_b.reshape(1, -1)))
+
+
 def deep_gemm_scales(sf, mn, k, recipe, num_groups=None, is_sfa=False, disable_ue8m0_cast=False):
     """Hopper's kernels take them as they are. Blackwell's take exponents, four to a word."""
     from vllm.platforms import current_platform
@@ -193,6 +198,7 @@ def _install_operators():
     ops.machete_prepack_B = shuffled
     compiled = {
         "gptq_marlin_repack": marlin_repack,
+        "cutlass_scaled_mm": scaled_mm,
         "cutlass_scaled_mm_supports_fp4": lambda capability: capability >= 100,
         "mxfp4_experts_quant_supported": lambda capability: capability >= 100,
         "cutlass_scaled_mm_supports_fp8": lambda capability: capability >= 89,
