@@ -8,6 +8,7 @@ import torch
 import qexport
 from tests.support.exports import PACKED_LAYOUTS, by_modelopt, logits, quantized, served
 from tests.support.models import tiny, tokens, train
+from tests.support.sweeps import slow
 
 CELLS = [(recipe, layout) for recipe, layouts in PACKED_LAYOUTS.items() for layout in layouts]
 
@@ -16,7 +17,7 @@ def family_for(recipe):
     return "qwen3_moe" if recipe == "nvfp4_experts" else "llama"
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", [*slow("llama"), "qwen3_moe"])
 @pytest.mark.parametrize("recipe", [r for r in PACKED_LAYOUTS if r != "nvfp4_experts"])
 def test_folded_engine_gives_the_trainers_logits(recipe, family, tmp_path):
     model = quantized(recipe, family)

@@ -11,11 +11,12 @@ from tests.support.engines import serve_vllm
 from tests.support.engines.cases import needs, packed_for_two_workers
 from tests.support.exports import quantized
 from tests.support.models import train
+from tests.support.sweeps import slow
 
 pytestmark = needs("vllm")
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [*slow(1), 2])
 def test_a_chain_of_deltas_gives_the_logprobs_of_a_cold_load(workers, tmp_path):
     recipe = "int4_w4a16" if workers == 1 else packed_for_two_workers()
     model = quantized(recipe, dtype=torch.float32)

@@ -22,6 +22,7 @@ from tests.support.engines.processes import on_test_bed, run_program, vllm_relea
 from tests.support.engines.servers import PROMPT, VLLM_OPTIONS
 from tests.support.exports import PACKED_LAYOUTS, calibrate, quantized, rule
 from tests.support.models import smollm, tiny
+from tests.support.sweeps import slow_but
 
 pytestmark = needs("vllm")
 
@@ -56,7 +57,25 @@ def cold_loads(exports, folder, **options):
         yield [stack.enter_context(engine) for engine in engines]
 
 
-@pytest.mark.parametrize(("recipe", "layout"), CASES)
+# Each format once, and each layout.
+QUICK = [
+    ("fp8", "folded"),
+    ("fp8", "fp8"),
+    ("fp8_channel", "compressed-tensors"),
+    ("fp8_block", "modelopt"),
+    ("fp8_block_ue8m0", "fp8"),
+    ("fp8_kv", "folded"),
+    ("int8_w8a8", "compressed-tensors"),
+    ("int4_w4a16", "compressed-tensors"),
+    ("int4_awq", "folded"),
+    ("nvfp4", "modelopt"),
+    ("nvfp4_experts", "folded"),
+    ("mxfp4", "compressed-tensors"),
+    ("mxfp8", "modelopt"),
+]
+
+
+@pytest.mark.parametrize(("recipe", "layout"), slow_but(CASES, *QUICK))
 def test_updates_equal_cold_loads_and_follow_the_trainer(recipe, layout, tmp_path):
     if (recipe, layout) == ("int8_w8a8", "compressed-tensors"):
         needs_release(0, 35)

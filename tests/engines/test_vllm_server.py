@@ -339,6 +339,7 @@ def test_the_standard_route_takes_no_unchecked_tensors(pair):
         assert pair.which(other.logprobs()) == "B"
 
 
+@pytest.mark.slow
 def test_200_updates_leak_nothing(server, pair):
     def held():
         processes = [psutil.Process(pid) for pid in (os.getpid(), *server.members())]

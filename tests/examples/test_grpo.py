@@ -17,6 +17,7 @@ import qexport
 from tests.support import engines, megatron_cpu
 from tests.support.models import smollm_folder, tiny
 from tests.support.ranks import run_ranks
+from tests.support.sweeps import slow
 
 megatron_cpu.load_modelopt_plugin()
 
@@ -110,7 +111,11 @@ def test_one_process(model, alone):
 
 @pytest.mark.parametrize(
     ("script", "arguments"),
-    [("grpo_fsdp.py", ()), ("grpo_megatron.py", ()), ("grpo_megatron.py", ("--tp=2", "--pp=1"))],
+    [
+        ("grpo_fsdp.py", ()),
+        ("grpo_megatron.py", ()),
+        pytest.param("grpo_megatron.py", ("--tp=2", "--pp=1"), marks=pytest.mark.slow),
+    ],
 )
 def test_two_ranks_take_the_steps_of_one_process(model, alone, tmp_path, script, arguments):
     rows = train(script, model, tmp_path, *arguments, ranks=2)
@@ -120,6 +125,7 @@ def test_two_ranks_take_the_steps_of_one_process(model, alone, tmp_path, script,
     assert torch.cosine_similarity(ours, theirs, dim=0) > 0.99
 
 
+@pytest.mark.slow
 def test_megatron_with_biases_and_a_recipe_that_needs_data(tmp_path):
     model = digit_model(tmp_path / "model", "qwen2")
     rows = train("grpo_megatron.py", model, tmp_path, "--recipe=fp8", "--layout=fp8", ranks=2)
@@ -194,7 +200,7 @@ def test_no_held_out_pair_is_trained_on():
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("name", ["vllm", "sglang"])
+@pytest.mark.parametrize("name", ["vllm", *slow("sglang")])
 def test_a_real_server(tmp_path, monkeypatch, name):
     """The example, and then the mismatch report for weights that the server has not had."""
     if reason := engines.why_missing(name):

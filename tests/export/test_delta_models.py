@@ -28,6 +28,7 @@ class Mirror(qexport.LocalEngine):
         self.loaded = tensors
 
 
+@pytest.mark.slow
 def test_fifty_steps_of_smollm(tmp_path):
     """Its first two layers and its whole embedding. One set of master weights serves all three."""
     master = smollm(torch.float32, layers=2)

@@ -24,6 +24,7 @@ from tests.support.exports import (
 )
 from tests.support.models import smollm, tiny, tokens, train
 from tests.support.numbers import same_bits
+from tests.support.sweeps import slow
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 
@@ -46,7 +47,7 @@ def test_folded_weights_are_the_trainers(recipe, dtype):
     assert_folded_as_trained(model)
 
 
-@pytest.mark.parametrize("recipe", ["fp8_channel", "int8_w8a8", "int4_w4a16", "nvfp4_w4a16"])
+@pytest.mark.parametrize("recipe", ["nvfp4_w4a16", *slow("fp8_channel", "int8_w8a8", "int4_w4a16")])
 def test_real_weights_after_training_steps(recipe):
     model = train(qexport.quantize(smollm(layers=3), recipe), steps=2, lr=1e-4)
     assert_folded_as_trained(model)

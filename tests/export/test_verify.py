@@ -32,6 +32,7 @@ from tests.support.megatron import to_megatron
 from tests.support.models import tiny
 from tests.support.ranks import run_ranks
 from tests.support.ranks_checks import with_recipe
+from tests.support.sweeps import slow, slow_but
 
 pytestmark = pytest.mark.filterwarnings("ignore:qexport's kernel")
 
@@ -51,14 +52,6 @@ def layer(report, name):
 
 def failing(checks):
     return [each.name for each in checks if not each.ok]
-
-
-def slow(*values):
-    return [pytest.param(it, marks=pytest.mark.slow) for it in values]
-
-
-def slow_but(cases, *quick):
-    return [pytest.param(*it, marks=() if it in quick else pytest.mark.slow) for it in cases]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 from qexport.formats import FORMATS, codec
 from qexport.kernels import new_batch
 from tests.support.numbers import DTYPES, SCHEMES, awkward, calibrated_amax, same_bits
+from tests.support.sweeps import slow
 
 triton = pytest.importorskip("triton")
 
@@ -41,7 +42,7 @@ def compile_launch(program, args, named, capability):
     return kernel.asm["ptx"]
 
 
-@pytest.mark.parametrize("capability", [90, 100])
+@pytest.mark.parametrize("capability", [90, *slow(100)])
 @pytest.mark.parametrize("number", FORMATS)
 def test_programs_compile_for_hopper_and_blackwell(number, capability):
     from qexport.kernels.cuda.batch import TritonBatch

@@ -156,7 +156,7 @@ def test_lora_with_an_empty_shard(lora_first):
     if lora_first:
         model = with_recipe(peft.get_peft_model(model, config), "fp8_channel")
     else:
-        model = peft.get_peft_model(with_recipe(model, "fp8_channel"), config)
+        model = peft.get_peft_model(with_recipe(model, "int4_w4a16"), config)
     expected = exports(model.to(torch.bfloat16), CT if lora_first else ())
     run_ranks(3, lambda: assert_same_exports(shard(model), expected))
 

@@ -23,6 +23,7 @@ from tests.support.ranks_checks import (
     weight_only,
     with_recipe,
 )
+from tests.support.sweeps import slow_but
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4}
 SIZES = {
@@ -97,7 +98,13 @@ def single():
     return find
 
 
-@pytest.mark.parametrize(("family", "ranks", "sizes"), SHARDINGS, ids=str)
+@pytest.mark.parametrize(
+    ("family", "ranks", "sizes"),
+    slow_but(
+        SHARDINGS, ("llama", 2), ("qwen2", 4), ("qwen3", 2), ("qwen3_moe", 4), ("deepseek_v3",)
+    ),
+    ids=str,
+)
 def test_every_layout_has_the_bytes_of_one_process(single, family, ranks, sizes):
     cases = {recipe: single(family, recipe) for recipe in recipes_for(ranks)}
 
@@ -562,7 +569,7 @@ def test_a_stage_without_the_layers_that_a_recipe_is_for():
 
 @pytest.mark.parametrize(
     ("sizes", "recipe", "layout"),
-    [({"tp": 3}, "int4_w4a16", CT), ({"pp": 2}, "nvfp4_w4a16", "modelopt")],
+    slow_but([({"tp": 3}, "int4_w4a16", CT), ({"pp": 2}, "nvfp4_w4a16", "modelopt")], ({"pp": 2},)),
     ids=str,
 )
 def test_smollm_gives_the_same_logits_after_a_step(tmp_path, sizes, recipe, layout):

@@ -20,7 +20,8 @@ def quantizer(**config):
     return TensorQuantizer(QuantizerAttributeConfig(**config))
 
 
-@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+# ModelOpt's own quantizer cannot say that its scales are powers of two. See `test_ue8m0.py`.
+@pytest.mark.parametrize("scheme", [it for it in SCHEMES if it.format != "fp8_ue8m0"], ids=str)
 def test_a_scheme_is_read_back_before_and_after_a_forward_pass(scheme):
     amax = calibrated_amax(MATRIX, scheme, 0.8)
     each = modelopt_quantizer(scheme, amax)

@@ -173,8 +173,8 @@ def test_another_recipe_after_an_adapter_was_added():
     model = qexport.fold_weights(quantized("int4_w4a16"))
     plain = tiny()
     plain.load_state_dict(model.state_dict())
-    expected = peft.get_peft_model(qexport.quantize(plain, "fp8", calibration=calibrate), LORA)
-    model = qexport.quantize(peft.get_peft_model(model, LORA), "fp8", calibration=calibrate)
+    expected = peft.get_peft_model(qexport.quantize(plain, "fp8_channel"), LORA)
+    model = qexport.quantize(peft.get_peft_model(model, LORA), "fp8_channel")
     factors = {name: it for name, it in expected.state_dict().items() if "lora_" in name}
     model.load_state_dict(factors, strict=False)
     assert torch.equal(logits(model), logits(expected))

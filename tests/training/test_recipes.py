@@ -51,7 +51,7 @@ def test_listing_recipes_loads_no_large_library():
         "import sys; from qexport.training.loaders.recipes import shipped_recipes as names;"
         "print(len(names()), sorted({'torch', 'modelopt'} & set(sys.modules)))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "12 []\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "13 []\n"
 
 
 def test_modelopts_recipes_go_by_their_names():
@@ -236,6 +236,7 @@ def test_what_is_no_recipe_is_refused(recipe, message):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_every_ptq_recipe_of_modelopts_trains_or_is_refused_with_the_reason(caplog):
     caplog.set_level(logging.ERROR)
     reasons = "cannot run .* on cpu|quantizes nothing|of the quantization group|divisible by 256"
