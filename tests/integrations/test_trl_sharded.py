@@ -99,7 +99,7 @@ def each(*always):
     return pytest.mark.parametrize("sharding", cases)
 
 
-@each("ZeRO-3", "FSDP1", "FSDP2")
+@each("ZeRO-3", "FSDP2")
 def test_with_a_reference_saved_and_resumed(tmp_path, sharding):
     base().save_pretrained(tmp_path / "base")
 

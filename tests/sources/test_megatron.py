@@ -56,6 +56,7 @@ SHARDINGS = [
     ("deepseek_v3", 2, {"tp": 2}),
     ("deepseek_v3", 4, {"pp": 2, "ep": 2}),
 ]
+QUICK = [("llama", 2), ("qwen2", 4), ("qwen3", 2), ("qwen3_moe", 4), ("deepseek_v3", 4)]
 
 
 def quantized(model, recipe, **sizes):
@@ -98,13 +99,7 @@ def single():
     return find
 
 
-@pytest.mark.parametrize(
-    ("family", "ranks", "sizes"),
-    slow_but(
-        SHARDINGS, ("llama", 2), ("qwen2", 4), ("qwen3", 2), ("qwen3_moe", 4), ("deepseek_v3",)
-    ),
-    ids=str,
-)
+@pytest.mark.parametrize(("family", "ranks", "sizes"), slow_but(SHARDINGS, *QUICK), ids=str)
 def test_every_layout_has_the_bytes_of_one_process(single, family, ranks, sizes):
     cases = {recipe: single(family, recipe) for recipe in recipes_for(ranks)}
 
