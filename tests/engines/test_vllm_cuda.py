@@ -632,21 +632,23 @@ def test_other_families_answer_and_are_updated(case, results):
     assert results[case]["notes"] == []
 
 
-def mla(layout, plain=""):
+def mla(layout, plain="", **environment):
     def save(folder):
         sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
         model = quantized("fp8", "deepseek_v3", kv_lora_rank=512, topk_method="noaux_tc", **sizes)
         mtq.disable_quantizer(model, plain)
         return save_versions([model, changed(model)], folder, layout=layout)
 
-    return Case("hopper", save, {"enforce_eager": True})
+    return Case("hopper", save, {"enforce_eager": True}, environment=environment)
 
 
 @slow
-@cases(static=mla("fp8"), remedy=mla(CT, "*kv_b_proj*"))
-def test_mla_is_updated_unless_kv_b_proj_has_a_static_input_scale(static, remedy, results):
+@cases(static=mla("fp8"), remedy=mla(CT, "*kv_b_proj*"), plain=mla("fp8", VLLM_USE_DEEP_GEMM="0"))
+def test_mla_is_updated_unless_kv_b_proj_has_a_static_input_scale(static, remedy, plain, results):
     needs_release(0, 35)  # 0.24 allocates on a GPU as it imports those backends
     assert_refused(results[static], "kv_b_proj multiplied by what its static input scale")
+    assert_exact(results[plain])
+    assert "kv_b_proj without its activation quantizer" in results[plain]["notes"][-1]
     assert_exact(results[remedy])
     (note,) = results[remedy]["notes"]
     assert "mlp.gate.weight to 16 bits" in note

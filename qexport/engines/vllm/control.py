@@ -194,9 +194,11 @@ class LlmControl:
             )
 
     def sleeps(self) -> bool:
+        def ask(llm: Any) -> bool:  # a local function travels to an actor by value
+            return hasattr(llm, "llm_engine") and llm.llm_engine.is_sleeping()
+
         if self._is_actor:
-            core = lambda llm: getattr(llm, "llm_engine", None)  # noqa: E731  (it travels by value)
-            return bool(self._call("__ray_call__", lambda it: core(it) and core(it).is_sleeping()))
+            return bool(self._call("__ray_call__", ask))
         return self._core is not None and bool(self._core.is_sleeping())
 
     def wake_weights(self) -> list[str]:

@@ -41,8 +41,10 @@ def check_server(
         _check_humming(plan, config.get("kernel_config") or {})
     kv_problems, kv_notes = _check_kv_cache(plan, config, gpu)
     problems, notes = _check_kernels(plan, info, gpu)
-    absorbs = not (info.get("vllm_env") or {}).get("VLLM_MLA_DISABLE")
-    mla_problems, mla_notes = mismatches.of_mla(plan) if absorbs else ([], [])
+    environment = info.get("vllm_env") or {}
+    absorbs = not environment.get("VLLM_MLA_DISABLE")
+    repacks = gpu != ADA and environment.get("VLLM_USE_DEEP_GEMM", True)
+    mla_problems, mla_notes = mismatches.of_mla(plan, repacks) if absorbs else ([], [])
     allowed = mismatches.refuse_unless_allowed(
         problems + kv_problems + mla_problems, config.get("additional_config")
     )

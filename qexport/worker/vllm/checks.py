@@ -71,8 +71,9 @@ def _rounded_values(plan: Plan, destinations: Destinations) -> list[str]:
             spec = plan.by_name[name]
             if (spec.role, spec.dtype) == ("values", "float32") and held and held.itemsize == 2:
                 return [
-                    f"vLLM rounds {name} to 16 bits, and the trainer keeps it in float32. Cast it"
-                    " in the trainer, or leave it frozen."
+                    f"vLLM rounds {name} to 16 bits, and the trainer keeps it in float32. That is"
+                    " exact only while it holds a 16-bit checkpoint's values. To train it, cast it"
+                    " in the trainer."
                 ]
     return []
 
@@ -110,8 +111,9 @@ def check_kernels(
             problems.setdefault((kernel, trained), problem)
         elif trained and _rounds_otherwise(kernel, trained):
             notes.setdefault(trained, mismatches.other_rounding(module, trained))
-    absorbs = any(isinstance(it, MLAAttention) for it in model.modules())
-    mla_problems, mla_notes = mismatches.of_mla(plan) if absorbs else ([], [])
+    mla = [it.kv_b_proj.quant_method for it in model.modules() if isinstance(it, MLAAttention)]
+    repacks = any(getattr(it, key, False) for it in mla for key in ("use_deep_gemm", "use_marlin"))
+    mla_problems, mla_notes = mismatches.of_mla(plan, repacks) if mla else ([], [])
     return [*problems.values(), *mla_problems], [*notes.values(), *mla_notes]
 
 

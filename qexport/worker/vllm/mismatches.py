@@ -94,14 +94,16 @@ def other_kv_cache(cache_dtype: str) -> str:
     )
 
 
-def of_mla(plan: Plan) -> tuple[list[str], list[str]]:
+def of_mla(plan: Plan, deep_gemm_or_marlin: bool) -> tuple[list[str], list[str]]:
     """Problems and notes. MLA decodes with copies of `kv_b_proj`, which no input quantizer feeds.
 
-    On a GPU, vLLM makes them by passing an identity through the layer's kernel.
+    vLLM makes them by passing an identity through the layer's kernel. In the fp8 layout it does so
+    only with those two libraries.
     """
+    by_identity = plan.layout != "fp8" or deep_gemm_or_marlin
     for module, (_, inputs) in packed_methods(plan).items():
         if module.endswith(".kv_b_proj") and inputs is not None:
-            if not inputs.dynamic:
+            if by_identity and not inputs.dynamic:
                 cause = "multiplied by what its static input scale rounds 1 to"
                 return [f"vLLM's MLA decodes with {module} {cause}. {WITHOUT_KV_B_PROJ}."], []
             cause = "without its activation quantizer, which the trainer applies"
