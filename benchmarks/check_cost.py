@@ -20,7 +20,6 @@ import torch
 
 import qexport
 from benchmarks import shapes
-from qexport.engines import checks
 from qexport.engines.sglang.routes import SGLang
 from qexport.sources import peaks
 from qexport.sources.passes.watch import Watch
@@ -28,7 +27,7 @@ from tests.support.engines import serve_sglang, serve_vllm
 from tests.support.models import smollm, tokens
 
 CHECKS = ((Watch, "changed"), (Watch, "watch_next"), (Watch, "bypasses"), (peaks, "outgrown"))
-CHECKS += ((checks, "check_folder"), (SGLang, "_check_workers"))
+CHECKS += ((SGLang, "_check_model"), (SGLang, "_check_workers"))
 MODELS = {
     "A layer of Qwen3-8B": lambda device: shapes.dense_8b(1, device),
     "SmolLM2-135M": lambda device: smollm().to(device),
