@@ -119,6 +119,15 @@ def test_a_static_input_scale_in_mla_is_refused():
     assert "without its activation quantizer" in checked(quantized("fp8_channel", "deepseek_v3"))[0]
 
 
+def test_the_fp8_layout_keeps_mla_where_vllm_dequantizes_it_directly():
+    sent = qexport.export_for_rollout(quantized("fp8", "deepseek_v3"), layout="fp8").plan
+    with pytest.raises(UnsupportedError, match="rounds 1 to"):
+        check_server(sent, server_info(H100))
+    for info in (server_info("ada"), server_info(H100, VLLM_USE_DEEP_GEMM=False)):
+        (note,) = check_server(sent, info)
+        assert "without its activation quantizer" in note
+
+
 def plan_for(family):
     return SimpleNamespace(config=transformers.AutoConfig.for_model(family).to_dict())
 

@@ -194,13 +194,17 @@ def test_tensors_that_only_a_gpu_has(tmp_path):
     plain, blocks = {"VLLM_USE_DEEP_GEMM": "0"}, quantized("fp8_block", "qwen3_moe", head_dim=64)
     # FlashAttention takes no other sizes.
     mla = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    static = quantized("fp8", "deepseek_v3", topk_method="noaux_tc", **mla)
+    absorbing, kv_b = f"{attention}.mla_attn.mla_attn", f"{attention}.kv_b_proj.weight"
     cases = {
+        "dequantized": (static, "fp8", plain, [f"{absorbing}.W_UV", "scale", 2]),
+        "by_identity": (static, "fp8", {}, None),
         "kv": (quantized("fp8_kv"), CT, plain, [f"{attention}.attn._v_scale", "scale", 2]),
         "mla": (
             tiny("deepseek_v3", topk_method="noaux_tc", **mla),
             "folded",
             plain,
-            [f"{attention}.mla_attn.mla_attn.W_UV", "scale", 2],
+            [f"{absorbing}.W_UV", "scale", 2],
         ),
         "experts": (
             blocks,
@@ -224,6 +228,9 @@ def test_tensors_that_only_a_gpu_has(tmp_path):
     }
     for name in ("deepgemm", "blackwell", "ue8m0"):
         requests[name]["options"] = {"moe_backend": "deep_gemm"}
+    requests["dequantized"]["lora"] = absorbing
+    allowed = {"qexport_allow_activation_mismatch": True}
+    requests["by_identity"]["options"] = {"additional_config": allowed}
     requests["blackwell"]["gpu"] = "blackwell"
     (tmp_path / "cases.json").write_text(json.dumps(requests))
     # Not forked from the other programs' parent, whose vLLM has chosen the CPU already.
@@ -244,7 +251,9 @@ def test_tensors_that_only_a_gpu_has(tmp_path):
     }
     assert wrong["kv"] == [[], [f"{attention}.v_bmm_quantizer._amax"]]
     router = f"{SECOND}.mlp.gate.weight"  # Transformers keeps it in fp32, and vLLM rounds it
-    assert wrong["mla"] == [[router], [f"{attention}.kv_b_proj.weight", router]]
+    assert wrong["mla"] == [[router], [kv_b, router]]
+    assert wrong["dequantized"] == [[router], [kv_b, router]]
+    assert kv_b in wrong["by_identity"][0]
     assert wrong["experts"] == [[], [f"{experts}.3.down_proj.weight"]]
     up = f"{experts}.0.up_proj.weight"
     assert {name: found[name][0][up] for name in ("deepgemm", "blackwell", "ue8m0", "marlin")} == {

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 from torch import nn
-from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import LinearBase
 
 from qexport.errors import UnsupportedError
@@ -17,7 +16,7 @@ from qexport.wire.config import RESTART
 from qexport.wire.plan import ATTRIBUTE_ROLES, Plan
 from qexport.worker.vllm import mismatches
 from qexport.worker.vllm.dry_run import Destinations
-from qexport.worker.vllm.kernels import LayerKernel, kernel_of
+from qexport.worker.vllm.kernels import LayerKernel, absorbed_layers, kernel_of
 
 
 def check_parameters(plan: Plan, destinations: Destinations) -> list[str]:
@@ -111,7 +110,7 @@ def check_kernels(
             problems.setdefault((kernel, trained), problem)
         elif trained and _rounds_otherwise(kernel, trained):
             notes.setdefault(trained, mismatches.other_rounding(module, trained))
-    mla = [it.kv_b_proj.quant_method for it in model.modules() if isinstance(it, MLAAttention)]
+    mla = [layer.quant_method for layer in absorbed_layers(model)]
     repacks = any(getattr(it, key, False) for it in mla for key in ("use_deep_gemm", "use_marlin"))
     mla_problems, mla_notes = mismatches.of_mla(plan, repacks) if mla else ([], [])
     return [*problems.values(), *mla_problems], [*notes.values(), *mla_notes]

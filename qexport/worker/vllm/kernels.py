@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 from vllm import envs
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.utils import deep_gemm
 
@@ -42,6 +43,12 @@ class LayerKernel:
     powers_of_two: frozenset[bool] = frozenset()
     requantizes: bool = False
     experts: bool = False
+
+
+def absorbed_layers(model: nn.Module) -> dict[Any, nn.Module]:
+    """Each `kv_b_proj`, without LoRA's wrapper, and the MLA that decodes with copies of it."""
+    found = (it for it in model.modules() if isinstance(it, MLAAttention))
+    return {getattr(it.kv_b_proj, "base_layer", it.kv_b_proj): it for it in found}
 
 
 def kernel_of(layer: nn.Module, trained: Scheme | None) -> LayerKernel | None:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.distributed import get_pp_group, get_tp_group
-from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -25,6 +24,7 @@ from qexport.wire.messages import Reply
 from qexport.wire.plan import Plan, Role
 from qexport.worker.handler import UpdateHandler
 from qexport.worker.vllm.experts import Experts
+from qexport.worker.vllm.kernels import absorbed_layers
 from qexport.worker.vllm.linear import Sent, local_weight, read_absorbed, read_linear
 from qexport.worker.vllm.placement import Place, Twin, UnreadableLayerError
 
@@ -82,8 +82,7 @@ class Comparison:
         self._backend, self._check = backend, check
         self._device = torch.device(backend.device)
         self._twin: Twin | None = None
-        modules = backend.model.modules()
-        self._absorbers = {it.kv_b_proj: it for it in modules if isinstance(it, MLAAttention)}
+        self._absorbers = absorbed_layers(backend.model)
 
     def check(self, plan: Plan) -> list[str]:
         self._check(plan)

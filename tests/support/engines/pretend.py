@@ -77,7 +77,7 @@ def run_cases(cases, folder):
 
 def server_info(gpu, **settings):
     """What a server with these options and variables would say of itself. The rest are defaults."""
-    names = {"ampere": "A100-SXM4-80GB", "hopper": "H100 80GB HBM3", "blackwell": "B200"}
+    names = {"ampere": "A100-SXM4-80GB", "ada": "L40S", "hopper": "H100 80GB", "blackwell": "B200"}
     switches = ("USE_DEEP_GEMM", "USE_DEEP_GEMM_E8M0", "BLOCKSCALE_FP8_GEMM_FLASHINFER")
     return {
         "system_env": {

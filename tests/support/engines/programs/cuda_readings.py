@@ -1,7 +1,8 @@
 """Usage: cuda_readings FOLDER CASES
 
 For each case in that JSON file, starts vLLM's worker from `export` as it would on its `gpu`, and
-reads it before and after a `fault` of `planted`. No quantized matrix product runs here.
+reads it before and after a `fault` of `planted`. `lora` names an MLA whose `kv_b_proj` is
+wrapped, as by --enable-lora. Of the quantized matrix products, only FP8's has a stand-in.
 """
 
 import json
@@ -16,6 +17,7 @@ pretend_gpu.install()
 from planted import Planted  # noqa: E402
 from pretend_engine import Engine, same, state  # noqa: E402
 from results import hand_back  # noqa: E402
+from vllm.lora.layers import ColumnParallelLinearWithLoRA  # noqa: E402
 
 import qexport  # noqa: E402
 from qexport.export.saved import open_saved, verify_engine  # noqa: E402
@@ -35,6 +37,9 @@ def read(engine, folder):
 def run(case):
     with pretend_gpu.machine(case["gpu"], case.get("environment", {})):
         engine, folder = Engine(case["export"], **case.get("options", {})), Path(case["export"])
+        if "lora" in case:
+            attention = engine.model.get_submodule(case["lora"])
+            attention.kv_b_proj = ColumnParallelLinearWithLoRA(attention.kv_b_proj)
         found = [read(engine, folder)]
         if "fault" in case:
             Planted.plant(engine.worker, json.dumps([[0], *case["fault"]]))
