@@ -20,6 +20,8 @@ import torch
 
 import qexport
 from benchmarks import shapes
+from qexport.engines import checks
+from qexport.engines.sglang import routes
 from qexport.engines.sglang.routes import SGLang
 from qexport.sources import peaks
 from qexport.sources.passes.watch import Watch
@@ -28,6 +30,7 @@ from tests.support.models import smollm, tokens
 
 CHECKS = ((Watch, "changed"), (Watch, "watch_next"), (Watch, "bypasses"), (peaks, "outgrown"))
 CHECKS += ((SGLang, "_check_model"), (SGLang, "_check_workers"))
+CHECKS += ((routes, "activation_notes"), (routes, "check_no_activations"), (checks, "check_layout"))
 MODELS = {
     "A layer of Qwen3-8B": lambda device: shapes.dense_8b(1, device),
     "SmolLM2-135M": lambda device: smollm().to(device),
