@@ -22,6 +22,8 @@ pytestmark = needs("vllm")
 CT = "compressed-tensors"
 PLANTED = {"worker_extension_cls": "planted.Planted"}
 FIRST, SECOND = "model.layers.0", "model.layers.1"
+# FlashAttention takes no other sizes.
+MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 
 
 def plant(engine, *fault, ranks=(0,)):
@@ -192,16 +194,14 @@ def test_tensors_that_only_a_gpu_has(tmp_path):
     needs_release(0, 35)
     attention, experts = f"{FIRST}.self_attn", f"{SECOND}.mlp.experts"
     plain, blocks = {"VLLM_USE_DEEP_GEMM": "0"}, quantized("fp8_block", "qwen3_moe", head_dim=64)
-    # FlashAttention takes no other sizes.
-    mla = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-    static = quantized("fp8", "deepseek_v3", topk_method="noaux_tc", **mla)
+    static = quantized("fp8", "deepseek_v3", topk_method="noaux_tc", **MLA)
     absorbing, kv_b = f"{attention}.mla_attn.mla_attn", f"{attention}.kv_b_proj.weight"
     cases = {
         "dequantized": (static, "fp8", plain, [f"{absorbing}.W_UV", "scale", 2]),
         "by_identity": (static, "fp8", {}, None),
         "kv": (quantized("fp8_kv"), CT, plain, [f"{attention}.attn._v_scale", "scale", 2]),
         "mla": (
-            tiny("deepseek_v3", topk_method="noaux_tc", **mla),
+            tiny("deepseek_v3", topk_method="noaux_tc", **MLA),
             "folded",
             plain,
             [f"{absorbing}.W_UV", "scale", 2],
@@ -228,7 +228,7 @@ def test_tensors_that_only_a_gpu_has(tmp_path):
     }
     for name in ("deepgemm", "blackwell", "ue8m0"):
         requests[name]["options"] = {"moe_backend": "deep_gemm"}
-    requests["dequantized"]["lora"] = absorbing
+    requests["dequantized"]["lora"] = f"{attention}.kv_b_proj"
     allowed = {"qexport_allow_activation_mismatch": True}
     requests["by_identity"]["options"] = {"additional_config": allowed}
     requests["blackwell"]["gpu"] = "blackwell"
@@ -303,6 +303,36 @@ def test_other_families_and_shardings(family, options, tmp_path):
     ):
         assert_all_read(old.verify(connection))
         assert not any(layer.ok for layer in new.verify(connection).layers)
+
+
+@pytest.mark.slow
+def test_with_lora_enabled_it_is_read_and_updated(tmp_path):
+    needs_release(0, 35)
+    model = quantized("int4_w4a16", "qwen2")
+    old, new = (qexport.export_for_rollout(it) for it in (model, changed(model)))
+    with (
+        held_vllm(old.save(tmp_path), enable_lora=True) as engine,
+        qexport.connect("vllm", engine) as connection,
+    ):
+        assert_all_read(old.verify(connection))
+        assert set(differing(new.verify(connection))) >= set(new.plan.schemes)
+        new.send(connection)
+        assert_all_read(new.verify(connection))
+
+
+@pytest.mark.slow
+def test_a_loader_that_misses_layers_wrapped_for_lora_is_refused(tmp_path):
+    needs_release(0, 35)
+    # On a CPU, vLLM has no LoRA for experts.
+    model = tiny("deepseek_v3", first_k_dense_replace=2, topk_method="noaux_tc", **MLA)
+    old, new = (qexport.export_for_rollout(it) for it in (model, changed(model, quantized=False)))
+    with (
+        held_vllm(old.save(tmp_path), enable_lora=True) as engine,
+        qexport.connect("vllm", engine) as connection,
+    ):
+        with pytest.raises(qexport.UnsupportedError, match="without --enable-lora"):
+            new.send(connection)
+        assert_all_read(old.verify(connection))
 
 
 @pytest.mark.slow

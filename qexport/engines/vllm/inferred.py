@@ -43,8 +43,8 @@ def check_server(
     problems, notes = _check_kernels(plan, info, gpu)
     environment = info.get("vllm_env") or {}
     absorbs = not environment.get("VLLM_MLA_DISABLE")
-    repacks = gpu != ADA and environment.get("VLLM_USE_DEEP_GEMM", True)
-    mla_problems, mla_notes = mismatches.of_mla(plan, repacks) if absorbs else ([], [])
+    deep_gemm = gpu not in (AMPERE, ADA) and environment.get("VLLM_USE_DEEP_GEMM", True)
+    mla_problems, mla_notes = mismatches.of_mla(plan, deep_gemm) if absorbs else ([], [])
     allowed = mismatches.refuse_unless_allowed(
         problems + kv_problems + mla_problems, config.get("additional_config")
     )

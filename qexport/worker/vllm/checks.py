@@ -111,8 +111,8 @@ def check_kernels(
         elif trained and _rounds_otherwise(kernel, trained):
             notes.setdefault(trained, mismatches.other_rounding(module, trained))
     mla = [layer.quant_method for layer in absorbed_layers(model)]
-    repacks = any(getattr(it, key, False) for it in mla for key in ("use_deep_gemm", "use_marlin"))
-    mla_problems, mla_notes = mismatches.of_mla(plan, repacks) if mla else ([], [])
+    deep_gemm = any(getattr(it, "use_deep_gemm", False) for it in mla)
+    mla_problems, mla_notes = mismatches.of_mla(plan, deep_gemm) if mla else ([], [])
     return [*problems.values(), *mla_problems], [*notes.values(), *mla_notes]
 
 

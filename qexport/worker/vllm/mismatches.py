@@ -94,13 +94,13 @@ def other_kv_cache(cache_dtype: str) -> str:
     )
 
 
-def of_mla(plan: Plan, deep_gemm_or_marlin: bool) -> tuple[list[str], list[str]]:
+def of_mla(plan: Plan, deep_gemm: bool) -> tuple[list[str], list[str]]:
     """Problems and notes. MLA decodes with copies of `kv_b_proj`, which no input quantizer feeds.
 
-    vLLM makes them by passing an identity through the layer's kernel. In the fp8 layout it does so
-    only with those two libraries.
+    vLLM makes them by passing an identity through the layer's kernel. In the fp8 layout it
+    dequantizes the weight directly, unless DeepGEMM is on.
     """
-    by_identity = plan.layout != "fp8" or deep_gemm_or_marlin
+    by_identity = plan.layout != "fp8" or deep_gemm
     for module, (_, inputs) in packed_methods(plan).items():
         if module.endswith(".kv_b_proj") and inputs is not None:
             if by_identity and not inputs.dynamic:

@@ -11,6 +11,7 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS, to_meta_tensor
@@ -69,6 +70,8 @@ class Twin:
             self._places = []
 
     def _copy(self, layer: nn.Module, made: dict[int, nn.Module]) -> nn.Module:
+        if isinstance(layer, BaseLayerWithLoRA):  # it would rename the layer's parameters
+            layer = layer.base_layer
         if id(layer) in made:
             return made[id(layer)]
         twin = made[id(layer)] = object.__new__(type(layer))

@@ -1,8 +1,8 @@
 """Usage: cuda_readings FOLDER CASES
 
 For each case in that JSON file, starts vLLM's worker from `export` as it would on its `gpu`, and
-reads it before and after a `fault` of `planted`. `lora` names an MLA whose `kv_b_proj` is
-wrapped, as by --enable-lora. Of the quantized matrix products, only FP8's has a stand-in.
+reads it before and after a `fault` of `planted`. `lora` names a layer to wrap, under all its
+names, as --enable-lora does. Of the quantized matrix products, only FP8's has a stand-in.
 """
 
 import json
@@ -34,12 +34,18 @@ def read(engine, folder):
     return {it.name: [it.engine[0].method, it.ok] for it in report.layers if it.engine}
 
 
+def wrap(model, layer):
+    wrapper = ColumnParallelLinearWithLoRA(layer)
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if module is layer:
+            model.set_submodule(name, wrapper)
+
+
 def run(case):
     with pretend_gpu.machine(case["gpu"], case.get("environment", {})):
         engine, folder = Engine(case["export"], **case.get("options", {})), Path(case["export"])
         if "lora" in case:
-            attention = engine.model.get_submodule(case["lora"])
-            attention.kv_b_proj = ColumnParallelLinearWithLoRA(attention.kv_b_proj)
+            wrap(engine.model, engine.model.get_submodule(case["lora"]))
         found = [read(engine, folder)]
         if "fault" in case:
             Planted.plant(engine.worker, json.dumps([[0], *case["fault"]]))
