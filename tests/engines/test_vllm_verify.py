@@ -336,6 +336,22 @@ def test_a_loader_that_misses_layers_wrapped_for_lora_is_refused(tmp_path):
 
 
 @pytest.mark.slow
+def test_experts_that_lora_has_renamed_are_read_and_their_update_is_refused(tmp_path):
+    needs_release(0, 35)
+    model = tiny("qwen3_moe")
+    old, new = (qexport.export_for_rollout(it) for it in (model, changed(model, quantized=False)))
+    with (
+        held_vllm(old.save(tmp_path), **PLANTED) as engine,
+        qexport.connect("vllm", engine) as connection,
+    ):
+        plant(engine, f"{SECOND}.mlp.experts.routed_experts", "mark_for_lora")
+        with pytest.raises(qexport.UnsupportedError, match=r"experts.*without --enable-lora"):
+            new.send(connection)
+        assert_all_read(old.verify(connection))
+        assert f"{SECOND}.mlp.experts.0.up_proj.weight" in differing(new.verify(connection))
+
+
+@pytest.mark.slow
 def test_a_later_data_parallel_engine_is_heard(tmp_path):
     export, norm = qexport.export_for_rollout(tiny()), "model.norm.weight"
     flags = _flags({**VLLM_OPTIONS, **PLANTED, "data_parallel_size": 2})

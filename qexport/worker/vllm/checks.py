@@ -19,6 +19,22 @@ from qexport.worker.vllm.dry_run import Destinations
 from qexport.worker.vllm.kernels import LayerKernel, absorbed_layers, kernel_of
 
 
+def check_lora(destinations: Destinations, model: nn.Module, enabled: bool) -> None:
+    """LoRA's wrappers rename parameters. Some loaders then raise, and some pass a tensor over."""
+    if destinations.unknown and enabled:
+        raise UnsupportedError(
+            f"vLLM's loader finds no parameter for {destinations.unknown}. Some models' loaders"
+            " miss the layers that LoRA has wrapped: start it without --enable-lora. If its model"
+            " lacks that layer or format, start it from a saved export."
+        )
+    for name, layer in model.named_modules() if destinations.layers else ():
+        if getattr(layer, "lora_base_layer_prefix", "") and layer not in destinations.layers:
+            raise UnsupportedError(
+                f"vLLM would leave the experts of {name} as they are, since LoRA has renamed them."
+                " Start it without --enable-lora."
+            )
+
+
 def check_parameters(plan: Plan, destinations: Destinations) -> list[str]:
     """Refuse tensors that have no parameter or one in another format, and unsound fused layers."""
     if destinations.failure:

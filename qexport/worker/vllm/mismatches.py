@@ -97,8 +97,8 @@ def other_kv_cache(cache_dtype: str) -> str:
 def of_mla(plan: Plan, deep_gemm: bool) -> tuple[list[str], list[str]]:
     """Problems and notes. MLA decodes with copies of `kv_b_proj`, which no input quantizer feeds.
 
-    vLLM makes them by passing an identity through the layer's kernel. In the fp8 layout it
-    dequantizes the weight directly, unless DeepGEMM is on.
+    vLLM makes them by passing an identity through the layer's kernel. In the fp8 layout, a
+    kernel rounds that identity only with DeepGEMM on.
     """
     by_identity = plan.layout != "fp8" or deep_gemm
     for module, (_, inputs) in packed_methods(plan).items():

@@ -92,6 +92,8 @@ class Twin:
 
         state = detached(vars(layer))
         state.pop("load_weights", None)  # a wrapper around the live model's
+        if "lora_base_layer_prefix" in state:  # it would rename the tensors that experts take
+            state["lora_base_layer_prefix"] = ""
         before = get_layerwise_info(layer).restore_metadata
         for kind, recorded in zip(("_parameters", "_buffers"), before, strict=True):
             live = state[kind]

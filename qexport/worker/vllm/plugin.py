@@ -115,11 +115,7 @@ class Backend(WeightTransferEngine):
     def destinations(self, plan: Plan) -> Destinations:
         if self._asked is None or self._asked[0] != plan.fingerprint:
             found = find_destinations(self.model, plan)
-            if found.unknown and self.vllm_config.lora_config is not None:
-                raise UnsupportedError(
-                    f"vLLM's loader finds no parameter for {found.unknown}. Some models' loaders"
-                    " miss the layers that LoRA has wrapped. Start it without --enable-lora."
-                )
+            checks.check_lora(found, self.model, self.vllm_config.lora_config is not None)
             dummy = self.vllm_config.load_config.load_format == "dummy"
             if found.unknown and self.started_from is not None and not dummy:
                 # vLLM has loaded these very tensors, so the dry run is at fault.

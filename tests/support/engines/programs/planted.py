@@ -36,6 +36,11 @@ def keep_a_copy(layer):
     layer.cpu_linear = lambda x, _, bias: torch.nn.functional.linear(x, weight, bias)
 
 
+def mark_for_lora(experts):
+    """As vLLM's LoRA wrapper for experts does, which cannot be made on a CPU."""
+    experts.lora_base_layer_prefix = "base_layer."
+
+
 class Planted:
     @torch.no_grad()
     def plant(self, request):
