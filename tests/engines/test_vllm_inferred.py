@@ -77,6 +77,13 @@ def test_scales_of_activations_that_are_no_powers_of_two_are_noted():
         assert "does not always round" in check_server(sent, info)[0]
 
 
+def test_lora_is_noted():
+    info = server_info(H100)
+    info["vllm_config"]["lora_config"] = {"max_lora_rank": 16}
+    (note,) = check_server(plan("fp8"), info)
+    assert "LoRA enabled" in note
+
+
 def as_qwen3_5(sent):
     return dataclasses.replace(sent, config={**sent.config, "model_type": "qwen3_5_text"})
 

@@ -12,7 +12,7 @@ from qexport.worker.vllm import WORKER_METHOD
 from tests.engines.test_vllm_formats import CASES, versions
 from tests.support.engines import held_vllm, serve_vllm
 from tests.support.engines.cases import changed, needs, needs_release, packed_for_two_workers
-from tests.support.engines.processes import HERE, interpreter, on_test_bed
+from tests.support.engines.processes import HERE, interpreter, on_test_bed, vllm_release
 from tests.support.engines.servers import PROMPT, VLLM_OPTIONS, Vllm, _flags
 from tests.support.exports import quantized
 from tests.support.models import tiny
@@ -349,6 +349,22 @@ def test_experts_that_lora_has_renamed_are_read_and_their_update_is_refused(tmp_
             new.send(connection)
         assert_all_read(old.verify(connection))
         assert f"{SECOND}.mlp.experts.0.up_proj.weight" in differing(new.verify(connection))
+
+
+@pytest.mark.slow
+def test_a_loader_that_passes_over_layers_wrapped_for_lora_is_refused(tmp_path):
+    if vllm_release() >= (0, 35):
+        pytest.skip("its loader looks through the wrappers of linear layers")
+    model = tiny("qwen3_moe")
+    old, new = (qexport.export_for_rollout(it) for it in (model, changed(model, quantized=False)))
+    lora = {"enable_lora": True, "lora_target_modules": ["qkv_proj", "o_proj"]}
+    with (
+        held_vllm(old.save(tmp_path), **lora) as engine,
+        qexport.connect("vllm", engine) as connection,
+    ):
+        with pytest.raises(qexport.UnsupportedError, match=r"qkv_proj as it is.*enable-lora"):
+            new.send(connection)
+        assert_all_read(old.verify(connection))
 
 
 @pytest.mark.slow

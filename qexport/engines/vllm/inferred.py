@@ -48,6 +48,11 @@ def check_server(
     allowed = mismatches.refuse_unless_allowed(
         problems + kv_problems + mla_problems, config.get("additional_config")
     )
+    if config.get("lora_config"):
+        notes.append(
+            "vLLM has LoRA enabled. Some models' loaders, such as Qwen3-MoE's, then leave the"
+            f" wrapped layers as they are. {_WITH_PLUGIN}"
+        )
     return [*allowed, *notes, *kv_notes, *mla_notes]
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch import nn
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.linear import LinearBase
 
 from qexport.errors import UnsupportedError
@@ -27,11 +28,18 @@ def check_lora(destinations: Destinations, model: nn.Module, enabled: bool) -> N
             " miss the layers that LoRA has wrapped: start it without --enable-lora. If its model"
             " lacks that layer or format, start it from a saved export."
         )
-    for name, layer in model.named_modules() if destinations.layers else ():
-        if getattr(layer, "lora_base_layer_prefix", "") and layer not in destinations.layers:
+    if destinations.unknown or destinations.failure:
+        return
+    names = {layer: name.replace(".base_layer", "") for name, layer in model.named_modules()}
+    wrapped = [it.base_layer for it in names if isinstance(it, BaseLayerWithLoRA)]
+    linear = [it for it in wrapped if isinstance(it, LinearBase)]
+    experts = [it for it in names if getattr(it, "lora_base_layer_prefix", "")]
+    # One linear layer alone may take nothing, as in a tower that is not trained.
+    for group in (linear, *([it] for it in experts)):
+        if group and destinations.layers.keys().isdisjoint(group):
             raise UnsupportedError(
-                f"vLLM would leave the experts of {name} as they are, since LoRA has renamed them."
-                " Start it without --enable-lora."
+                f"vLLM would leave {names[group[0]]} as it is, since LoRA has renamed its"
+                " parameters. Start it without --enable-lora."
             )
 
 
