@@ -337,14 +337,13 @@ def test_a_loader_that_misses_layers_wrapped_for_lora_is_refused(tmp_path):
 
 @pytest.mark.slow
 def test_experts_that_lora_has_renamed_are_read_and_their_update_is_refused(tmp_path):
-    needs_release(0, 35)
     model = tiny("qwen3_moe")
     old, new = (qexport.export_for_rollout(it) for it in (model, changed(model, quantized=False)))
     with (
         held_vllm(old.save(tmp_path), **PLANTED) as engine,
         qexport.connect("vllm", engine) as connection,
     ):
-        plant(engine, f"{SECOND}.mlp.experts.routed_experts", "mark_for_lora")
+        plant(engine, f"{SECOND}.mlp", "wrap_experts_for_lora")
         with pytest.raises(qexport.UnsupportedError, match=r"experts.*without --enable-lora"):
             new.send(connection)
         assert_all_read(old.verify(connection))

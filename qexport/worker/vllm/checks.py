@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
 from qexport.errors import UnsupportedError
@@ -33,7 +34,7 @@ def check_lora(destinations: Destinations, model: nn.Module, enabled: bool) -> N
     names = {layer: name.replace(".base_layer", "") for name, layer in model.named_modules()}
     wrapped = [it.base_layer for it in names if isinstance(it, BaseLayerWithLoRA)]
     linear = [it for it in wrapped if isinstance(it, LinearBase)]
-    experts = [it for it in names if getattr(it, "lora_base_layer_prefix", "")]
+    experts = [it for layer in wrapped for it in layer.modules() if isinstance(it, RoutedExperts)]
     # One linear layer alone may take nothing, as in a tower that is not trained.
     for group in (linear, *([it] for it in experts)):
         if group and destinations.layers.keys().isdisjoint(group):

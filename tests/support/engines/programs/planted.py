@@ -3,6 +3,7 @@
 import json
 
 import torch
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 
 
@@ -36,9 +37,12 @@ def keep_a_copy(layer):
     layer.cpu_linear = lambda x, _, bias: torch.nn.functional.linear(x, weight, bias)
 
 
-def mark_for_lora(experts):
-    """As vLLM's LoRA wrapper for experts does, which cannot be made on a CPU."""
-    experts.lora_base_layer_prefix = "base_layer."
+def wrap_experts_for_lora(block):
+    """What vLLM's wrapper for experts does to their names. It cannot be made on a CPU."""
+    wrapper = BaseLayerWithLoRA()
+    wrapper.base_layer, block.experts = block.experts, wrapper
+    if hasattr(experts := wrapper.base_layer.routed_experts, "lora_base_layer_prefix"):
+        experts.lora_base_layer_prefix = "base_layer."
 
 
 class Planted:
