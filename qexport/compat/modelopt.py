@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from modelopt.torch.quantization import config, mode, nn, tensor_quant, utils
+from modelopt.torch.quantization import config, extensions, mode, nn, tensor_quant, utils
 from modelopt.torch.quantization.plugins import huggingface
 from torch import Tensor
 from torch import nn as torch_nn
@@ -33,6 +33,12 @@ DROPS_SMALL_NVFP4_BLOCKS = KERNEL_HAS_SCALE_FLOOR and hasattr(
 _ATTRIBUTES = config.QuantizerAttributeConfig.model_fields
 _COMMENTS = ("effective_bits",)
 """Settings that only a search for formats reads, and that releases before 0.46 refuse."""
+
+
+def has_cuda_extension(for_integers: bool) -> bool:
+    """Whether the extension for integers, or for FP8, is built. The first call builds it."""
+    load = extensions.get_cuda_ext if for_integers else extensions.get_cuda_ext_fp8
+    return load() is not None
 
 
 def keys_of(schema: Any) -> list[str]:

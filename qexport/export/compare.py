@@ -129,9 +129,9 @@ def _check_scale(item: WriteItem, part: Part, trained: Tensor, boxes: list[Tenso
 
 
 def _check_packed(item: WriteItem, part: Part, trained: Tensor, boxes: list[Tensor]) -> _Result:
-    scheme, source = item.weight.scheme, part.unquantized
-    assert scheme is not None
+    source = part.unquantized
     assert source is not None
+    scheme = source.scheme_on(trained.device)
     matrix, amax = source.matrix().to(trained.device, source.dtype), source.amax()
     amax = None if amax is None else amax.to(trained.device)
     codes = boxes[0].contiguous().view(torch.uint8)

@@ -53,6 +53,7 @@ def fuses(item: WriteItem, part: Part, device: torch.device) -> bool | None:
     scheme, source = item.weight.scheme, part.unquantized
     if scheme is None or source is None:
         return None
+    scheme = source.scheme_on(device)
     if not selfcheck.agrees(device, scheme, source.dtype, source.reference):
         return None
     folded = None if item.action == "pack" else item.weight.dtype
@@ -77,7 +78,8 @@ class Encoder:
         slot, batch = len(self._items), self._batch
         self._items.append(item)
         self._parts.append(part)
-        scheme, source = item.weight.scheme, part.unquantized
+        source = part.unquantized if item.weight.scheme else None
+        scheme = source and source.scheme_on(self._device)
         if item.action == "scale":
             stored = self._here(part.read())
             batch.tensor_scale(slot, item.number, stored, outs[0], item.fields[0].inverted)

@@ -1,6 +1,16 @@
 """Number formats in plain torch: the definition that the fused kernels are held to."""
 
-from qexport.formats.base import WHOLE, Format, Scheme
+from qexport.formats.base import WHOLE, ExtensionScheme, Format, Scheme
 from qexport.formats.codec import FORMATS, Encoded, decode, encode, fold
 
-__all__ = ["FORMATS", "WHOLE", "Encoded", "Format", "Scheme", "decode", "encode", "fold"]
+__all__ = [
+    "FORMATS",
+    "WHOLE",
+    "Encoded",
+    "ExtensionScheme",
+    "Format",
+    "Scheme",
+    "decode",
+    "encode",
+    "fold",
+]

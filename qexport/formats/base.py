@@ -26,6 +26,7 @@ class Scheme:
     block: tuple[int, int] = (WHOLE, WHOLE)
     dynamic: bool = False
     narrow: bool = False
+    extension: ClassVar[bool] = False
 
     @property
     def granularity(self) -> str:
@@ -50,6 +51,17 @@ class Scheme:
             "block": f"in {self.block[0]}x{self.block[1]} blocks",
         }[self.granularity]
         return f"{'dynamic ' if self.dynamic else ''}{self.format} {extent}"
+
+
+class ExtensionScheme(Scheme):
+    """A scheme as ModelOpt's CUDA extensions compute it. A plan never holds one."""
+
+    __slots__ = ()
+    extension = True
+
+    @classmethod
+    def of(cls, scheme: Scheme) -> "ExtensionScheme":
+        return cls(scheme.format, scheme.block, scheme.dynamic, scheme.narrow)
 
 
 class Scales(NamedTuple):
@@ -109,6 +121,10 @@ class Format(ABC):
 
     @abstractmethod
     def from_codes(self, codes: Tensor) -> Tensor: ...
+
+    def extension_scales(self, block_amax: Tensor, amax: Tensor) -> Scales:
+        """`scales`, as ModelOpt's CUDA extension computes them."""
+        return self.scales(block_amax, amax)
 
     def rounded_amax(self, amax: Tensor) -> Tensor:
         """The magnitude that the largest level stands for, and beyond which values are clipped."""

@@ -133,7 +133,8 @@ def _scales(blocks: Tensor, scheme: Scheme, amax: Tensor | None) -> tuple[Scales
     else:
         block_amax = _per_block(amax, blocks)
     if not number.has_global_scale:
-        return number.scales(block_amax, block_amax), None
+        scales = number.extension_scales if scheme.extension else number.scales
+        return scales(block_amax, block_amax), None
     whole = block_amax.max() if amax is None else amax.float().reshape(())
     return number.scales(block_amax, whole), number.tensor_scale(whole)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qexport.compat.releases import installed
 from qexport.formats.base import Format, Scales
-from qexport.formats.elements import E4M3_MAX, e4m3_from_codes, e4m3_to_codes, round_e4m3
+from qexport.formats.elements import E4M3_MAX, divide, e4m3_from_codes, e4m3_to_codes, round_e4m3
 
 SMALLEST_AMAX = (
     E4M3_MAX / torch.finfo(torch.float32).max if installed("modelopt") >= (0, 48) else 2.0**-24
@@ -22,6 +22,11 @@ class Fp8(Format):
 
     def scales(self, block_amax: Tensor, amax: Tensor) -> Scales:
         factor = torch.where(block_amax <= SMALLEST_AMAX, 1.0, block_amax).reciprocal() * E4M3_MAX
+        return Scales(factor, factor.reciprocal())
+
+    def extension_scales(self, block_amax: Tensor, amax: Tensor) -> Scales:
+        block_amax = self.rounded_amax(block_amax)
+        factor = divide(E4M3_MAX, torch.where(block_amax <= SMALLEST_AMAX, 1.0, block_amax))
         return Scales(factor, factor.reciprocal())
 
     def levels(self, values: Tensor, factor: Tensor, narrow: bool) -> Tensor:

@@ -14,7 +14,12 @@ class Integer(Format):
     kernel = "integer"
 
     def scales(self, block_amax: Tensor, amax: Tensor) -> Scales:
-        dead = block_amax <= SMALLEST_AMAX
+        return self._scales(block_amax, block_amax <= SMALLEST_AMAX)
+
+    def extension_scales(self, block_amax: Tensor, amax: Tensor) -> Scales:
+        return self._scales(block_amax, block_amax < SMALLEST_AMAX)
+
+    def _scales(self, block_amax: Tensor, dead: Tensor) -> Scales:
         return Scales(
             torch.where(dead, 0.0, divide(self.span, block_amax)),
             torch.where(dead, 1.0, divide(block_amax, self.span)),

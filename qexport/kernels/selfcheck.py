@@ -12,6 +12,9 @@ from qexport.kernels import new_batch
 Reference = Callable[[Tensor, Tensor | None], Tensor]
 """The trainer's quantizer, applied to another matrix under another amax."""
 
+_TELLING_AMAX = 196 / 64
+"""One of the few for which `448 / amax` and `448 * (1 / amax)` round bf16 weights differently."""
+
 _verdicts: dict[tuple[torch.device, Scheme, torch.dtype], bool] = {}
 
 
@@ -48,6 +51,8 @@ def _compare(
 ) -> str | None:
     number = FORMATS[scheme.format]
     rows, cols = max(64, 2 * scheme.block[0]), 2 * (scheme.block[1] * 4 or 128)
+    if scheme.extension and scheme.granularity == "block":
+        cols = scheme.block[1] or cols  # with a second column of blocks, the extension is not used
     matrix = hard_matrix(rows, cols, dtype).to(device)
     if number.has_global_scale:
         matrix[6] *= 2.0**-16  # block scales near 5e-6, which ModelOpt up to 0.47 drops on a GPU
@@ -55,9 +60,9 @@ def _compare(
     amax = None
     if not scheme.dynamic:
         block_amax = matrix.view(down, height, across, width).abs().amax(dim=(1, 3))
-        amax = (
-            block_amax.max() if number.has_global_scale else block_amax
-        ) * 0.875  # stale, so it clips
+        amax = block_amax * 0.875  # stale, so it clips
+        if number.has_global_scale or amax.numel() == 1:
+            amax = amax.new_full((), _TELLING_AMAX)
 
     folded = torch.empty_like(matrix)
     codes = matrix.new_empty((rows, cols * number.bits // 8), dtype=torch.uint8)
@@ -67,11 +72,12 @@ def _compare(
     batch.quantize(0, matrix, scheme, amax, codes, scales)
     batch.finish()
 
-    if not torch.equal(folded.view(torch.uint8), reference(matrix, amax).view(torch.uint8)):
+    # By value, since the sign of a zero depends on the compiler of the trainer's kernel.
+    if not torch.equal(folded, reference(matrix, amax)):
         return "folds differently from the trainer"
     trained = reference(matrix.float(), amax)
     expected = codec.encode_trained(matrix, scheme, amax, trained)
-    if not torch.equal(codes, expected.codes) or not torch.equal(
+    if not torch.equal(*map(number.from_codes, (codes, expected.codes))) or not torch.equal(
         scales.view(torch.uint8), expected.scales.contiguous().view(torch.uint8)
     ):
         return "packs differently from the trainer"

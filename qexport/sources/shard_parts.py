@@ -15,6 +15,7 @@ from qexport.formats import FORMATS, WHOLE, Scheme
 from qexport.kernels.batch import tensor_amax
 from qexport.sources import quantizers
 from qexport.sources.dtensor import LocalBox
+from qexport.sources.extensions import scheme_by_device
 from qexport.sources.layer import LayerWeight
 from qexport.sources.source import DynamicAmax, Part, Sharding, Unquantized, Weight
 from qexport.sources.split import Split
@@ -59,7 +60,8 @@ def local_parts(
             else:
                 amax = functools.partial(_amax, scheme, layer, rows, sharding.dynamic_amax.get(key))
                 reference = quantizers.reference(layer.weight_quantizer)
-                source = Unquantized(rows.read, amax, layer.dtype, reference)
+                scheme_on = scheme_by_device(layer, scheme)
+                source = Unquantized(rows.read, amax, layer.dtype, reference, scheme_on)
                 read = functools.partial(_fake_quantized, source)
             parts.append(Part(corner, rows.shape, read, source))
     return tuple(parts)

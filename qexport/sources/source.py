@@ -31,12 +31,14 @@ class Unquantized:
             the part, this is the amax that the trainer uses, never `None`.
         dtype: The dtype that the forward pass quantizes in.
         reference: The trainer's own quantizer, against which a kernel checks itself.
+        scheme_on: The weight's scheme, with the arithmetic that this quantizer has on a device.
     """
 
     matrix: Callable[[], Tensor]
     amax: Callable[[], Tensor | None]
     dtype: torch.dtype
     reference: Reference
+    scheme_on: Callable[[torch.device], Scheme]
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ from torch import Tensor
 from qexport.formats import FORMATS, WHOLE, Scheme
 from qexport.kernels.batch import tensor_amax
 from qexport.sources import quantizers
+from qexport.sources.extensions import scheme_by_device
 from qexport.sources.layer import EXPORT_FOLDED, USE_FOLDED, LayerWeight
 from qexport.sources.source import Kind, Part, Unquantized, Weight
 
@@ -167,8 +168,9 @@ def _shards_misfit(layer: LayerWeight, scheme: Scheme, split: Split) -> str | No
 def _unquantized(layer: LayerWeight, scheme: Scheme, run: Run) -> Unquantized:
     stored_amax = functools.partial(quantizers.stored_amax, layer.weight_quantizer)
     reference = quantizers.reference(layer.weight_quantizer)
+    scheme_on = scheme_by_device(layer, scheme)
     if run.length == layer.shape[0]:
-        return Unquantized(layer.master, stored_amax, layer.dtype, reference)
+        return Unquantized(layer.master, stored_amax, layer.dtype, reference, scheme_on)
     spans_layer = scheme.block[0] == WHOLE or FORMATS[scheme.format].has_global_scale
     height, down = scheme.block_in(*layer.shape)[0], scheme.grid(*layer.shape)[0]
     block_rows = slice(run.local // height, -(-(run.local + run.length) // height))
@@ -179,4 +181,5 @@ def _unquantized(layer: LayerWeight, scheme: Scheme, run: Run) -> Unquantized:
             return tensor_amax(layer.master(), layer.dtype) if spans_layer else None
         return stored if stored.numel() == 1 else stored.reshape(down, -1)[block_rows]
 
-    return Unquantized(functools.partial(_rows, layer.master, run), amax, layer.dtype, reference)
+    matrix = functools.partial(_rows, layer.master, run)
+    return Unquantized(matrix, amax, layer.dtype, reference, scheme_on)

@@ -10,7 +10,7 @@ import torch
 
 import qexport
 from qexport.compat.releases import release
-from qexport.formats import Scheme, codec
+from qexport.formats import ExtensionScheme, Scheme, codec
 from qexport.kernels.batch import INFINITY_BITS, Batch
 from qexport.kernels.cuda.batch import TritonBatch
 from tests.support.exports import quantized
@@ -32,6 +32,17 @@ def test_programs_equal_the_definition(scheme, dtype, size, staleness):
     # In a dead integer block ModelOpt's CUDA and CPU code give zeros of different signs.
     signs = not scheme.format.startswith("int")
     check_batch(TritonBatch, matrix, scheme, amax, scale_dtype=dtype, zero_signs=signs)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "amax"), [(Scheme("fp8"), 196 / 512), (Scheme("int4", (1, 32)), 2.0**-24)], ids=str
+)
+def test_programs_follow_the_arithmetic_of_modelopts_extensions(scheme, amax):
+    """At these amax values, the extensions and ModelOpt's Python code round differently."""
+    matrix = (torch.linspace(-1, 1, 4096).view(-1, 32) * amax).bfloat16()
+    amax, extension = torch.full(scheme.grid(*matrix.shape), amax), ExtensionScheme.of(scheme)
+    check_batch(TritonBatch, matrix, extension, amax, zero_signs=False)
+    assert not torch.equal(*(codec.encode(matrix, it, amax).codes for it in (scheme, extension)))
 
 
 def test_integer_zeros_keep_their_sign_in_a_live_block():

@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
+import qexport
 from qexport.formats import FORMATS, codec
 from qexport.kernels import new_batch
-from tests.support.numbers import DTYPES, SCHEMES, awkward, calibrated_amax, same_bits
+from qexport.sources.extensions import scheme_by_device
+from qexport.sources.layer import LayerWeight
+from tests.support.numbers import DTYPES, SCHEMES, awkward, calibrated_amax
 from tests.support.sweeps import slow
 
 triton = pytest.importorskip("triton")
@@ -87,6 +90,9 @@ def test_programs_equal_modelopts_gpu_kernels(scheme, dtype, size, staleness):
 
     matrix, number = awkward(256, 384, dtype, size=size).cuda(), FORMATS[scheme.format]
     amax = calibrated_amax(matrix, scheme, staleness)
+    theirs = modelopt_quantizer(scheme, amax).cuda()
+    layer = LayerWeight("weight", matrix.shape, dtype, lambda: matrix, theirs)
+    scheme = scheme_by_device(layer, scheme)(matrix.device)
     folded = torch.empty_like(matrix)
     codes = matrix.new_empty((256, 48 * number.bits), dtype=torch.uint8)
     scales = matrix.new_empty(scheme.grid(256, 384), dtype=number.scale_dtype or torch.float32)
@@ -100,8 +106,33 @@ def test_programs_equal_modelopts_gpu_kernels(scheme, dtype, size, staleness):
         torch.cuda.set_sync_debug_mode("default")
     batch.finish()
 
-    theirs = modelopt_quantizer(scheme, amax)
-    assert same_bits(folded, theirs(matrix))
+    assert torch.equal(folded, theirs(matrix))
     whole = number.tensor_scale(amax.float()) if number.has_global_scale else None
     decoded = codec.decode(codec.Encoded(codes, scales, whole), scheme)
     torch.testing.assert_close(decoded, theirs(matrix.float()), rtol=3e-7, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:qexport's kernel")
+@pytest.mark.parametrize(
+    "recipe",
+    ["fp8", "fp8_channel", "fp8_block", "int8_w8a8", "int4_w4a16", "nvfp4", "mxfp4", "mxfp8"],
+)
+def test_every_mantissa_of_an_amax_is_exported_as_modelopt_rounds_it(recipe):
+    """Each weight is one row or column of 128x128 blocks, which ModelOpt's extension takes."""
+    from tests.support.models import tiny, tokens
+
+    model = tiny(num_hidden_layers=1, hidden_size=128, intermediate_size=256).cuda()
+    qexport.quantize(model, recipe, calibration=[tokens().cuda()])
+    layers = {n: m for n, m in model.named_modules() if n.endswith("_proj")}
+    folded = qexport.export_for_rollout(model, layout="folded")
+    packed = qexport.export_for_rollout(model, layout="compressed-tensors")
+    for mantissa in range(128, 256):
+        for layer in layers.values():
+            layer.weight.data.normal_(std=0.2).clamp_(-mantissa / 512, mantissa / 512)
+        qexport.recalibrate(model)
+        sent = dict(folded)
+        for name, layer in layers.items():
+            assert torch.equal(sent[f"{name}.weight"], layer.weight_quantizer(layer.weight))
+        if mantissa % 7 == 0:
+            assert packed.verify().ok

@@ -73,6 +73,7 @@ class TritonBatch(batch.Batch):
             low=-number.span - (not scheme.narrow),
             FORMAT=number.kernel,
             BITS=number.bits,
+            EXTENSION=scheme.extension,
             PACK=scales is not None,
             AS_BF16=source.dtype != dtype,
             WIDTH=chunk,

@@ -80,14 +80,12 @@ def _signed(
 
 
 @triton.jit
-def _fp8(values: tl.tensor, static_amax: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _fp8(
+    values: tl.tensor, static_amax: tl.tensor, EXTENSION: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     one = _constant(1.0, static_amax)
-    factor = (
-        tl.div_rn(
-            one, tl.where(static_amax <= _constant(_FP8_FLOOR, static_amax), one, static_amax)
-        )
-        * 448.0
-    )
+    safe = tl.where(static_amax <= _constant(_FP8_FLOOR, static_amax), one, static_amax)
+    factor = tl.div_rn(one * 448.0, safe) if EXTENSION else tl.div_rn(one, safe) * 448.0
     back = tl.div_rn(one, factor)
     level, code = _small_float(tl.abs(values) * factor, 8)
     folded, code = _signed(level * back, code, _bits(values) < 0, 8)
@@ -102,10 +100,14 @@ def _ue8m0_amax(amax: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _integer(
-    values: tl.tensor, static_amax: tl.tensor, low: tl.tensor, BITS: tl.constexpr
+    values: tl.tensor,
+    static_amax: tl.tensor,
+    low: tl.tensor,
+    BITS: tl.constexpr,
+    EXTENSION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     top = _constant(127.0 if BITS == 8 else 7.0, static_amax)
-    dead = static_amax <= _INT_FLOOR
+    dead = static_amax < _INT_FLOOR if EXTENSION else static_amax <= _INT_FLOOR
     factor = tl.where(dead, 1.0, tl.div_rn(top, static_amax))
     clamped = tl.maximum(tl.minimum(values * tl.where(dead, 0.0, factor), top), low)
     level = (clamped + 12582912.0) - 12582912.0  # 1.5 * 2 ** 23, so the sum rounds to an integer
@@ -160,6 +162,7 @@ def quantize(
     low: tl.tensor,
     FORMAT: tl.constexpr,
     BITS: tl.constexpr,
+    EXTENSION: tl.constexpr,
     PACK: tl.constexpr,
     AS_BF16: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -190,9 +193,9 @@ def quantize(
         if FORMAT == "fp8_ue8m0":
             static_amax = _ue8m0_amax(static_amax)
         if FORMAT == "fp8" or FORMAT == "fp8_ue8m0":
-            folded, code, stored = _fp8(values, static_amax)
+            folded, code, stored = _fp8(values, static_amax, EXTENSION)
         else:
-            folded, code, stored = _integer(values, static_amax, low, BITS)
+            folded, code, stored = _integer(values, static_amax, low, BITS, EXTENSION)
 
     if not PACK:
         _store(out + index, folded, inside)
