@@ -1,4 +1,4 @@
-"""The manual's code for ms-swift, slime and NeMo RL."""
+"""The manual's code for ms-swift."""
 
 import ast
 import importlib
@@ -13,9 +13,7 @@ import torch
 import qexport
 from tests.support.engines.processes import LIBRARIES
 from tests.support.exports import trained_weights
-from tests.support.megatron import to_megatron
 from tests.support.models import tiny
-from tests.support.ranks import run_ranks
 
 PAGE = (Path(__file__).parents[2] / "docs/frameworks.md").read_text()
 
@@ -117,85 +115,3 @@ def test_ms_swift(mode, expected, monkeypatch):
     trainer._move_model_to_vllm()
     assert_same(loaded, expected)
     assert events[-3:] == ["load", "finish", "flush"]
-
-
-def test_slime_and_nemo_rl(expected, monkeypatch):
-    config = tiny().config
-
-    def named(args, chunks):
-        return chunks[0].named_parameters()
-
-    def slime():
-        backups = {}
-
-        class Actor:
-            def init(self, args, role):
-                self.args, self.hf_config = args, config
-                self.model = qexport.quantize(to_megatron(tiny(seed=1)), "int4_w4a16")
-                for name, loaded in named(args, to_megatron(tiny())):  # the checkpoint comes later
-                    self.model[0].get_parameter(name).data.copy_(loaded)
-                self.weight_updater = SimpleNamespace(_hf_weight_iterator=SimpleNamespace())
-                self.sleep()
-
-            def train_actor(self):
-                layer = self.model[0].decoder.layers[0].mlp.linear_fc2
-                used = layer.weight_quantizer(layer.weight)
-                assert torch.equal(2 * used, expected["model.layers.0.mlp.down_proj.weight"])
-                step(*self.model)
-
-            def wake_up(self):
-                for tensor, backup in backups.items():
-                    tensor.data.copy_(backup)
-
-            def sleep(self):
-                """NaN stands for unmapped memory."""
-                for tensor in (*self.model[0].parameters(), *self.model[0].buffers()):
-                    backups[tensor] = tensor.detach().clone()
-                    tensor.data.fill_(torch.nan)
-
-        saver = SimpleNamespace(get_cpu_backup=lambda tensor, zero_copy: backups[tensor])
-        modules = {
-            "slime.backends.megatron_utils.actor": {"MegatronTrainRayActor": Actor},
-            "slime.backends.megatron_utils.update_weight.common": {
-                "named_params_and_buffers": named
-            },
-            "torch_memory_saver": {"torch_memory_saver": saver},
-        }
-        actor = run_snippet("slime", monkeypatch, modules).QuantizedActor()
-        actor.init(SimpleNamespace(offload_train=True, update_weight_buffer_size=100_000), "actor")
-
-        def update():
-            weights = {name: backups[tensor] for name, tensor in named(None, actor.model)}
-            iterator = actor.weight_updater._hf_weight_iterator
-            chunks = list(iterator.get_hf_weight_chunks(weights, param_info_buckets=None))
-            assert all(each.isnan().all() for each in backups)
-            return [pair for chunk in chunks for pair in chunk]
-
-        assert_same(update(), {name: tensor / 2 for name, tensor in expected.items()})
-        actor.wake_up()
-        actor.train_actor()
-        actor.sleep()
-        assert_same(update(), expected)
-
-    def nemo_rl():
-        class Worker:
-            (model,) = qexport.quantize(to_megatron(tiny()), "int4_w4a16")
-            megatron_bridge = SimpleNamespace(hf_pretrained=SimpleNamespace(config=config))
-
-            def _iter_params_with_optional_kv_scales(self, kv_scales=None, conversion_tasks=None):
-                yield from self.model.named_parameters() if conversion_tasks is None else ()
-                yield from {"draft.fc.weight": torch.ones(1), **kv_scales}.items()
-
-        worker = type(
-            "Quantized", (run_snippet("NeMo RL", monkeypatch).QuantizedRefit, Worker), {}
-        )()
-        step(worker.model)
-        worker.model.draft_model = draft = torch.nn.Linear(2, 2)  # where NeMo RL hangs it
-        scales = {"model.layers.0.self_attn.k_scale": torch.ones(1)}
-        found = list(worker._iter_params_with_optional_kv_scales(kv_scales=scales))
-        assert_same(found, expected | scales | {"draft.fc.weight": torch.ones(1)})
-        assert worker.model.draft_model is draft
-        with pytest.raises(ValueError, match="nccl_reshard"):
-            next(worker._iter_params_with_optional_kv_scales(conversion_tasks=["some"]))
-
-    run_ranks(1, lambda: (slime(), nemo_rl()))

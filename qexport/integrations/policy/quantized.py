@@ -1,0 +1,105 @@
+"""A Megatron policy with quantizers, and its connection to the engines that this rank feeds."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+import qexport
+from qexport.engines.connect import connect
+from qexport.engines.connection import Connection
+from qexport.export.export import Export
+from qexport.integrations.policy.conversion import Conversion
+from qexport.integrations.policy.options import PolicyOptions
+from qexport.transport.shared_memory import shared_memory_free
+from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
+from qexport.wire.sender import Report
+
+log = logging.getLogger(__name__)
+
+
+class QuantizedPolicy:
+    """Quantizes chunks that hold their weights. Every rank makes every call.
+
+    Args:
+        source: The arguments of `export_for_rollout` that describe the model.
+    """
+
+    def __init__(
+        self, chunks: Sequence[nn.Module], options: PolicyOptions, tokenizer: Any, **source: Any
+    ) -> None:
+        self._chunks, self._options, self._source = chunks, options, source
+        self._connection: Connection | None = None
+        data = {"calibration": options.calibration, "tokenizer": tokenizer}
+        self._conversion = Conversion(
+            chunks, lambda: qexport.quantize(chunks, options.recipe, **data)
+        )
+
+    @functools.cached_property
+    def export(self) -> Export:
+        options = self._options
+        return qexport.export_for_rollout(
+            self._chunks,
+            options.keep_attrs,
+            layout=options.layout,
+            timeout=options.timeout,
+            **self._source,
+        )
+
+    def drop_export(self) -> None:
+        """For when the process groups are destroyed. The next use plans again."""
+        vars(self).pop("export", None)
+
+    def unquantized(self) -> contextlib.AbstractContextManager[None]:
+        """For a reference policy's forward pass, and for saving a checkpoint."""
+        return self._conversion.undone()
+
+    def recalibrate(self) -> None:
+        if not self._conversion.is_undone:
+            qexport.recalibrate(self._chunks)
+
+    def connect(
+        self, engine: str, replicas: list[Any], *, shares_gpu: bool, on_one_node: bool, **more: Any
+    ) -> None:
+        """Feed these replicas from now on, which may be none.
+
+        Args:
+            shares_gpu: Whether one of them has a worker on this rank's GPU.
+            on_one_node: Whether all of that one's workers are on this rank's node.
+        """
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+        if not replicas:
+            return
+        transport = self._options.transport
+        has_room = shared_memory_free() >= 3 * DEFAULT_BUCKET_SIZE
+        maps_memory = has_room and on_one_node if transport == "auto" else transport != "broadcast"
+        self._connection = connect(
+            engine,
+            replicas,
+            transport=transport,
+            # NCCL refuses two ranks on one GPU, so such a broadcast goes over gloo.
+            device="cpu" if shares_gpu and not maps_memory else None,
+            timeout=self._options.timeout,
+            **more,
+        )
+
+    def send(self, **more: Any) -> Report:
+        options = self._options
+        self.recalibrate()
+        report = self.export.send(
+            self._connection, bucket_size=options.bucket_size, timeout=options.timeout, **more
+        )
+        if dist.get_rank() == 0:
+            log.log(logging.WARNING if report.notes else logging.INFO, "qexport: %s", report)
+        return report
+
+    def save(self, directory: Path) -> None:
+        self.recalibrate()
+        self.export.save(directory)
