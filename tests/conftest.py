@@ -1,8 +1,14 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests.support import transformer_engine_cpu
+
+if find_spec("transformer_engine") and not find_spec("transformer_engine_torch"):
+    transformer_engine_cpu.install()  # Megatron and ModelOpt look for it as they are imported
 
 import qexport  # noqa: F401  (before any test imports ModelOpt, which torch 2.16 needs)
 

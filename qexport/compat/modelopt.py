@@ -41,6 +41,12 @@ def has_cuda_extension(for_integers: bool) -> bool:
     return load() is not None
 
 
+def unquantized_rows(linear: torch_nn.Module) -> range:
+    """The output rows that a layer computes without its quantizers: a gated delta net's gates."""
+    rows = vars(linear).get("_modelopt_unquantized_output_rows")
+    return range(0) if rows is None else range(rows.start, rows.stop)
+
+
 def keys_of(schema: Any) -> list[str]:
     """The keys of a config class. In 0.44 a rule is a `TypedDict`."""
     return list(getattr(schema, "model_fields", None) or schema.__annotations__)

@@ -1,5 +1,6 @@
 """The modes that ModelOpt keeps on a model, and applies again when it restores a checkpoint."""
 
+from collections.abc import Callable
 from typing import Any
 
 from modelopt.torch.opt import apply_mode
@@ -7,6 +8,7 @@ from modelopt.torch.quantization import conversion
 from modelopt.torch.quantization.config import QuantizeConfig
 from modelopt.torch.quantization.mode import CalibrateModeRegistry, QuantizeModeRegistry
 from modelopt.torch.quantization.nn import SequentialQuantizer, TensorQuantizer
+from modelopt.torch.quantization.plugins.custom import CUSTOM_POST_CONVERSION_PLUGINS
 from torch import nn
 
 from qexport.compat.modelopt import StaticBlockScaleQuantizer
@@ -19,14 +21,26 @@ _LEFT_BY_PASSES = (
 """What a quantizer learns as it runs, and leaves out of a checkpoint."""
 
 
-def apply_quantize(model: nn.Module, config: dict[str, Any]) -> None:
-    """Give a model the quantizers of `config`, uncalibrated. Any that it has start afresh."""
-    if not any(isinstance(each, TensorQuantizer) for each in model.modules()):
-        apply_mode(model, [(_QUANTIZE, config)], registry=QuantizeModeRegistry)
-        return
+def apply_quantize(
+    model: nn.Module, config: dict[str, Any], choose: Callable[[], None] | None = None
+) -> None:
+    """Give the model the quantizers of `config`, uncalibrated. Any that it has start afresh.
+
+    Args:
+        choose: Sets up the quantizers, in place of ModelOpt's matching of the rules.
+    """
+    if any(isinstance(each, TensorQuantizer) for each in model.modules()):
+        _reset_quantizers(with_state(model))
+    else:
+        first = config if choose is None else config | {"quant_cfg": []}
+        apply_mode(model, [(_QUANTIZE, first)], registry=QuantizeModeRegistry)
+        if choose is None:
+            return
     root, parsed = with_state(model), QuantizeConfig(**config)
-    _reset_quantizers(root)
-    conversion.set_quantizer_by_cfg(root, parsed.quant_cfg)
+    if choose is None:
+        conversion.set_quantizer_by_cfg(root, parsed.quant_cfg)
+    else:
+        choose()
     metadata: dict[str, Any] = {}
     conversion.update_quantize_metadata(root, parsed, metadata)
     entry = (_QUANTIZE, {"config": parsed.model_dump(), "metadata": metadata})
@@ -37,6 +51,11 @@ def apply_quantize(model: nn.Module, config: dict[str, Any]) -> None:
         for name, state in modes
         if name not in CalibrateModeRegistry._name2descriptor
     ]
+
+
+def after_every_conversion(callback: Callable[[nn.Module], None]) -> None:
+    """Have ModelOpt call it on each model that it has given quantizers, or has restored them to."""
+    CUSTOM_POST_CONVERSION_PLUGINS.add(callback)
 
 
 def was_quantized_with(model: nn.Module, config: dict[str, Any]) -> bool:

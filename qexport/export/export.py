@@ -52,6 +52,7 @@ def export_for_rollout(
     layout: str = FOLDED,
     weight_attrs: Flag = True,
     hf_config: "PretrainedConfig | Mapping[str, Any] | str | os.PathLike[str] | None" = None,
+    bridge: Any = None,
     dtype: torch.dtype | None = None,
     group: torch.distributed.ProcessGroup | None = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -66,7 +67,9 @@ def export_for_rollout(
         layout: `"folded"`, `"compressed-tensors"`, `"modelopt"` or `"fp8"`.
         weight_attrs: With `keep_attrs`, also send the weight quantizers' amax, which the folded
             weights already reflect. ModelOpt's fake-quant vLLM server and NeMo RL's need False.
-        hf_config: The Transformers config of a Megatron model.
+        hf_config: The Transformers config of a Megatron model, which must agree with it. By
+            default the bridge's, or else the one that follows from the model.
+        bridge: The Megatron-Bridge or mbridge object that names a Megatron model's tensors.
         dtype: What the engine computes in. By default, what the forward pass computes in.
         group: The process group of the ranks that hold this model. By default, all. Each
             of them makes this call, and every later one.
@@ -79,14 +82,16 @@ def export_for_rollout(
     if dtype is not None and dtype not in COMPUTE_DTYPES:
         raise InputError(f"dtype must be one of {COMPUTE_DTYPES}, not {dtype!r}.")
     absorb = layout == FOLDED and not keep_attrs
-    read = functools.partial(
-        _read_and_watch, model, ReadOptions(absorb, dtype, hf_config, layout != FOLDED)
+    ranks = ranks_of(group)
+    request = ReadOptions(
+        absorb, dtype, hf_config, layout != FOLDED, bridge, tuple(ranks.global_ranks)
     )
+    read = functools.partial(_read_and_watch, model, request)
     bind = functools.partial(
         bind_plan, layout=layout, keep_attrs=keep_attrs, weight_attrs=weight_attrs
     )
     options = f"{layout=}, {keep_attrs=}, {weight_attrs=}, {dtype=}"
-    return Export(ExportState(ranks_of(group), read, bind, options, timeout))
+    return Export(ExportState(ranks, read, bind, options, timeout))
 
 
 class Export:

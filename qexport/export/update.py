@@ -19,8 +19,7 @@ from qexport.export.baseline import Baseline
 from qexport.export.sender_thread import SenderThread
 from qexport.export.state import ExportState
 from qexport.export.stream import Counts, Stream
-from qexport.planning.planner import MTP
-from qexport.sources.source import SPLIT_INPUT
+from qexport.sources.source import MTP, SPLIT_INPUT
 from qexport.transport.buffers import Buffers, Lease
 from qexport.transport.ranks import Ranks
 from qexport.wire.bucket import Bucket

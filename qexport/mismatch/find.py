@@ -1,6 +1,7 @@
 """`find_mismatch`."""
 
 import contextlib
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,9 +23,12 @@ from qexport.mismatch.report import REMEDIES, Finding, Layer, Mismatch
 from qexport.mismatch.rollouts import Rollouts
 from qexport.mismatch.sampling import sample, token_lists
 from qexport.sources import read_source
+from qexport.sources.megatron.chunks import is_megatron
 from qexport.sources.source import ReadOptions, Source
+from qexport.training import megatron, megatron_forward
 from qexport.training.guards import evaluating
 from qexport.transport.ranks import Ranks
+from qexport.wire.draft import is_draft
 from qexport.wire.plan import Activation, Plan
 
 _ROWS_AT_ONCE = 8
@@ -36,7 +40,7 @@ _UNSEEN = (
 
 
 def find_mismatch(
-    model: nn.Module | Callable[[Tensor], Tensor | None],
+    model: nn.Module | Sequence[nn.Module] | Callable[[Tensor], Tensor | None],
     export: Export,
     engine: SamplingEngine | None,
     prompts: Sequence[Sequence[int]] | Tensor,
@@ -52,8 +56,8 @@ def find_mismatch(
     ranks all call it, those without an engine pass `None`, and all get the same report.
 
     Args:
-        model: A Transformers model, or a function from token ids [rows, length] to logits
-            [rows, length, vocabulary]. A rank that has no logits returns `None`.
+        model: A Transformers or Megatron-Core model, or a function from token ids [rows, length] to
+            logits [rows, length, vocabulary]. A rank that has no logits returns `None`.
         engine: A `LocalEngine`, or a connection to vLLM or SGLang servers.
         prompts: Token ids, without padding.
     """
@@ -64,7 +68,7 @@ def find_mismatch(
 
     def ask_engine() -> Any:
         check_timeout(timeout)
-        if not callable(model):
+        if not callable(model) and not is_megatron(model):
             raise InputError(f"model must be a module or a function, not {model!r:.100}.")
         if engine is None:
             return None
@@ -164,14 +168,19 @@ def _first_answer(
 def _score(model: Any, rollouts: Rollouts, source: Source) -> tuple[float, float, str] | None:
     """The KL, the largest gap, and the dtype of the trainer's logits."""
     rollouts, options = rollouts.to(source.device()), {}
-    is_module = isinstance(model, nn.Module)
-    if is_module and "logits_to_keep" in inspect.signature(model.forward).parameters:
+    module, forward = megatron.as_module(model), model
+    is_module = isinstance(module, nn.Module)
+    if is_megatron(model):
+        vocabulary = (source.config.get("text_config") or source.config).get("vocab_size")
+        forward = functools.partial(megatron_forward.logits, model, vocabulary=vocabulary)
+    elif is_module and "logits_to_keep" in inspect.signature(model.forward).parameters:
         options = {"logits_to_keep": rollouts.width, "use_cache": False}
     scores = []
-    with evaluating(model) if is_module else contextlib.nullcontext(), torch.no_grad():
+    mode = evaluating(module) if is_module else contextlib.nullcontext()
+    with megatron.student_alone(model), mode, torch.no_grad():
         for start in range(0, len(rollouts), _ROWS_AT_ONCE):
             some = rollouts[start : start + _ROWS_AT_ONCE]
-            output = model(some.inputs, **options)
+            output = forward(some.inputs, **options)
             if output is not None:
                 logits = getattr(output, "logits", output)
                 scores.append(some.to(logits.device).score(logits).to(source.device()))
@@ -193,7 +202,8 @@ def _compare(export: Export, engine: Any) -> Any:
         differences = tensors.compare(export.plan, exported, held)
     # As planned just now: a quantizer respells its settings in its first pass, as the engine's has.
     trainer = state_of(export).stream.bound.source
-    return differences, _one_sided(trainer.activations, held.activations)
+    served = {n: it for n, it in trainer.activations.items() if not is_draft(trainer.config, n)}
+    return differences, _one_sided(served, held.activations)
 
 
 def _one_sided(ours: Mapping[str, Activation], theirs: Mapping[str, Activation]) -> dict[str, str]:

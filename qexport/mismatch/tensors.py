@@ -11,6 +11,7 @@ from qexport.mismatch.report import Finding
 from qexport.sources.quantizers import AMAX
 from qexport.sources.source import Source, Weight
 from qexport.wire.decode import decode_weight
+from qexport.wire.draft import is_draft
 from qexport.wire.plan import Plan
 
 _SKETCH = 1024  # elements by which a misplaced tensor is recognized
@@ -36,6 +37,8 @@ def compare(
     ours: dict[tuple[int, ...], dict[str, Tensor]] = {}
     theirs: dict[str, tuple[tuple[int, ...], Tensor]] = {}
     for name, expected in _decoded(plan, exported):
+        if name not in held and is_draft(plan.config, name):
+            continue
         if name not in held and _is_attribute(name):
             continue  # of a quantizer that the engine lacks, which is reported as such
         values = _read(held[name]) if name in held else None

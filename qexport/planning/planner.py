@@ -11,13 +11,12 @@ from qexport.layouts import FOLDED, PACKED
 from qexport.layouts.base import Field
 from qexport.layouts.fusion import fusion_key
 from qexport.planning.packing import Packing, SharedScale, arrange
-from qexport.sources.source import Source, Weight
+from qexport.sources.source import MTP, Source, Weight
 from qexport.wire.layers import has_kv_scales, why_no_server_holds
 from qexport.wire.plan import ATTRIBUTE_ROLES, Plan, TensorSpec
 
 logger = logging.getLogger(__name__)
 
-MTP = "mtp"
 """In `Plan.skips` when the engine's config has prediction layers that the trainer lacks."""
 
 _QUANTIZER = re.compile(r"\.[^.]*quantizers?\.")

@@ -15,6 +15,9 @@ from qexport.formats import Scheme
 from qexport.kernels.selfcheck import Reference
 from qexport.wire.plan import Activation
 
+MTP = "mtp"
+"""The key of `skips` that says that the model's prediction layers are not sent."""
+
 SPLIT_INPUT = (
     "its LoRA adapter was added after quantization, so it trains on unquantized inputs, and in an"
     " engine it gets quantized ones. Add LoRA before quantizing"
@@ -97,12 +100,15 @@ class ReadOptions:
     Attributes:
         absorb: Fold pre-quant scales and low-rank terms into the weights.
         packs: The weights are for a packed layout.
+        ranks: The global ranks that take part in the export, if the trainer is distributed.
     """
 
     absorb: bool = False
     dtype: torch.dtype | None = None
     hf_config: Any = None
     packs: bool = False
+    bridge: Any = None
+    ranks: tuple[int, ...] | None = None
 
 
 @dataclass(slots=True)

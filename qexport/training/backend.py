@@ -6,11 +6,13 @@ import torch
 from modelopt.torch.quantization.nn import is_registered_quant_backend, register_quant_backend
 from torch import Tensor
 
+from qexport.compat.modelopt_modes import after_every_conversion
 from qexport.compat.transformers import keep_experts_quantized
 from qexport.formats import Scheme
 from qexport.kernels.fake import fake_quantize
 from qexport.sources import quantizers
 from qexport.sources.quantizers import BACKEND, Quantizer
+from qexport.training.megatron import hook_restored
 
 
 def register_backend() -> None:
@@ -21,6 +23,7 @@ def register_backend() -> None:
     if not is_registered_quant_backend(BACKEND):
         register_quant_backend(BACKEND, _fake_quantize)
         keep_experts_quantized()
+        after_every_conversion(hook_restored)
 
 
 def install(quantizer: Quantizer, device: torch.device, *, is_weight: bool) -> None:

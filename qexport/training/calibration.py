@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from qexport.arguments import did_you_mean
 from qexport.errors import InputError
 from qexport.sources.megatron.chunks import is_megatron
-from qexport.training import megatron, sharded
+from qexport.training import megatron_forward, sharded
 from qexport.training.loaders import tables
 from qexport.training.loaders.rows import Chat, Sample, Tokens, read_rows, to_sample
 from qexport.training.loaders.textfiles import files_beside
@@ -201,7 +201,7 @@ def _tensor(values: Any) -> Tensor:
 
 def _caller(model: nn.Module) -> Callable[[Tensor], Any]:
     if is_megatron(model):
-        return megatron.caller(model)
+        return megatron_forward.caller(model)
     embeddings = (each.weight for each in model.modules() if isinstance(each, nn.Embedding))
     device = next(embeddings, next(model.parameters())).device
     if device.type == "meta":  # offloaded: the model's hooks move its inputs

@@ -16,13 +16,18 @@ from qexport.sources import deferred, flat, lora, quantizers, wrappers
 from qexport.sources.folded import ATTRIBUTE, FoldRecord, new_record, record_of
 from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.layer import require_absorbable
-from qexport.sources.megatron.chunks import borrows_embedding, is_megatron, wrapped_chunks
+from qexport.sources.megatron.chunks import (
+    borrows_embedding,
+    is_megatron,
+    language_model,
+    wrapped_chunks,
+)
 from qexport.sources.passes.watch import settle_unquantized
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.sharded import ShardedParam, walk_sharded
 from qexport.sources.walk import Param, QuantizerRef
 from qexport.training import sharded
-from qexport.training.megatron import as_module
+from qexport.training.megatron import as_module, changing, student_alone
 from qexport.training.swaps import Swaps
 from qexport.training.types import AnyModel, Model
 
@@ -40,6 +45,11 @@ def fold_weights(model: Model, keep_attrs: bool = False) -> Model:
             that the model computes what it did. Otherwise pre-quant scales and low-rank terms are
             folded in too, and every quantizer is switched off and emptied.
     """
+    with changing(model):
+        return _fold(model, keep_attrs)
+
+
+def _fold(model: Model, keep_attrs: bool) -> Model:
     root, items = _items(model)
     if tied := _inseparable_heads(root, items, absorb=not keep_attrs):
         raise UnsupportedError(
@@ -90,10 +100,12 @@ def folded(model: Model) -> Iterator[Model]:
     Afterwards the model has its own parameters and quantizers again, and those are also what
     `save_pretrained` writes inside.
     """
-    root, items = _items(model)
+    with changing(model):
+        root, items = _items(model)
     swaps = Swaps()
     try:
-        _fold_reversibly(root, items, swaps)
+        with student_alone(model):
+            _fold_reversibly(root, items, swaps)
         with swaps.undone_while_saving(root):
             yield model
     finally:
@@ -197,7 +209,7 @@ def _inseparable_heads(
     }
     if is_megatron(root):
         for chunk in filter(borrows_embedding, wrapped_chunks(root)):
-            quantizer = own_modules(chunk.get_submodule("output_layer")).get("weight_quantizer")
+            quantizer = own_modules(language_model(chunk).output_layer).get("weight_quantizer")
             if quantizer is not None and quantizers.changes_values(quantizer):
                 tied[quantizer] = "output_layer"
     return tied

@@ -1,18 +1,29 @@
-"""Quantizing Megatron-Core models: lists of chunks, and calibration through the pipeline."""
+"""Quantizing Megatron-Core models: lists of chunks, their wrappers, and the other stages."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
-from qexport.compat.megatron import context_parallel_share
+from qexport.compat.megatron import hook_new_modules
+from qexport.compat.modelopt_modes import apply_quantize
 from qexport.errors import InputError, UnsupportedError
 from qexport.sources import quantizers
-from qexport.sources.megatron import checks
-from qexport.sources.megatron.chunks import bare, is_megatron, wrapped_chunks
+from qexport.sources.megatron import checks, gathering, routing
+from qexport.sources.megatron.chunks import (
+    bare_chunks,
+    is_megatron,
+    language_model,
+    wrapped_chunks,
+)
+from qexport.sources.megatron.groups import device_of
 from qexport.training.loaders.recipes import Recipe
+from qexport.training.megatron_names import named_quantizers
+from qexport.training.renamed_rules import Matches, Outcome, apply_rules, conflict_message
 from qexport.training.types import AnyModel, ForwardLoop
 
 
@@ -24,12 +35,69 @@ def as_module(model: Any) -> Any:
     """A Megatron model without its wrappers, and several chunks as one module. Others pass."""
     if not is_megatron(model):
         return model
-    chunks = [bare(chunk) for chunk in wrapped_chunks(model)]
+    chunks = bare_chunks(model)
     return chunks[0] if len(chunks) == 1 else Chunks(chunks)
 
 
 def chunks_of(model: nn.Module) -> list[nn.Module]:
     return list(model) if isinstance(model, Chunks) else [model]
+
+
+@contextlib.contextmanager
+def student_alone(model: AnyModel) -> Iterator[None]:
+    """Inside, a model that ModelOpt distils neither holds nor runs its teacher."""
+    with contextlib.ExitStack() as stack:
+        for chunk in bare_chunks(model) if is_megatron(model) else ():
+            if hasattr(chunk, "hide_teacher_model"):
+                stack.enter_context(chunk.hide_teacher_model())
+                stack.enter_context(chunk.only_student_forward())
+        yield
+
+
+@contextlib.contextmanager
+def changing(model: AnyModel) -> Iterator[None]:
+    """Around a call that reads a model's weights and may give it quantizers."""
+    chunks = wrapped_chunks(model) if is_megatron(model) else []
+    gathering.finish(chunks)
+    with student_alone(model):
+        yield
+    for ddp in gathering.wrappers_of(chunks):
+        hook_new_modules(ddp)
+
+
+def route_as_engines(model: nn.Module, *, calibrating: bool) -> None:
+    if is_megatron(model):
+        routing.apply_after(routing.experts_of(chunks_of(model)), calibrating=calibrating)
+
+
+def hook_restored(model: nn.Module) -> None:
+    """For ModelOpt to call on each model that it converts, so also on one that it restores."""
+    with contextlib.suppress(InputError):  # a part of a model, or a model that qexport cannot read
+        if is_megatron(model):
+            routing.hook(routing.experts_of(bare_chunks(model)))
+
+
+def insert(model: nn.Module, recipe: Recipe, bridge: Any) -> Matches:
+    """Give each chunk its quantizers. A pattern matches if it does on any rank."""
+    outcomes: list[Outcome] = []
+    seen: set[str] = set()
+
+    def choose(chunk: nn.Module) -> None:
+        named = list(named_quantizers(chunk, bridge))
+        seen.update(name for each in named for name in each.layers[0])
+        outcomes.append(apply_rules(recipe.rules, named))
+
+    for chunk in chunks_of(model):
+        apply_quantize(chunk, recipe.config, functools.partial(choose, chunk))
+    conflict = next(filter(None, (it.conflict for it in outcomes)), None)
+    patterns = [rule["quantizer_name"] for rule in recipe.rules]
+    hits = [any(pattern in it.matched for it in outcomes) for pattern in patterns]
+    conflicts, *hits = on_any_rank(model, [conflict, *hits])
+    if conflicts:
+        raise UnsupportedError(
+            conflict_message(recipe.name, conflict or "two layers on another rank")
+        )
+    return Matches({it for it, hit in zip(patterns, hits, strict=True) if hit}, seen)
 
 
 def pipeline_loop(
@@ -64,68 +132,29 @@ def require_support(model: nn.Module, recipe: Recipe) -> None:
         )
 
 
-def warn_if_unconverted(model: nn.Module) -> None:
-    if is_megatron(model):
-        checks.warn_if_unconverted(chunks_of(model))
+def check_layers(model: nn.Module) -> None:
+    """Warn of layers without quantizers, and refuse those that would never call theirs."""
+    if not is_megatron(model):
+        return
+    checks.warn_if_unconverted(chunks_of(model))
+    fused = checks.fused_past_quantizers(chunks_of(model))
+    if on_any_stage(model, fused):
+        raise checks.fuser_error(fused or "An MLP of another stage")
 
 
 def on_any_stage(model: nn.Module, holds: object) -> bool:
-    """Pipeline stages have different layers, and must all take one path through calibration."""
+    """Ranks have different layers and experts, and must all take one path through calibration."""
+    return on_any_rank(model, [holds])[0]
+
+
+def on_any_rank(model: nn.Module, conditions: Sequence[object]) -> list[bool]:
+    found = list(map(bool, conditions))
     if not is_megatron(model):
-        return bool(holds)
-    group = bare(wrapped_chunks(model)[0]).pg_collection.pp
-    if group.size() == 1:
-        return bool(holds)
-    flag = torch.tensor(int(bool(holds)), device=_device(group))
-    dist.all_reduce(flag, dist.ReduceOp.MAX, group)
-    return bool(flag)
-
-
-def caller(model: nn.Module) -> Callable[[Tensor], None]:
-    """Runs token ids through every stage. All ranks of one replica must be given the same ids."""
-    from megatron.core.pipeline_parallel import get_forward_backward_func
-
-    chunks = [bare(chunk) for chunk in wrapped_chunks(model)]
-    config, groups = chunks[0].config, chunks[0].pg_collection
-    context, interleaved = config.context_parallel_size, len(chunks) > 1
-    multiple = groups.tp.size() if config.sequence_parallel else 1
-    if context > 1:
-        multiple *= 2 * context
-
-    def call(ids: Tensor) -> None:
-        if int(ids.max()) >= chunks[0].vocab_size:
-            raise InputError(
-                f"The token id {int(ids.max())} is outside the model's vocabulary; use the model's"
-                " own tokenizer."
-            )
-        # Sequences are divided among ranks. Repeated tokens do less to the amax than padding.
-        rows, length = len(ids), -(-ids.shape[1] // multiple) * multiple
-        positions = torch.arange(length, device=_device(groups.tp)).expand(rows, -1)
-        batch = {"ids": ids.to(positions.device)[:, positions[0] % ids.shape[1]], "at": positions}
-        mask = None
-        if context > 1:
-            batch = context_parallel_share(batch, groups.cp)
-        else:
-            mask = (positions[0][None] > positions[0][:, None])[None, None]
-
-        def step(_: Any, chunk: Any) -> tuple[Tensor, Callable[..., None]]:
-            return chunk(batch["ids"], batch["at"], mask), lambda *_, **__: None
-
-        get_forward_backward_func()(
-            forward_step_func=step,
-            data_iterator=[None] * len(chunks) if interleaved else None,
-            model=chunks,
-            # The interleaved schedule takes its micro-batches in groups.
-            num_microbatches=config.microbatch_group_size_per_vp_stage if interleaved else 1,
-            seq_length=length,
-            micro_batch_size=rows,
-            forward_only=True,
-            collect_non_loss_data=True,
-        )
-
-    return call
-
-
-def _device(group: dist.ProcessGroup) -> torch.device:
-    on_gpu = "nccl" in dist.get_backend_config(group)
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        return found
+    groups = language_model(bare_chunks(model)[0]).pg_collection
+    for group in (groups.pp, getattr(groups, "ep", None)):
+        if group is not None and group.size() > 1:
+            flags = torch.tensor(found, dtype=torch.int32, device=device_of(group))
+            dist.all_reduce(flags, dist.ReduceOp.MAX, group)
+            found = list(map(bool, flags.tolist()))
+    return found

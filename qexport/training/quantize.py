@@ -5,6 +5,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import modelopt.torch.quantization as mtq
 import torch
@@ -48,6 +49,7 @@ def quantize(
     *,
     calibration: Calibration | None = None,
     tokenizer: Tokenizer | None = None,
+    bridge: Any = None,
 ) -> Model:
     """Insert and calibrate ModelOpt's quantizers in place, and return the model.
 
@@ -64,7 +66,22 @@ def quantize(
             ids, or a `forward_loop(model)`. Only recipes with a static activation amax or a
             search read it.
         tokenizer: For texts. By default, the one saved beside the model.
+        bridge: The Megatron-Bridge or mbridge object of a Megatron model, so that rules can use
+            the checkpoint's names in a family that qexport does not know itself.
     """
+    if bridge is not None and not is_megatron(model):
+        raise InputError("bridge= is for Megatron-Core models. Leave it out for this one.")
+    with megatron.changing(model):
+        return _quantize(model, recipe, calibration, tokenizer, bridge)
+
+
+def _quantize(
+    model: Model,
+    recipe: RecipeLike,
+    calibration: Calibration | None,
+    tokenizer: Tokenizer | None,
+    bridge: Any,
+) -> Model:
     bare, loaded = _bare_unquantized(model), load_recipe(recipe)
     if is_megatron(bare) and all(parameter.is_meta for parameter in bare.parameters()):
         raise InputError("The model has no weights to measure; load them before quantize().")
@@ -86,7 +103,8 @@ def quantize(
 
     with evaluating(bare), contextlib.ExitStack() as stack:
         with undone_on_error(bare):
-            refs = _insert(bare, loaded)
+            refs = _insert(bare, loaded, bridge)
+            megatron.route_as_engines(bare, calibrating=True)
             rules.check_runs(loaded, refs, sharded.compute_device(bare))
             static = megatron.on_any_stage(bare, loaded.methods and _static_activations(refs))
             if not static and not loaded.searches_with_data:
@@ -132,6 +150,13 @@ def recalibrate(
     With `calibration`, the static amax of activations and of the KV cache is measured afresh too.
     If the call fails, no amax changes.
     """
+    with megatron.changing(model):
+        return _recalibrate(model, calibration, tokenizer)
+
+
+def _recalibrate(
+    model: Model, calibration: Calibration | None, tokenizer: Tokenizer | None
+) -> Model:
     bare = _bare(model)
     if not megatron.on_any_stage(bare, enabled_quantizers(bare)):
         raise InputError("The model has no enabled quantizer; call qexport.quantize() first.")
@@ -165,10 +190,12 @@ def _measure(model: nn.Module, loop: ForwardLoop | None, keep_weights: bool = Fa
     if loop is not None and megatron.on_any_stage(model, _static_activations(refs)):
         loop = _with_stdout(loop)
         with undone_on_error(model), evaluating(model), quiet(), _translating_errors("recalibrate"):
+            megatron.route_as_engines(model, calibrating=True)
             afresh = quantizers.calibrating_afresh([ref.quantizer for ref in refs])
             with afresh, flattened.gathering(model):
                 max_calibrate(model, loop)
             amax.fill_unreached(refs)
+    megatron.route_as_engines(model, calibrating=False)
     amax.store(measured)
     amax.share_fused(model, refs)
 
@@ -230,7 +257,7 @@ def _loop(
     return run
 
 
-def _insert(model: nn.Module, recipe: Recipe) -> list[QuantizerRef]:
+def _insert(model: nn.Module, recipe: Recipe, bridge: Any = None) -> list[QuantizerRef]:
     """Convert the model's layers and set up their quantizers, which have no amax yet."""
     requantize.require_no_scales(model)
     if recipe.scales_inputs and any(map(wrappers.is_lora_layer, model.modules())):
@@ -243,9 +270,11 @@ def _insert(model: nn.Module, recipe: Recipe) -> list[QuantizerRef]:
         with quiet(), warnings.catch_warnings(), flattened.as_built(model) as built:
             # Its default, every rank as a replica, is right for an amax that FSDP2 and DDP share.
             warnings.filterwarnings("ignore", "Distributed training is initialized but no parallel")
-            for chunk in megatron.chunks_of(built):
-                apply_quantize(chunk, recipe.config)
-            if not is_megatron(model):
+            if is_megatron(model):
+                matches = megatron.insert(built, recipe, bridge)
+            else:
+                apply_quantize(built, recipe.config)
+                matches = rules.with_checkpoint_names(recipe, built)
                 fsdp1_hooks.install(built)
     except (ValueError, NotImplementedError) as error:
         raise UnsupportedError(f"{recipe.name}: ModelOpt cannot apply it: {error}") from error
@@ -254,11 +283,9 @@ def _insert(model: nn.Module, recipe: Recipe) -> list[QuantizerRef]:
         if {"lora_A", "lora_B"} & set(ref.module_name.split(".")):
             ref.quantizer.disable()
     refs = enabled_quantizers(model)
-    megatron.warn_if_unconverted(model)
+    megatron.check_layers(model)
     # A pipeline stage may lack the layers that a recipe is for.
-    if not megatron.on_any_stage(model, refs) or refs:
-        with flattened.as_built(model) as built:
-            rules.check_matches(recipe, built, refs)
+    rules.check_matches(recipe, built, matches, megatron.on_any_stage(model, refs))
     device = sharded.compute_device(model)
     for ref in refs:
         if not ref.is_in_attention_kernel:

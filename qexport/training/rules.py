@@ -1,22 +1,34 @@
-"""Checks of a recipe's rules against a model and a device."""
+"""What a recipe's rules match in a model, and whether they run on a device."""
 
 import fnmatch
 import functools
 import logging
 import re
+from collections import defaultdict
 
 import torch
 import yaml
 from torch import nn
+from transformers import PreTrainedModel
 
 from qexport.arguments import did_you_mean
 from qexport.compat.modelopt import usual_exclusions
+from qexport.compat.modelopt_modes import apply_quantize
 from qexport.errors import UnsupportedError
 from qexport.sources import quantizers
-from qexport.sources.walk import QuantizerRef
+from qexport.sources.quantizers import Quantizer
+from qexport.sources.transformers.names import checkpoint_tensors
+from qexport.sources.walk import Param, QuantizerRef, join, walk
 from qexport.training.loaders.recipes import FOLDER, Recipe
 from qexport.training.messages import listed
 from qexport.training.quiet import quiet
+from qexport.training.renamed_rules import (
+    Matches,
+    NamedQuantizer,
+    Outcome,
+    apply_rules,
+    conflict_message,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -37,16 +49,34 @@ def needs_data(recipe: Recipe) -> bool:
     return recipe.searches_with_data or (bool(recipe.methods) and any(static.values()))
 
 
-def check_matches(recipe: Recipe, model: nn.Module, enabled: list[QuantizerRef]) -> None:
-    """Warn of rules that match no layer, and refuse a recipe that quantizes nothing."""
+def with_checkpoint_names(recipe: Recipe, model: nn.Module) -> Matches:
+    """The matches in a model that ModelOpt has applied the rules to.
+
+    Transformers has other names for some layers than their checkpoint, as for stacked experts. If
+    a rule matches only the checkpoint's, the rules are applied again, by both.
+    """
     names = {name for name, module in model.named_modules() if quantizers.is_quantizer(module)}
     names |= {_EXPERT_INDEX.sub(r"\1", name) for name in names}
-    patterns = dict.fromkeys(
-        rule["quantizer_name"]
-        for rule in recipe.rules
-        if rule["enable"] or rule["quantizer_name"] not in _usual_exclusions()
-    )
-    idle = [pattern for pattern in patterns if not fnmatch.filter(names, pattern)]
+    matched = {pattern for pattern in _patterns(recipe) if fnmatch.filter(names, pattern)}
+    idle = [pattern for pattern in _patterns(recipe) if pattern not in matched]
+    if not idle or not isinstance(model, PreTrainedModel):
+        return Matches(matched, names)
+    named = _named_quantizers(model)
+    saved = {name for each in named for layer in each.layers for name in layer}
+    if any(fnmatch.filter(saved, pattern) for pattern in idle):
+        outcomes: list[Outcome] = []
+        apply_quantize(
+            model, recipe.config, lambda: outcomes.append(apply_rules(recipe.rules, named))
+        )
+        matched, conflict = outcomes[0]
+        if conflict:
+            raise UnsupportedError(conflict_message(recipe.name, conflict))
+    return Matches(matched, names)
+
+
+def check_matches(recipe: Recipe, model: nn.Module, matches: Matches, enabled: bool) -> None:
+    """Warn of rules that match no layer, and refuse a recipe that quantizes nothing."""
+    idle, names = [it for it in _patterns(recipe) if it not in matches.patterns], matches.names
     found = ""
     if idle:
         found = f" No layer matches {listed([repr(each) for each in idle])}.{_hint(idle, names)}"
@@ -83,6 +113,36 @@ def check_runs(recipe: Recipe, enabled: list[QuantizerRef], device: torch.device
                 quantizers.try_out(ref.quantizer, torch.ones((256, 256), device=device))
         except Exception as error:
             raise refusal(ref, " ".join(str(error).split()).rstrip(".")) from error
+
+
+def _patterns(recipe: Recipe) -> list[str]:
+    """Those that are meant to match in every model."""
+    meant = (
+        it for it in recipe.rules if it["enable"] or it["quantizer_name"] not in _usual_exclusions()
+    )
+    return list(dict.fromkeys(rule["quantizer_name"] for rule in meant))
+
+
+def _named_quantizers(model: nn.Module) -> list[NamedQuantizer]:
+    saved: dict[Quantizer, list[str]] = defaultdict(list)
+    for tensor in checkpoint_tensors(model, [it for it in walk(model) if isinstance(it, Param)]):
+        expert = tensor.span and tensor.span.expert
+        for param in tensor.params:
+            weights = param.weight_refs
+            weights = (
+                weights[expert : expert + 1] if param.stacked and expert is not None else weights
+            )
+            for ref in filter(None, (*weights, param.input_ref)):
+                saved[ref.quantizer].append(tensor.quantizer_name(ref))
+    found = []
+    for path, parent in model.named_modules():
+        for attr, child in () if quantizers.is_quantizer(parent) else parent.named_children():
+            if quantizers.is_quantizer(child):
+                own = [join(path, attr), _EXPERT_INDEX.sub(r"\1", join(path, attr))]
+                found.append(
+                    NamedQuantizer(parent, attr, [[it, *own] for it in saved[child]] or [own])
+                )
+    return found
 
 
 def _hint(patterns: list[str], names: set[str]) -> str:

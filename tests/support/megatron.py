@@ -11,70 +11,19 @@ import re
 
 import torch
 from megatron.core import parallel_state as state
-from megatron.core.enums import ModelType
-from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt import gpt_layer_specs as specs
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
-from tests.support import megatron_cpu
-
-megatron_cpu.load_modelopt_plugin()
+from tests.support.megatron_models import build
 
 
-def to_megatron(
-    model, *, tp=1, pp=1, vpp=None, ep=1, etp=None, cp=1, vocabulary=None, mtp=False, **changes
-):
-    """This rank's chunks. `vocabulary` is the padded size; `changes` go to Megatron's config.
+def to_megatron(model, **options):
+    """This rank's chunks, with the model's weights. The options are those of `build`.
 
     With `mtp`, the prediction layer holds copies of the last layer's weights.
     """
-    megatron_cpu.enable()
-    hf = model.config
-    if state.model_parallel_is_initialized():
-        state.destroy_model_parallel()
-    state.initialize_model_parallel(
-        tp,
-        pp,
-        vpp,
-        context_parallel_size=cp,
-        expert_model_parallel_size=ep,
-        expert_tensor_parallel_size=etp,
-        create_gloo_process_groups=False,
-    )
-    sizes = {
-        "tensor_model_parallel_size": tp,
-        "pipeline_model_parallel_size": pp,
-        "virtual_pipeline_model_parallel_size": vpp,
-        "expert_model_parallel_size": ep,
-        "expert_tensor_parallel_size": etp,
-        "mtp_num_layers": 1 if mtp else None,
-    }
-    config = _config(hf, model.dtype, {**sizes, **changes})
-    tensors, chunks = checkpoint(model), []
-    for stage in range(vpp) if vpp else [None]:
-        spec = specs.get_gpt_decoder_block_spec(config, False, "RMSNorm", vp_stage=stage)
-        chunk = GPTModel(
-            config,
-            spec,
-            vocab_size=vocabulary or -(-hf.vocab_size // tp) * tp,
-            max_sequence_length=hf.max_position_embeddings,
-            pre_process=state.is_pipeline_first_stage(stage is None, stage),
-            post_process=state.is_pipeline_last_stage(stage is None, stage),
-            share_embeddings_and_output_weights=hf.tie_word_embeddings,
-            parallel_output=False,
-            position_embedding_type="rope",
-            rotary_base=hf.rope_parameters["rope_theta"],
-            mtp_block_spec=specs.get_gpt_mtp_block_spec(config, spec, False, stage)
-            if mtp
-            else None,
-            vp_stage=stage,
-        )
-        chunk.model_type = ModelType.encoder_or_decoder
-        for parameter in chunk.parameters():
-            parameter.data = parameter.data.to(model.dtype)
-        _load(chunk, tensors, hf)
-        chunks.append(chunk)
+    chunks, tensors = build(model.config, model.dtype, **options), checkpoint(model)
+    for chunk in chunks:
+        _load(chunk, tensors, model.config)
     return chunks
 
 
@@ -132,57 +81,6 @@ def checkpoint(model):
         else:
             tensors[name] = tensor
     return tensors
-
-
-def _config(hf, dtype, changes):
-    fields = {
-        "num_layers": hf.num_hidden_layers,
-        "hidden_size": hf.hidden_size,
-        "ffn_hidden_size": hf.intermediate_size,
-        "num_attention_heads": hf.num_attention_heads,
-        "num_query_groups": hf.num_key_value_heads,
-        "kv_channels": getattr(hf, "head_dim", None),
-        "normalization": "RMSNorm",
-        "layernorm_epsilon": hf.rms_norm_eps,
-        "qk_layernorm": hf.model_type in ("qwen3", "qwen3_moe", "deepseek_v3"),
-        "add_qkv_bias": hf.model_type == "qwen2",
-        "gated_linear_unit": True,
-        "activation_func": torch.nn.functional.silu,
-        "add_bias_linear": getattr(hf, "mlp_bias", False),
-        "hidden_dropout": 0.0,
-        "attention_dropout": 0.0,
-        "use_cpu_initialization": True,
-        "perform_initialization": False,
-        "bf16": dtype == torch.bfloat16,
-        "params_dtype": dtype,
-        "pipeline_dtype": dtype,
-    }
-    if experts := getattr(hf, "n_routed_experts", None) or getattr(hf, "num_experts", None):
-        fields |= {
-            "num_moe_experts": experts,
-            "moe_ffn_hidden_size": hf.moe_intermediate_size,
-            "moe_router_topk": hf.num_experts_per_tok,
-            "moe_router_load_balancing_type": "none",
-            "moe_token_dispatcher_type": "allgather",
-            "sequence_parallel": changes["tensor_model_parallel_size"] > 1,
-        }
-    if hf.model_type != "deepseek_v3":
-        return TransformerConfig(**fields | changes)
-    fields |= {
-        "multi_latent_attention": True,
-        "q_lora_rank": hf.q_lora_rank,
-        "kv_lora_rank": hf.kv_lora_rank,
-        "qk_head_dim": hf.qk_nope_head_dim,
-        "qk_pos_emb_head_dim": hf.qk_rope_head_dim,
-        "v_head_dim": hf.v_head_dim,
-        "kv_channels": hf.v_head_dim,
-        "rope_type": "rope",
-        "moe_layer_freq": [int(i >= hf.first_k_dense_replace) for i in range(hf.num_hidden_layers)],
-        "moe_shared_expert_intermediate_size": hf.n_shared_experts * hf.moe_intermediate_size,
-        "moe_router_enable_expert_bias": True,
-        "moe_router_score_function": "sigmoid",
-    }
-    return MLATransformerConfig(**fields | changes)
 
 
 _RENAMED = {

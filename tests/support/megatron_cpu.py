@@ -32,7 +32,8 @@ def enable() -> None:
         _patch_devices()
         _patch_moe()
         _patch_latent_attention()
-        _patch_prediction_layers()
+        if "transformer_engine_torch" not in sys.modules:
+            _patch_placeholders()
 
 
 def load_modelopt_plugin() -> None:
@@ -58,6 +59,7 @@ def load_modelopt_plugin() -> None:
 
 
 def _patch_devices() -> None:
+    import megatron.core.optimizer  # noqa: F401  (so that it is among the modules below)
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.pipeline_parallel import schedules
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
@@ -68,18 +70,28 @@ def _patch_devices() -> None:
     torch.Tensor.cuda = lambda self, *args, **kwargs: self
     CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
 
-    # Local to two modules: wrapping torch's factories globally corrupts Transformers' RoPE.
-    class CpuTorch:
-        def __getattr__(self, name: str) -> Any:
-            return getattr(torch, name)
+    # Local to Megatron's modules: wrapping torch's factories globally corrupts Transformers' RoPE.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.") and vars(module).get("torch") is torch:
+            module.torch = _CpuTorch()
+    schedules.torch = rotary_pos_embedding.torch = _CpuDevice()
 
-        def zeros(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-            return torch.zeros(*args, **{**kwargs, "device": "cpu"})
 
-        def device(self, *args: Any) -> torch.device:
-            return torch.device("cpu")
+class _CpuTorch:
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(torch, name)
+        if name not in ("zeros", "ones", "empty", "full", "tensor", "arange"):
+            return found
 
-    schedules.torch = rotary_pos_embedding.torch = CpuTorch()
+        def on_cpu(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+            return found(*args, device="cpu" if "cuda" in str(device) else device, **kwargs)
+
+        return on_cpu
+
+
+class _CpuDevice(_CpuTorch):
+    def device(self, *args: Any) -> torch.device:
+        return torch.device("cpu")
 
 
 def _patch_moe() -> None:
@@ -115,11 +127,8 @@ def _patch_moe() -> None:
 
 def _patch_latent_attention() -> None:
     """MLA passes head sizes that only Transformer Engine's attention takes."""
-    from megatron.core.transformer import multi_latent_attention
     from megatron.core.transformer.dot_product_attention import DotProductAttention
 
-    multi_latent_attention.HAVE_TE = False  # it mistakes Megatron's placeholders for the library
-    multi_latent_attention.QuantizedTensor = ()  # and 0.21 checks tensors against one of them
     build = DotProductAttention.__init__
 
     def build_latent(
@@ -130,8 +139,10 @@ def _patch_latent_attention() -> None:
     DotProductAttention.__init__ = build_latent
 
 
-def _patch_prediction_layers() -> None:
-    """0.21 checks a layer against classes that are mocks without Transformer Engine."""
-    from megatron.core.transformer import multi_token_prediction
+def _patch_placeholders() -> None:
+    """Without Transformer Engine, Megatron mistakes its own mocks for that library's classes."""
+    from megatron.core.transformer import multi_latent_attention, multi_token_prediction
 
+    multi_latent_attention.HAVE_TE = False
+    multi_latent_attention.QuantizedTensor = ()
     multi_token_prediction.is_inference_column_parallel_linear = lambda module: False

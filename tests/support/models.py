@@ -28,6 +28,8 @@ FAMILIES = {
     "qwen2": _DENSE,
     "qwen3": {**_DENSE, "head_dim": 32},
     "qwen3_moe": {**_DENSE, **_EXPERTS, "head_dim": 32, "num_experts": 4},
+    "qwen2_moe": {**_DENSE, **_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 64},
+    "glm4_moe": {**_DENSE, **_EXPERTS, "head_dim": 32, "n_routed_experts": 4},
     "mixtral": {**_DENSE, "num_local_experts": 4},
     "deepseek_v3": {
         **_DENSE,

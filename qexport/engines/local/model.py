@@ -23,6 +23,7 @@ from qexport.sources.walk import Param, QuantizerRef, join, walk
 from qexport.training import backend
 from qexport.wire.comparison import Reading, by_weight, compare_exactly
 from qexport.wire.decode import decode_weight
+from qexport.wire.draft import is_draft
 from qexport.wire.plan import Plan, Role
 
 _QUANTIZER_ROLES = ("attr", "input_scale", "kv_scale")
@@ -35,9 +36,9 @@ class LocalModel:
         self._plan, self._device = plan, device
         self._weights: dict[str, dict[Role, str]] = {}
         for spec in plan.tensors:
-            if spec.role != "baked":
+            if spec.role != "baked" and not is_draft(plan.config, spec.weight):
                 self._weights.setdefault(spec.weight, {})[spec.role] = spec.name
-        attributes = [spec.weight for spec in plan.tensors if spec.role in _QUANTIZER_ROLES]
+        attributes = [name for name, it in self._weights.items() if it.keys() & _QUANTIZER_ROLES]
         self.model = _build(plan, device, with_quantizers=bool(attributes or plan.activations))
 
         items = list(walk(self.model))
@@ -47,6 +48,8 @@ class LocalModel:
         self._require_same_tensors(set(attributes))
         refs = _quantizer_refs(items, found)
         for name, activation in plan.activations.items():
+            if is_draft(plan.config, name):
+                continue
             quantizer, ref = quantizers.from_settings(activation.config), _ref_named(refs, name)
             backend.install(quantizer, device, is_weight=False)
             ref.replace(quantizer)
@@ -83,7 +86,7 @@ class LocalModel:
     @torch.no_grad()
     def compare(self, tensors: Mapping[str, Tensor]) -> Iterator[Reading]:
         """What the model holds, beside the tensors of one bucket."""
-        for name in by_weight(self._plan, tensors):
+        for name in filter(self._weights.__contains__, by_weight(self._plan, tensors)):
             sent, held = self._decode(name, tensors), self._held(name)
             if "codes" in self._weights[name]:  # it is rounded once, to what the model computes in
                 sent = sent.to(dtype_named(self._plan.dtype))

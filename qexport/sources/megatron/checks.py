@@ -1,4 +1,4 @@
-"""Warns of layers that ModelOpt silently skips, and of weights that Megatron has not gathered."""
+"""Finds the layers that ModelOpt silently skips, and the heads that no engine has."""
 
 import importlib
 import sys
@@ -10,9 +10,13 @@ from modelopt.torch.opt import ModeloptStateManager
 from torch import nn
 
 from qexport.compat.torch import own_modules, own_parameters
-from qexport.sources.megatron.chunks import chunk_modules, is_quantizers
+from qexport.errors import UnsupportedError
+from qexport.sources.megatron.chunks import chunk_modules, is_quantizers, language_model
+from qexport.sources.walk import enabled_quantizers
 
 PLUGIN = "modelopt.torch.quantization.plugins.megatron"
+
+_FUSED_MLPS = ("TEFusedMLP", "FusedSharedExpertMLP")
 
 
 def plugin_failure() -> str | None:
@@ -55,20 +59,34 @@ def warn_if_unconverted(chunks: Iterable[Any]) -> None:
     )
 
 
-def warn_if_gathering(wrapped: Iterable[Any]) -> None:
-    """With `overlap_param_gather`, a step's new weights arrive during the next forward pass."""
-    for chunk in wrapped:
-        if not getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
-            continue
-        groups = [*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups]
-        if any(not it.param_gather_dispatched or it.param_gather_handle for it in groups):
-            warnings.warn(
-                "Megatron has not gathered the weights since its last optimizer step"
-                " (overlap_param_gather), so the export may hold old ones. Call"
-                " start_param_sync(force_sync=True) on each chunk before exporting.",
-                stacklevel=2,
+def require_language_head(chunks: Iterable[Any]) -> None:
+    for text in map(language_model, chunks):
+        head = own_modules(text).get("output_layer")
+        if head is not None and not any(
+            "ColumnParallel" in it.__name__ for it in type(head).__mro__
+        ):
+            raise UnsupportedError(
+                f"The model's output_layer is a {type(head).__name__}, as in a critic or a reward"
+                " model, so it gives no token's logits and an engine cannot sample from it. Export"
+                " the policy. quantize and recalibrate take a critic, which needs no export."
             )
-            return
+
+
+def fused_past_quantizers(chunks: Iterable[Any]) -> str | None:
+    """A quantized MLP whose weights Transformer Engine's operation fuser takes from its layers."""
+    for item in (item for chunk in chunks for item in chunk_modules(chunk)):
+        fused = any(kind.__name__.startswith(_FUSED_MLPS) for kind in type(item.module).__mro__)
+        if (fused or vars(item.module).get("_with_fused_impl")) and enabled_quantizers(item.module):
+            return item.name
+    return None
+
+
+def fuser_error(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} runs in Transformer Engine's operation fuser, which never calls its quantizers."
+        " Build the model without use_te_op_fuser, use_transformer_engine_op_fuser and"
+        " use_grouped_gemm_for_shared_expert."
+    )
 
 
 def _was_converted(chunk: nn.Module) -> bool:

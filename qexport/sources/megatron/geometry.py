@@ -1,10 +1,11 @@
 """Where each tensor-parallel rank's rows of a Megatron weight lie in the checkpoint's tensors."""
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from qexport.sources.megatron.names import Fusion
 from qexport.sources.split import Run, Split, row_alignment
+
+Fusion = Literal["none", "qkv", "gated", "vocabulary"]
 
 
 class Partition(NamedTuple):
@@ -29,18 +30,27 @@ def splits(
     fusion: Fusion, local: tuple[int, ...], partition: Partition, sizes: ModelSizes
 ) -> tuple[Split, ...]:
     """One split for each of the checkpoint's tensors that a local tensor of this shape holds."""
-    rows, others = local[0], local[1:]
     if partition.axis == 1 and partition.size > 1:
-        shape, left = (rows, local[1] * partition.size), local[1] * partition.rank
-        return (Split(shape, (Run(0, 0, rows),), (left,), (False, True), (0, local[1])),)
-    by_rank = [_MAPS[fusion](rows, rank, partition.size, sizes) for rank in range(partition.size)]
-    found = []
-    for index, (total, runs) in enumerate(by_rank[partition.rank]):
-        holders = [each[index][1] for each in by_rank if each[index][1]]
-        alignment = row_alignment((run for each in holders for run in each), rows, total)
-        offset, shared = (0,) * len(others), (len(holders) > 1, False)
-        found.append(Split((total, *others), tuple(runs), offset, shared, (alignment, 0)))
-    return tuple(found)
+        return (by_columns(local, partition),)
+    ranks = range(partition.size)
+    by_rank = [_MAPS[fusion](local[0], rank, partition.size, sizes) for rank in ranks]
+    return tuple(
+        by_rows(local, total, [each[index][1] for each in by_rank], partition.rank)
+        for index, (total, _) in enumerate(by_rank[0])
+    )
+
+
+def by_rows(local: tuple[int, ...], total: int, runs: list[list[Run]], rank: int) -> Split:
+    """A tensor of `total` rows, of which each rank holds its `runs`."""
+    alignment = row_alignment((run for each in runs for run in each), local[0], total)
+    offset, shared = (0,) * len(local[1:]), (sum(map(bool, runs)) > 1, False)
+    return Split((total, *local[1:]), tuple(runs[rank]), offset, shared, (alignment, 0))
+
+
+def by_columns(local: tuple[int, ...], partition: Partition) -> Split:
+    rows, cols = local
+    shape, left = (rows, cols * partition.size), cols * partition.rank
+    return Split(shape, (Run(0, 0, rows),), (left,), (False, True), (0, cols))
 
 
 _Rows = list[tuple[int, list[Run]]]

@@ -1,109 +1,137 @@
-"""The checkpoint that `hf_config` describes, which a Megatron model must fill exactly."""
+"""The checkpoint that a config describes, which a Megatron model must fill exactly."""
 
-import copy
+import dataclasses
 import json
-import os
-from collections.abc import Mapping
-from pathlib import Path
+import re
+import types
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
 
-from qexport.compat.megatron import unsupported_settings
-from qexport.errors import InputError, UnsupportedError
+from qexport.errors import InputError
+from qexport.formats.dtypes import dtype_name
 from qexport.sources.megatron import names
-from qexport.sources.source import ReadOptions, Source
-from qexport.sources.transformers import source
+from qexport.sources.megatron.families import FAMILIES
+from qexport.sources.megatron.hf_config import HfConfig
+from qexport.sources.source import MTP, ReadOptions, Source
+from qexport.sources.tokenizer_files import tokenizer_files
+from qexport.sources.transformers import source as transformers_source
+from qexport.sources.transformers.architecture import shipped_class
 
-_SETTINGS = {
-    "num_layers": "num_hidden_layers",
-    "hidden_size": "hidden_size",
-    "num_attention_heads": "num_attention_heads",
-}
-
-
-def load_config(hf_config: Any) -> Any:
-    """A Transformers config from one, from its fields, or from a folder or file that holds them."""
-    if hf_config is None:
-        raise InputError(
-            "A Megatron model needs hf_config: the Transformers config of the checkpoint that it"
-            " was made from, as AutoConfig.from_pretrained returns it."
-        )
-    folder = ""
-    if isinstance(hf_config, str | os.PathLike):
-        path = Path(hf_config)
-        path = path / "config.json" if path.is_dir() else path
-        try:
-            hf_config, folder = json.loads(path.read_bytes()), str(path.parent)
-        except (OSError, ValueError, RecursionError) as error:
-            raise InputError(f"hf_config: {path} cannot be read as JSON: {error}") from None
-    elif isinstance(hf_config, transformers.PreTrainedConfig):
-        # By its fields, so that a config class from the hub's remote code works too.
-        hf_config, folder = hf_config.to_dict(), hf_config.name_or_path
-    if not isinstance(hf_config, Mapping):
-        raise InputError(
-            "hf_config must be a Transformers config, a dict or a folder, not a"
-            f" {type(hf_config).__name__}."
-        )
-    fields = copy.deepcopy(dict(hf_config))
-    family = fields.pop("model_type", None)
-    if family not in names.FAMILIES:
-        raise UnsupportedError(
-            f"hf_config has the model type {family!r}, and qexport knows Megatron's names for"
-            f" {', '.join(names.FAMILIES)}."
-        )
-    fields.pop("quantization_config", None)
-    try:
-        config = transformers.AutoConfig.for_model(family, **fields)
-    except Exception as error:
-        raise InputError(f"hf_config is not a valid {family} config: {error}") from error
-    config.name_or_path = folder
-    return config
+_MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+_INCOMPLETE = (
+    "Pass every virtual-pipeline chunk, a `group` with every stage and expert in it, and the"
+    " config of this model."
+)
 
 
-def require_match(megatron: Any, config: Any) -> None:
-    """Refuse the differences that no tensor's shape would show."""
-    settings = dict(_SETTINGS)
-    if not megatron.multi_latent_attention:
-        settings["num_query_groups"] = "num_key_value_heads"
-    for own, other in settings.items():
-        if getattr(megatron, own) != getattr(config, other):
+@dataclass(frozen=True)
+class Checkpoint:
+    """
+    Attributes:
+        source: The same model in one process, without storage. It has no weights if Transformers
+            has no class for the model.
+        shapes: Of every tensor that is known beforehand, in order.
+        mtp_layers: How many prediction layers the export holds.
+    """
+
+    source: Source
+    shapes: dict[str, tuple[int, ...]]
+    mtp_layers: int
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return self.source.config.get("text_config") or self.source.config
+
+    def complete(self, experts: int | None, whole: Source) -> Source:
+        """Once every rank's weights are known: refuse a gap, and settle the config."""
+        held = {weight.name for weight in whole.weights}
+        tied = not held & whole.aliases.keys()
+        missing = [it for it in self.shapes if it not in held and it not in whole.aliases]
+        missing = missing if self.shapes else self._missing_by_number(held, experts)
+        if missing:
+            more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise InputError(
-                f"hf_config has {other}={getattr(config, other)}, and the Megatron model has"
-                f" {own}={getattr(megatron, own)}. Pass the config of this model."
+                f"No rank holds {missing[0]}{more}, which the config has. {_INCOMPLETE}"
             )
-    causes = unsupported_settings(megatron)
-    if not megatron.gated_linear_unit:
-        causes.append("its MLP has no gate")
-    if causes:
-        raise UnsupportedError(
-            f"A {config.model_type} checkpoint cannot hold this Megatron model: {causes[0]}."
-            " Build the model without that, and load its weights again."
-        )
+        config, skips = json.loads(json.dumps(whole.config)), dict(whole.skips)
+        text = config.get("text_config") or config
+        stated = [key for key in _MTP_COUNTS if text.get(key)]
+        if stated and not self.mtp_layers:
+            skips[MTP] = "the trainer holds no MTP layers, so the export's config has none"
+        if stated or self.mtp_layers:
+            text |= dict.fromkeys(stated or _MTP_COUNTS[:1], self.mtp_layers)
+        if not tied:
+            config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+        aliases = whole.aliases if tied else {}
+        return dataclasses.replace(whole, config=config, aliases=aliases, skips=skips)
+
+    def _missing_by_number(self, held: set[str], experts: int | None) -> list[str]:
+        missing = []
+        for kind, count in (
+            ("layer", self.text_config.get("num_hidden_layers")),
+            ("expert", experts),
+        ):
+            seen = {int(it) for name in held for it in re.findall(rf"\b{kind}s\.(\d+)", name)}
+            missing += [f"{kind} {it}" for it in range(count or 0) if seen and it not in seen]
+        return missing
 
 
-def read_reference(config: Any, dtype: torch.dtype) -> Source:
-    """The names, shapes and order that the same model has in one process. It has no storage."""
+def read(config: HfConfig, dtype: torch.dtype, mtp_layers: int, bridged: bool) -> Checkpoint:
+    if config.built is None:
+        return Checkpoint(_without_class(config, dtype), {}, mtp_layers)
+    source = _on_meta(config, dtype, bridged)
+    shapes = {weight.name: weight.shape for weight in source.weights}
+    shapes |= {name: shapes[target] for name, target in source.aliases.items()}
+    family = FAMILIES.get(config.model_type)
+    if family is not None and family.computes_as is not None:
+        own = {"model_type": config.model_type, "architectures": [family.architecture]}
+        source = dataclasses.replace(source, config=source.config | own)
+    if family is not None and family.mtp is not None:
+        shapes |= _prediction_layers(shapes, family.mtp, config.built, mtp_layers)
+    return Checkpoint(source, shapes, mtp_layers)
+
+
+def _on_meta(config: HfConfig, dtype: torch.dtype, bridged: bool) -> Source:
+    kind = shipped_class(config.fields) if bridged else None
+    build = transformers.AutoModelForCausalLM.from_config if kind is None else kind._from_config  # noqa: SLF001
     try:
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+            model = build(config.built, dtype=dtype)
     except Exception as error:
         raise InputError(f"Transformers cannot build a model from hf_config: {error}") from error
     model.generation_config = None  # the folder's own file is copied instead
-    return source.read(model, ReadOptions(dtype=dtype))
+    return transformers_source.read(model, ReadOptions(dtype=dtype))
 
 
-def expected_shapes(reference: Source, config: Any, mtp_layers: int) -> dict[str, tuple[int, ...]]:
-    """Every tensor, in order. A prediction layer is like the last layer, with a few more."""
-    shapes = {weight.name: weight.shape for weight in reference.weights}
-    table, width = shapes[f"{names.EMBEDDING}.weight"], config.hidden_size
-    shapes.setdefault(f"{names.HEAD}.weight", table)
-    last = f"model.layers.{config.num_hidden_layers - 1}."
+def _without_class(config: HfConfig, dtype: torch.dtype) -> Source:
+    """For a family whose code is in its checkpoint."""
+    fields = json.loads(json.dumps(config.fields, default=str)) | {"dtype": dtype_name(dtype)}
+    fields.pop("torch_dtype", None)
+    origin = types.SimpleNamespace(name_or_path=config.origin, auto_map=fields.get("auto_map"))
+    tie = {f"{names.HEAD}.weight": f"{names.EMBEDDING}.weight"}
+    return Source(
+        config=fields,
+        dtype=dtype,
+        device=lambda: torch.device("meta"),
+        weights=[],
+        changed=lambda: False,
+        aliases=tie if fields.get("tie_word_embeddings") else {},
+        tokenizer_files=lambda: tokenizer_files(origin),
+    )
+
+
+def _prediction_layers(
+    shapes: dict[str, tuple[int, ...]], mtp: names.PredictionLayers, config: Any, count: int
+) -> dict[str, tuple[int, ...]]:
+    """Each is like the last layer, with a few more tensors."""
+    layers, width = config.num_hidden_layers, config.hidden_size
+    last = f"model.layers.{layers - 1}."
     layer = {name.removeprefix(last): it for name, it in shapes.items() if name.startswith(last)}
-    layer |= {f"{target.modules[0]}.weight": (width,) for target in names.MTP.values()}
-    layer |= {f"{module}.weight": table for module in names.MTP_COPIES.values()}
-    layer["eh_proj.weight"] = (width, 2 * width)
-    for number in range(config.num_hidden_layers, config.num_hidden_layers + mtp_layers):
-        shapes |= {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
-    return shapes
+    for own, target in mtp.own.items():
+        layer[f"{target.modules[0]}.weight"] = (width, 2 * width) if own == "eh_proj" else (width,)
+    layer |= {f"{copy}.weight": shapes[f"{module}.weight"] for module, copy in mtp.copies.items()}
+    prefixes = (mtp.prefix_of(index, layers) for index in range(count))
+    return {f"{prefix}.{name}": shape for prefix in prefixes for name, shape in layer.items()}

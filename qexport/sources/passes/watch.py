@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from qexport.sources import lora, wrappers
-from qexport.sources.megatron.chunks import bare, is_megatron, wrapped_chunks
+from qexport.sources.megatron.chunks import bare_chunks, is_megatron
 from qexport.sources.passes import hooks, probe
 from qexport.sources.passes.code import CodeOf
 from qexport.sources.passes.weights import PassKind, WatchedWeight, inventory
@@ -164,9 +164,7 @@ class Watch:
 
 
 def _roots(model: Any) -> list[nn.Module]:
-    if not is_megatron(model):
-        return [wrappers.unwrap(model)]
-    return [bare(chunk) for chunk in wrapped_chunks(model)]
+    return bare_chunks(model) if is_megatron(model) else [wrappers.unwrap(model)]
 
 
 def _autocast(model: nn.Module, asked: torch.dtype | None) -> torch.dtype | None:

@@ -15,7 +15,7 @@ from qexport.sources.wrappers import unwrap
 _EXTRA_HEAD = "a head that {} does not have, so no engine has a parameter for it"
 # The makers' names, which engines go by, where Transformers' class has another.
 _MAKERS_NAMES = {"Kimi_K25ForConditionalGeneration": "KimiK25ForConditionalGeneration"}
-_VALUE_HEAD = re.compile(r"(v|q|values?|reward|critic)_heads?|score|critic")
+VALUE_HEAD = re.compile(r"(v|q|values?|reward|critic)_heads?|score|critic")
 _CHILDREN: dict[tuple[type, str], frozenset[str] | None] = {}
 
 
@@ -48,7 +48,7 @@ def extra_heads(model: Any) -> dict[str, str]:
     others = [
         name
         for name, child in model.named_children()
-        if _VALUE_HEAD.fullmatch(name) and next(unwrap(child).parameters(), None) is not None
+        if VALUE_HEAD.fullmatch(name) and next(unwrap(child).parameters(), None) is not None
     ]
     if own is not kind and own.__name__ in (model.config.architectures or ()):
         # An engine may have been taught this class. But `save_pretrained` writes its name too.

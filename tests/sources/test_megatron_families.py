@@ -1,0 +1,31 @@
+"""The plain call on qexport's own families. The oracle is Megatron's forward pass."""
+
+import pytest
+
+from qexport.sources.megatron.families import FAMILIES
+from tests.support.megatron_families import CONFIGS, SHARDINGS, SPARSE, config_of, model_of
+from tests.support.megatron_served import assert_serves
+from tests.support.ranks import run_ranks
+
+
+def test_every_family_is_tested():
+    assert CONFIGS.keys() == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("sizes", SHARDINGS, ids=str)
+def test_the_plain_call_serves_the_trainers_logits(sizes):
+    def work():
+        for family in SPARSE if "ep" in sizes else CONFIGS:
+            try:
+                chunks = model_of(family, **sizes)
+                found = assert_serves(chunks).config["model_type"]
+                assert found == family.replace("mimo", "qwen2")
+                layout = "folded" if family == "mimo" else "compressed-tensors"
+                given = assert_serves(chunks, layout, hf_config=config_of(family)[1])
+                assert given.config["model_type"] == family
+                assert given.plan.schemes
+            except Exception as failure:
+                failure.add_note(family)
+                raise
+
+    run_ranks(2 if sizes else 1, work)
