@@ -23,6 +23,14 @@ demo: setup
 rl: setup
 	$(BIN)/python examples/grpo.py
 
+.PHONY: rl-megatron
+rl-megatron: setup
+	@if $(BIN)/python -c 'import sys, torch; sys.exit(torch.cuda.is_available())'; then \
+		tests/support/engines/install-vllm "$(QEXPORT_ENGINES)/vllm"; \
+	fi
+	$(BIN)/torchrun --nproc-per-node 2 examples/grpo_megatron.py --engine vllm --serve \
+		--out runs/grpo-megatron $(ARGS)
+
 test: setup
 	$(BIN)/pytest -m 'not engine and not verl and not slow'
 

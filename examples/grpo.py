@@ -36,7 +36,7 @@ def main(options) -> None:
             if options.recipe:
                 qexport.recalibrate(model)  # so that weights that grew are not clipped
             report = export.send(engine, delta=options.delta)
-            journal.record(step, rewards, batch.kl(logprobs), report)
+            journal.record(step, rewards, batch.kl(logprobs), report, rollouts.gap(batch, logprobs))
 
     journal.score(final.save(options.out / "final"))
 

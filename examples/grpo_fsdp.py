@@ -44,7 +44,8 @@ def main(options) -> None:
             report = export.send(engine, delta=options.delta)
             everyones = torch.empty_like(batch.logprobs)
             dist.all_gather_into_tensor(everyones, logprobs.detach())
-            journal.record(step, rewards, batch.kl(everyones), report)
+            gap = rollouts.gap(batch, everyones)
+            journal.record(step, rewards, batch.kl(everyones), report, gap)
 
     journal.score(final.save(options.out / "final"))
 

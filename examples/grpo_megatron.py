@@ -2,7 +2,15 @@
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
 from rl import cli, megatron_model, objective, rollouts, task
 from rl.journal import Journal
 from transformers import AutoTokenizer
@@ -12,45 +20,64 @@ import qexport
 
 def main(options) -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model, hf_config = megatron_model.load(options)
+    model = megatron_model.load(options)
     if options.recipe:
         qexport.quantize(model, options.recipe, calibration=task.CALIBRATION, tokenizer=tokenizer)
-    optimizer = objective.optimizer(model, options.lr)
+    model, optimizer = distribute(model, options.lr)
 
-    # Every rank makes every qexport call. `hf_config` gives the engine's names and shapes.
-    export = qexport.export_for_rollout(
-        model, layout=options.layout, hf_config=hf_config, dtype=options.dtype
-    )
+    # Every rank makes every qexport call. The engine's names and config follow from the model.
+    export = qexport.export_for_rollout(model, keep_attrs=True, layout=options.layout)
+    # Megatron holds no tokenizer. `hf_config` brings it, for the checkpoint that people will use.
     final = qexport.export_for_rollout(
-        model, layout=options.packed_layout, hf_config=hf_config, dtype=torch.bfloat16
+        model, layout=options.packed_layout, hf_config=options.model, dtype=torch.bfloat16
     )
 
     with rollouts.engine(export, options) as engine, Journal(engine, tokenizer, options) as journal:
         for step in range(options.steps):
             batch, rewards = rollouts.collect(engine, tokenizer, options, step)
-            kl = forward_backward(model, batch, objective.advantages(rewards))
-            finish_gradients(model)
-            optimizer.step()
+            model.zero_grad_buffer()
             optimizer.zero_grad()
+            logprobs = forward_backward(model, batch, objective.advantages(rewards))
+            optimizer.step()
 
             if options.recipe:
                 qexport.recalibrate(model)
             report = export.send(engine, delta=options.delta)
-            journal.record(step, rewards, kl, report)
+            journal.record(step, rewards, batch.kl(logprobs), report, rollouts.gap(batch, logprobs))
 
     journal.score(final.save(options.out / "final"))
 
 
+def distribute(model, lr: float):
+    """Megatron's DDP and distributed optimizer, which keeps fp32 copies of bf16 weights."""
+    config = model.config
+    config.finalize_model_grads_func = finalize_model_grads
+    sharing = {"use_distributed_optimizer": True, "overlap_param_gather": True}
+    model = DistributedDataParallel(
+        config,
+        DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, overlap_grad_reduce=True, **sharing
+        ),
+        Float16Module(config, model) if config.bf16 else model,
+    )
+    precision = {"bf16": config.bf16, "params_dtype": config.params_dtype}
+    adam = OptimizerConfig(lr=lr, weight_decay=0.0, clip_grad=1.0, **precision, **sharing)
+    return model, get_megatron_optimizer(adam, [model])
+
+
 def forward_backward(model, batch: qexport.Rollouts, advantages: torch.Tensor) -> torch.Tensor:
-    """The batch through every stage. Returns the last stage's KL on every rank."""
-    inputs, copies = batch.inputs.unique(dim=0, return_inverse=True)
+    """This replica's share through every stage. Every rank gets the whole batch's log-probs."""
+    share = len(batch) // parallel_state.get_data_parallel_world_size()
+    start = parallel_state.get_data_parallel_rank() * share
+    mine = slice(start, start + share)
+    inputs, copies = batch[mine].inputs.unique(dim=0, return_inverse=True)
     rows, length = inputs.shape
     positions = torch.arange(length, device=inputs.device)
     future = (positions[None] > positions[:, None]).expand(rows, 1, -1, -1)
 
     def loss(logits):
-        logprobs = batch.score(logits[copies, -batch.width :])
-        return objective.loss(logprobs, batch, advantages), {"kl": batch.kl(logprobs)}
+        logprobs = batch[mine].score(logits[copies, -batch.width :])
+        return objective.loss(logprobs, batch[mine], advantages[mine]), logprobs.detach()
 
     outputs = get_forward_backward_func()(
         forward_step_func=lambda _, stage: (
@@ -63,31 +90,15 @@ def forward_backward(model, batch: qexport.Rollouts, advantages: torch.Tensor) -
         seq_length=length,
         micro_batch_size=rows,
     )
-    kl = outputs[0]["kl"] if outputs else advantages.new_zeros((), dtype=torch.float64)
-    dist.broadcast(kl, dist.get_world_size() - 1)
-    return kl
-
-
-def finish_gradients(model) -> None:
-    """What Megatron's own optimizer would do: sum the partial gradients, and clip."""
-    groups = model.pg_collection
-    tied = model.shared_embedding_or_output_weight()
-    if model.share_embeddings_and_output_weights and groups.pp.size() > 1 and tied is not None:
-        dist.all_reduce(tied.grad, group=groups.embd)
-    counted = []
-    for name, parameter in model.named_parameters():
-        if name.endswith(("q_layernorm.weight", "k_layernorm.weight")):
-            dist.all_reduce(parameter.grad, group=groups.tp)
-        is_copy = groups.tp.rank() > 0 and "layernorm" in name
-        if not is_copy and not getattr(parameter, "shared", False):
-            counted.append(parameter.grad)
-    squares = torch.nn.utils.get_total_norm(counted).square()
-    dist.all_reduce(squares)
-    torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, squares.sqrt())
+    everyones = torch.zeros_like(batch.logprobs)
+    if outputs and parallel_state.get_tensor_model_parallel_rank() == 0:  # the last stage has them
+        everyones[mine] = outputs[0]
+    dist.all_reduce(everyones)
+    return everyones
 
 
 if __name__ == "__main__":
     parser = cli.parser(__doc__)
-    parser.add_argument("--tp", type=int, default=1, help="tensor-parallel ranks")
-    parser.add_argument("--pp", type=int, default=2, help="pipeline stages")
+    parser.add_argument("--tp", type=cli.at_least(1), default=1, help="tensor-parallel ranks")
+    parser.add_argument("--pp", type=cli.at_least(1), default=2, help="pipeline stages")
     cli.run(main, parser, distributed=True)

@@ -31,12 +31,13 @@ def parser(description: str) -> argparse.ArgumentParser:
     )
     add("--engine", default="local", choices=["local", "vllm", "sglang"], help="what samples")
     add("--url", nargs="+", help="the server, or several replicas")
+    add("--serve", action="store_true", help="start a small server for this run, in place of --url")
     add("--delta", action="store_true", help="send only what changed")
-    add("--steps", type=_at_least(1), default=20, help="optimizer steps, each with one update")
-    add("--prompts", type=_at_least(1), default=6, help="prompts in a step")
-    add("--samples", type=_at_least(2), default=8, help="completions for each prompt")
+    add("--steps", type=at_least(1), default=20, help="optimizer steps, each with one update")
+    add("--prompts", type=at_least(1), default=6, help="prompts in a step")
+    add("--samples", type=at_least(2), default=8, help="completions for each prompt")
     add("--lr", type=float, default=2e-5, help="AdamW's learning rate")
-    add("--seed", type=_at_least(0), default=0, help="picks the prompts and the samples")
+    add("--seed", type=at_least(0), default=0, help="picks the prompts and the samples")
     add("--out", type=Path, default=Path("runs/grpo"), help="for metrics, plot and checkpoints")
     return made
 
@@ -65,8 +66,8 @@ def _parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     `packed_layout` of the final checkpoint.
     """
     options = parser.parse_args()
-    if (options.engine == "local") != (options.url is None):
-        parser.error("--url goes with --engine vllm or --engine sglang, and they need it")
+    if bool(options.url) + options.serve != (options.engine != "local"):
+        parser.error("--engine vllm and sglang need either --url or --serve; local takes neither")
     if not 0 < options.lr < 1:
         parser.error("--lr must lie between 0 and 1")
     if options.out.exists() and not options.out.is_dir():
@@ -89,7 +90,7 @@ def _parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return options
 
 
-def _at_least(smallest: int):
+def at_least(smallest: int):
     def count(text: str) -> int:
         if int(text) < smallest:
             raise argparse.ArgumentTypeError(f"must be at least {smallest}")

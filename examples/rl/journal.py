@@ -40,22 +40,31 @@ class Journal:
             self._progress.stop()
             plot({"": [self._rows]}, self._options.out / "metrics.png")
 
-    def record(self, step: int, rewards: Tensor, kl: float, report: qexport.Report) -> None:
+    def record(
+        self,
+        step: int,
+        rewards: Tensor,
+        kl: float,
+        report: qexport.Report,
+        gap: float | None = None,
+    ) -> None:
         if not is_first_rank():
             return
         row = {
             "step": step,
             "reward": rewards.mean().item(),
             "mismatch_kl": float(kl),
+            "logprob_gap": gap,
             "sync_seconds": report.seconds,
             "bytes_sent": report.bytes_sent,
         }
         self._rows.append(row)
         with (self._options.out / "metrics.jsonl").open("a") as file:
             print(json.dumps(row), file=file)
+        shown_gap = "" if gap is None else f"  log-prob gap {gap:.1e}"
         print(
             f"step {step:3}  reward {row['reward']:.2f}  mismatch KL {row['mismatch_kl']:.1e}"
-            f"  sent {report.bytes_sent / 1e6:,.1f} MB in {report.seconds:.2f} s",
+            f"{shown_gap}  sent {report.bytes_sent / 1e6:,.1f} MB in {report.seconds:.2f} s",
             flush=True,
         )
         self._progress.advance(self._bar)

@@ -17,24 +17,27 @@ import qexport
 FAMILIES = ("llama", "qwen2", "qwen3")
 
 
-def load(options) -> tuple[GPTModel, object]:
-    """This rank's part of the model, in fp32, and the Transformers config."""
+def load(options) -> GPTModel:
+    """This rank's part of the model, in the dtype that the engine computes in."""
     if options.device.type == "cpu":
         # Megatron assumes CUDA. The tests' shim swaps its device plumbing, and nothing else.
         sys.path.append(str(Path(__file__).parents[2]))
         from tests.support import megatron_cpu
 
         megatron_cpu.enable()
-    source = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        torch.Tensor.type = _type_name
+    source = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
     hf = source.config
-    _check(hf, options.tp, options.pp)
+    _check(hf, options.tp, options.pp, options.prompts * options.samples)
     parallel_state.initialize_model_parallel(options.tp, options.pp)
     if options.device.type == "cuda":
         tensor_parallel.model_parallel_cuda_manual_seed(options.seed)
     config = TransformerConfig(
         tensor_model_parallel_size=options.tp,
         pipeline_model_parallel_size=options.pp,
-        pipeline_dtype=torch.float32,
+        bf16=options.dtype == torch.bfloat16,
+        params_dtype=options.dtype,
+        pipeline_dtype=options.dtype,
         num_layers=hf.num_hidden_layers,
         hidden_size=hf.hidden_size,
         ffn_hidden_size=hf.intermediate_size,
@@ -67,14 +70,30 @@ def load(options) -> tuple[GPTModel, object]:
     )
     model.model_type = ModelType.encoder_or_decoder
     _copy_weights(source, model)
-    return model.to(options.device), hf
+    return model.to(options.device, options.dtype)
 
 
-def _check(hf, tp: int, pp: int) -> None:
+def _type_name(tensor, *args, **kwargs):
+    """Megatron's optimizers tell a tensor's dtype by its name on CUDA."""
+    found = torch._C.TensorBase.type(tensor, *args, **kwargs)
+    if (
+        isinstance(found, str)
+        and "megatron.core.optimizer" in sys._getframe(1).f_globals["__name__"]
+    ):
+        return found.replace("torch.", "torch.cuda.")
+    return found
+
+
+def _check(hf, tp: int, pp: int, rows: int) -> None:
     if hf.model_type not in FAMILIES or hf.rope_parameters["rope_type"] != "default":
         raise qexport.InputError(f"This example builds {', '.join(FAMILIES)}, with plain RoPE.")
-    if tp * pp != dist.get_world_size():
-        raise qexport.InputError(f"--tp times --pp must be the {dist.get_world_size()} ranks.")
+    replicas, spare = divmod(dist.get_world_size(), tp * pp)
+    if spare:
+        raise qexport.InputError(f"--tp times --pp must divide the {dist.get_world_size()} ranks.")
+    if rows % replicas:
+        raise qexport.InputError(
+            f"--prompts times --samples must divide among {replicas} replicas."
+        )
     if hf.num_key_value_heads % tp or hf.vocab_size % tp or hf.num_hidden_layers % pp:
         raise qexport.InputError(
             f"--tp must divide the {hf.num_key_value_heads} key-value heads and the"

@@ -1,11 +1,15 @@
 """The engine's side of a step. Under torchrun the first rank talks to it for all."""
 
 import contextlib
+import os
 import random
 import shlex
+import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,12 +19,13 @@ import qexport
 from rl import task
 
 SERVER_COMMANDS = {
-    "vllm": "VLLM_SERVER_DEV_MODE=1 vllm serve {folder} --host 127.0.0.1"
+    "vllm": "VLLM_SERVER_DEV_MODE=1 vllm serve {folder} --host 127.0.0.1 --tokenizer {model}"
     """ --weight-transfer-config '{{"backend": "qexport"}}'""",
-    "sglang": "python -m sglang.launch_server --model-path {folder}"
+    "sglang": "python -m sglang.launch_server --model-path {folder} --tokenizer-path {model}"
     ' --admin-api-key "$QEXPORT_API_KEY"',
 }
 SERVER_WAIT_SECONDS = 480
+TORCHRUNS = ("TORCHELASTIC_", "MASTER_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 def is_first_rank() -> bool:
@@ -35,6 +40,8 @@ def engine(export: qexport.Export, options: Namespace) -> Iterator[qexport.Sende
         opened = contextlib.nullcontext()
     elif options.engine == "local":
         opened = qexport.LocalEngine(folder, device=options.device)
+    elif options.serve:
+        opened = _serve(options.engine, folder)
     else:
         opened = _connect(options, str(folder))
     with opened as sender:
@@ -56,6 +63,11 @@ def collect(engine, tokenizer, options: Namespace, step: int) -> tuple[qexport.R
     return rollouts.to(options.device), rewards.to(options.device)
 
 
+def gap(batch: qexport.Rollouts, logprobs: Tensor) -> float:
+    """The mean distance between the trainer's log-prob of a sampled token and the engine's."""
+    return (logprobs.detach() - batch.logprobs)[batch.mask].abs().mean().item()
+
+
 def held_out_reward(engine, tokenizer) -> float:
     _, rewards = attempt(engine, tokenizer, task.HELD_OUT, samples=1, seed=0)
     return rewards.mean().item()
@@ -71,11 +83,29 @@ def attempt(engine, tokenizer, problems, samples: int, seed: int):
     return rollouts, torch.tensor(rewards).view(len(problems), samples)
 
 
+@contextlib.contextmanager
+def _serve(name: str, folder: Path) -> Iterator[qexport.Sender]:
+    """A server on 127.0.0.1, started as the tests start theirs."""
+    sys.path.append(str(Path(__file__).parents[2]))
+    from tests.support import engines
+
+    if reason := engines.why_missing(name):
+        raise qexport.InputError(f"--serve: {reason}.")
+    print(f"Starting {name} on {folder}", flush=True)
+    # With torchrun's variables, the server's workers would wait for the trainer's rendezvous.
+    own = {key: value for key, value in os.environ.items() if not key.startswith(TORCHRUNS)}
+    with mock.patch.dict(os.environ, own, clear=True):
+        server = getattr(engines, f"serve_{name}")(folder)
+    with server, qexport.connect(name, server.url, api_key=server.key) as sender:
+        yield sender
+
+
 def _connect(options: Namespace, folder: str):
     try:
         return qexport.connect(options.engine, options.url)
     except qexport.TransferError as error:
-        command = SERVER_COMMANDS[options.engine].format(folder=shlex.quote(folder))
+        paths = {"folder": shlex.quote(folder), "model": shlex.quote(options.model)}
+        command = SERVER_COMMANDS[options.engine].format(**paths)
         print(f"{error}\nWaiting. Start a server there, as in:\n  {command}", flush=True)
     deadline = time.monotonic() + SERVER_WAIT_SECONDS
     while time.monotonic() < deadline:
