@@ -22,7 +22,7 @@ from tests.support.sweeps import slow
 megatron_cpu.load_modelopt_plugin()
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-KEYS = ["step", "reward", "mismatch_kl", "sync_seconds", "bytes_sent"]
+KEYS = ["step", "reward", "mismatch_kl", "logprob_gap", "sync_seconds", "bytes_sent"]
 MODEL = {"vocab_size": 49152, "hidden_size": 64, "tie_word_embeddings": True}
 
 
@@ -66,16 +66,16 @@ def run(script, *arguments):
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
 
 
-def train(script, model, out, *arguments, ranks=0):
+def train(script, model, out, *arguments, ranks=0, steps=2):
     """Returns the metrics. With `ranks`, in that many processes of one group."""
-    line = (script, "--model", model, "--out", out, "--steps", 2, "--lr", 1e-3, *arguments)
+    line = (script, "--model", model, "--out", out, "--steps", steps, "--lr", 1e-3, *arguments)
     if ranks:
-        run_ranks(ranks, lambda: run(*line))
+        run_ranks(ranks, lambda: run(*line), timeout=400)
     else:
         run(*line)
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    assert [list(row) for row in rows] == [KEYS, KEYS]
-    assert [row["step"] for row in rows] == [0, 1]
+    assert [list(row) for row in rows] == [KEYS] * steps
+    assert [row["step"] for row in rows] == [*range(steps)]
     assert (out / "metrics.png").read_bytes().startswith(b"\x89PNG")
     assert 0 < json.loads((out / "summary.json").read_text())["held_out_after"] < 1
     return rows
@@ -114,12 +114,14 @@ def test_one_process(model, alone):
     [
         ("grpo_fsdp.py", ()),
         ("grpo_megatron.py", ()),
+        ("grpo_megatron.py", ("--pp=1",)),
         pytest.param("grpo_megatron.py", ("--tp=2", "--pp=1"), marks=pytest.mark.slow),
     ],
 )
 def test_two_ranks_take_the_steps_of_one_process(model, alone, tmp_path, script, arguments):
     rows = train(script, model, tmp_path, *arguments, ranks=2)
     assert max(column(rows, "mismatch_kl")) < 1e-9
+    assert max(column(rows, "logprob_gap")) < 1e-4
     assert rows[0]["reward"] == alone[1][0]["reward"]
     ours, theirs = movement(model, tmp_path), movement(model, alone[0])
     assert torch.cosine_similarity(ours, theirs, dim=0) > 0.99
@@ -161,7 +163,8 @@ def test_the_comparison(model, alone, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("script", "arguments", "message"),
     [
-        ("grpo.py", ["--engine=vllm"], "--url goes with"),
+        ("grpo.py", ["--engine=vllm"], "either --url or --serve"),
+        ("grpo.py", ["--serve"], "local takes neither"),
         ("grpo.py", ["--steps=0"], "at least 1"),
         ("grpo.py", ["--prompts=100000"], "--prompts"),
         ("grpo.py", ["--recipe=nvfp5"], "nvfp5"),
@@ -197,6 +200,36 @@ def test_no_held_out_pair_is_trained_on():
     assert len(pairs(task.HELD_OUT)) == 32
     assert not pairs(task.HELD_OUT) & pairs(task.TRAIN)
     assert [task.reward(text, "82") for text in ("82", "87", " 82", "")] == [1, 0.5, 0, 0]
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("split", ["--pp=1", *slow("--pp=2", "--pp=1 --tp=2")])
+def test_vllm_follows_megatron(model, tmp_path, monkeypatch, split):
+    """At `--pp=1` each rank steps half of the weights, and Megatron defers gathering the rest."""
+    from rl import rollouts
+
+    if reason := engines.why_missing("vllm"):
+        pytest.skip(reason)
+    collect = rollouts.collect
+
+    def collect_and_keep(engine, tokenizer, options, step):
+        batch, rewards = collect(engine, tokenizer, options, step)
+        if engine is not None:
+            torch.save(batch, tmp_path / f"batch{step}")
+        return batch, rewards
+
+    monkeypatch.setattr(rollouts, "collect", collect_and_keep)
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")  # as torchrun does
+    arguments = ("--engine=vllm", "--serve", "--lr=1e-2", *split.split())
+    rows = train("grpo_megatron.py", model, tmp_path, *arguments, ranks=2, steps=3)
+    assert movement(model, tmp_path).abs().max() > 1e-2
+
+    # The gaps that a trainer would have had which never moved, by Transformers.
+    unmoved, gaps = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "start"), []
+    for step in range(3):
+        batch = torch.load(tmp_path / f"batch{step}", weights_only=False)
+        gaps.append(rollouts.gap(batch, batch.score(unmoved(batch.inputs).logits)))
+    assert max(gaps[0], *column(rows, "logprob_gap")) < 0.05 < 0.5 < min(gaps[1:])
 
 
 @pytest.mark.engine
