@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import qexport
 from tests.support.models import smollm_folder
-from tests.support.verl import ACTOR, MODEL, REF, ROLLOUT, VERL, plugin, run_job
+from tests.support.verl import ACTOR, MEGATRON, MODEL, REF, ROLLOUT, VERL, plugin, run_job
 
 pytestmark = [
     pytest.mark.verl,
@@ -132,6 +132,28 @@ def test_a_reference_policy_offloading_and_resuming(strategy, tmp_path):
     subprocess.run([VERL / "bin/python", *merge, "--local_dir", before.parents[1]], check=True)
     original = load_file(tmp_path / "whole/task/model/model.safetensors")
     assert load_file(tmp_path / "model.safetensors").keys() == original.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("split", "tp"), [("tensor", 2), ("pipeline", 1)])
+def test_megatron(split, tp, tmp_path):
+    saved = tmp_path / "checkpoints"
+    overrides = {
+        **INT4_DELTAS,
+        f"{MEGATRON}.{split}_model_parallel_size": 2,
+        f"{MEGATRON}.param_offload": True,
+        f"{MEGATRON}.optimizer_offload": True,
+        f"{ACTOR}.use_kl_loss": True,
+        "trainer.save_freq": 1,
+        "trainer.default_local_dir": saved,
+    }
+    steps = run_job(tmp_path, overrides, steps=3, tp=tp, strategy="megatron")
+    show(f"megatron-{split}", steps)
+    assert max(column(steps, KL)) < SMALL
+    assert column(steps, "actor/qexport/version") == [1, 2, 3]
+    first, second, _ = column(steps, "actor/kl_loss")
+    assert first < 1e-6 < second  # the reference is quantized as the actor was
+    assert weights(saved, 1).read_bytes() != weights(saved, 2).read_bytes()
 
 
 @pytest.mark.slow

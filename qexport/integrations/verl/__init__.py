@@ -11,19 +11,24 @@ import importlib
 import os
 
 from verl.utils.device import get_device_name, get_vendor
-from verl.workers.engine import EngineRegistry
+from verl.workers.engine import EngineRegistry, MegatronEngineWithLMHead
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
-from qexport.integrations.verl.trainer import QuantizedEngine
+from qexport.integrations.verl.fsdp import FsdpEngine
 
-# verl's own engine has no vendor, and one that has is looked up first.
-EngineRegistry.register(
-    model_type="language_model",
-    backend=["fsdp", "fsdp2"],
-    device=os.getenv("VERL_ENGINE_DEVICE") or get_device_name(),
-    vendor=os.getenv("VERL_ENGINE_VENDOR") or get_vendor(),
-)(QuantizedEngine)
+QuantizedEngine = FsdpEngine  # its name in earlier releases
+
+_DEVICE = os.getenv("VERL_ENGINE_DEVICE") or get_device_name()
+# verl's own engines have no vendor, and one that has is looked up first.
+_VENDOR = os.getenv("VERL_ENGINE_VENDOR") or get_vendor()
+
+EngineRegistry.register("language_model", ["fsdp", "fsdp2"], _DEVICE, _VENDOR)(FsdpEngine)
+if MegatronEngineWithLMHead is not None:  # verl has found Megatron
+    from qexport.integrations.verl.megatron import MegatronEngine
+
+    # On other devices, verl has other Megatron engines.
+    EngineRegistry.register("language_model", "megatron", "cuda", _VENDOR)(MegatronEngine)
 # By name, so that vLLM is imported only where verl would import it.
 _ROLLOUT_REGISTRY["vllm", "async"] = f"{__name__}.adapter.Adapter"
 RolloutReplicaRegistry.register(

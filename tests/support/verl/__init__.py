@@ -1,8 +1,11 @@
 """Runs verl's own `main_ppo` on the CPU: GRPO on a tiny Llama, with Ray, gloo and real vLLM."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
+
+import torch
 
 from tests.support.engines.processes import INSTALLED
 
@@ -12,6 +15,23 @@ TIMEOUT = 900
 MODEL, ACTOR, REF, ROLLOUT = (
     f"actor_rollout_ref.{part}" for part in ("model", "actor", "ref", "rollout")
 )
+MEGATRON = f"{ACTOR}.megatron"
+_MEGATRON = {
+    "model_engine": "megatron",
+    f"{MEGATRON}.override_transformer_config.attention_backend": "unfused",
+    **{
+        f"+{MEGATRON}.override_transformer_config.{kernel}_fusion": False
+        for kernel in ("gradient_accumulation", "masked_softmax", "apply_rope", "moe_permute")
+    },
+}
+
+
+def _fsdp(strategy):
+    return {
+        f"{ACTOR}.strategy": strategy,
+        f"{ACTOR}.fsdp_config.use_torch_compile": False,
+        f"{REF}.strategy": strategy,
+    }
 
 
 def plugin(**settings):
@@ -35,15 +55,13 @@ def run_job(folder, overrides, *, steps, ranks=2, tp=2, strategy="fsdp2", before
         "reward.custom_reward_function.path": HERE / "task.py",
         "reward.num_workers": 1,
         f"{MODEL}.path": task / "model",
-        f"{MODEL}.use_remove_padding": False,
+        f"{MODEL}.use_remove_padding": strategy == "megatron",
         f"+{MODEL}.override_config.attn_implementation": "sdpa",
-        f"{ACTOR}.strategy": strategy,
+        **(_MEGATRON if strategy == "megatron" else _fsdp(strategy)),
         f"{ACTOR}.optim.lr": 3e-4,
         f"{ACTOR}.ppo_mini_batch_size": 8,
         f"{ACTOR}.ppo_micro_batch_size_per_gpu": 16,
         f"{ACTOR}.use_torch_compile": False,
-        f"{ACTOR}.fsdp_config.use_torch_compile": False,
-        f"{REF}.strategy": strategy,
         f"{REF}.log_prob_micro_batch_size_per_gpu": 16,
         f"{ROLLOUT}.name": "vllm",
         f"{ROLLOUT}.n": 4,
@@ -69,11 +87,50 @@ def run_job(folder, overrides, *, steps, ranks=2, tp=2, strategy="fsdp2", before
         **overrides,
     }
     arguments = (f"{key}={it}" for key, it in settings.items())
-    command = [HERE / "run", VERL, folder, *before, *arguments]
-    folder.mkdir(exist_ok=True)
-    log = folder / "log"
-    with log.open("w") as output:
-        ended = subprocess.run(command, stdout=output, stderr=output, timeout=TIMEOUT)
-    if ended.returncode:
-        raise RuntimeError(f"The job failed. {log} ends:\n{log.read_text()[-12000:]}")
+    _run([HERE / "run", VERL, folder, *before, *arguments], folder)
     return [json.loads(line)["data"] for line in (folder / "metrics.jsonl").open()]
+
+
+def run_megatron_engines(folder, jobs):
+    """Runs megatron_engines.py. Each job is a name with its overrides."""
+    common = {
+        **_MEGATRON,
+        f"{MODEL}.path": folder / "task/model",
+        f"{ACTOR}.optim.lr": 3e-4,
+        f"{ACTOR}.optim.total_training_steps": 8,
+    }
+    arguments = {
+        name: [f"{key}={it}" for key, it in (common | overrides).items()]
+        for name, overrides in jobs.items()
+    }
+    (folder / "jobs.json").write_text(json.dumps(arguments))
+    environment = {
+        "PYTHONPATH": f"{HERE.parents[2]}:{VERL / 'megatron'}",
+        "VERL_USE_EXTERNAL_MODULES": "verl_cpu",
+        "VERL_PLATFORM": "cpu",
+        "VERL_ENGINE_DEVICE": "cuda",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": "1",
+        "NUMBA_CACHE_DIR": str(VERL / "cache/numba"),
+    }
+    command = [VERL / "bin/python", "-W", "ignore", HERE / "megatron_engines.py", folder]
+    _run(command, folder, env=os.environ | environment)
+
+
+def megatron_result(folder):
+    """What the job in that folder left."""
+    if not (folder / "result.pt").is_file():
+        raise _failure(folder / "log")
+    return torch.load(folder / "result.pt")
+
+
+def _run(command, folder, **options):
+    folder.mkdir(exist_ok=True)
+    with (folder / "log").open("w") as output:
+        ended = subprocess.run(command, stdout=output, stderr=output, timeout=TIMEOUT, **options)
+    if ended.returncode:
+        raise _failure(folder / "log")
+
+
+def _failure(log):
+    return RuntimeError(f"The job failed. {log} ends:\n{log.read_text()[-12000:]}")
