@@ -47,16 +47,17 @@ test-engines: engines
 # verl with its vLLM 0.24, torch 2.11, Transformers 5.9 and ModelOpt 0.44.
 oldest: setup
 	tests/support/engines/install-verl "$(OLDEST)" || [ $$? = 77 ]
+	[ ! -f "$(OLDEST)/.installed" ] || tests/support/verl/install-megatron "$(OLDEST)"
 
 test-oldest: oldest
 	if [ -f "$(OLDEST)/.installed" ]; then \
 		"$(OLDEST)/bin/python" -m pytest -q @tests/stacks/core.txt && \
 		$(ON_OLDEST_VLLM) $(BIN)/pytest -q @tests/stacks/vllm.txt; \
 	fi
-	$(BIN)/pytest -q -rs tests/integrations/test_verl_jobs.py -m 'not slow'
+	$(BIN)/pytest -q -rs tests/integrations/test_verl*.py -m 'verl and not slow'
 
 test-verl: oldest
-	$(BIN)/pytest -s -rs tests/integrations/test_verl_jobs.py
+	$(BIN)/pytest -s -rs tests/integrations/test_verl*.py -m verl
 
 test-slow: engines oldest
 	$(BIN)/pytest -m 'slow and not verl' -rs
