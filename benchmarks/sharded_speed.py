@@ -1,14 +1,22 @@
 """A sharded `send` beside gathering each bf16 tensor and then quantizing it.
 
     python -m benchmarks.sharded_speed [speed] [memory]
+    .engines/bridge/venv/bin/python -m benchmarks.sharded_speed bridge
 
 Two forked gloo ranks on the CPU, one thread each. Rank 0 feeds the engine. Bytes between ranks are
-those that each rank's process writes to its sockets. Memory needs Linux.
+those that each rank's process writes to its sockets. Memory needs Linux. The `bridge` table has
+Megatron-Bridge's own exports, in the environment of `tests/support/engines/install-bridge`.
 """
 
 import argparse
 import time
 import timeit
+from importlib.util import find_spec
+
+from tests.support import transformer_engine_cpu
+
+if find_spec("transformer_engine") and not find_spec("transformer_engine_torch"):
+    transformer_engine_cpu.install()  # Megatron and ModelOpt look for it as they are imported
 
 import torch
 import torch.distributed as dist
@@ -19,10 +27,12 @@ import qexport
 from benchmarks import peers, shapes
 from benchmarks.export_memory import peak_growth
 from tests.support.megatron import to_megatron
+from tests.support.megatron_models import build, randomized
 from tests.support.ranks import run_ranks
 
 RANKS, BUCKET_SIZE = 2, 32 << 20
 RECIPES = ("fp8_channel", "fp8_block", "int4_w4a16", "nvfp4_w4a16")
+BRIDGE_PACKS = ("fp8_channel", "nvfp4_w4a16")
 
 
 def faster_peer(recipe, layer):
@@ -116,6 +126,55 @@ def copy_of(layer):
     return shallow
 
 
+def beside_bridge(recipe, config, rounds=5):
+    """Each gives every tensor to both ranks, from a plan made beforehand. They take turns."""
+    from megatron.bridge import AutoBridge
+
+    config.architectures = ["Qwen3ForCausalLM"]
+
+    def work():
+        chunks = qexport.quantize(randomized(build(config, torch.bfloat16, tp=2, te=True)), recipe)
+        layers = [it for it in chunks[0].modules() if hasattr(it, "weight_quantizer")]
+        bridge = AutoBridge.from_hf_config(config)
+        with peers.stock_quantizers(layers):
+            plan = bridge.build_hf_modelopt_export_plan(chunks)
+        tasks = bridge._model_bridge.build_conversion_tasks(bridge.hf_pretrained, chunks)
+        export = qexport.export_for_rollout(chunks, layout="modelopt")
+
+        def packed():
+            with peers.stock_quantizers(layers):
+                yield from bridge.export_hf_weights_modelopt(
+                    chunks, show_progress=False, export_plan=plan
+                )
+
+        def unquantized():
+            return bridge.export_hf_weights(chunks, show_progress=False, conversion_tasks=tasks)
+
+        def timed(tensors):
+            return measured(lambda: sum(1 for _ in tensors()), 1)
+
+        same = share_of_equal_bytes(dict(export), dict(packed()))
+        turns = [[*map(timed, (export.__iter__, packed, unquantized))] for _ in range(rounds)]
+        return same, *map(min, zip(*turns, strict=True))
+
+    same, ours, packed, unquantized = run_ranks(RANKS, work, timeout=400)[0]
+    print(
+        f"| {recipe} | {ours[0]:.3f} | {packed[0]:.2f} | {packed[0] / ours[0]:.1f}"
+        f" | {unquantized[0]:.2f} | {unquantized[0] / ours[0]:.1f}"
+        f" | {ours[1] / packed[1]:.3f} | {same:.2%} |",
+        flush=True,
+    )
+
+
+def share_of_equal_bytes(ours, theirs):
+    """That the two did the same job."""
+    if different := ours.keys() ^ theirs.keys():
+        raise RuntimeError(f"Only one of the exports has {sorted(different)}.")
+    pairs = ([it[name].flatten().view(torch.uint8) for it in (ours, theirs)] for name in ours)
+    equal = sum(int(torch.count_nonzero(a == b)) for a, b in pairs)
+    return equal / sum(it.nbytes for it in ours.values())
+
+
 def memory(experts, sizes):
     config = transformers.Qwen3MoeConfig(
         vocab_size=256,
@@ -158,6 +217,10 @@ def main():
     parser.add_argument("tables", nargs="*", default=["speed", "memory"])
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     args = parser.parse_args()
+    if unknown := set(args.tables) - {"speed", "memory", "bridge"}:
+        parser.error(f"the tables are speed, memory and bridge, not {', '.join(sorted(unknown))}")
+    if "bridge" in args.tables and not find_spec("megatron.bridge"):
+        parser.error("bridge needs Megatron-Bridge: tests/support/engines/install-bridge DIR")
     torch.set_num_threads(1)
     if "speed" in args.tables:
         print("| Trainer | Recipe | qexport, s | Gather and quantize, s | Times faster | Bytes |")
@@ -167,6 +230,14 @@ def main():
             peer = faster_peer(recipe, model.model.layers[0].self_attn.o_proj)
             for trainer in ("Megatron, TP 2", "FSDP2"):
                 speed(trainer, recipe, peer, model)
+    if "bridge" in args.tables:
+        print(
+            "| Recipe | qexport, s | Bridge packed, s | Times faster | Bridge in bf16, s"
+            " | Times faster | Bytes | Equal output |"
+        )
+        print("|---" * 8 + "|")
+        for recipe in (it for it in args.recipes if it in BRIDGE_PACKS):
+            beside_bridge(recipe, shapes.dense_8b(1, "meta").config)
     if "memory" in args.tables:
         print("\n| Split | Experts | Sending rank, MiB | Other rank | The bound | The export |")
         print("|---" * 6 + "|")
