@@ -15,7 +15,22 @@ QEXPORT=(
     +actor_rollout_ref.model.override_config.qexport_layout="$LAYOUT"
 )
 
-exec "${PYTHON:-python3}" -m verl.trainer.main_ppo "${QEXPORT[@]}" \
+if [[ ${TRAINER:-fsdp2} == megatron ]]; then
+    ACTOR=(
+        model_engine=megatron
+        actor_rollout_ref.actor.megatron.tensor_model_parallel_size="${TP:-2}"
+        actor_rollout_ref.actor.megatron.param_offload=True
+        actor_rollout_ref.actor.megatron.optimizer_offload=True
+    )
+else
+    ACTOR=(
+        actor_rollout_ref.actor.strategy="${TRAINER:-fsdp2}"
+        actor_rollout_ref.actor.fsdp_config.optimizer_offload=True
+        actor_rollout_ref.ref.strategy="${TRAINER:-fsdp2}"
+    )
+fi
+
+exec "${PYTHON:-python3}" -m verl.trainer.main_ppo "${QEXPORT[@]}" "${ACTOR[@]}" \
     algorithm.adv_estimator=grpo \
     data.train_files="$DATA/train.parquet" \
     data.val_files="$DATA/test.parquet" \
@@ -23,13 +38,10 @@ exec "${PYTHON:-python3}" -m verl.trainer.main_ppo "${QEXPORT[@]}" \
     data.max_prompt_length=512 \
     data.max_response_length=1024 \
     actor_rollout_ref.model.path="$MODEL" \
-    actor_rollout_ref.actor.strategy=fsdp2 \
     actor_rollout_ref.actor.optim.lr=1e-6 \
     actor_rollout_ref.actor.ppo_mini_batch_size=64 \
     actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=8 \
     actor_rollout_ref.actor.use_kl_loss=True \
-    actor_rollout_ref.actor.fsdp_config.optimizer_offload=True \
-    actor_rollout_ref.ref.strategy=fsdp2 \
     actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=16 \
     actor_rollout_ref.rollout.name=vllm \
     actor_rollout_ref.rollout.n=5 \

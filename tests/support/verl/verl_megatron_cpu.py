@@ -84,19 +84,28 @@ def _patch_megatron():
 
 
 def _patch_optimizer():
-    """To resume, Megatron first reads the step from torch's AdamW, which has no state yet."""
+    """Megatron cannot resume torch's AdamW, which it does not use where there is a GPU."""
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
-    read = DistributedOptimizer.state_dict
+    read, load = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
 
     def state_dict(self):
+        """It is read before the first step too, when AdamW has no state."""
         for each in self.get_parameters():
             if not self.optimizer.state[each]:
                 moments = {name: torch.zeros_like(each) for name in ("exp_avg", "exp_avg_sq")}
                 self.optimizer.state[each].update(moments, step=torch.tensor(0.0))
         return read(self)
 
+    def load_state_dict(self, state):
+        """It leaves all parameters with one counter of steps, which is not the saved one."""
+        load(self, state)
+        step = float(state["optimizer"]["param_groups"][0]["step"])
+        for each in self.optimizer.state.values():
+            each["step"] = torch.tensor(step)
+
     DistributedOptimizer.state_dict = state_dict
+    DistributedOptimizer.load_state_dict = load_state_dict
 
 
 def _patch_attention():
