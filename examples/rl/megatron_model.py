@@ -25,7 +25,6 @@ def load(options) -> GPTModel:
         from tests.support import megatron_cpu
 
         megatron_cpu.enable()
-        torch.Tensor.type = _type_name
     source = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
     hf = source.config
     _check(hf, options.tp, options.pp, options.prompts * options.samples)
@@ -71,17 +70,6 @@ def load(options) -> GPTModel:
     model.model_type = ModelType.encoder_or_decoder
     _copy_weights(source, model)
     return model.to(options.device, options.dtype)
-
-
-def _type_name(tensor, *args, **kwargs):
-    """Megatron's optimizers tell a tensor's dtype by its name on CUDA."""
-    found = torch._C.TensorBase.type(tensor, *args, **kwargs)
-    if (
-        isinstance(found, str)
-        and "megatron.core.optimizer" in sys._getframe(1).f_globals["__name__"]
-    ):
-        return found.replace("torch.", "torch.cuda.")
-    return found
 
 
 def _check(hf, tp: int, pp: int, rows: int) -> None:

@@ -2,12 +2,18 @@
 
 import contextlib
 import copy
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 from torch import Tensor, nn
+
+_COMMON = (
+    "GPTModelProvider", "HybridModelProvider", "MambaModelProvider", "GPTModelConfig",
+    "HybridModelConfig",
+)  # fmt: skip
 
 
 def is_megatron_bridge(bridge: object) -> bool:
@@ -34,14 +40,35 @@ def family_bridge(auto_bridge: Any) -> Any:
     return found
 
 
+def bridge_build(auto_bridge: Any) -> Any:
+    """What it builds a model from: a provider, or in the newest families a builder's config."""
+    try:
+        built = auto_bridge.to_megatron_provider(load_weights=False)
+    except NotImplementedError:
+        built = auto_bridge.get_model_config()
+    built.finalize()
+    return built
+
+
+def own_fields(built: Any) -> dict[str, bool]:
+    """Each field of what `bridge_build` gives, and whether only its family has that."""
+    parts = [it for it in (built, vars(built).get("transformer")) if it is not None]
+    kinds = (kind for it in parts for kind in type(it).__mro__ if kind.__name__ in _COMMON)
+    common = {field.name for kind in kinds for field in dataclasses.fields(kind)}
+    return {it.name: it.name not in common for part in parts for it in dataclasses.fields(part)}
+
+
 def parallelism(mapping: Any, module: nn.Module) -> str:
     """An `AutoMapping`'s `"column"`, `"row"` or `"replicated"`."""
     return mapping._detect_parallelism_type(module)
 
 
 @contextlib.contextmanager
-def without_collectives(gather: Callable[[Tensor], list[Tensor]]) -> Iterator[None]:
-    """Inside, a mapping sees one stage and one expert-parallel rank, and gathers with `gather`."""
+def without_collectives(gather: Callable[[Tensor], list[Tensor]], config: Any) -> Iterator[None]:
+    """Inside, a mapping sees one stage and one expert-parallel rank, and gathers with `gather`.
+
+    It finds the model's `config` on a module that has none, as in the bridge's own export.
+    """
     from megatron.bridge.models.conversion.param_mapping import MegatronParamMapping
 
     with mock.patch.multiple(
@@ -49,6 +76,7 @@ def without_collectives(gather: Callable[[Tensor], list[Tensor]]) -> Iterator[No
         pp_size=1,
         ep_size=1,
         gather_from_tp_ranks=lambda _, tensor: gather(tensor),
+        _get_config=lambda _, module, **__: getattr(module, "config", config),
     ):
         yield
 

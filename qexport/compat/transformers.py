@@ -57,3 +57,8 @@ def older_spellings(section: dict[str, Any]) -> dict[str, Any]:
         if scaling not in ({}, {"rope_type": "default"}):
             found["rope_scaling"] = scaling
     return found
+
+
+def with_infinities(fields: Any) -> Any:
+    """A copy of a config's JSON, in which Transformers writes `{"__float__": "Infinity"}`."""
+    return transformers.PreTrainedConfig._decode_special_floats(fields)

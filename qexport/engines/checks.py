@@ -1,6 +1,5 @@
 """Whether a server has a loader for a plan, and which config it was started from."""
 
-import copy
 import functools
 import json
 import os
@@ -100,7 +99,9 @@ def _with_defaults(text: str) -> dict[str, Any]:
     try:
         from transformers import CONFIG_MAPPING
 
-        return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)).to_dict()
+        from qexport.compat.transformers import with_infinities
+
+        return CONFIG_MAPPING[config["model_type"]].from_dict(with_infinities(config)).to_dict()
     except Exception:  # noqa: BLE001  (no Transformers, an unknown family, or any validator)
         return config
 

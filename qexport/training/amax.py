@@ -85,7 +85,7 @@ def share_fused(model: nn.Module, refs: list[QuantizerRef]) -> None:
     fusion_key = trainer_fusion_key(model, {layer.removesuffix(_BASE) for layer in layers})
     groups = defaultdict(list)
     for ref in refs:
-        if (stored := _tensor_amax(ref.quantizer)) is None:
+        if (stored := tensor_amax(ref.quantizer)) is None:
             continue
         if ref.is_weight or ref.is_input:
             layer = ref.module_name.removesuffix(_BASE)
@@ -105,7 +105,7 @@ def fill_unreached(refs: list[QuantizerRef]) -> None:
     inputs = [ref for ref in refs if not ref.is_weight and quantizers.calibrates(ref.quantizer)]
     peers = defaultdict(list)
     for ref in inputs:
-        if (stored := _tensor_amax(ref.quantizer)) is not None:
+        if (stored := tensor_amax(ref.quantizer)) is not None:
             for key in _peer_keys(ref):
                 peers[key].append(stored)
     borrowed, left = [], []
@@ -154,7 +154,7 @@ def _peer_keys(ref: QuantizerRef) -> list[tuple[int, str]]:
     return list(enumerate((name, experts, re.sub(r"(?<![^.])\d+(?=\.)", "*", experts))))
 
 
-def _tensor_amax(quantizer: Quantizer) -> Tensor | None:
+def tensor_amax(quantizer: Quantizer) -> Tensor | None:
     """Its static amax for the whole tensor, if it has one."""
     if not quantizers.calibrates(quantizer):
         return None

@@ -23,7 +23,7 @@ from qexport.sources.megatron.chunks import (
 from qexport.sources.megatron.groups import device_of
 from qexport.training.loaders.recipes import Recipe
 from qexport.training.megatron_names import named_quantizers
-from qexport.training.renamed_rules import Matches, Outcome, apply_rules, conflict_message
+from qexport.training.renamed_rules import Applied, Matches, apply_rules, conflict_message
 from qexport.training.types import AnyModel, ForwardLoop
 
 
@@ -79,7 +79,7 @@ def hook_restored(model: nn.Module) -> None:
 
 def insert(model: nn.Module, recipe: Recipe, bridge: Any) -> Matches:
     """Give each chunk its quantizers. A pattern matches if it does on any rank."""
-    outcomes: list[Outcome] = []
+    outcomes: list[Applied] = []
     seen: set[str] = set()
 
     def choose(chunk: nn.Module) -> None:

@@ -30,6 +30,7 @@ from qexport.training import (
     dataflow,
     flattened,
     megatron,
+    megatron_experts,
     requantize,
     rules,
     sharded,
@@ -192,7 +193,7 @@ def _measure(model: nn.Module, loop: ForwardLoop | None, keep_weights: bool = Fa
         with undone_on_error(model), evaluating(model), quiet(), _translating_errors("recalibrate"):
             megatron.route_as_engines(model, calibrating=True)
             afresh = quantizers.calibrating_afresh([ref.quantizer for ref in refs])
-            with afresh, flattened.gathering(model):
+            with afresh, flattened.gathering(model), megatron_experts.unpaired(model):
                 max_calibrate(model, loop)
             amax.fill_unreached(refs)
     megatron.route_as_engines(model, calibrating=False)
@@ -297,7 +298,12 @@ def _insert(model: nn.Module, recipe: Recipe, bridge: Any = None) -> list[Quanti
 def _calibrate(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> None:
     loop = None if loop is None else _with_stdout(loop)
     try:
-        with quiet(), _translating_errors(recipe.name), flattened.gathering(model):
+        with (
+            quiet(),
+            _translating_errors(recipe.name),
+            flattened.gathering(model),
+            megatron_experts.unpaired(model),
+        ):
             if not isinstance(model, megatron.Chunks):
                 inner = model if is_fsdp1(model) else with_state(model)
                 mtq.calibrate(inner, recipe.algorithm, loop)

@@ -32,7 +32,7 @@ class Matches(NamedTuple):
     names: set[str]
 
 
-class Outcome(NamedTuple):
+class Applied(NamedTuple):
     """
     Attributes:
         matched: The patterns that matched a quantizer.
@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
     conflict: str | None
 
 
-def apply_rules(rules: Sequence[Any], named: Iterable[NamedQuantizer]) -> Outcome:
+def apply_rules(rules: Sequence[Any], named: Iterable[NamedQuantizer]) -> Applied:
     """As ModelOpt applies them, in order, but by any of the names."""
     words = [re.findall(r"\w+", re.sub(r"\[.*?\]", " ", it["quantizer_name"])) for it in rules]
     matched, conflict = set(), None
@@ -59,7 +59,7 @@ def apply_rules(rules: Sequence[Any], named: Iterable[NamedQuantizer]) -> Outcom
             conflict = conflict or listed([layers[0][0], layers[other][0]])
         local = [{**rule, "quantizer_name": attr, "parent_class": None} for rule in chosen[0]]
         set_quantizer_by_cfg(parent, local)
-    return Outcome(matched, conflict)
+    return Applied(matched, conflict)
 
 
 def conflict_message(recipe: str, conflict: str) -> str:

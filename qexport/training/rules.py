@@ -23,9 +23,9 @@ from qexport.training.loaders.recipes import FOLDER, Recipe
 from qexport.training.messages import listed
 from qexport.training.quiet import quiet
 from qexport.training.renamed_rules import (
+    Applied,
     Matches,
     NamedQuantizer,
-    Outcome,
     apply_rules,
     conflict_message,
 )
@@ -64,7 +64,7 @@ def with_checkpoint_names(recipe: Recipe, model: nn.Module) -> Matches:
     named = _named_quantizers(model)
     saved = {name for each in named for layer in each.layers for name in layer}
     if any(fnmatch.filter(saved, pattern) for pattern in idle):
-        outcomes: list[Outcome] = []
+        outcomes: list[Applied] = []
         apply_quantize(
             model, recipe.config, lambda: outcomes.append(apply_rules(recipe.rules, named))
         )

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import zstandard
 from torch import Tensor
 
+from qexport import errors
 from qexport.errors import InputError, QExportError, TransferError
 from qexport.transport.barrier import StoreBarrier, Verdict
 from qexport.transport.process_group import PeerBytes, PeerError, ProcessGroup
@@ -108,7 +109,9 @@ class GroupRanks(Ranks):
         if not self._failed:
             kind = type(error).__name__
             text = str(error) if isinstance(error, QExportError) else f"{kind}: {error}"
-            self._report(Verdict(message=f"On {self.name([self.rank])}: {text}", error=kind))
+            bases = (it.__name__ for it in type(error).__mro__ if it.__module__ == errors.__name__)
+            public = next(bases, kind)
+            self._report(Verdict(message=f"On {self.name([self.rank])}: {text}", error=public))
 
     @contextlib.contextmanager
     def _call(self, what: str, timeout: float) -> Iterator[Ranks]:

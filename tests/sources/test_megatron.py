@@ -40,6 +40,7 @@ SIZES = {
         "qk_nope_head_dim": 64,
         "qk_rope_head_dim": 128,
         "v_head_dim": 64,
+        "num_nextn_predict_layers": 0,
     },
 }
 UNEVEN = {"pp": 2, "num_layers_in_first_pipeline_stage": 1}
@@ -317,10 +318,6 @@ def test_wrapped_chunks_and_offloading(single):
         flat.zero_()
         assert_same_tensors(dict(export), expected["fp8"][0])
 
-        settings.overlap_param_gather = True
-        with pytest.warns(UserWarning, match="start_param_sync"):
-            dict(export)
-
     run_ranks(2, work)
 
 
@@ -484,19 +481,15 @@ def test_hf_config_may_be_a_folder_or_a_dict_and_must_match(tmp_path):
     fields = json.loads((tmp_path / "config.json").read_text())
     expected = exports(model)
     wrong = [
-        (None, "needs hf_config"),
         (tmp_path / "absent", "cannot be read as JSON"),
         (7, "not a int"),
         (fields | {"model_type": "gemma"}, "knows Megatron's names for llama"),
-        (fields | {"model_type": "llama"}, "q_norm.weight .* no such tensor"),
+        (fields | {"model_type": "llama"}, "qk_layernorm=None, .* qk_layernorm=True"),
         (fields | {"hidden_size": "wide"}, "not a valid qwen3 config"),
         (fields | {"num_key_value_heads": 4}, "num_key_value_heads=4.* num_query_groups=2"),
-        (
-            fields | {"intermediate_size": 64},
-            r"\[256, 128\], and hf_config has the shape \[64, 128\]",
-        ),
-        (fields | {"vocab_size": 300}, r"\[256, 128\], and hf_config has the shape \[300, 128\]"),
-        (fields | {"attention_bias": True}, "No rank holds model.layers.0.self_attn.q_proj.bias"),
+        (fields | {"intermediate_size": 64}, "intermediate_size=64, .* ffn_hidden_size=256"),
+        (fields | {"vocab_size": 300}, r"\[256, 128\], and .* has the shape \[300, 128\]"),
+        (fields | {"attention_bias": True}, "attention_bias=True, .* add_qkv_bias=False"),
     ]
 
     def work():
@@ -508,7 +501,7 @@ def test_hf_config_may_be_a_folder_or_a_dict_and_must_match(tmp_path):
             with pytest.raises(qexport.QExportError, match=message):
                 qexport.export_for_rollout(chunks, hf_config=config)
         chunks[0].config.layernorm_zero_centered_gamma = True
-        with pytest.raises(qexport.UnsupportedError, match="weight minus one"):
+        with pytest.raises(qexport.UnsupportedError, match="zero_centered_gamma=True"):
             qexport.export_for_rollout(chunks, hf_config=fields)
 
     run_ranks(1, work)

@@ -29,3 +29,16 @@ def test_the_plain_call_serves_the_trainers_logits(sizes):
                 raise
 
     run_ranks(2 if sizes else 1, work)
+
+
+@pytest.mark.parametrize("sizes", [{"tp": 2}, {"ep": 2}], ids=str)
+def test_mbridge_supplies_the_names(sizes):
+    from mbridge import AutoBridge
+
+    def work():
+        for family in ("qwen3_moe", "deepseek_v3") if "ep" in sizes else ("qwen2", "qwen2_moe"):
+            chunks = model_of(family, **sizes)
+            config = config_of(family)[0]
+            assert_serves(chunks, "compressed-tensors", bridge=AutoBridge.from_config(config))
+
+    run_ranks(2, work)

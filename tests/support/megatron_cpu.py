@@ -30,6 +30,7 @@ def enable() -> None:
     if not torch.cuda.is_available() and torch.cuda.synchronize.__module__ != __name__:
         torch.compiler.set_stance("force_eager")  # Megatron's fused ops are torch.compile
         _patch_devices()
+        _patch_optimizers()
         _patch_moe()
         _patch_latent_attention()
         if "transformer_engine_torch" not in sys.modules:
@@ -92,6 +93,18 @@ class _CpuTorch:
 class _CpuDevice(_CpuTorch):
     def device(self, *args: Any) -> torch.device:
         return torch.device("cpu")
+
+
+def _patch_optimizers() -> None:
+    """They tell a tensor's dtype by its name on CUDA."""
+    from megatron.core import optimizer
+
+    def type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        found = torch._C.TensorBase.type(tensor, *args, **kwargs)
+        asks = sys._getframe(1).f_globals["__name__"].startswith(optimizer.__name__)
+        return found.replace("torch.", "torch.cuda.") if asks and isinstance(found, str) else found
+
+    torch.Tensor.type = type_name
 
 
 def _patch_moe() -> None:

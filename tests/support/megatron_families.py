@@ -2,11 +2,14 @@
 
 from importlib.util import find_spec
 
+import pytest
+
 from tests.support.megatron_models import build, randomized
 from tests.support.megatron_served import by_modelopt
 from tests.support.models import tiny_config
 
 HAS_TE = find_spec("transformer_engine") is not None
+needs_te = pytest.mark.skipif(not HAS_TE, reason="needs Transformer Engine: make test-bridge")
 CONFIGS = {
     "llama": {},
     "mistral": {"sliding_window": 8},
@@ -36,5 +39,3 @@ def plain_model(family, **options):
 
 def model_of(family, **options):
     return by_modelopt(plain_model(family, **options))
-
-

@@ -131,7 +131,9 @@ def settings(hf, dtype, tp):
     }
     if family == "mistral" and hf.sliding_window:
         fields["window_size"] = (hf.sliding_window - 1, 0)
-    counts = (getattr(hf, it, None) for it in ("n_routed_experts", "num_experts", "num_local_experts"))
+    counts = (
+        getattr(hf, it, None) for it in ("n_routed_experts", "num_experts", "num_local_experts")
+    )
     if experts := next(filter(None, counts), None):
         dense = getattr(hf, "first_k_dense_replace", 0)
         fields |= {
@@ -188,7 +190,10 @@ def _identity(chunk, name, tensor):
         name = name.replace("output_layer", "embedding.word_embeddings")
     rank, expert = state.get_tensor_model_parallel_rank(), None
     if ".experts." in name:
-        rank, expert = state.get_expert_tensor_parallel_rank(), state.get_expert_model_parallel_rank()
+        rank, expert = (
+            state.get_expert_tensor_parallel_rank(),
+            state.get_expert_model_parallel_rank(),
+        )
     kinds = " ".join(kind.__name__ for kind in type(owner).__mro__)
     divided = getattr(tensor, "tensor_model_parallel", False)
     if "Parallel" in kinds and "layer_norm" not in name:

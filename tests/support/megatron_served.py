@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 
 import modelopt.torch.quantization as mtq
-import torch
 import torch.distributed as dist
 import transformers
 
@@ -41,13 +40,17 @@ def trained_logits(chunks):
     return next(it for it in gathered if it is not None)
 
 
-def served_logits(export, local=False):
-    """By Transformers alone, from the saved export; or by a `LocalEngine`. Rank 0 gets them."""
+def engine_for(export, load=qexport.LocalEngine):
+    """On rank 0, from the saved export."""
     with tempfile.TemporaryDirectory() as folder:
         saved = export.save(Path(folder) / "export")
-        if dist.get_rank():
-            return None
-        return (qexport.LocalEngine(saved).model if local else _load(saved))(IDS).logits.detach()
+        return None if dist.get_rank() else load(saved)
+
+
+def served_logits(export, local=False):
+    """By Transformers alone, or by a `LocalEngine`. Rank 0 gets them."""
+    model = engine_for(export, (lambda it: qexport.LocalEngine(it).model) if local else _load)
+    return None if model is None else model(IDS).logits.detach()
 
 
 def _load(folder):

@@ -1,4 +1,4 @@
-"""Stand-ins for Transformer Engine's modules, which cannot run without a GPU.
+"""Stand-ins for Transformer Engine's modules, for the stacks that lack that library.
 
 They have the class names, parameters and attributes that Megatron-Core's and ModelOpt's sources
 give the real ones, and no forward pass. Their weights and quantizers come from a local model.
@@ -8,6 +8,8 @@ import torch
 from modelopt.torch.quantization import nn as quantized
 from modelopt.torch.quantization.nn import TensorQuantizer
 from torch import nn
+
+from qexport.sources.megatron import routing
 
 
 class TELinear(nn.Module):
@@ -100,6 +102,7 @@ def to_legacy_experts(chunk):
 
 def _like(linear, kind):
     module = kind()
+    module.config = linear.config
     module._parameters.update(linear._parameters)
     module._modules.update(linear._modules)
     return module
@@ -107,12 +110,14 @@ def _like(linear, kind):
 
 def _grouped(experts, shared):
     mlp = nn.Module()
+    mlp.config = experts[0].config
+    routing.hook({"": mlp})
     kinds = {"linear_fc1": TEColumnParallelGroupedLinear, "linear_fc2": TERowParallelGroupedLinear}
     for name, kind in kinds.items():
         linears, grouped = [getattr(expert, name) for expert in experts], kind()
         for index, linear in enumerate(linears):
             grouped.register_parameter(f"weight{index}", linear.weight)
-        grouped.input_quantizer = linears[0].input_quantizer
+        grouped.config, grouped.input_quantizer = mlp.config, linears[0].input_quantizer
         each = [linear.weight_quantizer for linear in linears]
         grouped.weight_quantizer = each[0] if shared else quantized.GroupedQuantizer(*each)
         mlp.add_module(name, grouped)

@@ -25,14 +25,16 @@ DType = enum.IntEnum("DType", [f"k{it}" for it in _KINDS.split()], start=0)
 
 def install():
     os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_FRAMEWORK="pytorch", NVTE_TORCH_COMPILE="0")
-    os.environ.update(NVTE_FLASH_ATTN="0", NVTE_FUSED_ATTN="0")
     sys.meta_path.insert(0, _Finder)
     sys.modules["transformer_engine_torch"] = _extension()
     hopper = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132)
     torch.cuda.get_device_properties = lambda *_: hopper
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.is_current_stream_capturing = lambda: False
-    import transformer_engine.pytorch  # noqa: F401
+    name = "transformer_engine.pytorch.optimizers"
+    fused, sys.modules[name] = importlib.import_module(name), None
+    importlib.import_module("megatron.core.optimizer")  # it then takes torch's AdamW
+    sys.modules[name] = fused
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
@@ -70,10 +72,12 @@ def _extension():
     module.DType = DType
     backends = {"NVTE_No_Backend": -1, "NVTE_F16_arbitrary_seqlen": 1, "NVTE_FP8": 2}
     module.NVTE_Fused_Attn_Backend = enum.IntEnum("NVTE_Fused_Attn_Backend", backends)
+    module.get_fused_attn_backend.return_value = (-1, "it needs a GPU")
     module.get_cudnn_version.return_value = 92000
     module.get_cublasLt_version.return_value = 130000
     module.get_num_cublas_streams.return_value = 1
     kernels = (generic_gemm, te_general_grouped_gemm, rmsnorm_fwd, rmsnorm_bwd, layernorm_fwd)
+    module.__all__ = ["get_cudnn_version", "layernorm_bwd", *(it.__name__ for it in kernels)]
     module.layernorm_bwd = None  # looked up with the others, and never called here
     for kernel in kernels:
         setattr(module, kernel.__name__, kernel)

@@ -13,6 +13,7 @@ from transformers.initialization import no_init_weights
 from transformers.modeling_utils import set_zero3_state
 
 from qexport.compat.modelopt import run_experts_as_if_quantized
+from qexport.compat.transformers import with_infinities
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import dtype_named
 from qexport.sources import quantizers
@@ -143,6 +144,7 @@ def outline(plan: Plan) -> Any:
 
 def _build(plan: Plan, device: torch.device, with_quantizers: bool) -> Any:
     settings = {key: it for key, it in plan.config.items() if key != "quantization_config"}
+    settings = with_infinities(settings)
     name = str((settings.get("architectures") or [None])[0])
     kind: Any = shipped_class(settings)
     if kind is None:

@@ -10,7 +10,7 @@ from qexport.compat.megatron import layer_pattern
 from qexport.errors import InputError, UnsupportedError
 from qexport.sources.megatron import matching, rope, settings
 from qexport.sources.megatron.hf_config import HfConfig
-from qexport.sources.megatron.settings import Difference
+from qexport.sources.megatron.settings import Disagreement
 from qexport.wire.settings import differences as config_differences
 
 _MODEL_ARGUMENTS = (
@@ -19,7 +19,6 @@ _MODEL_ARGUMENTS = (
     "yarn_original_max_position_embeddings", "yarn_beta_fast", "yarn_beta_slow", "yarn_mscale",
     "yarn_mscale_all_dim", "yarn_correction_range_round_to_int",
 )  # fmt: skip
-_COMMON_PROVIDERS = ("GPTModelProvider", "HybridModelProvider", "MambaModelProvider")
 
 
 def require_match(model: Any, bridge: Any, config: HfConfig) -> None:
@@ -36,8 +35,8 @@ def require_match(model: Any, bridge: Any, config: HfConfig) -> None:
         value = own.get(name, getattr(model.config, name, dataclasses.MISSING))
         stated = arguments.get(name, getattr(built, name, dataclasses.MISSING))
         if _is_plain(value) and _is_plain(stated) and not settings.same(value, stated):
-            found.append(Difference(name, value, stated))
-    matching.require_none(found, config, "The bridge's config")
+            found.append(Disagreement(name, value, stated))
+    matching.require_none(found + _windows(model, config), config, "The bridge's config")
 
 
 def require_same_config(given: HfConfig, bridges: HfConfig) -> None:
@@ -52,15 +51,30 @@ def require_same_config(given: HfConfig, bridges: HfConfig) -> None:
         )
 
 
+def _windows(model: Any, config: HfConfig) -> list[Disagreement]:
+    """By the layers themselves: Gemma 3's bridge has its own pattern, whatever the config says."""
+    text: Any = None if config.built is None else config.built.get_text_config()
+    kinds = getattr(text, "layer_types", None) or ()
+    if len(kinds) != model.config.num_layers or "sliding_attention" not in kinds:
+        return []
+    for layer in model.decoder.layers:
+        core: Any = getattr(getattr(layer, "self_attention", None), "core_attention", None)
+        if hasattr(core, "window_size"):  # Transformer Engine's, in which -1 is no limit
+            kind, left = kinds[layer.layer_number - 1], (core.window_size or (-1,))[0]
+            stated = text.sliding_window if kind == "sliding_attention" else None
+            held, expected = settings.windows((left + 1, stated), model.max_sequence_length)
+            if held != expected:
+                return [Disagreement(f"layer {layer.layer_number - 1}'s window", held, expected)]
+    return []
+
+
 def _built(bridge: Any) -> tuple[Any, dict[str, Any]]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the caller has seen them, building the model
             if compat.is_mbridge(bridge):
                 return compat.mbridge_build(bridge)
-            provider = bridge.to_megatron_provider(load_weights=False)
-            provider.finalize()
-            return provider, {}
+            return compat.bridge_build(bridge), {}
     except Exception as error:
         raise UnsupportedError(
             f"The bridge cannot make a Megatron config of its checkpoint's ({error!r}), so the"
@@ -84,18 +98,11 @@ def _as_built(model: Any) -> dict[str, Any]:
 
 def _details(built: Any) -> list[str]:
     """Megatron's settings for other kinds of layers, and those that only this family has."""
-    common = {
-        field.name
-        for kind in type(built).__mro__
-        if kind.__name__ in _COMMON_PROVIDERS
-        for field in dataclasses.fields(kind)
-    }
-    names = (field.name for field in dataclasses.fields(built))
     return [
         name
-        for name in names
+        for name, is_own in compat.own_fields(built).items()
         if (kind := megatron_settings.kind_of(name)) == "detail"
-        or (kind is None and name not in common and not name.startswith(("_", "freeze_")))
+        or (kind is None and is_own and not name.startswith(("_", "freeze_")))
     ]
 
 

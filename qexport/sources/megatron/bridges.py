@@ -44,9 +44,11 @@ def require_bridge(bridge: object) -> None:
         )
 
 
-def placer(bridge: Any, sizes: ModelSizes, shapes: Shapes) -> Placer:
-    """`shapes` are those of the checkpoint's tensors, as far as they are known."""
-    return _Mbridge(bridge, sizes) if compat.is_mbridge(bridge) else _Bridge(bridge, sizes, shapes)
+def placer(bridge: Any, config: Any, sizes: ModelSizes, shapes: Shapes) -> Placer:
+    """`config` is Megatron's. `shapes` are the checkpoint's, as far as they are known."""
+    if compat.is_mbridge(bridge):
+        return _Mbridge(bridge, sizes)
+    return _Bridge(bridge, config, sizes, shapes)
 
 
 class Names:
@@ -109,7 +111,8 @@ class _Traces:
 
 
 class _Bridge:
-    def __init__(self, bridge: Any, sizes: ModelSizes, shapes: Shapes) -> None:
+    def __init__(self, bridge: Any, config: Any, sizes: ModelSizes, shapes: Shapes) -> None:
+        self._config = config
         self._family, self._sizes, self._shapes = compat.family_bridge(bridge), sizes, shapes
         self._registry, self._traces = self._family.mapping_registry(), _Traces()
 
@@ -128,7 +131,7 @@ class _Bridge:
                 return [Placement(name, plain[0].where) for name in final]
 
         def convert(shard: Tensor, gather: Gather) -> dict[str, Tensor]:
-            with compat.without_collectives(gather):
+            with compat.without_collectives(gather, self._config):
                 found = mapping.megatron_to_hf(shard, tensor.item.module)
             if not stacked:
                 return self._finished(tensor, mapping, found)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import transformers
 from transformers.utils import cached_file
 
+from qexport.compat.transformers import with_infinities
 from qexport.errors import InputError
 from qexport.sources.megatron.families import FAMILIES
 
@@ -46,6 +47,7 @@ def load(hf_config: Any) -> HfConfig:
             f" {type(hf_config).__name__}."
         )
     fields = {key: it for key, it in hf_config.items() if key != "quantization_config"}
+    fields = with_infinities(fields)
     if not isinstance(kind := fields.get("model_type"), str) or not kind:
         raise InputError("hf_config has no model_type. Pass the checkpoint's whole config.")
     kind = (kind in FAMILIES and FAMILIES[kind].computes_as) or kind
@@ -68,11 +70,6 @@ def _read(name: str) -> tuple[Any, str]:
             origin = str(path.parent)
         else:
             path, origin = Path(cached_file(name, "config.json")), name
-        return json.loads(path.read_bytes(), object_hook=_untagged), origin
+        return json.loads(path.read_bytes()), origin
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"hf_config: {path} cannot be read as JSON: {error}") from None
-
-
-def _untagged(value: dict[str, Any]) -> Any:
-    """JSON has no infinity, so Transformers writes `{"__float__": "Infinity"}`."""
-    return float(str(value["__float__"])) if value.keys() == {"__float__"} else value

@@ -10,7 +10,7 @@ from qexport.errors import InputError, QExportError, UnsupportedError
 from qexport.sources.megatron import hf_config, rope, settings
 from qexport.sources.megatron.families import FAMILIES, FIELDS, Family
 from qexport.sources.megatron.hf_config import HfConfig
-from qexport.sources.megatron.settings import Difference, Settings
+from qexport.sources.megatron.settings import Disagreement, Settings
 from qexport.wire.settings import UNCHECKED
 
 _LLAMA = {
@@ -49,7 +49,7 @@ def require_match(model: Any, config: HfConfig) -> None:
     require_none(_differences(model, config), config, "hf_config")
 
 
-def require_none(found: list[Difference], config: HfConfig, origin: str) -> None:
+def require_none(found: list[Disagreement], config: HfConfig, origin: str) -> None:
     """Raise for the first difference that the config does not list as harmless."""
     found = [it for it in found if it.name not in (config.fields.get(UNCHECKED) or ())]
     if not found:
@@ -92,7 +92,7 @@ def derive(model: Any) -> HfConfig:
     )
 
 
-def _described(found: Difference) -> str:
+def _described(found: Disagreement) -> str:
     hint = f" ({_MEGATRONS[found.name]})" if found.name in _MEGATRONS else ""
     return f"{found.name}={found.held}{hint}"
 
@@ -101,7 +101,7 @@ def _fields(family: Family) -> dict[str, str]:
     return {**FIELDS, **family.fields}
 
 
-def _differences(model: Any, config: HfConfig) -> list[Difference]:
+def _differences(model: Any, config: HfConfig) -> list[Disagreement]:
     family, built = FAMILIES[config.model_type], config.built
     held = settings.of_model(model, in_pairs=True)
     expected = _as_settings(built, family, model.max_sequence_length)
@@ -114,10 +114,10 @@ def _differences(model: Any, config: HfConfig) -> list[Difference]:
         head_size = expected["qk_pos_emb_head_dim" if latent else "kv_channels"]
         if not rope.agrees(model, built, head_size, family.partial_rope):
             found.append(
-                Difference("rope_parameters", rope.parameters(model), built.rope_parameters)
+                Disagreement("rope_parameters", rope.parameters(model), built.rope_parameters)
             )
     if latent and not getattr(built, "rope_interleave", True):
-        found.append(Difference("rope_interleave", True, False))
+        found.append(Disagreement("rope_interleave", True, False))
     return found
 
 

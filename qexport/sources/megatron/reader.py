@@ -55,7 +55,7 @@ class ChunkReader:
     Args:
         copies: The further names under which the checkpoint holds a tensor.
         dtype_of: The dtype to send, from a tensor's name and the dtype that the trainer holds.
-        remedy: For a tensor that `placer` does not know.
+        remedy: A further one, for a tensor that `placer` does not know or that does not fit.
 
     Attributes:
         claims: As in `Sharding`.
@@ -124,7 +124,8 @@ class ChunkReader:
         found = self._placer.place(tensor)
         if found is None and not stays_tied:
             raise UnsupportedError(
-                f"{tensor.param.name} has no place in the checkpoint: {self._remedy}"
+                f"{tensor.param.name} has no place in the checkpoint. Train the model without"
+                f" it.{self._remedy}"
             )
         found = found or []
         if is_head and aliases:  # a bridge may call a tied head by the embedding's name
@@ -252,7 +253,7 @@ class ChunkReader:
             has = f"the shape {list(shapes[name])}" if name in shapes else "no such tensor"
             raise InputError(
                 f"The trainer's {tensor.layer.origin} gives {name} the shape {list(shape)}, and"
-                f" the checkpoint's config has {has}. Pass the config of this model."
+                f" the checkpoint's config has {has}. Pass the config of this model.{self._remedy}"
             )
 
 

@@ -21,7 +21,7 @@ Settings = dict[str, Any]
 _ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2")
 
 
-class Difference(NamedTuple):
+class Disagreement(NamedTuple):
     name: str
     held: Any
     expected: Any
@@ -57,7 +57,9 @@ def of_config(config: Any, longest: int) -> Settings:
     layers, window, step = range(config.num_layers), config.window_size, config.moe_layer_freq
     skip = found.pop("window_attn_skip_freq")
     windowed = (is_layer_window_attention(window, skip, layer + 1) for layer in layers)
-    found["window_size"] = windows((window[0] + 1 if it else None for it in windowed), longest)
+    # Gemma's provider has the length itself there.
+    length = window[0] + 1 if isinstance(window, list | tuple) else window
+    found["window_size"] = windows((length if it else None for it in windowed), longest)
     sparse = step if isinstance(step, list) else [layer % step == 0 for layer in layers]
     found["moe_layer_freq"] = [int(bool(it and config.num_moe_experts)) for it in sparse]
     found["no_rope_freq"] = config.no_rope_freq if any(config.no_rope_freq or ()) else None
@@ -103,11 +105,11 @@ def activation_name(function: Callable[[torch.Tensor], torch.Tensor]) -> str:
     return next(known, getattr(function, "__name__", repr(function)))
 
 
-def differences(held: Settings, expected: Mapping[str, Any]) -> list[Difference]:
+def differences(held: Settings, expected: Mapping[str, Any]) -> list[Disagreement]:
     """Among the settings that count. One that `expected` lacks must be off."""
     ours, theirs = _in_effect(held), _in_effect(expected)
     return [
-        Difference(name, value, theirs.get(name))
+        Disagreement(name, value, theirs.get(name))
         for name, value in ours.items()
         if not same(value, theirs.get(name))
     ]

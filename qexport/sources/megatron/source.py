@@ -46,6 +46,7 @@ from qexport.sources.source import ReadOptions, Sharding, Source
 from qexport.sources.walk import signature
 
 _PASS_BRIDGE = "Pass bridge=, the Megatron-Bridge or mbridge object of its family."
+_OTHER_FAMILY = f" Or is it of a family that qexport does not know? {_PASS_BRIDGE}"
 
 
 def read(model: Any, request: ReadOptions) -> Source:
@@ -69,9 +70,7 @@ def read(model: Any, request: ReadOptions) -> Source:
         checkpoint,
         _copies(config, checkpoint),
         _dtypes(checkpoint, main),
-        "the bridge does not know it. Train the model without it."
-        if bridge is not None
-        else f"qexport does not know this Megatron tensor. Train without it. {_PASS_BRIDGE}",
+        "" if bridge is not None else _OTHER_FAMILY,
     )
     for chunk in chunks:
         reader.add_chunk(chunk)
@@ -152,7 +151,7 @@ def _placer(text: Any, config: HfConfig, checkpoint: Checkpoint, bridge: Any) ->
     heads = (own.num_attention_heads, own.num_query_groups, own.kv_channels)
     sizes = ModelSizes(*heads, stated.get("vocab_size") or text.vocab_size)
     if bridge is not None:
-        return bridges.placer(bridge, sizes, checkpoint.shapes)
+        return bridges.placer(bridge, own, sizes, checkpoint.shapes)
     family = FAMILIES[config.model_type]
     return FamilyPlacer(family, sizes, stated["num_hidden_layers"], is_paired(text))
 

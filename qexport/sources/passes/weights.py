@@ -94,7 +94,12 @@ class WatchedWeight:
 
     def _quantizers(self) -> Iterator[Quantizer]:
         for holder in self.holders:
-            yield from [holder] if quantizers.is_quantizer(holder) else holder.children()
+            if quantizers.is_quantizer(holder):
+                yield holder
+            elif _GROUPED.fullmatch(self.attr):  # one for each expert
+                yield holder.get_submodule(self.attr.removeprefix("weight"))
+            else:
+                yield from holder.children()
 
 
 @dataclass(slots=True)

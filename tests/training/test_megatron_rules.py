@@ -1,0 +1,72 @@
+"""One recipe chooses the same layers at every parallelism, and in Transformers."""
+
+import logging
+
+import pytest
+
+import qexport
+from tests.support.megatron_families import SHARDINGS, plain_model
+from tests.support.models import tiny
+from tests.support.ranks import run_ranks
+from tests.support.ranks_checks import weight_only
+
+ATTENTION = [f"self_attn.{it}_proj" for it in "qkvo"]
+EXPERTS = [f"mlp.experts.{n}.{it}_proj" for n in range(4) for it in ("gate", "up", "down")]
+ALL = {f"{layer}.{name}" for layer in range(2) for name in (*ATTENTION, *EXPERTS)}
+# A pattern, what it leaves out, and whether Transformers knows it too.
+RULES = [
+    ("*layers.0.*", lambda it: it[0] == "0", True),
+    ("*layers.1.*", lambda it: it[0] == "1", True),
+    ("*self_attn*", lambda it: "self_attn" in it, True),
+    ("model.layers.1.self_attn.o_proj*", lambda it: it == "1.self_attn.o_proj", True),
+    ("*experts.3.*", lambda it: "experts.3" in it, True),
+    ("*layers.1.mlp.experts.2.down_proj*", lambda it: it == "1.mlp.experts.2.down_proj", True),
+    ("*experts.down_proj*", lambda it: "down_proj" in it, True),
+    ("*self_attention*", lambda it: "self_attn" in it, False),
+    ("decoder.layers.1.*local_experts.3.*", lambda it: it.startswith("1.mlp.experts.3"), False),
+]
+
+
+def without(pattern):
+    config = weight_only(num_bits=8, axis=0)
+    config["quant_cfg"].append({"quantizer_name": pattern, "enable": False})
+    return config
+
+
+def quantized_layers(model, pattern):
+    plan = qexport.export_for_rollout(qexport.quantize(model, without(pattern))).plan
+    return {name.removeprefix("model.layers.").removesuffix(".weight") for name in plan.schemes}
+
+
+@pytest.mark.parametrize("sizes", SHARDINGS[1:], ids=str)
+def test_a_rule_leaves_out_the_same_layers_at_every_parallelism(sizes):
+    def work():
+        for pattern, left_out, _ in RULES:
+            found = quantized_layers(plain_model("qwen3_moe", **sizes), pattern)
+            assert found == {it for it in ALL if not left_out(it)}, pattern
+
+    run_ranks(2, work)
+
+
+@pytest.mark.parametrize(("pattern", "left_out"), [it[:2] for it in RULES if it[2]])
+def test_and_in_transformers(pattern, left_out):
+    assert quantized_layers(tiny("qwen3_moe"), pattern) == {it for it in ALL if not left_out(it)}
+
+
+def test_a_rule_that_matches_on_no_stage_is_reported(caplog):
+    def work():
+        with caplog.at_level(logging.WARNING):
+            qexport.quantize(plain_model("llama", pp=2), without("*layers.1.*"))
+            assert not caplog.text
+            qexport.quantize(plain_model("llama", pp=2), without("*self_atn*"))
+        assert "No layer matches '*self_atn*'" in caplog.text
+
+    run_ranks(2, work)
+
+
+def test_a_rule_for_one_part_of_a_fused_layer_is_refused_on_every_stage():
+    def work():
+        with pytest.raises(qexport.UnsupportedError, match="one quantizer for both"):
+            qexport.quantize(plain_model("llama", pp=2), without("*layers.1.*k_proj*"))
+
+    run_ranks(2, work)
