@@ -4,10 +4,13 @@ QEXPORT_ENGINES ?= .engines
 export QEXPORT_ENGINES
 BIN := $(VENV)/bin
 OLDEST := $(QEXPORT_ENGINES)/verl
+BRIDGE := $(QEXPORT_ENGINES)/bridge
 ON_OLDEST_VLLM := QEXPORT_VLLM_PYTHON="$(OLDEST)/bin/python"
+on_bridge = [ ! -f "$(BRIDGE)/.installed" ] || \
+	"$(BRIDGE)/venv/bin/python" -m pytest -q -m '$(1)' @tests/stacks/bridge.txt
 
 .PHONY: setup demo rl test engines test-engines oldest test-oldest test-verl test-slow test-stacks
-.PHONY: lint bench
+.PHONY: bridge test-bridge lint bench
 
 setup: $(VENV)/.installed
 
@@ -59,7 +62,15 @@ test-oldest: oldest
 test-verl: oldest
 	$(BIN)/pytest -s -rs tests/integrations/test_verl*.py -m verl
 
-test-slow: engines oldest
+# Megatron-Core 0.21, Megatron-Bridge 0.8 and Transformer Engine. They need Python 3.12.
+bridge:
+	tests/support/engines/install-bridge "$(BRIDGE)" || [ $$? = 77 ]
+
+test-bridge: bridge
+	$(call on_bridge,not slow)
+
+test-slow: engines oldest bridge
+	$(call on_bridge,slow)
 	$(BIN)/pytest -m 'slow and not verl' -rs
 	$(ON_OLDEST_VLLM) $(BIN)/pytest -m engine -k vllm -rs
 

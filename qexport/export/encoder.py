@@ -79,7 +79,7 @@ class Encoder:
         self._items.append(item)
         self._parts.append(part)
         source = part.unquantized if item.weight.scheme else None
-        scheme = source and source.scheme_on(self._device)
+        scheme = None if source is None else source.scheme_on(self._device)
         if item.action == "scale":
             stored = self._here(part.read())
             batch.tensor_scale(slot, item.number, stored, outs[0], item.fields[0].inverted)

@@ -16,7 +16,9 @@ from qexport.sources import wrappers
 def wrappers_of(chunks: Iterable[nn.Module]) -> list[Any]:
     """Each chunk's DDP, if that overlaps its gathers. The caller may have taken it off."""
     outer = map(wrappers.unwrap, chunks)
-    found = (it if hasattr(it, "bucket_groups") else data_parallel_wrapper(it) for it in outer)
+    found: Iterable[Any] = (
+        it if hasattr(it, "bucket_groups") else data_parallel_wrapper(it) for it in outer
+    )
     return [it for it in found if it is not None and it.ddp_config.overlap_param_gather]
 
 

@@ -41,7 +41,7 @@ def apply_after(experts: Experts, *, calibrating: bool) -> None:
         stages = [it for each in _inputs(module) for it in quantizers.stages(each) if it.is_enabled]
         if stages and (calibrating or not any(map(_is_static, stages))):
             for stage in stages:
-                vars(stage)[MARK] = True
+                setattr(stage, MARK, True)
     hook(experts)
 
 
@@ -51,7 +51,7 @@ def hook(experts: Experts) -> None:
         if not vars(module).get(_HOOKED):
             module.register_forward_pre_hook(_hold_back)
             module.register_forward_hook(_apply)
-            vars(module)[_HOOKED] = True
+            setattr(module, _HOOKED, True)
 
 
 def is_applied_after(module: nn.Module) -> bool:
@@ -102,7 +102,7 @@ def _follows_each_token(stage: Quantizer) -> bool:
 def _inputs(module: nn.Module) -> list[Quantizer]:
     """The input quantizers of the experts' down projections."""
     holders = own_modules(module).get("local_experts") or [module]
-    linears = (own_modules(holder).get("linear_fc2") for holder in holders)  # type: ignore[union-attr]
+    linears = (own_modules(holder).get("linear_fc2") for holder in holders)
     found = (own_modules(it).get("input_quantizer") for it in linears if it is not None)
     return [it for it in found if it is not None]
 

@@ -45,25 +45,7 @@ def _install_transformer_engine():
         transformer_engine_cpu.install()
 
 
-def _import_without_fused_optimizers():
-    """Megatron then falls back on torch's AdamW, and on its own gradient clipping."""
-    name = "transformer_engine.pytorch.optimizers"
-    fused, sys.modules[name] = importlib.import_module(name), None
-    importlib.import_module("megatron.core.optimizer")
-    sys.modules[name] = fused
-
-
-def _type_name(self, *args, **kwargs):
-    """Megatron's optimizers tell a tensor's dtype by this name."""
-    found = torch._C.TensorBase.type(self, *args, **kwargs)
-    caller = sys._getframe(1).f_globals["__name__"]
-    if isinstance(found, str) and caller.startswith("megatron.core.optimizer"):
-        return found.replace("torch.", "torch.cuda.")
-    return found
-
-
 def _patch_torch():
-    torch.Tensor.type = _type_name
     torch.cuda.Stream.wait_event = lambda *_: None
     torch.cuda.get_rng_state = lambda *_, **__: torch.get_rng_state()
     torch.cuda.manual_seed = torch.cuda.set_device = lambda *_: None
@@ -157,7 +139,6 @@ def _patch_offloading():
 
 typing.override = typing_extensions.override  # all that Megatron needs of Python 3.12
 _install_transformer_engine()
-_import_without_fused_optimizers()
 megatron_cpu.enable()
 for each in _BRIDGES:
     importlib.import_module(each)
