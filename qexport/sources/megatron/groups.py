@@ -6,7 +6,8 @@ from torch import Tensor
 
 
 def device_of(group: dist.ProcessGroup) -> torch.device:
-    on_gpu = "nccl" in dist.get_backend_config(group)
+    backend = dist.get_backend(group)  # slime wraps its groups, and unwraps them for this function
+    on_gpu = "nccl" in backend or (backend == "undefined" and torch.cuda.is_available())
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
