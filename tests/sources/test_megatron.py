@@ -488,8 +488,9 @@ def test_hf_config_may_be_a_folder_or_a_dict_and_must_match(tmp_path):
         (fields | {"hidden_size": "wide"}, "not a valid qwen3 config"),
         (fields | {"num_key_value_heads": 4}, "num_key_value_heads=4.* num_query_groups=2"),
         (fields | {"intermediate_size": 64}, "intermediate_size=64, .* ffn_hidden_size=256"),
+        (fields | {"rope_parameters": {"rope_theta": "1e4"}}, "rope_parameters=.*'1e4'"),
         (fields | {"vocab_size": 300}, r"\[256, 128\], and .* has the shape \[300, 128\]"),
-        (fields | {"attention_bias": True}, "attention_bias=True, .* add_qkv_bias=False"),
+        (fields | {"attention_bias": True}, "No rank holds model.layers.0.self_attn.q_proj.bias"),
     ]
 
     def work():

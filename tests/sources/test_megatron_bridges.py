@@ -56,7 +56,7 @@ def test_no_setting_is_served_wrongly(family, sizes):
             fields = {name: it for name, it in move.items() if not isinstance(it, dict)}
             fields |= move.get("arguments", {}) | move.get("attributes", {})
             try:
-                chunks = by_modelopt(provided(bridge, **sizes, **fields))
+                chunks = provided(bridge, **sizes, **fields)
                 trained_logits(chunks)
             except Exception:  # this family cannot have it
                 return

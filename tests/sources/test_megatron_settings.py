@@ -2,13 +2,21 @@
 
 import contextlib
 import dataclasses
+import functools
 
 import pytest
 from megatron.core.transformer import MLATransformerConfig
 
 import qexport
 from qexport.compat import megatron_settings
-from tests.support.megatron_families import CONFIGS, SHARDINGS, SPARSE, config_of, model_of
+from tests.support.megatron_families import (
+    CONFIGS,
+    SHARDINGS,
+    SPARSE,
+    config_of,
+    model_of,
+    plain_model,
+)
 from tests.support.megatron_moves import MOVES, each
 from tests.support.megatron_served import assert_serves, error, trained_logits
 from tests.support.ranks import run_ranks
@@ -33,8 +41,10 @@ def test_a_setting_of_a_later_release_brings_a_warning(monkeypatch):
 
 @pytest.mark.parametrize("sizes", [{}, *slow(*SHARDINGS[1:])], ids=str)
 def test_a_setting_that_changes_the_logits_is_served_or_refused(sizes):
+    unmoved = functools.cache(lambda family: trained_logits(model_of(family, **sizes)))
+
     def check(family, served, move):
-        before = trained_logits(model_of(family, **sizes))
+        before = unmoved(family)
         chunks = model_of(family, **sizes, **move)
         assert error(trained_logits(chunks), before) > 1e-4
         with pytest.raises(qexport.QExportError, match=r"hf_config has|No engine can serve"):
@@ -52,7 +62,7 @@ def test_a_setting_that_changes_the_logits_is_served_or_refused(sizes):
 def served_or_refused(family, move, sizes):
     """Whether the model could be built and run here, and then was not served wrongly."""
     try:
-        chunks = model_of(family, **sizes, **move)
+        chunks = [plain_model(family, **sizes, **move)[0].eval()]
         trained_logits(chunks)
     except Exception:
         return False

@@ -85,6 +85,7 @@ class _CpuTorch:
             return found
 
         def on_cpu(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+            kwargs.pop("pin_memory", None)
             return found(*args, device="cpu" if "cuda" in str(device) else device, **kwargs)
 
         return on_cpu

@@ -4,6 +4,8 @@ import pytest
 import torch.nn.functional as F
 from megatron.core.activations import squared_relu
 
+from tests.support.megatron_families import HAS_TE
+
 YARN = {
     "yarn_rotary_scaling_factor": 4.0,
     "yarn_original_max_position_embeddings": 64,
@@ -48,7 +50,7 @@ MOVES = [
     ("llama", False, {"normalization": "LayerNorm"}),
     ("llama", False, {"gated_linear_unit": False}),
     ("llama", False, {"glu_linear_offset": 1.0}),
-    ("llama", False, {"activation_func_clamp_value": 0.5}),
+    ("qwen3_moe", False, {"activation_func_clamp_value": 0.5}),
     ("llama", False, {"softmax_scale": 1.0}),
     ("llama", False, {"softmax_type": "off-by-one"}),
     ("llama", False, {"qk_l2_norm": True}),
@@ -80,7 +82,8 @@ MOVES = [
     ("deepseek_v3", True, {"moe_router_topk_scaling_factor": 1.0}),
     ("deepseek_v3", True, GROUPS | {"moe_router_topk": 4}),
     ("deepseek_v3", False, GROUPS | {"moe_router_topk": 2}),
-    ("deepseek_v3", True, {"q_lora_rank": None}),
+    # With Transformer Engine, Megatron-Core 0.21 then adds a norm that no checkpoint has.
+    ("deepseek_v3", not HAS_TE, {"q_lora_rank": None}),
     ("deepseek_v3", True, {"kv_lora_rank": 64}),
     ("deepseek_v3", True, {"qk_head_dim": 64}),
     ("deepseek_v3", True, {"qk_pos_emb_head_dim": 16}),

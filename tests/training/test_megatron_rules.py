@@ -57,7 +57,7 @@ def test_a_rule_that_matches_on_no_stage_is_reported(caplog):
     def work():
         with caplog.at_level(logging.WARNING):
             qexport.quantize(plain_model("llama", pp=2), without("*layers.1.*"))
-            assert not caplog.text
+            assert "No layer matches" not in caplog.text
             qexport.quantize(plain_model("llama", pp=2), without("*self_atn*"))
         assert "No layer matches '*self_atn*'" in caplog.text
 

@@ -46,14 +46,16 @@ def agrees(model: Any, config: Any, head_size: int, partial: bool) -> bool:
         factor = yarn_factor(model.config)
     held = angles[1].flatten().chunk(2)[0].cpu()
     stated = config.rope_parameters
-    width = int(head_size * stated.get("partial_rotary_factor", 1.0))
-    if width != head_size and not partial:
+    try:
+        width = int(head_size * stated.get("partial_rotary_factor", 1.0))
+        expected, expected_factor = _frequencies(stated["rope_theta"], width), 1.0
+        if (kind := stated.get("rope_type", "default")) != "default":
+            expected, expected_factor = ROPE_INIT_FUNCTIONS[kind](config, "cpu")
+    except (KeyError, TypeError, ValueError):  # Transformers only warns of such a config
         return False
-    expected, expected_factor = _frequencies(stated["rope_theta"], width), 1.0
-    if (kind := stated.get("rope_type", "default")) != "default":
-        expected, expected_factor = ROPE_INIT_FUNCTIONS[kind](config, "cpu")
     return (
-        held.shape == expected.shape
+        (width == head_size or partial)
+        and held.shape == expected.shape
         and torch.allclose(held, expected, rtol=1e-5, atol=0)
         and math.isclose(factor, expected_factor, rel_tol=1e-6)
     )
