@@ -33,6 +33,17 @@ def layer_pattern(model: Any) -> str | None:
     return pattern and pattern.partition("/")[0].replace("|", "")
 
 
+def in_proj_sections(mixer: Any) -> tuple[int, ...]:
+    """The rows of each part of a Mamba or gated delta net layer's `in_proj`, in proportion."""
+    if hasattr(mixer, "in_proj_split_sections"):
+        return tuple(mixer.in_proj_split_sections)
+    if hasattr(mixer, "num_value_heads"):
+        return (*[mixer.qk_dim] * 2, *[mixer.v_dim] * 2, *[mixer.num_value_heads] * 2)
+    if hasattr(mixer, "ngroups"):
+        return (*[mixer.d_inner] * 2, *[mixer.ngroups * mixer.d_state] * 2, mixer.nheads)
+    return ()
+
+
 def yarn_factor(config: Any) -> float:
     """What attention without MLA multiplies RoPE's sines and cosines by."""
     from megatron.core.models.common.embeddings import yarn_rotary_pos_embedding as yarn

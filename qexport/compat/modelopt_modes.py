@@ -1,6 +1,7 @@
 """The modes that ModelOpt keeps on a model, and applies again when it restores a checkpoint."""
 
 from collections.abc import Callable
+from fnmatch import fnmatch
 from typing import Any
 
 from modelopt.torch.opt import apply_mode
@@ -13,7 +14,7 @@ from torch import nn
 
 from qexport.compat.modelopt import StaticBlockScaleQuantizer
 
-_QUANTIZE = "quantize"
+_QUANTIZE, _AS_GIVEN = "quantize", "qexport_config"
 _LEFT_BY_PASSES = (
     "_original_shape", "_block_reshape_size", "_padding", "_consumed_block_sizes",
     "_shared_quant_tied_attrs",
@@ -43,7 +44,11 @@ def apply_quantize(
         choose()
     metadata: dict[str, Any] = {}
     conversion.update_quantize_metadata(root, parsed, metadata)
-    entry = (_QUANTIZE, {"config": parsed.model_dump(), "metadata": metadata})
+    stored = parsed.model_dump()
+    if choose is not None and (added := _chains(root, stored["quant_cfg"])):
+        metadata[_AS_GIVEN] = stored
+        stored = QuantizeConfig(**stored | {"quant_cfg": stored["quant_cfg"] + added}).model_dump()
+    entry = (_QUANTIZE, {"config": stored, "metadata": metadata})
     modes = vars(root).get("_modelopt_state", [])
     # The earlier calibration's record names quantizers that a restore would not find.
     modes[:] = [
@@ -63,12 +68,39 @@ def was_quantized_with(model: nn.Module, config: dict[str, Any]) -> bool:
         return QuantizeConfig(**config).model_dump()
 
     modes = vars(with_state(model)).get("_modelopt_state", [])
-    return any(name == _QUANTIZE and meaning(it["config"]) == meaning(config) for name, it in modes)
+    given = (it["metadata"].get(_AS_GIVEN, it["config"]) for name, it in modes if name == _QUANTIZE)
+    return meaning(config) in map(meaning, given)
 
 
 def with_state(model: nn.Module) -> nn.Module:
     """The module that was quantized. An adapter may have wrapped it since."""
     return next((each for each in model.modules() if "_modelopt_state" in vars(each)), model)
+
+
+def _chains(model: nn.Module, rules: list[Any]) -> list[dict[str, Any]]:
+    """A restore takes a quantizer's settings from the checkpoint, but its stages from the rules.
+
+    These are the rules that it needs besides, since it knows only the modules' own names.
+    """
+    configured = [it for it in reversed(rules) if it["cfg"] is not None]
+    if not any(isinstance(it["cfg"], list) for it in configured):
+        return []
+    added = []
+    for path, parent in model.named_modules():
+        for attr, child in (
+            () if isinstance(parent, SequentialQuantizer) else parent.named_children()
+        ):
+            if isinstance(child, TensorQuantizer | SequentialQuantizer):
+                name = f"{path}.{attr}"
+                last: Any = next(
+                    (it for it in configured if fnmatch(name, it["quantizer_name"])), {}
+                )
+                theirs = len(last["cfg"]) if isinstance(last.get("cfg"), list) else 0
+                ours = len(child) if isinstance(child, SequentialQuantizer) else 0
+                if ours != theirs:
+                    stage = {"num_bits": 8}
+                    added.append({"quantizer_name": name, "cfg": [stage] * ours or stage})
+    return added
 
 
 def _reset_quantizers(model: nn.Module) -> None:

@@ -22,7 +22,7 @@ from qexport.sources.megatron.chunks import (
 )
 from qexport.sources.megatron.groups import device_of
 from qexport.training.loaders.recipes import Recipe
-from qexport.training.megatron_names import named_quantizers
+from qexport.training.megatron_names import named_quantizers, visible
 from qexport.training.renamed_rules import Applied, Matches, apply_rules, conflict_message
 from qexport.training.types import AnyModel, ForwardLoop
 
@@ -85,7 +85,7 @@ def insert(model: nn.Module, recipe: Recipe, bridge: Any) -> Matches:
     def choose(chunk: nn.Module) -> None:
         named = list(named_quantizers(chunk, bridge))
         seen.update(name for each in named for name in each.layers[0])
-        outcomes.append(apply_rules(recipe.rules, named))
+        outcomes.append(apply_rules(recipe.rules, named, visible))
 
     for chunk in chunks_of(model):
         apply_quantize(chunk, recipe.config, functools.partial(choose, chunk))

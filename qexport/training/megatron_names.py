@@ -4,7 +4,7 @@ They are the same at every parallelism, and include those of the same layers in 
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -27,7 +27,16 @@ _Lookup = Callable[[str, int | None], list[list[str]]]
 
 _EXPERTS = re.compile(r"\.experts(\.local_experts\.\d+)?\.linear_fc")
 _STACKS = {"linear_fc1": "gate_up_proj", "linear_fc2": "down_proj"}
+_AMBIGUOUS = re.compile(r"layers|down|up|proj|weight|input|quantizer|[\W\d_]")
+_MEGATRONS = re.compile(r"\.(self_attention|linear_fc[12]|eh_proj)\b")
 _GATES = re.compile(r"in_proj_(a|b|ba)\.weight$")
+
+
+def visible(pattern: str, names: Sequence[str]) -> Sequence[str]:
+    """Some words mean other layers in Megatron's names: it calls `q_a_proj` a `down_proj`."""
+    if _AMBIGUOUS.sub("", pattern):
+        return names
+    return [name for name in names if not _MEGATRONS.search(name)] or names
 
 
 def named_quantizers(chunk: Any, bridge: Any) -> Iterator[NamedQuantizer]:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from modelopt.torch.quantization.conversion import set_quantizer_by_cfg
@@ -43,15 +43,23 @@ class Applied(NamedTuple):
     conflict: str | None
 
 
-def apply_rules(rules: Sequence[Any], named: Iterable[NamedQuantizer]) -> Applied:
-    """As ModelOpt applies them, in order, but by any of the names."""
+def apply_rules(
+    rules: Sequence[Any],
+    named: Iterable[NamedQuantizer],
+    visible: Callable[[str, Sequence[str]], Sequence[str]],
+) -> Applied:
+    """As ModelOpt applies them, in order, but by any name that is `visible` to a pattern."""
+
+    def matches(pattern: str, names: Sequence[str]) -> bool:
+        return bool(fnmatch.filter(visible(pattern, names), pattern))
+
     words = [re.findall(r"\w+", re.sub(r"\[.*?\]", " ", it["quantizer_name"])) for it in rules]
     matched, conflict = set(), None
     for parent, attr, layers in named:
         text = " ".join(name for names in layers for name in names)
         # Most rules are for other families, and a model may have 100,000 of these names.
         likely = [it for it, own in zip(rules, words, strict=True) if all(w in text for w in own)]
-        hits = [[it for it in likely if fnmatch.filter(n, it["quantizer_name"])] for n in layers]
+        hits = [[it for it in likely if matches(it["quantizer_name"], n)] for n in layers]
         matched |= {rule["quantizer_name"] for each in hits for rule in each}
         chosen = [[rule for rule in each if _fits(rule, parent)] for each in hits]
         effects = list(map(_effect, chosen))
@@ -65,7 +73,8 @@ def apply_rules(rules: Sequence[Any], named: Iterable[NamedQuantizer]) -> Applie
 def conflict_message(recipe: str, conflict: str) -> str:
     return (
         f"{recipe} treats {conflict} differently, and the trainer has one quantizer for both. Give"
-        " them the same rule."
+        " them the same rule. Experts share only their input's, so a rule for one of them can end"
+        " in weight_quantizer*."
     )
 
 

@@ -5,6 +5,7 @@ import functools
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 import yaml
@@ -53,7 +54,7 @@ def with_checkpoint_names(recipe: Recipe, model: nn.Module) -> Matches:
     """The matches in a model that ModelOpt has applied the rules to.
 
     Transformers has other names for some layers than their checkpoint, as for stacked experts. If
-    a rule matches only the checkpoint's, the rules are applied again, by both.
+    a rule matches only the checkpoint's, the rules are applied again, that one by those names.
     """
     names = {name for name, module in model.named_modules() if quantizers.is_quantizer(module)}
     names |= {_EXPERT_INDEX.sub(r"\1", name) for name in names}
@@ -65,9 +66,14 @@ def with_checkpoint_names(recipe: Recipe, model: nn.Module) -> Matches:
     saved = {name for each in named for layer in each.layers for name in layer}
     if any(fnmatch.filter(saved, pattern) for pattern in idle):
         outcomes: list[Applied] = []
-        apply_quantize(
-            model, recipe.config, lambda: outcomes.append(apply_rules(recipe.rules, named))
-        )
+
+        def visible(pattern: str, layer: Sequence[str]) -> Sequence[str]:
+            return layer if pattern in idle else [name for name in layer if name in names]
+
+        def choose() -> None:
+            outcomes.append(apply_rules(recipe.rules, named, visible))
+
+        apply_quantize(model, recipe.config, choose)
         matched, conflict = outcomes[0]
         if conflict:
             raise UnsupportedError(conflict_message(recipe.name, conflict))

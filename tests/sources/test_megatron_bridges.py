@@ -6,7 +6,10 @@ import pytest
 
 pytest.importorskip("megatron.bridge")
 
+from megatron.core import dist_checkpointing
+
 import qexport
+from tests.support.megatron import without_extra_state
 from tests.support.megatron_bridges import BRIDGED, SPARSE, bridge_of, provided
 from tests.support.megatron_families import SHARDINGS
 from tests.support.megatron_moves import MOVES, each
@@ -60,14 +63,35 @@ def test_no_setting_is_served_wrongly(family, sizes):
                 trained_logits(chunks)
             except Exception:  # this family cannot have it
                 return
-            ran.append(move)
+            ran.append(False)
             with contextlib.suppress(qexport.QExportError):
-                assert_serves(chunks, bridge=bridge)
+                ran[-1] = bool(assert_serves(chunks, bridge=bridge))
 
         each([(it[2],) for it in MOVES], check)
-        return len(ran)
+        return ran.count(True), ran.count(False)
 
-    assert run_ranks(2 if sizes else 1, work, timeout=300)[0] > 20
+    served, refused = run_ranks(2 if sizes else 1, work, timeout=300)[0]
+    assert served > 2  # some settings are of layers that the family lacks
+    assert refused > 10
+
+
+def test_an_in_proj_resumed_at_another_tp_is_refused_until_recalibrated(tmp_path):
+    config = weight_only(num_bits=(4, 3), axis=0)
+    config["quant_cfg"] += [{"quantizer_name": it, "enable": False} for it in ("*mlp*", "*conv1d*")]
+
+    def work():
+        bridge = bridge_of("qwen3_5_text")
+        (chunk,) = qexport.quantize(provided(bridge, tp=2), config)
+        expected = dict(qexport.export_for_rollout(chunk, False, bridge=bridge))
+        dist_checkpointing.save(without_extra_state(chunk), str(tmp_path))
+        (chunk,) = qexport.quantize(provided(bridge), config)
+        chunk.load_state_dict(dist_checkpointing.load(without_extra_state(chunk), str(tmp_path)))
+        with pytest.raises(qexport.UnsupportedError, match=r"in_proj is in the order .* of 2"):
+            qexport.export_for_rollout(chunk, bridge=bridge)
+        export = qexport.export_for_rollout(qexport.recalibrate(chunk), False, bridge=bridge)
+        assert_same_tensors(dict(export), expected)
+
+    run_ranks(2, work, timeout=60)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "deepseek_v3"])

@@ -2,6 +2,7 @@
 
 import pytest
 
+import qexport
 from qexport.sources.megatron.families import FAMILIES
 from tests.support.megatron_families import CONFIGS, SHARDINGS, SPARSE, config_of, model_of
 from tests.support.megatron_served import assert_serves
@@ -43,5 +44,19 @@ def test_mbridge_supplies_the_names(sizes):
             assert_serves(
                 chunks, "compressed-tensors", bridge=mbridge.AutoBridge.from_config(config)
             )
+
+    run_ranks(2, work)
+
+
+def test_a_family_that_only_mbridge_knows_is_held_to_what_that_builds(monkeypatch):
+    mbridge, config = pytest.importorskip("mbridge"), config_of("qwen3")[0]
+    config.rope_theta = config.rope_parameters["rope_theta"]
+    monkeypatch.delitem(FAMILIES, "qwen3")
+
+    def work():
+        chunks, bridge = model_of("qwen3", tp=2), mbridge.AutoBridge.from_config(config)
+        assert_serves(chunks, bridge=bridge)
+        with pytest.raises(qexport.InputError, match="bridge's config has layernorm_epsilon"):
+            qexport.export_for_rollout(model_of("qwen3", layernorm_epsilon=0.1), bridge=bridge)
 
     run_ranks(2, work)

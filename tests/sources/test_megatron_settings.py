@@ -60,16 +60,16 @@ def test_a_setting_that_changes_the_logits_is_served_or_refused(sizes):
 
 
 def served_or_refused(family, move, sizes):
-    """Whether the model could be built and run here, and then was not served wrongly."""
+    """Whether it was served, and so rightly. `None` if it cannot be built or run here."""
     try:
         chunks = [plain_model(family, **sizes, **move)[0].eval()]
         trained_logits(chunks)
     except Exception:
-        return False
+        return None
     for config in (config_of(family)[1], None):
         with contextlib.suppress(qexport.QExportError):
-            assert_serves(chunks, hf_config=config)
-    return True
+            return bool(assert_serves(chunks, hf_config=config))
+    return False
 
 
 @pytest.mark.slow
@@ -84,9 +84,22 @@ def test_no_setting_is_served_wrongly_in_any_family(family, sizes):
         each(
             [(it[2],) for it in MOVES], lambda it: ran.append(served_or_refused(family, it, sizes))
         )
-        return sum(ran)
+        return ran.count(True), ran.count(False)
 
-    assert run_ranks(2 if sizes else 1, work, timeout=900)[0] > 30
+    served, refused = run_ranks(2 if sizes else 1, work, timeout=900)[0]
+    assert served > 10
+    assert refused > 5
+
+
+def test_a_window_counts_beyond_the_trainers_nominal_length():
+    def work():
+        short = {"arguments": {"max_sequence_length": 8}}
+        for trainer, config in (("llama", "mistral"), ("mistral", "llama")):
+            chunks = plain_model(trainer, **short)
+            with pytest.raises(qexport.InputError, match="window_size"):
+                qexport.export_for_rollout(chunks, hf_config=config_of(config)[1])
+
+    run_ranks(1, work)
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from megatron.core.distributed import (
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 import qexport
-from tests.support.megatron import run
+from tests.support.megatron import run, without_extra_state
 from tests.support.megatron_families import config_of, model_of, needs_te, plain_model
 from tests.support.megatron_models import build, randomized
 from tests.support.megatron_served import (
@@ -98,34 +98,36 @@ def test_a_group_without_the_replicas_cannot_gather():
         [
             ("llama", "fp8_channel", {"tp": 2}, {"pp": 2}),
             ("llama", "int4_w4a16", {"pp": 2}, {"tp": 2}),
+            ("llama", "chained", {"tp": 2}, {"pp": 2}),
             ("qwen3_moe", "fp8", {"ep": 2}, {"tp": 2}),
             ("qwen3_moe", "nvfp4", {"pp": 2}, {"ep": 2}),
             ("deepseek_v3", "fp8_channel", {"tp": 2}, {"ep": 2}),
         ],
-        ("llama", "fp8_channel"),
+        ("llama", "chained"),
         ("qwen3_moe", "fp8"),
     ),
     ids=str,
 )
 def test_a_checkpoint_resumed_at_another_parallelism(tmp_path, family, recipe, saved, resumed):
-    def state_of(chunk):
-        state = chunk.sharded_state_dict()
-        for name in [it for it in state if it.endswith("_extra_state")]:
-            state[name].data = None
-        return state
+    # Their amax has a row for each of linear_fc1's.
+    is_misplaced = recipe in ("fp8_channel", "int4_w4a16", "chained")
+    layout = "folded" if recipe == "chained" else CT
+    if recipe == "chained":
+        stages = [{"num_bits": 4, "block_sizes": {-1: 32}}, {"num_bits": (4, 3), "axis": None}]
+        recipe = weight_only(stages=stages)
 
     def work():
         (chunk,) = qexport.quantize(plain_model(family, **saved), recipe, calibration=[IDS])
-        expected = dict(qexport.export_for_rollout(chunk, layout=CT))
-        dist_checkpointing.save(state_of(chunk), str(tmp_path))
+        expected = dict(qexport.export_for_rollout(chunk, False, layout=layout))
+        dist_checkpointing.save(without_extra_state(chunk), str(tmp_path))
 
         (chunk,) = plain_model(family, **resumed)
         for parameter in chunk.parameters():
             parameter.data.mul_(0.5)
         qexport.quantize(chunk, recipe, calibration=[tokens(seed=1)])
-        export = qexport.export_for_rollout(chunk, layout=CT)
-        chunk.load_state_dict(dist_checkpointing.load(state_of(chunk), str(tmp_path)))
-        if recipe in ("fp8_channel", "int4_w4a16"):  # their amax has a row for each of fc1's
+        export = qexport.export_for_rollout(chunk, False, layout=layout)
+        chunk.load_state_dict(dist_checkpointing.load(without_extra_state(chunk), str(tmp_path)))
+        if is_misplaced:
             with pytest.raises(qexport.UnsupportedError, match=r"each other's.*recalibrate"):
                 dict(export)
             qexport.recalibrate(chunk)

@@ -68,6 +68,14 @@ def train_step(chunks, ids, lr=1e-3):
     optimizer.zero_grad()
 
 
+def without_extra_state(chunk):
+    """Its sharded state dict, in which each `_extra_state` is empty."""
+    state = chunk.sharded_state_dict()
+    for name in [it for it in state if it.endswith("_extra_state")]:
+        state[name].data = None
+    return state
+
+
 def checkpoint(model):
     """A Transformers model's tensors, with each expert under its own name."""
     tensors = {}

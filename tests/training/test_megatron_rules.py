@@ -2,10 +2,13 @@
 
 import logging
 
+import modelopt.torch.opt as mto
 import pytest
+import torch
 
 import qexport
 from tests.support.megatron_families import SHARDINGS, plain_model
+from tests.support.megatron_served import trained_logits
 from tests.support.models import tiny
 from tests.support.ranks import run_ranks
 from tests.support.ranks_checks import weight_only
@@ -70,3 +73,32 @@ def test_a_rule_for_one_part_of_a_fused_layer_is_refused_on_every_stage():
             qexport.quantize(plain_model("llama", pp=2), without("*layers.1.*k_proj*"))
 
     run_ranks(2, work)
+
+
+def test_down_proj_is_not_megatrons_name_for_q_a_proj():
+    found = run_ranks(1, lambda: quantized_layers(plain_model("deepseek_v3"), "*down_proj*"))[0]
+    assert found == quantized_layers(tiny("deepseek_v3"), "*down_proj*")
+    assert "0.self_attn.q_a_proj" in found
+
+
+def test_a_rule_by_the_checkpoints_name_changes_no_other_rule():
+    config = without("*down_proj.weight_quantizer")  # the shared experts', in Transformers
+    before = qexport.export_for_rollout(qexport.quantize(tiny("qwen2_moe"), config)).plan.schemes
+    config["quant_cfg"].append({"quantizer_name": "*layers.0.mlp.experts.3.*", "enable": False})
+    after = qexport.export_for_rollout(qexport.quantize(tiny("qwen2_moe"), config)).plan.schemes
+    assert {*after} == {it for it in before if "layers.0.mlp.experts.3." not in it}
+
+
+def test_modelopt_restores_a_chain_that_the_checkpoints_name_chose():
+    config = weight_only(num_bits=8, axis=0)
+    stages = [{"num_bits": 4, "block_sizes": {-1: 32}}, {"num_bits": (4, 3), "axis": None}]
+    config["quant_cfg"].append({"quantizer_name": "*self_attn*weight_quantizer", "cfg": stages})
+
+    def work():
+        (chunk,), (fresh,) = qexport.quantize(plain_model("llama"), config), plain_model("llama")
+        mto.restore_from_modelopt_state(fresh, mto.modelopt_state(chunk))
+        fresh.load_state_dict(chunk.state_dict())
+        assert len(fresh.decoder.layers[0].self_attention.linear_qkv.weight_quantizer) == 2
+        assert torch.equal(trained_logits([fresh]), trained_logits([chunk]))
+
+    run_ranks(1, work)

@@ -23,8 +23,9 @@ _MODEL_ARGUMENTS = (
 
 def require_match(model: Any, bridge: Any, config: HfConfig) -> None:
     built, arguments = _built(bridge)
-    held = settings.of_model(model, in_pairs=False)
-    expected = settings.of_config(built, model.max_sequence_length)
+    longest = settings.longest(model, config.built)
+    held = settings.of_model(model, longest, in_pairs=False)
+    expected = settings.of_config(built, longest)
     del held["position_embedding_type"]
     if "hybrid_layer_pattern" in held:
         expected["hybrid_layer_pattern"] = layer_pattern(built) or held["hybrid_layer_pattern"]
@@ -36,7 +37,7 @@ def require_match(model: Any, bridge: Any, config: HfConfig) -> None:
         stated = arguments.get(name, getattr(built, name, dataclasses.MISSING))
         if _is_plain(value) and _is_plain(stated) and not settings.same(value, stated):
             found.append(Disagreement(name, value, stated))
-    matching.require_none(found + _windows(model, config), config, "The bridge's config")
+    matching.require_none(found + _windows(model, config, longest), config, "The bridge's config")
 
 
 def require_same_config(given: HfConfig, bridges: HfConfig) -> None:
@@ -51,7 +52,7 @@ def require_same_config(given: HfConfig, bridges: HfConfig) -> None:
         )
 
 
-def _windows(model: Any, config: HfConfig) -> list[Disagreement]:
+def _windows(model: Any, config: HfConfig, longest: int) -> list[Disagreement]:
     """By the layers themselves: Gemma 3's bridge has its own pattern, whatever the config says."""
     text: Any = None if config.built is None else config.built.get_text_config()
     kinds = getattr(text, "layer_types", None) or ()
@@ -62,7 +63,7 @@ def _windows(model: Any, config: HfConfig) -> list[Disagreement]:
         if hasattr(core, "window_size"):  # Transformer Engine's, in which -1 is no limit
             kind, left = kinds[layer.layer_number - 1], (core.window_size or (-1,))[0]
             stated = text.sliding_window if kind == "sliding_attention" else None
-            held, expected = settings.windows((left + 1, stated), model.max_sequence_length)
+            held, expected = settings.windows((left + 1, stated), longest)
             if held != expected:
                 return [Disagreement(f"layer {layer.layer_number - 1}'s window", held, expected)]
     return []

@@ -70,7 +70,7 @@ class ConfigMismatchError(InputError, UnsupportedError):
 
 def derive(model: Any) -> HfConfig:
     """The config of the first family that computes what the model does."""
-    held, nearest = settings.of_model(model, in_pairs=True), []
+    held, nearest = settings.of_model(model, model.max_sequence_length, in_pairs=True), []
     for model_type, family in FAMILIES.items():
         if family.computes_as is None and bool(family.sparse) == any(held["moe_layer_freq"]):
             try:
@@ -103,8 +103,9 @@ def _fields(family: Family) -> dict[str, str]:
 
 def _differences(model: Any, config: HfConfig) -> list[Disagreement]:
     family, built = FAMILIES[config.model_type], config.built
-    held = settings.of_model(model, in_pairs=True)
-    expected = _as_settings(built, family, model.max_sequence_length)
+    longest = settings.longest(model, built)
+    held = settings.of_model(model, longest, in_pairs=True)
+    expected = _as_settings(built, family, longest)
     latent = expected.get("multi_latent_attention")
     if held["position_embedding_type"] == "yarn" or held["multi_latent_attention"]:
         held["position_embedding_type"] = "rope"  # the frequencies tell these apart

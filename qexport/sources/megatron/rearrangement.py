@@ -28,6 +28,7 @@ class Box(NamedTuple):
     shape: tuple[int, ...]
     rows: Tensor
     cols: Tensor
+    on_devices: dict[torch.device, tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,9 @@ class Rearrangement:
 
     def read(self, box: Box, values: Callable[[], Tensor]) -> Tensor:
         flat = values().reshape(-1)
-        rows, cols = (it.to(flat.device, non_blocking=True) for it in (box.rows, box.cols))
+        if flat.device not in box.on_devices:  # layers and experts share their boxes
+            box.on_devices[flat.device] = box.rows.to(flat.device), box.cols.to(flat.device)
+        rows, cols = box.on_devices[flat.device]
         taken = flat[rows[:, None] + cols].view(box.shape)
         return taken.float() + self.added if self.added else taken
 
@@ -122,7 +125,7 @@ def _box(start: tuple[int, ...], index: Tensor) -> Box | None:
     matrix = index.reshape(len(index) if index.ndim else 1, -1)
     rows, cols = matrix[:, 0].clone(), matrix[0] - matrix[0, 0]
     separable = torch.equal(rows[:, None] + cols, matrix)
-    return Box(start, tuple(index.shape), rows, cols) if separable else None
+    return Box(start, tuple(index.shape), rows, cols, {}) if separable else None
 
 
 def _as_rows(index: Tensor, shape: tuple[int, ...], ranks: Partition) -> Split | None:

@@ -76,7 +76,7 @@ def require_applied_after(experts: Experts) -> None:
                 f"{name}: Megatron multiplies by the routing probability before linear_fc2, and"
                 " engines after it, so they would clip that layer's input at an amax that is"
                 f" several times too small. Call qexport.recalibrate(model{data}), which gives the"
-                " trainer the engines' order, or export with keep_attrs=False."
+                " trainer the engines' order, or export folded with keep_attrs=False."
             )
     if name := next((name for name, stage in active if not _follows_each_token(stage)), ""):
         log.warning(

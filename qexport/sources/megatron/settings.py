@@ -27,9 +27,15 @@ class Disagreement(NamedTuple):
     expected: Any
 
 
-def of_model(model: Any, in_pairs: bool) -> Settings:
+def longest(model: Any, config: Any) -> int:
+    """The most tokens that either side may be given. With RoPE, Megatron enforces no limit."""
+    stated = None if config is None else config.get_text_config()
+    return max(model.max_sequence_length, getattr(stated, "max_position_embeddings", None) or 0)
+
+
+def of_model(model: Any, longest: int, in_pairs: bool) -> Settings:
     """With `in_pairs`, a hybrid model's attention and the MLP after it count as one layer."""
-    found = of_config(model.config, model.max_sequence_length)
+    found = of_config(model.config, longest)
     found["position_embedding_type"] = model.position_embedding_type
     attention = (own_modules(layer).get("self_attention") for layer in model.decoder.layers)
     if in_pairs and (first := next((it for it in attention if hasattr(it, "linear_proj")), None)):
