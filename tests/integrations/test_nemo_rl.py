@@ -5,6 +5,7 @@ import pkgutil
 import re
 import runpy
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,13 +13,22 @@ import torch.distributed as dist
 
 from qexport import InputError, TransferError, UnsupportedError
 from qexport.integrations.nemo_rl import GENERATION_WORKER, POLICY_WORKER
+from tests.sources.test_megatron_trainer import distribute, step
 from tests.support.engines import held_vllm
 from tests.support.engines.cases import needs
 from tests.support.engines.servers import PROMPT
 from tests.support.frameworks import install, nemo_rl, trainer
 from tests.support.frameworks.trainer import gap
+from tests.support.megatron import to_megatron
 from tests.support.models import tiny
 from tests.support.ranks import run_ranks
+
+RECIPE_WITH_HEAD = """\
+algorithm: max
+quant_cfg:
+  - {quantizer_name: "*", enable: false}
+  - {quantizer_name: "*lm_head.weight_quantizer", cfg: {num_bits: 8, axis: 0}}
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +65,8 @@ def job(model, settings, folder, serve, sizes, colocated):
     command = RefitOptions(**settings).export_command()
     start = trainer.run_export_command(command, model, folder)
     cfg["generation"]["qexport_start_from"] = start
+    # A replica apart has a GPU of its own, and the first rank on its node feeds it.
+    gpu, feeder = ("GPU-1", 1) if colocated else ("GPU-2", 0)
 
     def build():
         return trainer.build(model, **sizes)
@@ -66,7 +78,7 @@ def job(model, settings, folder, serve, sizes, colocated):
     def rollout_and_step(policy):
         nemo_rl.refit(policy, generation, colocated)
         trained = policy.get_logprobs()
-        if dist.get_rank() == 0:
+        if dist.get_rank() == feeder:
             llm = generation.llm
             served = llm.logprobs() if isinstance(llm, trainer.InProcess) else llm.logprobs(PROMPT)
             assert gap(served, trained) < tolerance
@@ -98,7 +110,7 @@ def job(model, settings, folder, serve, sizes, colocated):
         assert torch.equal(resumed, third) or "calibration" in settings
 
     with contextlib.ExitStack() as stack:
-        generation = new_worker(GENERATION_WORKER, cfg["generation"], make_llm)
+        generation = new_worker(GENERATION_WORKER, cfg["generation"], make_llm, gpu)
         run_ranks(2, work)
 
 
@@ -136,6 +148,78 @@ def test_vllm_serves_the_policy(colocated, tmp_path):
         settings["calibration"] = trainer.calibration_file(tmp_path)
     sizes = {"tp": 2} if colocated else {"pp": 2}
     job(trainer.in_fp32("qwen3"), settings, tmp_path, serve, sizes, colocated)
+
+
+def test_a_refit_and_a_checkpoint_have_the_step_that_is_not_gathered_yet(tmp_path, monkeypatch):
+    model, cfg = trainer.in_fp32("qwen3"), config(generation__model_name="the/original")
+    command = "qexport export MODEL rollout --recipe int4_w4a16 --layout folded"
+    start = trainer.run_export_command(command, model, tmp_path)
+
+    def work():
+        ddp, optimizer = distribute(*to_megatron(model))
+        policy = new_worker(POLICY_WORKER, cfg, lambda: [ddp], model.config)
+
+        def refitted():
+            nemo_rl.refit(policy, generation, colocated=True)
+            return engine
+
+        def saved():
+            policy.save_checkpoint(weights_path=str(tmp_path / "policy/weights"))
+            return trainer.InProcess(tmp_path / "policy/quantized")
+
+        for seed, updated in enumerate((refitted, saved, refitted)):
+            policy.get_reference_policy_logprobs()
+            before = policy.get_logprobs()
+            step(ddp, optimizer, seed)
+            assert not any(it.param_gather_dispatched for it in ddp.bucket_groups)
+            served, trained = updated().logprobs(), policy.get_logprobs()
+            assert gap(trained, before) > 0.1
+            assert gap(served, trained) < 1e-5 or dist.get_rank() == 1
+
+    with trainer.in_process(monkeypatch, start) as engine:
+        generation = new_worker(GENERATION_WORKER, cfg["generation"], lambda **_: engine)
+        run_ranks(2, work)
+
+
+def test_a_model_with_an_encoder_has_that_cache_flushed():
+    from qexport.engines.vllm.control import LlmControl
+    from qexport.integrations.nemo_rl.replicas import RemoteLlm
+    from qexport.transport.deadline import Deadline
+
+    flushed = []
+    llm = SimpleNamespace(
+        reset_prefix_cache=lambda: flushed.append("prefix"),
+        llm_engine=SimpleNamespace(reset_encoder_cache=lambda: flushed.append("encoder")),
+    )
+    handle = pkgutil.resolve_name(GENERATION_WORKER).remote({"model_name": "any"}, lambda **_: llm)
+    control = LlmControl(RemoteLlm(handle), SimpleNamespace(flush_cache=True), Deadline(10))
+    control.check(SimpleNamespace(config={"vision_config": {"depth": 1}}))
+    control.flush()
+    assert flushed == ["prefix", "encoder"]
+
+
+def test_a_draft_of_no_tokens_is_no_draft():
+    from qexport.integrations.nemo_rl.options import read_options
+
+    off = {"method": "mtp", "num_speculative_tokens": 0}
+    read_options(config(generation__vllm_kwargs__speculative_config=off))
+
+
+def test_fused_logprobs_are_refused_with_a_quantized_head(tmp_path):
+    model, recipe = tiny(tie_word_embeddings=False), tmp_path / "head.yaml"
+    recipe.write_text(RECIPE_WITH_HEAD)
+
+    def work():
+        def policy(recipe, fused):
+            cfg = config(qexport__recipe=recipe, megatron_cfg__use_fused_linear_logprobs=fused)
+            new_worker(POLICY_WORKER, cfg, lambda: trainer.build(model, pp=2), model.config)
+
+        policy("int4_w4a16", fused=True)
+        policy(str(recipe), fused=False)
+        with pytest.raises(UnsupportedError, match="use_fused_linear_logprobs=False"):
+            policy(str(recipe), fused=True)
+
+    run_ranks(2, work)
 
 
 def test_what_only_a_built_policy_can_refuse():
@@ -186,8 +270,15 @@ def test_refusals_come_before_anything_is_built(setting, value, kind, message):
 def test_a_replica_is_fed_from_its_own_node_where_there_is_a_rank():
     from qexport.integrations.nemo_rl.replicas import VllmReplicaActor, feeders
 
-    replicas = [VllmReplicaActor(None, node, 1) for node in "babbcd"]
-    assert feeders(replicas, list("aabb")) == [2, 0, 3, 2, 0, 1]
+    replicas = [VllmReplicaActor(None, node, ["apart"]) for node in "babbcd"]
+    assert feeders(replicas, list("aabb"), list("0123")) == [2, 0, 3, 2, 0, 1]
+
+
+def test_a_colocated_replica_is_fed_from_one_of_its_gpus_whenever_it_started():
+    from qexport.integrations.nemo_rl.replicas import VllmReplicaActor, feeders
+
+    replicas = [VllmReplicaActor(None, "a", list(gpus)) for gpus in ("z", "wx", "y")]
+    assert feeders(replicas, list("aaaa"), list("wxyz")) == [3, 0, 2]
 
 
 def test_the_launcher_names_the_workers_and_their_environments(tmp_path, monkeypatch):

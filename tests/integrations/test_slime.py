@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 import yaml
 
 from qexport import InputError, UnsupportedError
@@ -108,8 +109,9 @@ def job(model, settings, folder, serve, sizes, feeder=0, **changes):
     ("family", "sizes", "colocate"),
     [
         ("qwen3", {"pp": 2}, True),
+        ("qwen3_moe", {"ep": 2}, True),
+        pytest.param("qwen3", {"tp": 2}, True, marks=pytest.mark.slow),
         pytest.param("qwen3", {}, False, marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", {"ep": 2}, True, marks=pytest.mark.slow),
     ],
 )
 def test_the_engine_serves_the_actor(family, sizes, colocate, tmp_path, monkeypatch):
@@ -252,6 +254,32 @@ def test_each_server_has_one_rank_that_feeds_it(colocate, expected, monkeypatch)
 def test_refusals_come_before_the_model_is_built(changes, kind, message):
     with pytest.raises(kind, match=message):
         new_actor(slime.arguments(**{"qexport": INT4} | changes))
+
+
+@pytest.mark.parametrize("kind", ["INT4", "NVFP4"])
+def test_slimes_own_qat_is_refused(kind, tmp_path, monkeypatch):
+    flag = f"OPEN_TRAINING_{kind}_FAKE_QAT_FLAG"
+    args = slime.arguments(qexport=INT4, hf_checkpoint=tmp_path)
+    monkeypatch.setenv(flag, "0")
+    read_options(args)
+    monkeypatch.setenv(flag, "1")
+    with pytest.raises(UnsupportedError, match=flag):
+        new_actor(args)
+
+
+def test_another_family_is_refused_without_megatron_bridge(tmp_path, monkeypatch):
+    model = tiny()
+    transformers.AutoConfig.for_model("exaone4").save_pretrained(tmp_path)
+    monkeypatch.setitem(sys.modules, "megatron.bridge", SimpleNamespace())
+
+    def work():
+        args = slime.arguments(
+            qexport=INT4, hf_checkpoint=tmp_path, build=lambda: trainer.build(model)
+        )
+        with pytest.raises(UnsupportedError, match=r"not for exaone4.*install.*megatron-bridge"):
+            new_actor(args)
+
+    run_ranks(1, work)
 
 
 def test_the_manuals_settings_and_the_launcher(tmp_path, monkeypatch):

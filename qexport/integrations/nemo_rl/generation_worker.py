@@ -24,13 +24,16 @@ class ExportVllmWorkerImpl(VllmGenerationWorkerImpl):
         replica = VllmReplicaActor(
             ray.get_runtime_context().current_actor,
             ray.util.get_node_ip_address(),
-            self.tensor_parallel_size * self.pipeline_parallel_size,
+            self.report_device_id(),
         )
         self._replica_list = replica_list()
         ray.get(self._replica_list.add.remote(replica))
 
     def ask_workers(self, method: str, args: tuple[str]) -> list[Any]:
         return list(self.llm.collective_rpc(method, args=args))
+
+    def reset_encoder_cache(self) -> None:
+        self.llm.llm_engine.reset_encoder_cache()
 
     def prepare_refit_info(self, *args: Any, **kwargs: Any) -> None:
         """Each update brings its own plan."""

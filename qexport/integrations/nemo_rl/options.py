@@ -18,7 +18,6 @@ _REFUSED = {
     "megatron_cfg.fp8_cfg.enabled": (_TWICE, "false"),
     "megatron_cfg.peft.enabled": ("Megatron-Bridge's adapters cannot be exported", "false"),
     "draft.enabled": (_DRAFT, "false"),
-    "generation.vllm_kwargs.speculative_config": (_DRAFT, "null"),
     "generation.refit_transport": ("that refit sends the unquantized weights", "null"),
     "generation.vllm_cfg.async_engine": ("only the synchronous engine is updated", "false"),
 }
@@ -48,6 +47,12 @@ def refuse_settings(policy: Mapping[str, Any]) -> None:
     for path, (cause, off) in _REFUSED.items():
         if _get(policy, path):
             raise UnsupportedError(f"With policy.{path}, {cause}. Set it to {off}.")
+    drafting = "generation.vllm_kwargs.speculative_config"
+    # NeMo RL drops one that drafts no tokens.
+    if _get(policy, drafting) and _get(policy, f"{drafting}.num_speculative_tokens") != 0:
+        raise UnsupportedError(
+            f"With policy.{drafting}, {_DRAFT}. Set it to null, or its num_speculative_tokens to 0."
+        )
     vllm = _get(policy, "generation.vllm_cfg") or {}
     if vllm.get("precision") == "fp8":
         raise UnsupportedError(

@@ -13,6 +13,7 @@ from nemo_rl.models.policy.workers.megatron_policy_worker import MegatronPolicyW
 from qexport.errors import TransferError
 from qexport.integrations.nemo_rl.options import START_FROM, read_options, start_from_an_export
 from qexport.integrations.nemo_rl.replicas import RemoteLlm, feeders, replica_list
+from qexport.integrations.policy.head import require_unquantized_head
 from qexport.integrations.policy.quantized import QuantizedPolicy
 
 
@@ -21,14 +22,12 @@ class QuantizedPolicyWorkerImpl(MegatronPolicyWorkerImpl):
         self._options = read_options(config)
         self._is_connected = False
         super().__init__(config, *args, **kwargs)
-        bridge = self.megatron_bridge
         self._policy = QuantizedPolicy(
-            [self.model],
-            self._options,
-            self.tokenizer,
-            hf_config=bridge.hf_pretrained.config,
+            [self.model], self._options, self.tokenizer, bridge=self.megatron_bridge
         )
         plan = self._policy.export.plan
+        if config["megatron_cfg"].get("use_fused_linear_logprobs"):
+            require_unquantized_head(plan, "policy.megatron_cfg.use_fused_linear_logprobs")
         if plan.activations and not config["generation"].get(START_FROM):
             raise start_from_an_export(self._options)
 
@@ -37,10 +36,10 @@ class QuantizedPolicyWorkerImpl(MegatronPolicyWorkerImpl):
         return {}
 
     def stream_weights_via_ipc_zmq(self, *args: Any, **kwargs: Any) -> None:
-        self._refit(colocated=True)
+        self._refit()
 
     def broadcast_weights_for_collective(self, *args: Any, **kwargs: Any) -> None:
-        self._refit(colocated=False)
+        self._refit()
 
     @contextlib.contextmanager
     def use_reference_model(self) -> Iterator[None]:
@@ -53,29 +52,30 @@ class QuantizedPolicyWorkerImpl(MegatronPolicyWorkerImpl):
         if self._options.save_export:
             self._policy.save(Path(weights_path).with_name("quantized"))
 
-    def _refit(self, *, colocated: bool) -> None:
+    def _refit(self) -> None:
         if not self._is_connected:
-            self._connect(colocated)
+            self._connect()
             self._is_connected = True
         self._policy.send(delta=self._options.delta)
 
-    def _connect(self, colocated: bool) -> None:
+    def _connect(self) -> None:
         replicas = ray.get(replica_list().get.remote())
         if not replicas:
             raise TransferError(
                 "No vLLM has started with qexport's generation worker. Use a NeMo RL that reads"
                 " policy.generation.worker_extension_cls_fqn."
             )
-        node = ray.util.get_node_ip_address()
-        nodes = [node] * dist.get_world_size()
-        dist.all_gather_object(nodes, node)
-        fed = zip(replicas, feeders(replicas, nodes), strict=True)
+        node, gpu = ray.util.get_node_ip_address(), self.report_device_id()
+        places = [(node, gpu)] * dist.get_world_size()
+        dist.all_gather_object(places, (node, gpu))
+        nodes, gpus = map(list, zip(*places, strict=True))
+        fed = zip(replicas, feeders(replicas, nodes, gpus), strict=True)
         own = [replica for replica, rank in fed if rank == dist.get_rank()]
         self._policy.connect(
             "vllm",
             [RemoteLlm(replica.handle) for replica in own],
-            shares_gpu=colocated,
-            on_one_node=all(replica.gpus <= nodes.count(node) for replica in own),
+            shares_gpu=any(gpu in replica.gpus for replica in own),
+            on_one_node=all(len(replica.gpus) <= nodes.count(node) for replica in own),
             address=node,
         )
 

@@ -7,11 +7,11 @@ import ray
 
 
 class VllmReplicaActor(NamedTuple):
-    """A generation worker that holds a `vllm.LLM`, with its node's address."""
+    """A generation worker that holds a `vllm.LLM`, with its node's address and its GPUs' UUIDs."""
 
     handle: Any
     node: str
-    gpus: int
+    gpus: list[str]
 
 
 class ReplicaList:
@@ -31,14 +31,18 @@ def replica_list() -> Any:
     return named.remote()
 
 
-def feeders(replicas: list[VllmReplicaActor], nodes: list[str]) -> list[int]:
-    """For each replica, the rank that sends to it. `nodes` has each rank's address.
+def feeders(replicas: list[VllmReplicaActor], nodes: list[str], gpus: list[str]) -> list[int]:
+    """For each replica, the rank that sends to it. Each rank is on one of `nodes` and `gpus`.
 
-    A node's ranks take turns at its replicas, and all ranks at those on other nodes.
+    A rank on one of its GPUs comes first, since a replica of one worker sees no other GPU.
+    Otherwise a node's ranks take turns at its replicas, and all ranks at those on other nodes.
     """
     turns: Counter[str | None] = Counter()
     found = []
     for replica in replicas:
+        if shared := [gpu for gpu in replica.gpus if gpu in gpus]:
+            found.append(gpus.index(shared[0]))
+            continue
         near = [rank for rank, node in enumerate(nodes) if node == replica.node]
         ranks, key = (near, replica.node) if near else (list(range(len(nodes))), None)
         found.append(ranks[turns[key] % len(ranks)])
@@ -62,3 +66,6 @@ class RemoteLlm:
 
     def reset_prefix_cache(self, *flags: bool) -> None:
         ray.get(self._handle.reset_prefix_cache.remote())
+
+    def reset_encoder_cache(self) -> None:
+        ray.get(self._handle.reset_encoder_cache.remote())

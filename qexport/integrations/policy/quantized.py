@@ -27,17 +27,25 @@ class QuantizedPolicy:
     """Quantizes chunks that hold their weights. Every rank makes every call.
 
     Args:
-        source: The arguments of `export_for_rollout` that describe the model.
+        hf_config: As `export_for_rollout` takes it.
+        bridge: Likewise. The recipe's rules take their names from it too.
     """
 
     def __init__(
-        self, chunks: Sequence[nn.Module], options: PolicyOptions, tokenizer: Any, **source: Any
+        self,
+        chunks: Sequence[nn.Module],
+        options: PolicyOptions,
+        tokenizer: Any,
+        *,
+        hf_config: Any = None,
+        bridge: Any = None,
     ) -> None:
-        self._chunks, self._options, self._source = chunks, options, source
+        self._chunks, self._options = chunks, options
+        self._hf_config, self._bridge = hf_config, bridge
         self._connection: Connection | None = None
         data = {"calibration": options.calibration, "tokenizer": tokenizer}
         self._conversion = Conversion(
-            chunks, lambda: qexport.quantize(chunks, options.recipe, **data)
+            chunks, lambda: qexport.quantize(chunks, options.recipe, bridge=self._bridge, **data)
         )
 
     @functools.cached_property
@@ -48,11 +56,12 @@ class QuantizedPolicy:
             options.keep_attrs,
             layout=options.layout,
             timeout=options.timeout,
-            **self._source,
+            hf_config=self._hf_config,
+            bridge=self._bridge,
         )
 
     def drop_export(self) -> None:
-        """For when the process groups are destroyed. The next use plans again."""
+        """Lets its communicator go with the job's process groups. The next use plans again."""
         vars(self).pop("export", None)
 
     def unquantized(self) -> contextlib.AbstractContextManager[None]:

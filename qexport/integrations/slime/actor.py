@@ -10,6 +10,7 @@ import torch
 from slime.backends.megatron_utils.actor import MegatronTrainRayActor
 
 from qexport.integrations.policy.quantized import QuantizedPolicy
+from qexport.integrations.slime.bridge import bridge_for
 from qexport.integrations.slime.options import read_options
 from qexport.integrations.slime.updater import ExportUpdater, feed
 from qexport.wire.config import check_no_activations
@@ -30,10 +31,11 @@ class QuantizedActor(MegatronTrainRayActor):
             return super().init(args, role, *more, **named)
         self._options = read_options(args)
         first_rollout = super().init(args, role, *more, **named)
+        bridge = bridge_for(self.hf_config.model_type, args.hf_checkpoint)
         with self._awake():
             self._switch_model("actor")  # the reference was loaded last
             self._policy = policy = QuantizedPolicy(
-                self.model, self._options, self.tokenizer, hf_config=self.hf_config
+                self.model, self._options, self.tokenizer, hf_config=self.hf_config, bridge=bridge
             )
             check_no_activations(policy.export.plan, "SGLang")
         if self._options.transport == "slime":

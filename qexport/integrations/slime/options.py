@@ -2,12 +2,16 @@
 
 import importlib.metadata
 import json
+import os
 from argparse import Namespace
 from pathlib import Path
 from typing import Literal
 
 from qexport.errors import InputError, UnsupportedError
 from qexport.integrations.policy.options import PolicyOptions
+
+# slime's patched Megatron reads the first in each forward pass, and that of its fork Miles both.
+_OWN_QAT = ("OPEN_TRAINING_INT4_FAKE_QAT_FLAG", "OPEN_TRAINING_NVFP4_FAKE_QAT_FLAG")
 
 
 class SlimeOptions(PolicyOptions, frozen=True):
@@ -22,6 +26,12 @@ def read_options(args: Namespace) -> SlimeOptions:
     except InputError as error:
         raise InputError(f"In the file of --custom-config-path: {error}") from None
     options.require_max_calibration()
+    for flag in _OWN_QAT:
+        if os.environ.get(flag) == "1":
+            raise UnsupportedError(
+                f"With {flag}=1, slime's own QAT would quantize the experts once more. Take it out"
+                " of the job's environment, and of Ray's --runtime-env-json."
+            )
     packed, by_slime = options.layout != "folded", options.transport == "slime"
     refusals = {
         "slime's own transport takes only `layout: folded`, with --colocate. Otherwise leave"

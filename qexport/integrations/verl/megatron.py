@@ -8,6 +8,7 @@ from verl.workers.engine import MegatronEngineWithLMHead
 import qexport
 from qexport.errors import UnsupportedError
 from qexport.integrations.policy.conversion import Conversion
+from qexport.integrations.policy.head import require_unquantized_head
 from qexport.integrations.verl.trainer import QuantizedTrainer
 
 _SETTINGS = "actor_rollout_ref.actor.megatron"
@@ -60,13 +61,7 @@ class MegatronEngine(QuantizedTrainer, MegatronEngineWithLMHead):
     def _maybe_enable_fused_kernels(self) -> None:
         super()._maybe_enable_fused_kernels()
         if self.engine_config.use_fused_kernels and QuantizedTrainer.actor is self:
-            plan = self.export.plan  # the same on every stage
-            if any("lm_head." in name for name in (*plan.schemes, *plan.activations)):
-                raise UnsupportedError(
-                    "verl's fused kernel multiplies by the head's weight without its quantizers."
-                    " Set actor_rollout_ref.model.use_fused_kernels=False, or choose a recipe that"
-                    " leaves lm_head alone."
-                )
+            require_unquantized_head(self.export.plan, "actor_rollout_ref.model.use_fused_kernels")
 
     def save_checkpoint(self, local_path: str, *args: Any, **kwargs: Any) -> None:
         self._save_export(local_path)

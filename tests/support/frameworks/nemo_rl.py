@@ -2,9 +2,9 @@
 
 import contextlib
 import copy
-from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
 
 from tests.support.frameworks import ray, trainer
 
@@ -13,13 +13,17 @@ GENERATION = "nemo_rl.models.generation.vllm.vllm_worker"
 
 
 class PolicyWorker:
-    def __init__(self, config, build, hf_config, weights_path=None):
+    def __init__(self, config, build, hf_config, weights_path=None, bridge=None):
+        """Megatron-Bridge has a stack of its own, so by default mbridge takes its place."""
         self.cfg, self.tokenizer = config, None
         (self.model,) = build()
-        self.megatron_bridge = SimpleNamespace(hf_pretrained=SimpleNamespace(config=hf_config))
+        self.megatron_bridge = bridge or _mbridge(hf_config)
         self.reference_state_dict = copy.deepcopy(self.model.state_dict())
         if weights_path:
             trainer.load([self.model], weights_path)
+
+    def report_device_id(self):
+        return f"GPU-{dist.get_rank()}"
 
     def get_logprobs(self):
         return trainer.forward([self.model])
@@ -56,17 +60,25 @@ class PolicyWorker:
 
 
 class GenerationWorker:
-    tensor_parallel_size = pipeline_parallel_size = 1
-
-    def __init__(self, config, make_llm):
-        self.cfg, self._make_llm = config, make_llm
+    def __init__(self, config, make_llm, gpu="GPU-0"):
+        self.cfg, self._make_llm, self._gpu = config, make_llm, gpu
         self._create_engine({"model": config["model_name"], "load_format": "dummy"})
 
     def _create_engine(self, llm_kwargs):
         self.llm = self._make_llm(**llm_kwargs)
 
+    def report_device_id(self):
+        assert self.llm is not None
+        return [self._gpu]
+
     def reset_prefix_cache(self):
         self.llm.reset_prefix_cache()
+
+
+def _mbridge(hf_config):
+    from mbridge import AutoBridge
+
+    return AutoBridge.from_config(hf_config)
 
 
 def refit(policy, generation, colocated):

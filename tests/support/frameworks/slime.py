@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from tests.support.frameworks import ray, trainer
+from tests.support.frameworks.slime_groups import ReloadableGroups
 
 
 class MemorySaver:
@@ -63,10 +64,11 @@ def arguments(**changes):
 
 
 def modules():
-    saver = MemorySaver()
+    saver, groups = MemorySaver(), ReloadableGroups()
 
     class Actor:
         def init(self, args, role, with_ref=False):
+            groups.start()
             self.args, self.tokenizer = args, None
             self.hf_config = transformers.AutoConfig.from_pretrained(args.hf_checkpoint)
             self.model = saver.chunks = args.build()
@@ -84,10 +86,12 @@ def modules():
             return 7
 
         def sleep(self):
+            groups.destroy()
             saver.pause()
 
         def wake_up(self):
             saver.resume()
+            groups.reload()
             self._switch_model("actor")
 
         def compute_log_prob(self):
@@ -113,6 +117,8 @@ def modules():
                 trainer.save(self.model, Path(self.args.save, f"iter_{rollout_id:07d}"))
 
         def update_weights(self):
+            if self.args.offload_train:
+                groups.reload()
             if self._engines_are_new:
                 urls, counts, offsets = zip(*self.args.engines, strict=True)
                 engines = [ray.Handle(SimpleNamespace(get_url=lambda it=it: it)) for it in urls]
@@ -126,6 +132,8 @@ def modules():
                 self._engines_are_new = False
             self.weight_updater.update_weights()
             assert (saver.backups is not None) == self.args.offload_train
+            if self.args.offload_train:
+                groups.destroy()
 
         def _switch_model(self, target_tag):
             for parameter, value in self._weights[target_tag]:

@@ -20,11 +20,15 @@ IDS = torch.tensor([PROMPT])
 
 
 def build(model, **sizes):
+    return in_ddp(to_megatron(model, **sizes))
+
+
+def in_ddp(chunks):
     """In Megatron's DDP, with the hooks of `overlap_param_gather` on every module."""
     settings = DistributedDataParallelConfig(
         use_distributed_optimizer=True, overlap_param_gather=True, overlap_grad_reduce=True
     )
-    return [DistributedDataParallel(it.config, settings, it) for it in to_megatron(model, **sizes)]
+    return [DistributedDataParallel(it.config, settings, it) for it in chunks]
 
 
 def logprobs(logits):
