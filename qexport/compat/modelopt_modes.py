@@ -63,6 +63,12 @@ def after_every_conversion(callback: Callable[[nn.Module], None]) -> None:
     CUSTOM_POST_CONVERSION_PLUGINS.add(callback)
 
 
+def has_rules_by_local_names(model: nn.Module) -> bool:
+    """Whether a restore needs rules that name this very model's modules."""
+    modes = vars(with_state(model)).get("_modelopt_state", [])
+    return any(name == _QUANTIZE and _AS_GIVEN in it["metadata"] for name, it in modes)
+
+
 def was_quantized_with(model: nn.Module, config: dict[str, Any]) -> bool:
     def meaning(config: dict[str, Any]) -> Any:
         return QuantizeConfig(**config).model_dump()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from qexport.compat.megatron import hook_new_modules
-from qexport.compat.modelopt_modes import apply_quantize
+from qexport.compat.modelopt_modes import apply_quantize, has_rules_by_local_names
 from qexport.errors import InputError, UnsupportedError
 from qexport.sources import quantizers
 from qexport.sources.megatron import checks, gathering, routing
@@ -89,6 +90,13 @@ def insert(model: nn.Module, recipe: Recipe, bridge: Any) -> Matches:
 
     for chunk in chunks_of(model):
         apply_quantize(chunk, recipe.config, functools.partial(choose, chunk))
+    if any(map(has_rules_by_local_names, chunks_of(model))):
+        warnings.warn(
+            f"{recipe.name} chains quantizers by a layer's number or a checkpoint's name. ModelOpt's"
+            " own restore would lose such chains if pipeline or expert parallelism divides the"
+            " model. To resume, call qexport.quantize and then load the checkpoint.",
+            stacklevel=2,
+        )
     conflict = next(filter(None, (it.conflict for it in outcomes)), None)
     patterns = [rule["quantizer_name"] for rule in recipe.rules]
     hits = [any(pattern in it.matched for it in outcomes) for pattern in patterns]

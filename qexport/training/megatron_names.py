@@ -27,7 +27,7 @@ _Lookup = Callable[[str, int | None], list[list[str]]]
 
 _EXPERTS = re.compile(r"\.experts(\.local_experts\.\d+)?\.linear_fc")
 _STACKS = {"linear_fc1": "gate_up_proj", "linear_fc2": "down_proj"}
-_AMBIGUOUS = re.compile(r"layers|down|up|proj|weight|input|quantizer|[\W\d_]")
+_AMBIGUOUS = re.compile(r"\[.*?\]|layers|down|up|proj|weight|input|quantizer|[\W\d_]")
 _MEGATRONS = re.compile(r"\.(self_attention|linear_fc[12]|eh_proj)\b")
 _GATES = re.compile(r"in_proj_(a|b|ba)\.weight$")
 

@@ -95,7 +95,9 @@ def test_modelopt_restores_a_chain_that_the_checkpoints_name_chose():
     config["quant_cfg"].append({"quantizer_name": "*self_attn*weight_quantizer", "cfg": stages})
 
     def work():
-        (chunk,), (fresh,) = qexport.quantize(plain_model("llama"), config), plain_model("llama")
+        (chunk,), (fresh,) = plain_model("llama"), plain_model("llama")
+        with pytest.warns(UserWarning, match="restore would lose such chains if pipeline"):
+            qexport.quantize(chunk, config)
         mto.restore_from_modelopt_state(fresh, mto.modelopt_state(chunk))
         fresh.load_state_dict(chunk.state_dict())
         assert len(fresh.decoder.layers[0].self_attention.linear_qkv.weight_quantizer) == 2
