@@ -92,9 +92,9 @@ def insert(model: nn.Module, recipe: Recipe, bridge: Any) -> Matches:
         apply_quantize(chunk, recipe.config, functools.partial(choose, chunk))
     if any(map(has_rules_by_local_names, chunks_of(model))):
         warnings.warn(
-            f"{recipe.name} chains quantizers by a layer's number or a checkpoint's name. ModelOpt's"
-            " own restore would lose such chains if pipeline or expert parallelism divides the"
-            " model. To resume, call qexport.quantize and then load the checkpoint.",
+            f"{recipe.name} chains quantizers by a layer's number or a checkpoint's name."
+            " ModelOpt's own restore would lose such chains if pipeline or expert parallelism"
+            " divides the model. To resume, call qexport.quantize and then load the checkpoint.",
             stacklevel=2,
         )
     conflict = next(filter(None, (it.conflict for it in outcomes)), None)

@@ -1,6 +1,7 @@
 """Families that a real Megatron-Bridge builds and names. The oracle is Megatron's forward pass."""
 
 import contextlib
+import functools
 
 import pytest
 
@@ -12,8 +13,8 @@ import qexport
 from tests.support.megatron import without_extra_state
 from tests.support.megatron_bridges import BRIDGED, SPARSE, bridge_of, provided
 from tests.support.megatron_families import SHARDINGS
-from tests.support.megatron_moves import MOVES, each
-from tests.support.megatron_served import IDS, assert_serves, by_modelopt, trained_logits
+from tests.support.megatron_moves import MOVES, each, if_it_runs
+from tests.support.megatron_served import IDS, assert_serves, by_modelopt
 from tests.support.ranks import run_ranks
 from tests.support.ranks_checks import assert_same_tensors, weight_only
 
@@ -58,10 +59,7 @@ def test_no_setting_is_served_wrongly(family, sizes):
         def check(move):
             fields = {name: it for name, it in move.items() if not isinstance(it, dict)}
             fields |= move.get("arguments", {}) | move.get("attributes", {})
-            try:
-                chunks = provided(bridge, **sizes, **fields)
-                trained_logits(chunks)
-            except Exception:  # this family cannot have it
+            if (chunks := if_it_runs(functools.partial(provided, bridge, **fields), sizes)) is None:
                 return
             ran.append(False)
             with contextlib.suppress(qexport.QExportError):

@@ -17,7 +17,7 @@ from tests.support.megatron_families import (
     model_of,
     plain_model,
 )
-from tests.support.megatron_moves import MOVES, each
+from tests.support.megatron_moves import MOVES, each, if_it_runs
 from tests.support.megatron_served import assert_serves, error, trained_logits
 from tests.support.ranks import run_ranks
 from tests.support.sweeps import slow
@@ -61,10 +61,8 @@ def test_a_setting_that_changes_the_logits_is_served_or_refused(sizes):
 
 def served_or_refused(family, move, sizes):
     """Whether it was served, and so rightly. `None` if it cannot be built or run here."""
-    try:
-        chunks = [plain_model(family, **sizes, **move)[0].eval()]
-        trained_logits(chunks)
-    except Exception:
+    chunks = if_it_runs(lambda **it: [plain_model(family, **it, **move)[0].eval()], sizes)
+    if chunks is None:
         return None
     for config in (config_of(family)[1], None):
         with contextlib.suppress(qexport.QExportError):
@@ -86,7 +84,7 @@ def test_no_setting_is_served_wrongly_in_any_family(family, sizes):
         )
         return ran.count(True), ran.count(False)
 
-    served, refused = run_ranks(2 if sizes else 1, work, timeout=900)[0]
+    served, refused = run_ranks(2 if sizes else 1, work, timeout=300)[0]
     assert served > 10
     assert refused > 5
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from megatron.core.activations import squared_relu
 
 from tests.support.megatron_families import HAS_TE
+from tests.support.megatron_served import trained_logits
 
 YARN = {
     "yarn_rotary_scaling_factor": 4.0,
@@ -93,6 +94,18 @@ MOVES = [
     ("deepseek_v3", True, LATENT_YARN | {"mscale": 0.7, "mscale_all_dim": 1.0, "beta_fast": 4}),
     ("deepseek_v3", False, {"rotary_scaling_factor": 40, "mscale_all_dim": 1.0}),
 ]
+
+
+def if_it_runs(build, sizes):
+    """`build(**sizes)`, or `None` if this family cannot have such settings."""
+    try:
+        if "pp" in sizes:  # one stage would wait for another that has failed
+            trained_logits(build())
+        chunks = build(**sizes)
+        trained_logits(chunks)
+    except Exception:
+        return None
+    return chunks
 
 
 def each(cases, check):
