@@ -25,7 +25,7 @@ FP8["quant_cfg"].append({"quantizer_name": "*experts*input_quantizer", "cfg": {"
 def test_static_activation_scales_serve_the_trainers_logits(sizes, family):
     def work():
         chunks = qexport.quantize(plain_model(family, **sizes), FP8, calibration=[IDS])
-        assert_serves([chunks[0].eval()], within=2e-3)
+        assert_serves([chunks[0].eval()])
 
     run_ranks(2 if sizes else 1, work)
 
@@ -60,7 +60,7 @@ def test_scales_from_modelopts_own_calibration_are_refused_until_measured_again(
                 qexport.export_for_rollout(chunks)
             qexport.recalibrate(chunks)
         assert qexport.export_for_rollout(chunks, keep_attrs=False).verify().ok
-        assert_serves(qexport.recalibrate(chunks, calibration=[IDS]), within=2e-3)
+        assert_serves(qexport.recalibrate(chunks, calibration=[IDS]))
 
     run_ranks(1, work)
 
@@ -89,6 +89,6 @@ def test_a_restored_model_keeps_the_order():
         mto.restore_from_modelopt_state(fresh, mto.modelopt_state(chunks[0]))
         fresh.load_state_dict(chunks[0].state_dict())
         assert error(trained_logits([fresh]), trained_logits(chunks)) == 0
-        assert_serves([fresh.eval()], within=2e-3)
+        assert_serves([fresh.eval()])
 
     run_ranks(1, work)
