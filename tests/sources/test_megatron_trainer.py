@@ -136,6 +136,31 @@ def test_a_checkpoint_resumed_at_another_parallelism(tmp_path, family, recipe, s
     run_ranks(2, work)
 
 
+@needs_te
+@pytest.mark.parametrize("recipe", ["int4_w4a16", "fp8_channel"])
+@pytest.mark.parametrize(("saved", "resumed"), [("tp", "ep"), ("ep", "tp")])
+def test_grouped_experts_resume_at_another_etp_without_their_amax(tmp_path, saved, resumed, recipe):
+    def work():
+        (chunk,) = qexport.quantize(plain_model("qwen3_moe", **{saved: 2}), recipe)
+        expected = dict(qexport.export_for_rollout(chunk, False, layout=CT))
+        dist_checkpointing.save(chunk.sharded_state_dict(), str(tmp_path))
+
+        (chunk,) = plain_model("qwen3_moe", **{resumed: 2})
+        for parameter in chunk.parameters():
+            parameter.data.mul_(0.5)
+        qexport.quantize(chunk, recipe)
+        state = {
+            name: value
+            for name, value in chunk.sharded_state_dict().items()
+            if "weight_quantizer" not in name and "_extra_state" not in name
+        }
+        chunk.load_state_dict(dist_checkpointing.load(state, str(tmp_path)), strict=False)
+        qexport.recalibrate(chunk)
+        assert_same_tensors(dict(qexport.export_for_rollout(chunk, False, layout=CT)), expected)
+
+    run_ranks(2, work)
+
+
 @pytest.mark.parametrize("sizes", [{"tp": 2}, {"pp": 2}], ids=str)
 def test_prediction_layers_are_calibrated_and_sent(sizes):
     def work():

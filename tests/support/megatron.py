@@ -71,7 +71,7 @@ def train_step(chunks, ids, lr=1e-3):
 def without_extra_state(chunk):
     """Its sharded state dict, in which each `_extra_state` is empty."""
     state = chunk.sharded_state_dict()
-    for name in [it for it in state if it.endswith("_extra_state")]:
+    for name in [it for it in state if "_extra_state" in it]:  # a grouped linear numbers them
         state[name].data = None
     return state
 
