@@ -12,6 +12,7 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch.distributed.checkpoint import CheckpointException
 
 import qexport
 from tests.support.megatron import run, without_extra_state
@@ -109,6 +110,22 @@ def test_a_group_without_the_replicas_cannot_gather():
     ids=str,
 )
 def test_a_checkpoint_resumed_at_another_parallelism(tmp_path, family, recipe, saved, resumed):
+    assert_resumes(tmp_path, without_extra_state, family, recipe, saved, resumed)
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "saved", "resumed"),
+    [
+        ("llama", "fp8_channel", {"tp": 2}, {"pp": 2}),
+        ("qwen3_moe", "nvfp4", {"ep": 2}, {"tp": 2}),
+    ],
+    ids=str,
+)
+def test_a_checkpoint_resumed_with_its_extra_state(tmp_path, family, recipe, saved, resumed):
+    assert_resumes(tmp_path, lambda it: it.sharded_state_dict(), family, recipe, saved, resumed)
+
+
+def assert_resumes(tmp_path, state_of, family, recipe, saved, resumed):
     # Their amax has a row for each of linear_fc1's.
     is_misplaced = recipe in ("fp8_channel", "int4_w4a16", "chained")
     layout = "folded" if recipe == "chained" else CT
@@ -119,14 +136,14 @@ def test_a_checkpoint_resumed_at_another_parallelism(tmp_path, family, recipe, s
     def work():
         (chunk,) = qexport.quantize(plain_model(family, **saved), recipe, calibration=[IDS])
         expected = dict(qexport.export_for_rollout(chunk, False, layout=layout))
-        dist_checkpointing.save(without_extra_state(chunk), str(tmp_path))
+        dist_checkpointing.save(state_of(chunk), str(tmp_path))
 
         (chunk,) = plain_model(family, **resumed)
         for parameter in chunk.parameters():
             parameter.data.mul_(0.5)
         qexport.quantize(chunk, recipe, calibration=[tokens(seed=1)])
         export = qexport.export_for_rollout(chunk, False, layout=layout)
-        chunk.load_state_dict(dist_checkpointing.load(without_extra_state(chunk), str(tmp_path)))
+        chunk.load_state_dict(dist_checkpointing.load(state_of(chunk), str(tmp_path)))
         if is_misplaced:
             with pytest.raises(qexport.UnsupportedError, match=r"each other's.*recalibrate"):
                 dict(export)
@@ -143,7 +160,13 @@ def test_grouped_experts_resume_at_another_etp_without_their_amax(tmp_path, save
     def work():
         (chunk,) = qexport.quantize(plain_model("qwen3_moe", **{saved: 2}), recipe)
         expected = dict(qexport.export_for_rollout(chunk, False, layout=CT))
-        dist_checkpointing.save(chunk.sharded_state_dict(), str(tmp_path))
+        folder = str(tmp_path)
+        dist_checkpointing.save(chunk.sharded_state_dict(), folder)
+
+        (chunk,) = qexport.quantize(plain_model("qwen3_moe", **{resumed: 2}), recipe)
+        refusal = "size mismatch" if recipe == "fp8_channel" else "Global shape mismatch"
+        with pytest.raises((RuntimeError, CheckpointException), match=refusal):
+            chunk.load_state_dict(dist_checkpointing.load(chunk.sharded_state_dict(), folder))
 
         (chunk,) = plain_model("qwen3_moe", **{resumed: 2})
         for parameter in chunk.parameters():
@@ -154,7 +177,7 @@ def test_grouped_experts_resume_at_another_etp_without_their_amax(tmp_path, save
             for name, value in chunk.sharded_state_dict().items()
             if "weight_quantizer" not in name and "_extra_state" not in name
         }
-        chunk.load_state_dict(dist_checkpointing.load(state, str(tmp_path)), strict=False)
+        chunk.load_state_dict(dist_checkpointing.load(state, folder), strict=False)
         qexport.recalibrate(chunk)
         assert_same_tensors(dict(qexport.export_for_rollout(chunk, False, layout=CT)), expected)
 

@@ -77,8 +77,9 @@ def assert_serves(chunks, layout="folded", **options):
     trained = trained_logits(chunks)
     served = served_logits(export, local=layout != "folded" or bool(export.plan.activations))
     if served is not None:
-        # The last bit of a sum can round an activation the other way, which shows in the rest of
-        # its sequence. A wrong weight or scale shows in every sequence.
+        # The last bit of a sum can round an activation the other way, which moves the logits of
+        # that one sequence by some 3e-3.
         errors = list(map(error, served, trained))
-        assert (min if export.plan.activations else max)(errors) < 2e-5, errors
+        assert all(it < (1e-2 if export.plan.activations else 2e-5) for it in errors), errors
+        assert min(errors) < 2e-5, errors
     return export

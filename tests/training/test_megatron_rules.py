@@ -81,6 +81,13 @@ def test_down_proj_is_not_megatrons_name_for_q_a_proj():
     assert "0.self_attn.q_a_proj" in found
 
 
+def test_nor_is_it_before_a_character_class():
+    rule = "*down_proj.[wi]*"
+    found = run_ranks(1, lambda: quantized_layers(plain_model("deepseek_v3"), rule))[0]
+    assert "0.self_attn.q_a_proj" in found
+    assert "0.mlp.down_proj" not in found
+
+
 def test_a_rule_by_the_checkpoints_name_changes_no_other_rule():
     config = without("*down_proj.weight_quantizer")  # the shared experts', in Transformers
     before = qexport.export_for_rollout(qexport.quantize(tiny("qwen2_moe"), config)).plan.schemes
