@@ -103,7 +103,7 @@ KINDS = [
 
 @pytest.mark.parametrize("quantize_first", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_prepared_models(deepspeed, quantize_first):
-    run_ranks(2, lambda: [check(kind, quantize_first) for kind in KINDS], timeout=240)
+    run_ranks(2, lambda: [check(kind, quantize_first) for kind in KINDS])
 
 
 def test_only_the_first_rank_reads_the_checkpoint(tmp_path):

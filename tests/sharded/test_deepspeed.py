@@ -55,7 +55,7 @@ def run(ranks, work):
         os.environ["LOCAL_RANK"] = str(dist.get_rank())
         work()
 
-    run_ranks(ranks, main, timeout=240)
+    run_ranks(ranks, main)
 
 
 def test_zero3_has_the_bytes_of_one_process(deepspeed, tmp_path):

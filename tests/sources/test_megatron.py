@@ -574,7 +574,7 @@ def test_smollm_gives_the_same_logits_after_a_step(tmp_path, sizes, recipe, layo
         packed.save(tmp_path / "packed")
         return run(chunks, ids)
 
-    logits = run_ranks(sum(sizes.values()), work, timeout=300)[-1]
+    logits = run_ranks(sum(sizes.values()), work)[-1]
     assert (logits - untrained).abs().max() > 1
     folded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "folded")
     for served in (folded, qexport.LocalEngine(tmp_path / "packed").model):

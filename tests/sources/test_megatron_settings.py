@@ -84,7 +84,7 @@ def test_no_setting_is_served_wrongly_in_any_family(family, sizes):
         )
         return ran.count(True), ran.count(False)
 
-    served, refused = run_ranks(2 if sizes else 1, work, timeout=300)[0]
+    served, refused = run_ranks(2 if sizes else 1, work)[0]
     assert served > 10
     assert refused > 5
 
@@ -122,6 +122,6 @@ def test_the_switches_that_are_said_to_change_no_output_change_none(family):
             changed += [name] * (not error(after, before) < 1e-5)
         return changed, ran
 
-    changed, ran = run_ranks(1, work, timeout=300)[0]
+    changed, ran = run_ranks(1, work)[0]
     assert changed == []
     assert ran > len(switches) / 2

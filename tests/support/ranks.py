@@ -1,8 +1,10 @@
 """Gloo ranks, forked so that they skip the slow imports."""
 
 import datetime
+import faulthandler
 import multiprocessing
 import os
+import signal
 import socket
 import tempfile
 import time
@@ -13,13 +15,16 @@ import torch
 import torch.distributed as dist
 
 
-def run_ranks(size, work, *, timeout=120, may_die=()):
+def run_ranks(size, work, *, timeout=300, may_die=()):
     """Call `work()` on each of `size` ranks, and return what each returned.
 
     Raises with the traceback of the first rank that raised. The ranks in `may_die` may exit early.
+    `timeout` is there to end a hang, and the error then has each rank's stack.
     """
 
     def main(rank, folder, listener):
+        stack = (folder / f"rank{rank}.stack").open("w")
+        faulthandler.register(signal.SIGUSR1, stack)
         try:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             torch.set_num_threads(1)
@@ -59,6 +64,10 @@ def run_ranks(size, work, *, timeout=120, may_die=()):
                     break
                 time.sleep(0.02)
             codes = [process.exitcode for process in ranks]
+            if time.monotonic() >= deadline:
+                for process in filter(fork.Process.is_alive, ranks):
+                    os.kill(process.pid, signal.SIGUSR1)
+                time.sleep(1)
         finally:
             for process in ranks:
                 process.kill()
@@ -66,6 +75,9 @@ def run_ranks(size, work, *, timeout=120, may_die=()):
         if failures := sorted(folder.glob("*.error")):
             raise AssertionError(f"{failures[0].stem.partition('-')[2]}: {failures[0].read_text()}")
         if any(code != 0 for rank, code in enumerate(codes) if rank not in may_die):
-            raise AssertionError(f"The ranks ended with {codes} (None: still running).")
+            stacks = "".join(
+                f"\n{it.stem}: {it.read_text()}" for it in sorted(folder.glob("*.stack"))
+            )
+            raise AssertionError(f"The ranks ended with {codes} (None: still running).{stacks}")
         results = [folder / f"{rank}.result" for rank in range(size)]
         return [torch.load(path, weights_only=False) if path.exists() else None for path in results]
