@@ -7,6 +7,7 @@ import re
 import zlib
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state as state
 from megatron.core.enums import ModelType
 from megatron.core.models.gpt import GPTModel
@@ -16,6 +17,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from tests.support import megatron_cpu
 
 megatron_cpu.load_modelopt_plugin()
+_GROUPS = []
 
 
 def start(tp=1, pp=1, vpp=None, ep=1, etp=None, cp=1):
@@ -23,10 +25,17 @@ def start(tp=1, pp=1, vpp=None, ep=1, etp=None, cp=1):
     megatron_cpu.enable()
     if state.model_parallel_is_initialized():
         state.destroy_model_parallel()
+    # 0.16 only forgets its groups. Each has threads that poll, and a sweep would make thousands.
+    live = dist.distributed_c10d._world.pg_map
+    while _GROUPS:
+        if (group := _GROUPS.pop()) in live:
+            dist.destroy_process_group(group)
+    others = set(live)
     sizes = {"expert_model_parallel_size": ep, "expert_tensor_parallel_size": etp}
     state.initialize_model_parallel(
         tp, pp, vpp, context_parallel_size=cp, create_gloo_process_groups=False, **sizes
     )
+    _GROUPS.extend(group for group in live if group not in others)
     return sizes | {
         "tensor_model_parallel_size": tp,
         "pipeline_model_parallel_size": pp,
