@@ -199,6 +199,8 @@ def _identity(chunk, name, tensor):
         name = name.replace("output_layer", "embedding.word_embeddings")
     rank, expert = state.get_tensor_model_parallel_rank(), None
     if ".experts." in name:
+        # Grouped experts get the values of sequential ones.
+        name = re.sub(r"(linear_fc\d)\.(weight|bias)(\d+)$", r"local_experts.\3.\1.\2", name)
         rank, expert = (
             state.get_expert_tensor_parallel_rank(),
             state.get_expert_model_parallel_rank(),

@@ -79,6 +79,7 @@ def _extension():
     kernels = (generic_gemm, te_general_grouped_gemm, rmsnorm_fwd, rmsnorm_bwd, layernorm_fwd)
     module.__all__ = ["get_cudnn_version", "layernorm_bwd", *(it.__name__ for it in kernels)]
     module.layernorm_bwd = None  # looked up with the others, and never called here
+    module.fused_multi_row_padding = module.fused_multi_row_unpadding = _resize_splits
     for kernel in kernels:
         setattr(module, kernel.__name__, kernel)
     return module
@@ -94,6 +95,11 @@ def _written(out, value, accumulate):
     if out is None:
         return value
     return out.add_(value.view(out.shape)) if accumulate else out.copy_(value.view(out.shape))
+
+
+def _resize_splits(rows, out, splits, out_splits):
+    for source, target in zip(rows.split(splits), out.zero_().split(out_splits), strict=True):
+        target[: len(source)] = source[: len(target)]
 
 
 def generic_gemm(a, transa, b, transb, out, _, dtype, bias, *rest, **options):
