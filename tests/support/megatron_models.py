@@ -27,8 +27,8 @@ def start(tp=1, pp=1, vpp=None, ep=1, etp=None, cp=1):
         state.destroy_model_parallel()
     # 0.16 only forgets its groups. Each has threads that poll, and a sweep would make thousands.
     live = dist.distributed_c10d._world.pg_map
-    while _GROUPS:
-        if (group := _GROUPS.pop()) in live:
+    while len(_GROUPS) > 100:  # those of the last few models stay: a test may use several
+        if (group := _GROUPS.pop(0)) in live:
             dist.destroy_process_group(group)
     others = set(live)
     sizes = {"expert_model_parallel_size": ep, "expert_tensor_parallel_size": etp}
