@@ -35,7 +35,7 @@ def test_a_bridges_family_serves_the_trainers_logits(family, sizes):
         else:
             assert assert_serves(chunks, CT, bridge=bridge).plan.schemes
 
-    run_ranks(2 if sizes else 1, work)
+    run_ranks(2 if sizes else 1, work, timeout=60)
 
 
 @pytest.mark.parametrize("family", BRIDGED)
@@ -89,7 +89,7 @@ def test_an_in_proj_resumed_at_another_tp_is_refused_until_recalibrated(tmp_path
         export = qexport.export_for_rollout(qexport.recalibrate(chunk), False, bridge=bridge)
         assert_same_tensors(dict(export), expected)
 
-    run_ranks(2, work)
+    run_ranks(2, work, timeout=60)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "deepseek_v3"])

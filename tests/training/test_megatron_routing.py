@@ -42,7 +42,7 @@ def test_the_amax_is_that_of_the_same_model_in_transformers(left_out):
         qexport.recalibrate(trainer, calibration=[IDS[:1, :5]])
         return first, float(dict(qexport.export_for_rollout(trainer))[name])
 
-    found = run_ranks(2, lambda: scale(to_megatron(model, ep=2)))[0]
+    found = run_ranks(2, lambda: scale(to_megatron(model, ep=2)), timeout=40)[0]
     whole = (
         scale(model)
         if left_out == "nothing"
