@@ -229,6 +229,9 @@ class Source:
         deferred: The calibration still due to a model that was quantized before it was loaded.
         activation_quantizers: This rank's quantizers behind `activations`.
         split_inputs: This rank's input quantizers that a LoRA adapter goes around.
+        tensors: Looks up the plain tensors that parts read views of, always in the same order.
+            Until `changed`, a part that is a view of one stays the same view of whatever is in
+            its place, so an encoder may follow its address. Other parts must be read each time.
     """
 
     config: dict[str, Any]
@@ -247,6 +250,7 @@ class Source:
     passes: Passes | None = None
     activation_quantizers: dict[str, Any] = field(default_factory=dict)
     split_inputs: tuple[str, ...] = ()
+    tensors: Callable[[], list[Tensor]] = list
 
     def is_loaded(self) -> bool:
         """Whether it is known to have its weights."""
