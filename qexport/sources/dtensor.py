@@ -66,14 +66,18 @@ class LocalShard:
 
     @property
     def is_meta(self) -> bool:
-        return self.flat is None and _sharded(self.slots, self.attr, self.fsdp).is_meta
+        return self.flat is None and self.sharded().is_meta
+
+    def sharded(self) -> Tensor:
+        """The trainer's own tensor or DTensor. Not for a flattened one."""
+        return _sharded(self.slots, self.attr, self.fsdp)
 
     def local(self) -> Tensor:
         """The storage as it is now."""
         if self.flat is not None:
             with_storage(self.name, self.flat.storage())
             return self.flat.local()
-        tensor = _sharded(self.slots, self.attr, self.fsdp)
+        tensor = self.sharded()
         return with_storage(self.name, getattr(tensor, "_local_tensor", tensor).detach())
 
     def shape_of(self, expert: int | None) -> tuple[int, ...]:

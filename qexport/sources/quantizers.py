@@ -48,7 +48,7 @@ _PLACEHOLDERS: dict[object, torch.Size] = {}
 _SETTINGS = operator.itemgetter(
     "_disabled", "_if_quant", "_num_bits", "_axis", "_block_sizes", "_dynamic", "_narrow_range",
     "_unsigned", "_fake_quant", "_enable_pre_quant_scale", "_rotate", "_bias", "backend",
-    "backend_extra_args",
+    "backend_extra_args", "_use_constant_amax",
 )  # fmt: skip
 
 

@@ -18,6 +18,7 @@ from qexport.compat.torch import own_parameters
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import COMPUTE_DTYPES
 from qexport.sources.collect import Collector
+from qexport.sources.live import LiveTensors
 from qexport.sources.megatron import (
     bridge_matching,
     bridges,
@@ -104,6 +105,7 @@ def read(model: Any, request: ReadOptions) -> Source:
         activation_quantizers=collector.activation_quantizers,
         skips=collector.skips,
         sharding=Sharding(collector.order, reader.claims, complete),
+        tensors=LiveTensors(reader.params, chunks),
     )
 
 

@@ -14,6 +14,7 @@ from qexport.sources import deferred, flat, quantizers
 from qexport.sources.attributes import Features
 from qexport.sources.collect import Collector
 from qexport.sources.layer import USE_FOLDED
+from qexport.sources.live import LiveTensors
 from qexport.sources.placeholders import require_values
 from qexport.sources.sharded import ShardedParam, walk_sharded
 from qexport.sources.source import ReadOptions, Source, Weight, whole
@@ -102,6 +103,7 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         ),
         sharding=sharding if any(isinstance(each, ShardedParam) for each in params) else None,
         deferred=lambda: deferred.calibration_of(model),
+        tensors=LiveTensors((each for each in params if each.name not in ties), [wrapped]),
     )
 
 
