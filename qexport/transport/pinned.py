@@ -1,0 +1,40 @@
+"""Copies between a GPU and the host, through pinned memory, on the current stream.
+
+The driver copies pageable memory at a fraction of PCIe's speed, and makes the host wait for it.
+"""
+
+import torch
+from torch import Tensor
+
+# torch keeps pinned memory for the life of the process, so large copies go in pieces.
+_UPLOAD, _DOWNLOAD = 64 << 20, 256 << 20
+
+
+def empty(nbytes: int) -> Tensor:
+    with torch.inference_mode(False):  # or it could not be written outside that mode
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def upload(source: Tensor, out: Tensor) -> None:
+    """Flat bytes to a GPU, without a wait. `source` may be written again at once."""
+    for start in range(0, len(source), _UPLOAD):
+        piece = source[start : start + _UPLOAD]
+        # torch does not hand this memory out again until the copy has run.
+        out[start : start + _UPLOAD].copy_(empty(len(piece)).copy_(piece), non_blocking=True)
+
+
+def download(source: Tensor, out: Tensor) -> None:
+    """Flat bytes to the host. It waits once for each 256 MiB."""
+    for start in range(0, len(source), _DOWNLOAD):
+        out[start : start + _DOWNLOAD].copy_(downloaded(source[start : start + _DOWNLOAD]))
+
+
+def downloaded(source: Tensor) -> Tensor:
+    """A GPU's flat bytes in pinned memory, after one wait."""
+    out = empty(len(source)).copy_(source, non_blocking=True)
+    wait(source.device)
+    return out
+
+
+def wait(device: torch.device) -> None:
+    torch.cuda.current_stream(device).synchronize()
