@@ -1,4 +1,5 @@
 import os
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -6,6 +7,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import transformer_engine_cpu
+from tests.support.cuda import simulator
+
+if "--simulate-gpu" in sys.argv:  # too early for pytest's options: it precedes Triton's import
+    simulator.install()
 
 if find_spec("transformer_engine") and not find_spec("transformer_engine_torch"):
     transformer_engine_cpu.install()  # Megatron and ModelOpt look for it as they are imported
@@ -25,8 +30,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--simulate-gpu", action="store_true", help="run on simulated CUDA devices")
+
+
+def pytest_configure(config):
+    if config.getoption("--simulate-gpu") and not simulator.installed():
+        raise pytest.UsageError("Give --simulate-gpu on the command line itself.")
+
+
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        if item.get_closest_marker("simulated") and not simulator.installed():
+            item.add_marker(pytest.mark.skip(reason="needs --simulate-gpu"))
+        elif item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device, or --simulate-gpu"))

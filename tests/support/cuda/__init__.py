@@ -1,0 +1,1 @@
+import torch  # noqa: F401  (first: in a child process, importing it installs the simulator)
