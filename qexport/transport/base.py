@@ -96,8 +96,11 @@ class Reader(ABC):
     def fetch(self, handle: Handle, nbytes: int, seconds: float) -> Tensor:
         """The bucket's bytes. They stay valid until the worker answers."""
 
-    def close(self) -> None:  # noqa: B027
-        """Most readers hold nothing between buckets."""
+    def release(self) -> None:  # noqa: B027
+        """The update is over. Most readers hold nothing between buckets."""
+
+    def close(self) -> None:
+        self.release()
 
 
 class WorkerInfo(NamedTuple):

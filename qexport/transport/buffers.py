@@ -52,9 +52,11 @@ class HostPool:
     def __init__(self) -> None:
         self._free: list[Tensor] = []
 
-    def lease(self, device: torch.device) -> "Lease":
+    def lease(self, device: torch.device, *, pinned: bool = False) -> "Lease":
+        """`pinned` is for host buffers that a GPU fills. torch keeps those itself."""
         free, self._free = self._free, []
-        return Lease(self, device, free if device.type == "cpu" else [])
+        kept = device.type == "cpu" and not pinned
+        return Lease(self if kept else None, device, free if kept else [], pinned)
 
     def take_back(self, buffers: list[Tensor]) -> None:
         self._free = buffers
@@ -63,8 +65,11 @@ class HostPool:
 class Lease:
     """Buffers for one pass. One that is never released is simply not reused."""
 
-    def __init__(self, pool: HostPool, device: torch.device, free: list[Tensor]) -> None:
+    def __init__(
+        self, pool: HostPool | None, device: torch.device, free: list[Tensor], pinned: bool
+    ) -> None:
         self._pool, self._device, self._free = pool, device, free
+        self._pinned = pinned and device.type == "cpu"
         self._taken: list[Tensor] = []
 
     def allocate(self, nbytes: int) -> Tensor:
@@ -73,12 +78,14 @@ class Lease:
             self._free.clear()
             # A buffer made in inference mode could not be written outside it.
             with torch.inference_mode(False):
-                buffer = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+                buffer = torch.empty(
+                    nbytes, dtype=torch.uint8, device=self._device, pin_memory=self._pinned
+                )
         else:
             buffer = self._free.pop(index)
         self._taken.append(buffer)
         return buffer
 
     def release(self) -> None:
-        if self._device.type == "cpu":
+        if self._pool is not None:
             self._pool.take_back(self._taken)

@@ -1,8 +1,9 @@
 """Deadlines for waits that have none of their own, and the threads that such waits run on."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -32,6 +33,16 @@ class Deadline:
             raise self.expired(what)
         return seconds
 
+    @contextlib.contextmanager
+    def shortened(self, share: float) -> Iterator[None]:
+        """Inside, only that share of the remaining time is left: the rest is for another try."""
+        whole = self.seconds, self._end
+        self.restart(share * self.remaining())
+        try:
+            yield
+        finally:
+            self.seconds, self._end = whole
+
     def expired(self, what: str) -> TransferError:
         return TransferError(f"No answer to {what} within {self.seconds:.3g} s.")
 
@@ -45,17 +56,38 @@ class Deadline:
 
 
 def in_background(call: Callable[..., T], *args: Any) -> "Future[T]":
-    """Run `call` on a thread that cannot keep the process from exiting."""
+    """Run `call` on the caller's streams, on a thread that cannot keep the process from exiting."""
     future: Future[T] = Future()
-    cuda_device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    call = on_callers_streams(call)
 
     def run() -> None:
         try:
-            if cuda_device is not None:
-                torch.cuda.set_device(cuda_device)
             future.set_result(call(*args))
         except BaseException as error:  # noqa: BLE001  (the future carries it)
             future.set_exception(error)
 
     threading.Thread(target=run, name="qexport", daemon=True).start()
     return future
+
+
+def on_callers_streams(call: Callable[..., T]) -> Callable[..., T]:
+    """`call`, for a new thread, which would start on the first GPU and the default streams.
+
+    What it queues is then in order with the caller's work, without a wait or `record_stream`.
+    """
+    if not torch.cuda.is_initialized():
+        return call
+    device = torch.cuda.current_device()
+    streams = map(torch.cuda.current_stream, range(torch.cuda.device_count()))
+    # Setting a stream selects its GPU, which would make a context on one that is not in use.
+    chosen = [each for each in streams if each != torch.cuda.default_stream(each.device)]
+
+    def run(*args: Any) -> T:
+        torch.cuda.set_device(device)
+        with contextlib.ExitStack() as stack:
+            for stream in chosen:
+                stack.enter_context(torch.cuda.stream(stream))
+            torch.cuda.set_device(device)
+            return call(*args)
+
+    return run

@@ -47,6 +47,11 @@ def nccl_version(device: torch.device) -> str | None:
     return ".".join(map(str, torch.cuda.nccl.version())) if device.type == "cuda" else None
 
 
+def gpu_uuid(device: torch.device) -> str | None:
+    """The same in every process, however it numbers GPUs. NCCL refuses two ranks on one GPU."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
 class ProcessGroup:
     """NCCL for a CUDA device, and gloo otherwise. Each call returns once its bytes have moved."""
 

@@ -1,5 +1,7 @@
 """The hash that travels with each bucket. It detects damage; it is not a signature."""
 
+from collections.abc import Collection
+
 import torch
 import xxhash
 from torch import Tensor
@@ -7,34 +9,52 @@ from torch import Tensor
 from qexport.errors import TransferError
 
 _ROW_WORDS = 2048
+_ODD = 0x2545F4914F6CDD1D  # a multiplier that spreads bits well, and can be undone modulo 2**64
 
 
-def digest(data: Tensor) -> str:
-    """`"<method>:<hex>"` for flat `uint8` data, by the method that suits its device."""
-    return _digest("xxh3" if data.is_cpu else "sums", data)
+def digest(data: Tensor, known: Collection[str] = ()) -> str:
+    """`"<method>:<hex>"` for flat `uint8` data. On a GPU, it waits once for the current stream.
+
+    Args:
+        known: The reader's `METHODS`, if it tells them. Every release knows `xxh3` and `sums`.
+    """
+    on_gpu = "mixed-sums" if "mixed-sums" in known else "sums"
+    return _digest("xxh3" if data.is_cpu else on_gpu, data)
 
 
 def check_digest(data: Tensor, expected: str) -> None:
     method = expected.partition(":")[0]
-    if method not in _METHODS or _digest(method, data) != expected:
+    if method not in METHODS or _digest(method, data) != expected:
         raise TransferError("The bucket does not match its hash: it was damaged on the way.")
 
 
 def _digest(method: str, data: Tensor) -> str:
-    return f"{method}:{xxhash.xxh3_64_hexdigest(_METHODS[method](data).cpu().numpy().data)}"
+    return f"{method}:{xxhash.xxh3_64_hexdigest(METHODS[method](data).cpu().numpy().data)}"
 
 
 def _sums(data: Tensor) -> Tensor:
     """The row and column sums of the data as a matrix of words, then the bytes left over.
 
-    This leaves the bucket on its GPU: about 1/2000 of it goes to the host to be hashed. Damage
-    goes unseen only if it cancels out in every row and in every column.
+    Damage goes unseen only if it cancels out in every row and in every column.
     """
     if data.storage_offset() % 8:
         data = data.clone()
     whole = data.numel() - data.numel() % (8 * _ROW_WORDS)
     words = data[:whole].view(torch.int64).view(-1, _ROW_WORDS)
-    return torch.cat([torch.cat([words.sum(1), words.sum(0)]).view(torch.uint8), data[whole:]])
+    return torch.cat([words.sum(1).view(torch.uint8), words.sum(0).view(torch.uint8), data[whole:]])
 
 
-_METHODS = {"xxh3": Tensor.detach, "sums": _sums}
+def _mixed_sums(data: Tensor) -> Tensor:
+    """`_sums` as one word, so that none of the bucket leaves its GPU.
+
+    Each word is mixed with its place, one to one, so a change to a single word always shows.
+    """
+    sums = _sums(data)
+    words = torch.nn.functional.pad(sums, (0, -len(sums) % 8)).view(torch.int64)
+    words = torch.arange(len(words), device=data.device).mul_(_ODD).bitwise_xor_(words)
+    for _ in range(2):
+        words.bitwise_xor_((words >> 32).bitwise_and_(0xFFFFFFFF)).mul_(_ODD)
+    return words.sum(0, keepdim=True)
+
+
+METHODS = {"xxh3": Tensor.detach, "sums": _sums, "mixed-sums": _mixed_sums}

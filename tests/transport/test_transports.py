@@ -107,7 +107,7 @@ def test_full_shared_memory_is_an_error_with_a_remedy(monkeypatch):
     transport.close()
 
 
-@pytest.mark.parametrize("method", ["xxh3", "sums"])
+@pytest.mark.parametrize("method", ["xxh3", "sums", "mixed-sums"])
 @pytest.mark.parametrize("size", [1, 16384, 50_001])
 def test_a_hash_notices_flipped_bits_and_swapped_words(method, size):
     generator = torch.Generator().manual_seed(size)
