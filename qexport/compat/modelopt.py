@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from modelopt.torch.quantization import config, extensions, mode, nn, tensor_quant, utils
 from modelopt.torch.quantization.plugins import huggingface
 from torch import Tensor
@@ -39,6 +40,12 @@ def has_cuda_extension(for_integers: bool) -> bool:
     """Whether the extension for integers, or for FP8, is built. The first call builds it."""
     load = extensions.get_cuda_ext if for_integers else extensions.get_cuda_ext_fp8
     return load() is not None
+
+
+def calibration_device(quantizer: Any) -> torch.device | None:
+    """Where max calibration ran. Its result is no buffer, and so stays when the model moves."""
+    amax = getattr(quantizer._calibrator, "_calib_amax", None)
+    return amax.device if isinstance(amax, Tensor) else None
 
 
 def unquantized_rows(linear: torch_nn.Module) -> range:

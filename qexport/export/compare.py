@@ -16,6 +16,7 @@ from qexport.kernels.selfcheck import hard_matrix
 from qexport.planning.planner import WriteItem
 from qexport.sources import arithmetic, quantizers
 from qexport.sources.arithmetic import Use
+from qexport.sources.devices import computing_on
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.source import Part
 
@@ -43,16 +44,26 @@ class Found(NamedTuple):
 
 
 @torch.no_grad()
-def check_part(item: WriteItem, part: Part, tensors: Sequence[Tensor]) -> Found:
-    """Check what lies in that part of an item's whole tensors."""
+def check_part(
+    item: WriteItem, part: Part, tensors: Sequence[Tensor], device: torch.device
+) -> Found:
+    """Check what lies in that part of an item's whole tensors, for a trainer on `device`."""
+    rounds = item.weight.quantized or item.action == "scale"
+    with computing_on(device):
+        return _check_part(item, part, tensors, device if rounds else tensors[0].device)
+
+
+def _check_part(
+    item: WriteItem, part: Part, tensors: Sequence[Tensor], device: torch.device
+) -> Found:
     check = {"values": _check_values, "pack": _check_packed, "scale": _check_scale}[item.action]
     regions = encoder.regions(item, part.start, part.shape)
-    boxes = [region.of(tensor) for region, tensor in zip(regions, tensors, strict=True)]
+    boxes = [region.of(it).to(device) for region, it in zip(regions, tensors, strict=True)]
     with arithmetic.independent() as uses:
         expected = part.read()
     trained = _differing(part.read(), expected) if any(use.ours for use in uses) else 0
-    values, scales, rounding = check(item, part, expected.to(boxes[0].device), boxes)
-    reference = _reference(item, part, uses, boxes[0].device)
+    values, scales, rounding = check(item, part, expected.to(device), boxes)
+    reference = _reference(item, part, uses, device)
     amax, clipped = _wrong_amax(item, part), _clipped(item, part)
     return Found(values, scales, trained, amax, clipped, rounding, REFERENCES.index(reference))
 

@@ -81,9 +81,10 @@ def verify_saved(directory: Path, model: Any) -> Verification:
     if problem := plan.difference(bound.plan, ("the export", "the model")):
         raise UnsupportedError(f"{directory} was made from another model or recipe: {problem}.")
     read, checks, done = checkpoint.tensor_reader(directory, plan), [], 0
+    device = source.training_device()
     for item in bound.items:
         tensors = [read(spec) for spec in item.specs]
-        found = (check_part(item, part, tensors) for part in item.weight.parts)
+        found = (check_part(item, part, tensors, device) for part in item.weight.parts)
         checks.append(layer_check(item, functools.reduce(Found.joined, found, Found())))
         done += sum(spec.nbytes for spec in item.specs)
         progress.report(done, plan.total_bytes)

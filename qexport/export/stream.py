@@ -18,6 +18,7 @@ from qexport.export.route import SCRATCH, Route, Router, Span, Step, Task, Windo
 from qexport.formats.dtypes import dtype_named
 from qexport.planning.planner import BoundPlan
 from qexport.planning.shard_map import ShardMap
+from qexport.sources.devices import computing_on
 from qexport.transport.buffers import Buffers, HostPool
 from qexport.transport.process_group import PeerBytes
 from qexport.transport.ranks import Ranks
@@ -60,6 +61,12 @@ class Stream:
         """Where buckets are, unless the caller wants them elsewhere."""
         return ranks.device or self.bound.source.device()
 
+    def encoding_device(self, ranks: Ranks, destination: Tensor | None = None) -> torch.device:
+        """Where the model trains, as only that rounds alike. Of GPUs, the one the bytes go to."""
+        trains = self.bound.source.training_device()
+        wanted = ranks.device or (None if destination is None else destination.device)
+        return wanted if wanted is not None and wanted.type == trains.type else trains
+
     @validated
     def routes(self, ranks: Ranks, receivers: Sequence[int], bucket_size: ByteCount) -> list[Route]:
         """This rank's work for each bucket. It is worked out once."""
@@ -96,7 +103,7 @@ class Stream:
         scratch_size = max((route.scratch_size for route in routes), default=0)
         largest = max((route.layout.nbytes for route in routes), default=0)
         for number, route in enumerate(routes, 1):
-            label, layout, device = f"bucket {number}", route.layout, self.device(ranks)
+            label, layout, device = f"bucket {number}", route.layout, self.encoding_device(ranks)
             lease = self._pool.lease(device)
             scratch = lease.allocate(scratch_size)
             if route.sends or route.receives:  # only runs of a bucket can be exchanged
@@ -109,6 +116,8 @@ class Stream:
                     for spec in layout.specs
                 ]
                 self._fill(ranks, label, route, device, _views_of_tensors(layout, outs, scratch))
+            if device != (home := self.device(ranks)):
+                outs = [out.to(home) for out in outs]
             lease.release()
             yield from zip((spec.name for spec in layout.specs), outs, strict=True)
 
@@ -133,7 +142,7 @@ class Stream:
                 route.layout.nbytes,
             )
             if lease is None or scratch is None:
-                lease = self._pool.lease(self._encoding_device(ranks, destination))
+                lease = self._pool.lease(self.encoding_device(ranks, destination))
                 scratch = lease.allocate(max(each.scratch_size for each in routes))
             # A bucket that this rank does not keep, or keeps on another device, is made in a spare.
             if destination is not None and destination.device == scratch.device:
@@ -154,12 +163,6 @@ class Stream:
             if destination is not None:
                 yield route.layout.bucket(destination)
             progress.report(done[index], done[-1])
-
-    def _encoding_device(self, ranks: Ranks, destination: Tensor | None) -> torch.device:
-        """For a bucket on the host, where the weights are: the smaller result is then copied."""
-        if ranks.device is None and destination is not None and not destination.is_cpu:
-            return destination.device
-        return self.device(ranks)
 
     def _fill_bucket(
         self, ranks: Ranks, label: str, route: Route, bucket: Tensor, scratch: Tensor
@@ -194,8 +197,9 @@ class Stream:
         def encode(tasks: list[Task]) -> None:
             # All views first: that is quicker than making each between two kernels.
             found = iter(views([window for task in tasks for window in task.outs]))
-            for item, part, outs in tasks:
-                encoder.encode(item, part, list(itertools.islice(found, len(outs))))
+            with computing_on(device):
+                for item, part, outs in tasks:
+                    encoder.encode(item, part, list(itertools.islice(found, len(outs))))
 
         encode(route.tasks)
         for step in route.steps:
@@ -203,11 +207,28 @@ class Stream:
                 encode(step.tasks)
                 encoder.flush()
         clipped = encoder.finish()
-        ranks.exchange(label, sends, receives)
+        _exchange(ranks, label, device, sends, receives)
         if route.copies:
             places, pieces = map(views, zip(*route.copies, strict=True))
             torch._foreach_copy_(places, pieces)
         return clipped
+
+
+def _exchange(
+    ranks: Ranks,
+    label: str,
+    device: torch.device,
+    sends: Sequence[PeerBytes],
+    receives: Sequence[PeerBytes],
+) -> None:
+    """Through copies if the ranks cannot move `device`'s memory, as under gloo with a GPU."""
+    if ranks.device in (None, device):
+        ranks.exchange(label, sends, receives)
+        return
+    staged = [PeerBytes(peer, torch.empty_like(it, device=ranks.device)) for peer, it in receives]
+    ranks.exchange(label, [PeerBytes(peer, it.to(ranks.device)) for peer, it in sends], staged)
+    for (_, place), (_, arrived) in zip(receives, staged, strict=True):
+        place.copy_(arrived)
 
 
 def _views_of_bucket(bucket: Tensor, scratch: Tensor) -> _Views:

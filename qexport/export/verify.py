@@ -32,12 +32,12 @@ def verify(
     timeout: float,
 ) -> Verification:
     """Every rank gets all buckets, checks its own parts of them, and returns the same report."""
-    items, readings = stream.bound.items, Readings()
+    items, readings, device = stream.bound.items, Readings(), stream.encoding_device(ranks)
     found = {id(item): Found() for item in items}
     hashes = dict.fromkeys(found, 0)
 
     def check(item: WriteItem, part: Part, tensors: dict[str, Tensor]) -> None:
-        more = check_part(item, part, [tensors[spec.name] for spec in item.specs])
+        more = check_part(item, part, [tensors[spec.name] for spec in item.specs], device)
         holders = stream.shard_map.parts_of(item.weight)[part.start, part.shape].ranks
         if holders[0] != ranks.rank:  # once for all replicas
             more = more._replace(clipped=0)
@@ -81,7 +81,7 @@ def layer_check(item: WriteItem, found: Found) -> LayerCheck:
 
 def check_activations(ranks: Ranks, source: Source) -> tuple[ActivationCheck, ...]:
     """Ranks see other tokens, so each quantizer is reported at its worst."""
-    named, device = source.activation_quantizers, ranks.device or source.device()
+    named, device = source.activation_quantizers, source.training_device()
     outgrown, checks = peaks.outgrown(named), {}
     for name, quantizer in named.items():  # fused layers and experts share some
         if id(quantizer) not in checks:

@@ -14,7 +14,7 @@ def read_source(model: Any, request: ReadOptions) -> Source:
     """Read a Transformers or Megatron-Core model, inside any wrappers."""
     from transformers import PreTrainedModel
 
-    from qexport.sources import folded
+    from qexport.sources import folded, training_device
     from qexport.sources.fsdp1_root import with_fsdp1_root
     from qexport.sources.megatron.chunks import is_megatron
     from qexport.sources.passes.watch import Watch
@@ -41,4 +41,5 @@ def read_source(model: Any, request: ReadOptions) -> Source:
         changed=lambda: found.changed() or watch.changed(),
         skips=found.skips | watch.skips(),
         passes=watch,
+        trains_on=training_device.follow(model),
     )

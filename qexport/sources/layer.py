@@ -9,6 +9,7 @@ from torch import Tensor
 from qexport.errors import UnsupportedError
 from qexport.formats import Scheme
 from qexport.sources import quantizers
+from qexport.sources.devices import onloaded
 from qexport.sources.quantizers import Quantizer
 
 USE_FOLDED = 'Export with layout="folded"'
@@ -83,7 +84,7 @@ class LayerWeight:
         Args:
             absorb: Include the pre-quant scale and the low-rank term.
         """
-        values = self.master().to(self.dtype)
+        values = onloaded(self.master()).to(self.dtype)
         if self.transposed:
             values = values.mT.contiguous()
         if self.quantized:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qexport.compat.torch import has_pre_hook
+from qexport.sources.devices import onloaded
 
 _AUTOCAST = "_qexport_autocast"
 """On a quantized LoRA layer: the autocast of its last `training` pass, of its `last` pass of any
@@ -36,13 +37,14 @@ def lora_factors(layer: Any, adapter: str) -> tuple[Tensor, Tensor]:
 def merged_as_trained(layer: Any, adapters: list[str], weight: Tensor) -> Tensor:
     """`W + BA`, rounded as ModelOpt's LoRA layer rounds it before it quantizes."""
     for adapter in adapters:
-        a, b = lora_factors(layer, adapter)
+        a, b = map(onloaded, lora_factors(layer, adapter))
         b, dtype = layer.scaling[adapter] * b, _autocast_of(layer, a.device)
         if dtype is not None:
             a, b = a.to(dtype), b.to(dtype)
         if a.is_meta:
             continue
         with torch.autocast(a.device.type, enabled=False):
+            weight = onloaded(weight)
             weight = weight + (b @ a).to(weight.device, weight.dtype)
     return weight
 
@@ -51,7 +53,7 @@ def lora_term(layer: Any, adapters: list[str], transposed: bool) -> Tensor:
     """`BA` in fp32. peft's own `get_delta_weight` may write to the adapter."""
     terms = []
     for adapter in adapters:
-        a, b = lora_factors(layer, adapter)
+        a, b = map(onloaded, lora_factors(layer, adapter))
         with torch.autocast(a.device.type, enabled=False):
             terms.append((layer.scaling[adapter] * b.float()) @ a.float())
     total = sum(terms[1:], terms[0])

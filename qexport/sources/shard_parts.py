@@ -14,6 +14,7 @@ from torch import Tensor
 from qexport.formats import FORMATS, WHOLE, Scheme
 from qexport.kernels.batch import tensor_amax
 from qexport.sources import quantizers
+from qexport.sources.devices import onloaded
 from qexport.sources.dtensor import LocalBox
 from qexport.sources.extensions import scheme_by_device
 from qexport.sources.layer import LayerWeight
@@ -108,7 +109,7 @@ def _cast(read: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
 
 
 def _fake_quantized(source: Unquantized) -> Tensor:
-    matrix, amax = source.matrix().to(source.dtype), source.amax()
+    matrix, amax = onloaded(source.matrix()).to(source.dtype), source.amax()
     return source.reference(matrix, None if amax is None else amax.to(matrix.device))
 
 

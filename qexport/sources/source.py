@@ -217,6 +217,7 @@ class Source:
 
     Attributes:
         config: Its Transformers config, as `config.json` holds it.
+        device: Where its weights are now.
         weights: Layer by layer. A quantizer's attributes follow their module's weight.
         activations: Enabled activation quantizers, by `<module>.<quantizer>`.
         aliases: Tied weights, which are not sent, with the weight that each is tied to.
@@ -232,6 +233,7 @@ class Source:
         tensors: Looks up the plain tensors that parts read views of, always in the same order.
             Until `changed`, a part that is a view of one stays the same view of whatever is in
             its place, so an encoder may follow its address. Other parts must be read each time.
+        trains_on: The device that it trains on, given that of its weights.
     """
 
     config: dict[str, Any]
@@ -251,6 +253,11 @@ class Source:
     activation_quantizers: dict[str, Any] = field(default_factory=dict)
     split_inputs: tuple[str, ...] = ()
     tensors: Callable[[], list[Tensor]] = list
+    trains_on: Callable[[torch.device], torch.device] = lambda weights: weights
+
+    def training_device(self) -> torch.device:
+        """The device whose arithmetic counts. The weights may have been offloaded from it."""
+        return self.trains_on(self.device())
 
     def is_loaded(self) -> bool:
         """Whether it is known to have its weights."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qexport.compat.torch import own_modules, own_parameters
 from qexport.errors import BadValueError, UnsupportedError
 from qexport.sources import deferred, flat, lora, quantizers, wrappers
+from qexport.sources.devices import computing_on
 from qexport.sources.folded import ATTRIBUTE, FoldRecord, new_record, record_of
 from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.layer import require_absorbable
@@ -25,6 +26,7 @@ from qexport.sources.megatron.chunks import (
 from qexport.sources.passes.watch import settle_unquantized
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.sharded import ShardedParam, walk_sharded
+from qexport.sources.training_device import training_device
 from qexport.sources.walk import Param, QuantizerRef
 from qexport.training import sharded
 from qexport.training.megatron import as_module, changing, student_alone
@@ -45,7 +47,7 @@ def fold_weights(model: Model, keep_attrs: bool = False) -> Model:
             that the model computes what it did. Otherwise pre-quant scales and low-rank terms are
             folded in too, and every quantizer is switched off and emptied.
     """
-    with changing(model):
+    with changing(model), computing_on(training_device(as_module(model))):
         return _fold(model, keep_attrs)
 
 
@@ -104,7 +106,7 @@ def folded(model: Model) -> Iterator[Model]:
         root, items = _items(model)
     swaps = Swaps()
     try:
-        with student_alone(model):
+        with student_alone(model), computing_on(training_device(root)):
             _fold_reversibly(root, items, swaps)
         with swaps.undone_while_saving(root):
             yield model

@@ -19,9 +19,11 @@ from qexport.compat.modelopt_modes import apply_quantize, with_state
 from qexport.compat.torch import is_fsdp1
 from qexport.errors import BadValueError, InputError, UnsupportedError
 from qexport.sources import flat, folded, peaks, quantizers, wrappers
+from qexport.sources.devices import computing_on
 from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.megatron.chunks import is_megatron
 from qexport.sources.passes.watch import watch_passes
+from qexport.sources.training_device import compute_device, follow, training_device
 from qexport.sources.walk import QuantizerRef, enabled_quantizers
 from qexport.training import (
     amax,
@@ -73,7 +75,9 @@ def quantize(
     if bridge is not None and not is_megatron(model):
         raise InputError("bridge= is for Megatron-Core models. Leave it out for this one.")
     with megatron.changing(model):
-        return _quantize(model, recipe, calibration, tokenizer, bridge)
+        _quantize(model, recipe, calibration, tokenizer, bridge)
+        follow(_bare(model))
+    return model
 
 
 def _quantize(
@@ -106,7 +110,7 @@ def _quantize(
         with undone_on_error(bare):
             refs = _insert(bare, loaded, bridge)
             megatron.route_as_engines(bare, calibrating=True)
-            rules.check_runs(loaded, refs, sharded.compute_device(bare))
+            rules.check_runs(loaded, refs, compute_device(bare))
             static = megatron.on_any_stage(bare, loaded.methods and _static_activations(refs))
             if not static and not loaded.searches_with_data:
                 loop = None
@@ -125,7 +129,7 @@ def _quantize(
             amax.fill_unreached(refs)
         amax.share_fused(bare, refs)
         if sharded.is_sharded(bare):  # its weights may be offloaded, and measured on the host
-            amax.move(refs, sharded.compute_device(bare))
+            amax.move(refs, compute_device(bare))
     watch_passes(model)
     return model
 
@@ -187,7 +191,8 @@ def _resume(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> bool:
 
 def _measure(model: nn.Module, loop: ForwardLoop | None, keep_weights: bool = False) -> None:
     refs = enabled_quantizers(model)
-    measured = amax.of_weights(refs) if keep_weights else amax.measure_weights(model, refs)
+    with computing_on(training_device(model)):  # an amax is exact anywhere, but LoRA's BA is not
+        measured = amax.of_weights(refs) if keep_weights else amax.measure_weights(model, refs)
     if loop is not None and megatron.on_any_stage(model, _static_activations(refs)):
         loop = _with_stdout(loop)
         with undone_on_error(model), evaluating(model), quiet(), _translating_errors("recalibrate"):
@@ -287,7 +292,7 @@ def _insert(model: nn.Module, recipe: Recipe, bridge: Any = None) -> list[Quanti
     megatron.check_layers(model)
     # A pipeline stage may lack the layers that a recipe is for.
     rules.check_matches(recipe, built, matches, megatron.on_any_stage(model, refs))
-    device = sharded.compute_device(model)
+    device = compute_device(model)
     for ref in refs:
         if not ref.is_in_attention_kernel:
             backend.install(ref.quantizer, device, is_weight=ref.is_weight)

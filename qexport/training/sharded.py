@@ -4,7 +4,6 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ from qexport.sources import flat, lora, quantizers
 from qexport.sources.dtensor import LocalShard
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.sharded import ShardedParam, walk_sharded
+from qexport.sources.training_device import compute_device
 from qexport.sources.walk import Param
 
 
@@ -24,18 +24,6 @@ def is_sharded(model: nn.Module) -> bool:
     if any(is_fsdp2(each) or is_fsdp1(each) for each in model.modules()):
         return True
     return any(isinstance(it, DTensor) or flat.is_partitioned(it) for it in model.parameters())
-
-
-def compute_device(model: nn.Module) -> torch.device:
-    """Where the forward pass runs. A model that is partly on a GPU has the rest offloaded."""
-    devices = [parameter.device for parameter in model.parameters()]
-    module: Any
-    for module in model.modules():
-        if is_fsdp1(module):
-            devices.append(module.compute_device)
-        elif is_fsdp2(module):
-            devices += [parameter.device for parameter, _ in fsdp_parameters(module)]
-    return next((each for each in devices if each.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
 def on_any_rank(holds: bool, model: nn.Module) -> bool:

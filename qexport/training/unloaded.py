@@ -15,6 +15,7 @@ from qexport.errors import InputError
 from qexport.sources import deferred, quantizers
 from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.quantizers import AMAX, GLOBAL_AMAX, Quantizer
+from qexport.sources.training_device import compute_device
 from qexport.sources.walk import QuantizerRef, enabled_quantizers
 from qexport.sources.wrappers import unwrap
 from qexport.training import amax, sharded
@@ -130,7 +131,7 @@ class DeferredCalibration:
         return model
 
     def _unset(self, model: nn.Module) -> list[QuantizerRef]:
-        device = sharded.compute_device(model)
+        device = compute_device(model)
         for ref in self._refs:
             _materialize(ref.quantizer, device)
         amax.move(self._refs, device)

@@ -9,6 +9,7 @@ from torch import nn
 
 from qexport.errors import UnsupportedError
 from qexport.sources import quantizers, wrappers
+from qexport.sources.training_device import compute_device
 from qexport.sources.transformers.config import ROUNDED
 from qexport.sources.walk import require_plain_lora
 from qexport.training import flattened, sharded
@@ -65,7 +66,7 @@ def quantize_reference(reference: nn.Module, policy: nn.Module, resumed: bool) -
             f"{searches[0]} changed the model that TRL loads the reference from, and a resumed or"
             f" sharded job cannot rebuild it. {_FROM_A_FOLDER}"
         )
-    device = sharded.compute_device(reference)
+    device = compute_device(reference)
     with quiet(), flattened.as_built(reference) as built:
         mto.restore_from_modelopt_state(wrappers.unwrap(built), state)
     # Not the whole model's `state_dict`, for which FSDP1 would gather every weight.
