@@ -2,16 +2,19 @@
 
 import secrets
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 
 from qexport.transport.base import Handle, Transport
 from qexport.transport.buffers import HostPool, Lease
-from qexport.wire.bucket import ALIGNMENT, Bucket
+from qexport.wire.bucket import ALIGNMENT, Bucket, BucketLayout, layout_of, with_data
 from qexport.wire.digest import digest
+from qexport.wire.messages import LayoutRef
+from qexport.wire.plan import Plan
 
 T = TypeVar("T")
 
@@ -20,7 +23,7 @@ class OutgoingBucket:
     """A bucket on its way to every replica."""
 
     def __init__(self, bucket: Bucket) -> None:
-        self.bucket = Bucket(bucket.data.detach(), bucket.entries)
+        self.bucket = with_data(bucket, bucket.data.detach())
         self._made: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
@@ -31,13 +34,34 @@ class OutgoingBucket:
                 self._made[key] = make()
             return self._made[key]
 
-    def digest(self) -> str:
-        return self.once("digest", lambda: digest(self.bucket.data))
+    def digest(self, known: Collection[str] = ()) -> str:
+        return self.once(("digest", *known), lambda: digest(self.bucket.data, known))
 
     def handle(self, transport: Transport, readers: int) -> Handle:
         return transport.handle(
             self.once(transport, lambda: transport.place(self.bucket.data)), readers
         )
+
+
+class LayoutRefs:
+    """Says what a bucket holds, to workers that have `plan` and take a layout for entries."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._numbers = {spec.name: number for number, spec in enumerate(plan.tensors)}
+        self._refs: WeakKeyDictionary[BucketLayout, LayoutRef | None] = WeakKeyDictionary()
+
+    def find(self, bucket: Bucket) -> LayoutRef | None:
+        """`None` for a bucket that is no run of the plan's tensors: it needs its entries."""
+        layout = layout_of(bucket)
+        if layout is None or not layout.specs:
+            return None
+        if layout not in self._refs:
+            first, count = self._numbers.get(layout.specs[0].name, 0), len(layout.specs)
+            planned = self._plan.tensors[first : first + count] == tuple(layout.specs)
+            ref = LayoutRef(first=first, count=count, key=layout.key) if planned else None
+            self._refs[layout] = ref
+        return self._refs[layout]
 
 
 class Transports:
@@ -58,7 +82,7 @@ class Transports:
 
     def allocate(self, nbytes: int, device: torch.device) -> torch.Tensor:
         """Private memory, for transports that have none of their own."""
-        self._lease = self._lease or self._pool.lease(device)
+        self._lease = self._lease or self._pool.lease(device, pinned=self.device.type == "cuda")
         return self._lease.allocate(nbytes)
 
     def get(self, kind: type[Transport], *arguments: Any) -> Transport:

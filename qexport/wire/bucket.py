@@ -1,18 +1,24 @@
 """Flat byte buffers that hold many tensors, and where in them each tensor goes."""
 
+import functools
 import itertools
+import json
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 import torch
+import xxhash
 from torch import Tensor
 
 from qexport.formats.dtypes import dtype_named
 from qexport.wire.plan import TensorSpec
+from qexport.wire.views import ViewMaker
 
 ALIGNMENT = 64
 DEFAULT_BUCKET_SIZE = 256 << 20
+_HOST = torch.device("cpu")
 
 
 class Entry(TypedDict):
@@ -25,7 +31,7 @@ class Entry(TypedDict):
     nbytes: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Bucket:
     """Tensors laid end to end in `data`, a flat `uint8` tensor. The gaps between them are zero."""
 
@@ -34,12 +40,29 @@ class Bucket:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor's name, and a view of it in `data`."""
+        if (layout := layout_of(self)) is not None:
+            yield from layout.view_maker.named(self.data)
+            return
         for entry in self.entries:
             raw = self.data[entry["offset"] : entry["offset"] + entry["nbytes"]]
             yield entry["name"], raw.view(dtype_named(entry["dtype"])).view(entry["shape"])
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> list[Entry]:
+            """A layout's bucket gets its entries when they are first read."""
+            state = vars(self)
+            if name != "entries" or "_layout" not in state:
+                raise AttributeError(f"A Bucket has no attribute {name!r}.")
+            return state.setdefault(name, state["_layout"].entries())
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"data": self.data, "entries": self.entries}
+
     def __repr__(self) -> str:
-        return f"<Bucket: {len(self.entries)} tensors, {self.data.numel():,} bytes>"
+        layout = layout_of(self)
+        count = len(self.entries if layout is None else layout.specs)
+        return f"<Bucket: {count} tensors, {self.data.numel():,} bytes>"
 
 
 class BucketLayout:
@@ -47,37 +70,82 @@ class BucketLayout:
 
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
         self.specs = specs
-        self.offsets = list(itertools.accumulate((aligned(s.nbytes) for s in specs), initial=0))
+        self._sizes = [spec.nbytes for spec in specs]
+        self.offsets = list(itertools.accumulate(map(aligned, self._sizes), initial=0))
         self.nbytes = self.offsets.pop()
-        self._entries: list[Entry] = []
-        tails = []
-        for spec, offset in zip(specs, self.offsets, strict=True):
-            nbytes = spec.nbytes
-            self._entries.append(
-                Entry(name=spec.name, dtype=spec.dtype, shape=[], offset=offset, nbytes=nbytes)
-            )
-            if nbytes % ALIGNMENT:
-                tails.append((offset + nbytes) // ALIGNMENT)
-        self._tails = torch.tensor(tails, dtype=torch.int64, device="cpu")
+        ends = map(operator.add, self.offsets, self._sizes)
+        tails = [end // ALIGNMENT for end in ends if end % ALIGNMENT]
+        self._tails = {_HOST: torch.tensor(tails, dtype=torch.int64, device=_HOST)}
+
+    @functools.cached_property
+    def view_maker(self) -> ViewMaker:
+        return ViewMaker(self.specs, self.offsets)
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for two layouts whose entries are."""
+        terms = [(spec.name, spec.dtype, spec.shape) for spec in self.specs]
+        return xxhash.xxh3_64_hexdigest(json.dumps(terms).encode())
+
+    def entries(self) -> list[Entry]:
+        """A list of the caller's own."""
+        return [
+            {"name": it.name, "dtype": it.dtype, "shape": [*it.shape], "offset": at, "nbytes": size}
+            for it, at, size in zip(self.specs, self.offsets, self._sizes, strict=True)
+        ]
+
+    def has_entries(self, entries: object) -> bool:
+        return same_entries(entries, self._entries)
 
     def zero_gaps(self, buffer: Tensor) -> None:
         """Before the tensors are written: this clears the end of each too."""
-        if len(self._tails):
-            data = buffer[: self.nbytes]
-            data.view(-1, ALIGNMENT).index_fill_(0, self._tails.to(data.device), 0)
+        if len(self._tails[_HOST]):
+            if buffer.device not in self._tails:  # this copy waits, so any stream may read it
+                self._tails[buffer.device] = self._tails[_HOST].to(buffer.device)
+            rows = buffer[: self.nbytes].view(-1, ALIGNMENT)
+            rows.index_fill_(0, self._tails[buffer.device], 0)
 
     def open(self, buffer: Tensor) -> list[Tensor]:
         """Zero the gaps in `buffer`, and give the view to write each tensor to."""
         self.zero_gaps(buffer)
-        return [view for _, view in self.bucket(buffer).tensors()]
+        return self.view_maker.views(buffer)
 
     def bucket(self, buffer: Tensor) -> Bucket:
         """The bucket that `buffer` holds. Its entries are the caller's to keep or change."""
-        entries: list[Entry] = [
-            {**entry, "shape": list(spec.shape)}
-            for entry, spec in zip(self._entries, self.specs, strict=True)
-        ]
-        return Bucket(buffer[: self.nbytes], entries)
+        return _laid_out(buffer[: self.nbytes], self)
+
+    @functools.cached_property
+    def _entries(self) -> list[Entry]:
+        return self.entries()
+
+
+def layout_of(bucket: Bucket) -> BucketLayout | None:
+    """The layout that made the bucket, unless its entries have been changed since."""
+    state = getattr(bucket, "__dict__", {})
+    layout: BucketLayout | None = state.get("_layout")
+    if layout is None or ("entries" in state and not layout.has_entries(state["entries"])):
+        return None
+    return layout
+
+
+def with_data(bucket: Bucket, data: Tensor) -> Bucket:
+    """The same tensors in other memory, such as another device's."""
+    layout = layout_of(bucket)
+    return Bucket(data, bucket.entries) if layout is None else _laid_out(data, layout)
+
+
+def same_entries(entries: object, known: list[Entry]) -> bool:
+    """`entries` may be anything."""
+    try:
+        return isinstance(entries, list) and entries == known
+    except (ValueError, RuntimeError):  # an array or a tensor in place of a number
+        return False
+
+
+def _laid_out(data: Tensor, layout: BucketLayout) -> Bucket:
+    bucket = object.__new__(Bucket)
+    vars(bucket).update(data=data, _layout=layout)
+    return bucket
 
 
 def bucket_layouts(specs: Sequence[TensorSpec], bucket_size: int) -> list[BucketLayout]:

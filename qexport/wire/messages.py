@@ -7,7 +7,10 @@ A trainer sends `check` and `attach` once, and `detach` when it is done. In betw
   `finish`, and `keep` once every worker has loaded. If one has not, `undo` and then `restore` put
   the last version back.
 
-`cancel` gives either kind up. `status` may come at any time.
+`cancel` gives either kind up. `status` and `probe` may come at any time.
+
+The plan in `check` holds the layout of every bucket, so a `load` only says which run of the plan's
+tensors it has. To a worker whose `status` lacks `layouts`, it lists them as `entries`.
 
 A comparison is `check`, `attach`, `start`, a `load` for every bucket, `finish` and `detach`. They
 go to a handler of their own, which writes nothing and leaves the worker to its trainer.
@@ -28,13 +31,22 @@ def _on_wire(name: str) -> Any:
     return Field(validation_alias=name, serialization_alias=name)
 
 
+class LayoutRef(pydantic.BaseModel, strict=True, frozen=True):
+    """`count` tensors of the plan from `first` on, and the key of their `BucketLayout`."""
+
+    first: Annotated[int, Field(ge=0)]
+    count: Annotated[int, Field(gt=0)]
+    key: str
+
+
 class BucketRef(pydantic.BaseModel, strict=True, populate_by_name=True):
-    """Where a transport has a bucket's bytes. A patch travels as a bucket without `entries`."""
+    """Where a transport has a bucket's bytes. A patch has neither `entries` nor a `layout`."""
 
     handle: Annotated[dict[str, Any], _on_wire("ticket")]
     nbytes: Annotated[int, Field(ge=0)]
     hash: str
     entries: list[Any] = []
+    layout: LayoutRef | None = None
 
 
 class Message(pydantic.BaseModel, strict=True, populate_by_name=True):
@@ -47,7 +59,10 @@ class Message(pydantic.BaseModel, strict=True, populate_by_name=True):
     seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
     def to_json(self) -> str:
-        return self.model_dump_json(by_alias=True)
+        unset = {
+            name: {"layout"} for name, it in self if isinstance(it, BucketRef) and not it.layout
+        }
+        return self.model_dump_json(by_alias=True, exclude=unset)
 
 
 class StatusMessage(Message):
@@ -68,6 +83,15 @@ class AttachMessage(Message):
     transport: str
     address: dict[str, Any] = {}
     probe: Annotated[BucketRef | None, _on_wire("shipment")] = None
+
+
+class ProbeMessage(Message):
+    """From any sender: read `probe`, if any, through `transport`, and describe the worker."""
+
+    op: Literal["probe"] = "probe"
+    transport: str = ""
+    address: dict[str, Any] = {}
+    probe: BucketRef | None = None
 
 
 class StartMessage(Message):
@@ -125,6 +149,10 @@ class Reply(TypedDict, total=False):
         known: To `status`: this sender is the worker's trainer.
         held: To `status`: the version and hash of the host copy, from the worker that writes it.
         verifies: To `status`: the worker also takes these messages for a comparison.
+        layouts: To `status`: a `load` may have a `layout` in place of `entries`.
+        probes: To `status`: the worker answers `probe`, with its `environment`.
+        gpu: To `status`: the UUID of the worker's GPU.
+        hashes: To `status`: the methods by which it can check a bucket.
         notes: To `check`.
         readings: To the `finish` of a comparison: `qexport.wire.comparison.Reading`s, as lists.
         written: To `cancel`: the update had reached the model.
@@ -139,6 +167,11 @@ class Reply(TypedDict, total=False):
     nccl: str | None
     held: list[Any] | None
     verifies: bool
+    layouts: bool
+    probes: bool
+    environment: dict[str, Any]
+    gpu: str | None
+    hashes: list[str]
     notes: list[str]
     readings: list[list[Any]]
     written: bool

@@ -7,21 +7,24 @@ import torch
 from torch import Tensor
 
 from qexport.errors import QExportError, TransferError, UnsupportedError
+from qexport.transport import pinned
 from qexport.transport.base import Address, Reader, WorkerInfo
 from qexport.transport.broadcast import BroadcastReader
 from qexport.transport.cuda_ipc import CudaIpcReader
 from qexport.transport.direct import DirectReader
 from qexport.transport.directory import DirectoryReader
-from qexport.transport.process_group import nccl_version
+from qexport.transport.process_group import gpu_uuid, nccl_version
 from qexport.transport.shared_memory import SharedMemoryReader
 from qexport.wire import messages
-from qexport.wire.bucket import Bucket, aligned
-from qexport.wire.digest import check_digest
-from qexport.wire.messages import BucketRef, Message, Reply
+from qexport.wire.bucket import Bucket, BucketLayout, aligned
+from qexport.wire.digest import METHODS, check_digest
+from qexport.wire.messages import BucketRef, LayoutRef, Message, Reply
 from qexport.wire.patch import Patch
 from qexport.wire.plan import Plan
+from qexport.worker.checker import BucketChecker
+from qexport.worker.diagnosis import Prober
+from qexport.worker.kept_views import KeptViews
 from qexport.worker.loader import Loader
-from qexport.worker.receiver import Receiver
 from qexport.worker.shared_copy import open_folder
 from qexport.worker.staged import StagedWeights
 
@@ -59,7 +62,9 @@ class UpdateHandler:
         self.mixed = False
         self.loader, self.worker, self._alone = loader, worker, alone
         self._sender: str | None = None
-        self._receiver: Receiver | None = None
+        self._checker: BucketChecker | None = None
+        self._layouts: dict[int, BucketLayout] = {}  # by their first tensor
+        self._views, self._prober = KeptViews(), Prober(worker, READERS)
         self._reader: Reader | None = None
         self._staged: StagedWeights | None = None
         self._largest_bucket = 0
@@ -83,11 +88,12 @@ class UpdateHandler:
 
     def close(self) -> None:
         reader, self._reader, self._update = self._reader, None, None
+        self._views.clear()
         if reader is not None:
             reader.close()
 
     def _dispatch(self, message: Message) -> Reply:
-        if message.op not in ("status", "check") and message.sender != self._sender:
+        if message.op not in ("status", "probe", "check") and message.sender != self._sender:
             raise TransferError("The engine restarted, or another trainer took it over.")
         return getattr(self, f"_on_{message.op}")(message) or Reply()
 
@@ -96,11 +102,18 @@ class UpdateHandler:
         return Reply(
             known=known,
             verifies=True,
+            layouts=True,
+            probes=True,
             attached=known and self._reader is not None,
             device=self.worker.device.type,
             nccl=nccl_version(self.worker.device),
+            gpu=gpu_uuid(self.worker.device),
+            hashes=list(METHODS),
             held=list(held) if held else None,
         )
+
+    def _on_probe(self, message: messages.ProbeMessage) -> Reply:
+        return Reply(environment=self._prober.answer(message))
 
     def _on_check(self, message: messages.CheckMessage) -> Reply:
         plan = Plan.from_json(message.plan)
@@ -108,7 +121,7 @@ class UpdateHandler:
         if message.sender != self._sender:
             self.close()
             self._sender, self._newest = message.sender, 0
-        self._receiver, self._update = Receiver(plan, self._write), None
+        self._checker, self._layouts, self._update = BucketChecker(plan), {}, None
         self._largest_bucket = sum(aligned(spec.nbytes) for spec in plan.tensors)
         return Reply(notes=notes)
 
@@ -121,7 +134,8 @@ class UpdateHandler:
             self._reader = READERS[message.transport](address, self.worker)
             if message.probe is not None:
                 try:
-                    self._fetch(message.probe, _LARGEST_PROBE, message.seconds)
+                    data = self._fetch(message.probe, _LARGEST_PROBE, message.seconds)
+                    check_digest(data, message.probe.hash)
                 except Exception:
                     self.close()
                     raise
@@ -133,34 +147,40 @@ class UpdateHandler:
         if message.update <= self._newest:
             raise TransferError("This update was given up.")
         self._update = self._newest = message.update
-        self._open_receiver(message).begin()
+        self._release()
+        self._open_checker(message).begin()
 
     def _on_stage(self, message: messages.StageMessage) -> None:
         self._on_start(message)
         if self._staged is None:
             folder = open_folder(message.sender, message.seconds, alone=self._alone)
             self._staged = StagedWeights(self.loader, folder)
-        plan = self._open_receiver(message).plan
+        plan = self._open_checker(message).plan
         self._staged.stage(plan, message.version, hashed=message.hashed)
         self._staged_by = _attempt(message)
 
     def _on_load(self, message: messages.LoadMessage) -> None:
-        receiver, entries = self._open_receiver(message), message.bucket.entries
+        checker, sent = self._open_checker(message), message.bucket
         # On every worker, whether it writes the host copy or not: a broadcast needs them all.
-        data = self._fetch(message.bucket, self._largest_bucket, message.seconds)
+        data = self._fetch(sent, self._largest_bucket, message.seconds)
         if not self._is_staged(message):
-            receiver.send(Bucket(data, entries))
-        elif entries:
-            self._staged_for(message).put(Bucket(data, entries))
+            self._write(checker, sent, data)
+        elif sent.entries or sent.layout:
+            check_digest(data, sent.hash)
+            self._staged_for(message).put(self._bucket(checker.plan, sent, data))
         else:
-            self._staged_for(message).put(Patch(data.to("cpu", copy=True).numpy()))
+            data = data.clone() if data.is_cpu else pinned.downloaded(data)
+            check_digest(data, sent.hash)
+            self._staged_for(message).put(Patch(data.numpy()))
 
     def _on_verify(self, message: messages.VerifyMessage) -> None:
-        self._open_receiver(message)
+        self._open_checker(message)
+        self._release()
         self._staged_for(message).verify(message.hash)
 
     def _on_finish(self, message: messages.FinishMessage) -> None:
-        receiver = self._open_receiver(message)
+        checker = self._open_checker(message)
+        self._release()
         if self._is_staged(message):
             staged = self._staged_for(message)
             staged.require_verified()
@@ -168,14 +188,14 @@ class UpdateHandler:
             staged.load()
             self.mixed = False
             return
-        receiver.commit()
+        checker.require_all()
         self._update = None
         if self._written_by == _attempt(message):
             self.loader.seal()
             self.mixed = False
 
     def _on_keep(self, message: messages.KeepMessage) -> None:
-        self._open_receiver(message)
+        self._open_checker(message)
         self._staged_for(message).keep()
         self._update = self._staged_by = None
 
@@ -186,6 +206,7 @@ class UpdateHandler:
         self._newest = max(self._newest, message.update)
         if self._update is not None and self._update <= message.update:
             self._update = None
+            self._release()
         return Reply(written=self._written_by == _attempt(message))
 
     def _on_undo(self, message: messages.UndoMessage) -> None:
@@ -201,10 +222,10 @@ class UpdateHandler:
             staged.restore()
             self._written_by, self.mixed = None, False
 
-    def _open_receiver(self, message: Message) -> Receiver:
-        if self._receiver is None or message.update != self._update:
+    def _open_checker(self, message: Message) -> BucketChecker:
+        if self._checker is None or message.update != self._update:
             raise TransferError("This update was given up, or never started.")
-        return self._receiver
+        return self._checker
 
     def _is_staged(self, message: Message) -> bool:
         return self._staged_by == _attempt(message)
@@ -214,23 +235,62 @@ class UpdateHandler:
             raise TransferError("This update is not staged, or is over.")
         return self._staged
 
+    def _release(self) -> None:
+        """The trainer's buffers go back once no worker maps them."""
+        if self._reader is not None:
+            self._reader.release()
+
     def _fetch(self, bucket: BucketRef, limit: int, seconds: float) -> Tensor:
         if self._reader is None:
             raise TransferError("No transport is attached.")
         if bucket.nbytes > limit:
             raise TransferError(f"A bucket of {bucket.nbytes:,} bytes exceeds the whole plan.")
-        data = self._reader.fetch(bucket.handle, bucket.nbytes, seconds)
-        check_digest(data, bucket.hash)
-        return data
+        return self._reader.fetch(bucket.handle, bucket.nbytes, seconds)
 
-    def _write(self, tensors: list[tuple[str, Tensor]]) -> None:
+    def _bucket(self, plan: Plan, sent: BucketRef, data: Tensor) -> Bucket:
+        if sent.layout is None:
+            return Bucket(data, sent.entries)
+        if sent.entries:
+            raise TransferError("The bucket has both a layout and entries.")
+        return self._layout(plan, sent.layout).bucket(data)
+
+    def _layout(self, plan: Plan, sent: LayoutRef) -> BucketLayout:
+        layout = self._layouts.get(sent.first)
+        if layout is None or len(layout.specs) != sent.count:
+            layout = BucketLayout(plan.tensors[sent.first : sent.first + sent.count])
+        if layout.key != sent.key or len(layout.specs) != sent.count:
+            raise TransferError(
+                f"The bucket is not laid out as the {sent.count} tensors from number {sent.first}"
+                " on in the plan that the engine has. Connect again."
+            )
+        self._layouts[sent.first] = layout
+        return layout
+
+    def _write(self, checker: BucketChecker, sent: BucketRef, data: Tensor) -> None:
         """A bucket of an update that is not staged."""
-        if self._written_by != (self._sender, self._update):
-            if self._staged is not None:
-                self._staged.drop()
-            self._written_by, self.mixed = (self._sender, self._update), True
-            self.loader.open()
-        self.loader.load(tensors)
+        borrowed = not isinstance(self._reader, BroadcastReader)
+        if getattr(self.loader, "keeps_tensors", False):
+            # Before the hash, whose wait then frees the trainer's buffer too.
+            device = data.device if data.is_cpu else self.worker.device
+            data, borrowed = data.to(device, copy=True), False
+        check_digest(data, sent.hash)
+        layout = checker.check(self._bucket(checker.plan, sent, data))
+        tensors = self._views.of(layout, data)
+        try:
+            if self._written_by != (self._sender, self._update):
+                if self._staged is not None:
+                    self._staged.drop()
+                self._written_by, self.mixed = (self._sender, self._update), True
+                self.loader.open()
+            self.loader.load(tensors)
+        finally:
+            if (
+                borrowed
+                and self.worker.device.type == "cuda"
+                and (data.is_cuda or data.is_pinned())
+            ):
+                torch.cuda.synchronize(self.worker.device)  # a loader may use any stream
+        checker.add(layout)
 
 
 def _attempt(message: Message) -> _Attempt:

@@ -8,6 +8,8 @@ from qexport.wire.plan import Plan
 
 
 class Loader(Protocol):
+    """One that reads its tensors after `load` has returned says so with `keeps_tensors = True`."""
+
     def check(self, plan: Plan) -> list[str]:
         """Refuse a plan that the model cannot serve. Returns notes for the report."""
 
@@ -15,6 +17,7 @@ class Loader(Protocol):
         """Make the weights writable. From here until `seal` succeeds, the model must not run."""
 
     def load(self, tensors: list[tuple[str, Tensor]]) -> None:
-        """Return once nothing reads the tensors. Those of a staged update last until `seal`."""
+        """It may leave work queued on a GPU. A staged update's tensors last until `seal`."""
 
-    def seal(self) -> None: ...
+    def seal(self) -> None:
+        """Return once the model may run on any stream, and nothing reads the tensors."""

@@ -4,6 +4,8 @@ SGLang has no route for a plugin's messages. But `/weights_checker` gathers a te
 rank, and a rank without the plugin joins that gather too, so none is left waiting for it.
 """
 
+from typing import Any
+
 import pydantic
 
 from qexport.wire.versioned import read_versioned
@@ -46,6 +48,7 @@ class WorkerState(pydantic.BaseModel):
     kv_cache_dtype: In SGLang's words, or `None` if the cache is not quantized.
     has_kv_scales: Whether its attention layers have a place for the cache's scales.
     fuses_shared_expert: A packed layer holds the shared expert among the routed ones.
+    environment: For `qexport doctor`.
     """
 
     problem: str | None = None
@@ -55,6 +58,7 @@ class WorkerState(pydantic.BaseModel):
     kv_cache_dtype: str | None = None
     has_kv_scales: bool = False
     fuses_shared_expert: bool = False
+    environment: dict[str, Any] | None = None
 
 
 class Greeting(pydantic.BaseModel):

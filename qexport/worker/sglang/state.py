@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qexport.worker.diagnosis import environment
 from qexport.worker.sglang.handshake import PackedKernel, WorkerState
 from qexport.worker.sglang.layer import PackedLayer
 from qexport.worker.sglang.reload import ModelReload
@@ -28,6 +29,7 @@ def read_state(runner: Any, reload: ModelReload) -> WorkerState:
         kv_cache_dtype=runner.kv_cache_dtype_str if quantized else None,
         has_kv_scales=any(it.checkpoint_dtype("k_scale") for it in reload.layers.values()),
         fuses_shared_expert=any(getattr(it, "num_fused_shared_experts", 0) for it in reload.layers),
+        environment=dict(environment(torch.device(runner.device))),
     )
 
 
