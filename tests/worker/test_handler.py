@@ -11,12 +11,12 @@ from qexport import TransferError, UnsupportedError
 from tests.support.engines.workers import PLAN, Workers, send
 
 
-def on_load(change):
+def on_load(change, layouts=False):
     def tamper(message):
         if message["op"] == "load":
             change(message["shipment"])
 
-    return Workers(tamper=tamper)
+    return Workers(tamper=tamper, layouts=layouts)
 
 
 def assert_rejected(engine, cause, **options):

@@ -42,19 +42,27 @@ class Model:
 
 
 class Workers:
-    """Has the methods of a `vllm.LLM`. `tamper` may change each message on its way."""
+    """Has the methods of a `vllm.LLM`. `tamper` may change each message on its way.
 
-    def __init__(self, *delays, tamper=lambda message: None):
+    Without `layouts`, the workers ask for every bucket's entries, as the first release's do.
+    """
+
+    def __init__(self, *delays, tamper=lambda message: None, layouts=True):
         self.models = [Model(delay) for delay in delays or (0,)]
         infos = [WorkerInfo(rank, torch.device("cpu")) for rank in range(len(self.models))]
         self.handlers = list(map(UpdateHandler, self.models, infos))
         self.version, self.tamper = "default", tamper
+        self.layouts = layouts
 
     def collective_rpc(self, method, args):
         message = json.loads(args[0])
         self.tamper(message)
         with ThreadPoolExecutor(len(self.handlers)) as pool:
-            return list(pool.map(lambda each: each.handle(json.dumps(message)), self.handlers))
+            replies = list(pool.map(lambda each: each.handle(json.dumps(message)), self.handlers))
+        if not self.layouts:
+            for reply in replies:
+                reply.pop("layouts", None)
+        return replies
 
     def reset_prefix_cache(self, *flags):
         return True
