@@ -39,6 +39,10 @@ def pytest_configure(config):
         raise pytest.UsageError("Give --simulate-gpu on the command line itself.")
 
 
+def pytest_runtest_teardown():
+    simulator.finish_everything()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("simulated") and not simulator.installed():

@@ -147,6 +147,44 @@ def test_freed_memory_stays_reserved_until_the_cache_is_emptied():
     assert torch.cuda.mem_get_info(1)[0] == free
 
 
+@pytest.mark.parametrize("repair", [None, "record_stream", "wait_stream", "synchronize"])
+def test_memory_that_another_stream_uses_is_not_freed_unannounced(repair):
+    x, side = gpu(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        x.sum()
+    if repair == "record_stream":
+        x.record_stream(side)
+    del x
+    if repair == "wait_stream":
+        torch.cuda.current_stream().wait_stream(side)
+    elif repair == "synchronize":
+        side.synchronize()
+    if repair is None:
+        with pytest.raises(simulator.RaceError, match="record_stream"):
+            gpu()
+    assert gpu().sum() == 28
+
+
+def test_an_event_must_be_polled_until_it_is_done():
+    host = gpu().to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream().record_event()
+    assert not copied.query()
+    with pytest.raises(simulator.RaceError):
+        host.numpy()
+    assert counted(copied.query) == {}
+    assert host.tolist() == list(range(8))
+
+
+def test_a_kernel_that_stores_to_pinned_memory_crosses_pcie():
+    host = torch.zeros(8, pin_memory=True)
+    assert counted(lambda: fill[(1,)](host, 3, SIZE=8)) == {"launch": 1, "d2h": 12}
+    with pytest.raises(simulator.RaceError):
+        host.tolist()
+    torch.cuda.synchronize()
+    assert host.sum() == 3
+
+
 def test_another_gpu_can_be_asked_for():
     gc.collect()
     with simulator.hardware(capability=(8, 0), total_memory=torch.cuda.memory_allocated() + 4096):

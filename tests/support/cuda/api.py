@@ -1,7 +1,6 @@
 """`torch.cuda`, and the methods of a tensor that ask or change where it is."""
 
 import contextlib
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,8 +9,16 @@ from torch import Tensor
 
 from tests.support.cuda.memory import PAGEABLE, accounts, address, allocate, memory, on_gpu, resize
 from tests.support.cuda.operators import Calls
-from tests.support.cuda.state import CPU, gpu, local, native, resolve, setting
-from tests.support.cuda.streams import HOST, Event, Stream, current_stream, default_stream, streams
+from tests.support.cuda.state import CPU, gpu, local, native, resolve
+from tests.support.cuda.streams import (
+    HOST,
+    Event,
+    TorchStream,
+    current_stream,
+    default_stream,
+    set_stream,
+    streams,
+)
 
 _NATIVE: Any = torch._C.TensorBase
 
@@ -37,6 +44,11 @@ def _numpy(tensor: Tensor, *, force: bool = False) -> Any:
         return _NATIVE.numpy(tensor, force=force)
 
 
+def _tolist(tensor: Tensor) -> Any:
+    HOST.use([tensor := tensor.cpu()], [])
+    return _NATIVE.tolist(tensor)
+
+
 def _data_ptr(tensor: Tensor) -> int:
     with torch._C.DisableTorchFunction():
         real = _NATIVE.data_ptr(tensor)
@@ -58,12 +70,10 @@ def _backward(*args: Any, run: Any = torch.autograd._engine_run_backward, **kwar
         return run(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def _stream(stream: Stream | None) -> Iterator[None]:
-    stream = stream or current_stream()
-    streams = local.streams | {stream.device: stream}
-    with setting("streams", streams), setting("index", stream.device.index):
-        yield
+def _record_stream(tensor: Tensor, stream: Any) -> None:
+    if not on_gpu(tensor):
+        raise NotImplementedError("Could not run 'aten::record_stream' on the 'CPU' backend.")
+    memory(tensor).recorded.add(stream)
 
 
 def _set_device(device: Any) -> int:
@@ -97,7 +107,8 @@ def _empty_cache() -> None:
 
 
 def _reset_peak(device: Any = None) -> None:
-    accounts[resolve(device)].peak = accounts[resolve(device)].allocated
+    account = accounts[resolve(device)]
+    account.peak, account.peak_reserved = account.allocated, account.reserved
 
 
 def _memory_info(device: Any = None) -> tuple[int, int]:
@@ -115,17 +126,19 @@ def install(devices: int) -> None:
         "type_as": _to,
         "new_tensor": lambda t, x, **k: torch.tensor(x).to(t).to(**k),
         "numpy": _numpy,
-        "tolist": lambda t: _NATIVE.tolist(t.cpu()),
+        "tolist": _tolist,
         "data_ptr": _data_ptr,
         "pin_memory": lambda t: torch.empty_like(t, pin_memory=True).copy_(t),
         "is_pinned": lambda t: memory(t) is not PAGEABLE and not on_gpu(t),
-        "record_stream": lambda t, stream: None,
+        "record_stream": _record_stream,
         "__deepcopy__": _deepcopy,
     }
     shared = {
         "is_available": lambda: True,
         "device_count": lambda: devices,
         "current_stream": current_stream,
+        "set_stream": set_stream,
+        "max_memory_reserved": lambda device=None: accounts[resolve(device)].peak_reserved,
         "synchronize": _synchronize,
         "empty_cache": _empty_cache,
         "memory_allocated": lambda device=None: accounts[resolve(device)].allocated,
@@ -147,8 +160,8 @@ def install(devices: int) -> None:
         "get_device_properties": _properties,
         "set_sync_debug_mode": lambda mode: setattr(local, "sync_is_error", mode == "error"),
         "default_stream": lambda device=None: default_stream(resolve(device)),
-        "stream": _stream,
-        "Stream": Stream,
+        "stream": lambda stream: stream or contextlib.nullcontext(),
+        "Stream": TorchStream,
         "Event": Event,
     }
     for owner, patches in ((Tensor, members), (torch.cuda, cuda), (torch.accelerator, shared)):

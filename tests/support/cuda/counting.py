@@ -1,20 +1,26 @@
 """What the work would cost on a GPU, charged to the line of code that asked for it."""
 
+import functools
 import sys
 from collections import Counter
 from typing import Any
 
 counts: Counter[tuple[str, str]] = Counter()
-"""By kind and line of code. Kinds: launch, sync, and the bytes h2d, d2h, p2p, nccl, pageable."""
+"""By kind and line of code: launch, sync, poll, and the bytes h2d, d2h, p2p, nccl, pageable."""
 _INNER = ("torch.", "triton.", "tests.support.cuda.", "contextlib.")
+
+
+@functools.cache
+def _is_inner(module: str | None) -> bool:
+    return f"{module}.".startswith(_INNER)
 
 
 def caller() -> str:
     """The innermost line outside torch, Triton and the simulator."""
     frame: Any = sys._getframe(1)
-    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_INNER):
+    while _is_inner(module := frame.f_globals.get("__name__")) and frame.f_back:
         frame = frame.f_back
-    return f"{frame.f_globals.get('__name__')}:{frame.f_lineno}"
+    return f"{module}:{frame.f_lineno}"
 
 
 def count(kind: str, amount: int = 1) -> None:

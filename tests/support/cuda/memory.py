@@ -29,6 +29,7 @@ class Account:
     allocated: int = 0
     peak: int = 0
     reserved: int = 0
+    peak_reserved: int = 0
 
 
 accounts: defaultdict[torch.device, Account] = defaultdict(Account)
@@ -37,7 +38,8 @@ accounts: defaultdict[torch.device, Account] = defaultdict(Account)
 class Memory:
     """The mark on GPU memory, or on pinned host memory. It lives as long as its storage."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, stream: Any = None) -> None:
+        self.stream, self.recorded = stream, {stream}
         self.device, self.nbytes, self.number = device, 0, 0
         self.account = accounts[device]
         self.uses: dict[tuple[Any, bool], tuple[int, str]] = {}
@@ -51,26 +53,38 @@ class Memory:
         account.allocated, self.nbytes = allocated, nbytes
         account.peak = max(account.peak, allocated)
         account.reserved = max(account.reserved, allocated)
+        account.peak_reserved = max(account.peak_reserved, allocated)
         _addressed.pop(self.number, None)
         self.number = 0
 
     def __del__(self, addressed: Any = _addressed) -> None:  # bound early, for the process's exit
         self.account.allocated -= self.nbytes
         addressed.pop(self.number, None)
+        self._free()
+
+    def _free(self) -> None:
+        """Tell the stream that allocated it of the uses that the allocator does not know of."""
+        for (other, _), (when, there) in self.uses.items() if self.stream else ():
+            if other.needs_recording and other not in self.recorded:
+                self.stream.freed.append((other, when, there))
 
 
 PAGEABLE = Memory(CPU)
 
 
-def allocate(storage: Any, device: torch.device) -> None:
-    """Mark `storage` as on `device`, or as pinned if that is the CPU."""
-    mark = Memory(device)
+def allocate(storage: Any, device: torch.device, stream: Any = None) -> None:
+    """Mark `storage` as allocated on a `stream` of `device`, or as pinned if that is the CPU."""
+    if stream is not None:
+        stream.allocating()
+    mark = Memory(device, stream)
     mark.resize(storage.nbytes())
     storage.mark = mark
 
 
 def memory(tensor: Tensor) -> Memory:
     with torch._C.DisableTorchFunction():
+        if type(tensor) is Tensor:
+            return getattr(tensor.untyped_storage(), "mark", PAGEABLE)
         tensor = getattr(tensor, "_local_tensor", tensor)
         plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         return getattr(tensor.untyped_storage(), "mark", PAGEABLE) if plain else PAGEABLE

@@ -82,7 +82,7 @@ def _includes() -> list[str]:
         *Path("/usr/local").glob("cuda*/include"),
     ]
     for root in roots:
-        if all((root / each).exists() for each in ("cuda_fp8.h", "crt", "cccl")):
+        if all((root / each).exists() for each in ("cuda_fp8.h", "crt/host_defines.h")):
             return [f"-I{root}", f"-I{root / 'cccl'}"]
     raise RuntimeError("ModelOpt's kernels need CUDA's headers. `make test-gpu` installs them.")
 

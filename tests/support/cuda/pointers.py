@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tests.support.cuda.memory import DEVICE_BIT, OFFSET_BITS, Memory, memory, storage_at
+from tests.support.cuda.state import CPU
 
 
 def host_address(tensor: Tensor) -> int:
@@ -29,6 +30,8 @@ class Reach:
         self.device = device
         self.spans = [(at := host_address(t), at + _extent(t), memory(t)) for t in arguments]
         self.uses: set[tuple[Memory, bool]] = {(mark, False) for _, _, mark in self.spans}
+        self.pinned = {"h2d": 0, "d2h": 0}
+        """The bytes that crossed PCIe, to or from arguments in pinned memory."""
 
     def access(self, pointers: np.ndarray, mask: np.ndarray, size: int, writes: bool) -> np.ndarray:
         """Check and note one load or store of `size` bytes a lane. Returns host addresses."""
@@ -40,21 +43,25 @@ class Reach:
             raise RuntimeError("CUDA error: misaligned address")
         low, high = int(live.min()), int(live.max())
         if low >> OFFSET_BITS == high >> OFFSET_BITS:
-            shift = self._locate(low, high + size, writes)
+            shift = self._locate(low, high + size, live.size * size, writes)
             return pointers - np.uint64(shift) if shift else pointers
         moved, regions = pointers.copy(), pointers >> np.uint64(OFFSET_BITS)
         for region in np.unique(regions[mask]):  # each lane may have a storage of its own
             lanes = mask & (regions == region)
             low, high = int(pointers[lanes].min()), int(pointers[lanes].max())
-            moved[lanes] -= np.uint64(self._locate(low, high + size, writes))
+            moved[lanes] -= np.uint64(
+                self._locate(low, high + size, int(lanes.sum()) * size, writes)
+            )
         return moved
 
-    def _locate(self, start: int, end: int, writes: bool) -> int:
+    def _locate(self, start: int, end: int, nbytes: int, writes: bool) -> int:
         """How far the bytes from `start` to `end` are above their place on the host."""
         if not start & DEVICE_BIT:
             for first, last, mark in self.spans:
                 if first <= start and end <= last:
                     self.uses.add((mark, writes))
+                    if mark.device is CPU:
+                        self.pinned["d2h" if writes else "h2d"] += nbytes
                     return 0
             raise _illegal("host memory, or outside the arguments")
         storage: Any = storage_at(start)

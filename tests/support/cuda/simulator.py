@@ -19,9 +19,18 @@ from tests.support.cuda.counting import counts, totals
 from tests.support.cuda.imports import after_import
 from tests.support.cuda.operators import simulating
 from tests.support.cuda.state import gpu, native
-from tests.support.cuda.streams import RaceError
+from tests.support.cuda.streams import RaceError, finish_everything
 
-__all__ = ["RaceError", "counts", "hardware", "install", "installed", "native", "totals"]
+__all__ = [
+    "RaceError",
+    "counts",
+    "finish_everything",
+    "hardware",
+    "install",
+    "installed",
+    "native",
+    "totals",
+]
 
 _modes: list[Any] = []
 

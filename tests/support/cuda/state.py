@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 
@@ -28,17 +28,31 @@ class _Local(threading.local):
 
     def __init__(self) -> None:
         self.streams: dict[torch.device, Any] = {}
+        self.entered: list[tuple[dict[torch.device, Any], int]] = []
 
 
 def resolve(device: Any = None) -> torch.device:
+    return _resolve(device, local.index)
+
+
+@functools.cache
+def _resolve(device: Any, current: int) -> torch.device:
     device = f"cuda:{device}" if isinstance(device, int) else device
     device = torch.device("cuda" if device is None else device)
     unnumbered = device.type == "cuda" and device.index is None
-    return torch.device("cuda", local.index) if unnumbered else device
+    return torch.device("cuda", current) if unnumbered else device
 
 
 def tensors(*trees: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+    found = []
+    for each in trees:
+        if isinstance(each, Tensor):
+            found.append(each)
+        elif isinstance(each, (list, tuple)):
+            found += tensors(*each)
+        elif isinstance(each, dict):
+            found += tensors(*each.values())
+    return found
 
 
 @contextlib.contextmanager
@@ -46,16 +60,6 @@ def native() -> Iterator[None]:
     """Inside, nothing is checked or counted, and what is allocated is on the host."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
-
-
-@contextlib.contextmanager
-def setting(name: str, value: Any) -> Iterator[None]:
-    before = getattr(local, name)
-    setattr(local, name, value)
-    try:
-        yield
-    finally:
-        setattr(local, name, before)
 
 
 gpu, local = Gpu(), _Local()
