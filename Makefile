@@ -6,6 +6,10 @@ BIN := $(VENV)/bin
 OLDEST := $(QEXPORT_ENGINES)/verl
 BRIDGE := $(QEXPORT_ENGINES)/bridge
 ON_OLDEST_VLLM := QEXPORT_VLLM_PYTHON="$(OLDEST)/bin/python"
+SIMULATOR := $(abspath $(VENV))/simulator
+NO_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(torch.cuda.is_available())'
+on_gpu = if $(NO_GPU); then set -- --simulate-gpu; export PYTHONPATH="$(SIMULATOR)"; fi; \
+	$(BIN)/pytest "$$@" -q -rs -m 'gpu and $(1)'
 on_bridge = [ ! -f "$(BRIDGE)/.installed" ] || \
 	"$(BRIDGE)/venv/bin/python" -m pytest -q -m '$(1)' @tests/stacks/bridge.txt
 
@@ -28,18 +32,38 @@ rl: setup
 
 .PHONY: rl-megatron
 rl-megatron: setup
-	@if $(BIN)/python -c 'import sys, torch; sys.exit(torch.cuda.is_available())'; then \
+	@if $(NO_GPU); then \
 		tests/support/engines/install-vllm "$(QEXPORT_ENGINES)/vllm"; \
 	fi
 	$(BIN)/torchrun --nproc-per-node 2 examples/grpo_megatron.py --engine vllm --serve \
 		--out runs/grpo-megatron $(ARGS)
 
 test: setup
-	$(BIN)/pytest -m 'not engine and not verl and not slow'
+	$(BIN)/pytest -m 'not engine and not verl and not gpu and not slow'
+
+# Without a GPU, the simulator runs on the Triton and the CUDA headers in $(SIMULATOR).
+.PHONY: simulator test-gpu gpu-check gpu-wheels
+simulator: setup
+	@if $(NO_GPU); then $(MAKE) --no-print-directory $(SIMULATOR)/.installed; fi
+
+$(SIMULATOR)/.installed: tests/support/cuda/requirements.txt
+	rm -rf $(SIMULATOR)
+	$(BIN)/pip install --quiet --no-deps --target $(SIMULATOR) --requirement $<
+	touch $@
+
+test-gpu: simulator
+	$(call on_gpu,not slow) $(ARGS)
+
+# It installs nothing, so that it runs offline. `make gpu-wheels` gathers what to carry there.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu_check --gather
 
 # Exit code 77 means that this CPU cannot run an engine; its tests then skip with that reason.
 engines: setup
-	@if $(BIN)/python -c 'import sys, torch; sys.exit(torch.cuda.is_available())'; then \
+	@if $(NO_GPU); then \
 		printf '%s\n' vllm sglang | xargs -P 2 -I {} sh -c \
 			'tests/support/engines/install-{} "$(QEXPORT_ENGINES)/{}" || [ $$? = 77 ]'; \
 	fi
@@ -69,9 +93,10 @@ bridge:
 test-bridge: bridge
 	$(call on_bridge,not slow)
 
-test-slow: engines oldest bridge
+test-slow: engines oldest bridge simulator
 	$(call on_bridge,slow)
-	$(BIN)/pytest -m 'slow and not verl' -rs
+	$(BIN)/pytest -m 'slow and not verl and not gpu' -rs
+	$(call on_gpu,slow)
 	$(ON_OLDEST_VLLM) $(BIN)/pytest -m engine -k vllm -rs
 
 test-stacks:
