@@ -7,7 +7,8 @@ import torch
 
 from qexport.compat.releases import warn_if_untested
 from qexport.formats import Scheme
-from qexport.kernels.batch import Batch, Tally, fusable
+from qexport.kernels.batch import Batch, Tally
+from qexport.kernels.table import can_quantize
 
 __all__ = ["Batch", "Tally", "fuses", "new_batch"]
 
@@ -45,4 +46,4 @@ def fuses(
 ) -> bool:
     """Whether a batch on `device`, or the matrix's, runs a fused kernel and not the definition."""
     plain = type(new_batch(device or matrix.device, 0)) is Batch
-    return not plain and fusable(matrix, scheme, dtype, folded)
+    return not plain and can_quantize(matrix.shape, scheme, dtype, folded)

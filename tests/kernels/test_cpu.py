@@ -129,7 +129,8 @@ def test_every_format_has_a_loop():
 def test_a_second_process_loads_the_loops_from_disk(tmp_path):
     script = (
         "from qexport.kernels.cpu import loops, plain;"
-        "loop = loops.compiled(plain.build, 0); loop(0, 0, 0, 0);"
+        "import numpy as np; loop = loops.compiled(plain.build, 0, 0);"
+        "loop(np.zeros((0, 14), np.int64), 0, 0);"
         "print(sum(loop.stats.cache_hits.values()))"
     )
     env = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}

@@ -1,8 +1,3 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -16,13 +11,7 @@ from tests.support.sweeps import slow
 
 triton = pytest.importorskip("triton")
 
-POINTERS = {
-    torch.bfloat16: "*bf16",
-    torch.float16: "*fp16",
-    torch.float32: "*fp32",
-    torch.uint8: "*u8",
-    torch.int64: "*i64",
-}
+POINTERS = {torch.int32: "*i32", torch.int64: "*i64"}
 
 
 def compile_launch(program, args, named, capability):
@@ -30,12 +19,9 @@ def compile_launch(program, args, named, capability):
     from triton.backends.compiler import GPUTarget
 
     values = {**dict(zip(program.arg_names, args, strict=False)), **named}
-    constants = {name: value for name, value in values.items() if name.isupper() or value is None}
-    kinds = {int: "i32", float: "fp32"}
+    constants = {name: value for name, value in values.items() if name.isupper()}
     signature = {
-        name: "constexpr"
-        if name in constants
-        else kinds.get(type(values[name])) or POINTERS[values[name].dtype]
+        name: "constexpr" if name in constants else POINTERS[values[name].dtype]
         for name in program.arg_names
     }
     source = triton.compiler.ASTSource(program, signature, constants)
@@ -47,37 +33,35 @@ def compile_launch(program, args, named, capability):
 
 @pytest.mark.parametrize("capability", [90, *slow(100)])
 @pytest.mark.parametrize("number", FORMATS)
-def test_programs_compile_for_hopper_and_blackwell(number, capability):
-    from qexport.kernels.cuda.batch import TritonBatch
+def test_programs_compile_for_hopper_and_blackwell(number, capability, monkeypatch):
+    from qexport.kernels.cuda.batch import TritonBatch, TritonTable
 
     listings = []
 
-    class Compiling(TritonBatch):
-        def _launch(self, program, elements, *args, **named):
-            listings.append(compile_launch(program, args, named, capability))
+    class Compiling(TritonTable):
+        def _start(self, program, arguments, constants):
+            listings.append(compile_launch(program, arguments, constants, capability))
+
+        def _to_device(self, values):
+            return torch.from_numpy(values)
 
     scheme = next(scheme for scheme in SCHEMES if scheme.format == number)
     matrix = awkward(4, 64, torch.bfloat16)
     amax = calibrated_amax(matrix, scheme)
     codes = torch.empty(4, 8 * FORMATS[number].bits, dtype=torch.uint8)
     scales = torch.empty(scheme.grid(4, 64), dtype=FORMATS[number].scale_dtype or torch.float16)
-    batch = Compiling(torch.device("cpu"), 1)
-    batch.quantize(0, matrix, scheme, amax, matrix.clone())
+    monkeypatch.setattr(TritonBatch, "table_type", Compiling)
+    batch = TritonBatch(torch.device("cpu"), 1)
+    batch.quantize(0, matrix, scheme, None, matrix.clone())
     batch.quantize(0, matrix.float(), scheme, amax, codes, scales, dtype=torch.bfloat16)
     batch.copy(0, matrix, matrix.clone())
+    batch.flush()
 
-    assert len(listings) == 3
+    assert len(listings) == (3 if amax is None else 4)  # the fourth measures an amax
     for ptx in listings:
         assert f".target sm_{capability}" in ptx
         assert "fma.rn.f32" not in ptx
-
-
-def test_program_logic_in_the_interpreter():
-    # Triton reads the switch when it is imported, so this needs a process of its own.
-    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("interpreted.py")]
-    env = {**os.environ, "TRITON_INTERPRET": "1"}
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-4000:]
+        assert "ld.global.v4.b32" in ptx  # 16 bytes at a time, although addresses are loaded
 
 
 @pytest.mark.gpu
@@ -102,6 +86,7 @@ def test_programs_equal_modelopts_gpu_kernels(scheme, dtype, size, staleness):
     try:
         batch.quantize(0, matrix, scheme, amax, folded)
         batch.quantize(0, matrix, scheme, amax, codes, scales)
+        batch.flush()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     batch.finish()

@@ -1,6 +1,6 @@
 """Faults to plant in the fused kernels."""
 
-from qexport.kernels import batch, selfcheck
+from qexport.kernels import selfcheck, table
 
 
 def spoil(monkeypatch, kind, *, self_check=True, when=lambda source, scales: True):
@@ -13,7 +13,9 @@ def spoil(monkeypatch, kind, *, self_check=True, when=lambda source, scales: Tru
 
     def wrong(self, slot, source, scheme, amax, out, scales=None, *, dtype=None):
         folded = out.dtype if scales is None else None
-        if batch.fusable(source, scheme, dtype or source.dtype, folded) and when(source, scales):
+        if table.can_quantize(source.shape, scheme, dtype or source.dtype, folded) and when(
+            source, scales
+        ):
             source = source * 1.1
         quantize(self, slot, source, scheme, amax, out, scales, dtype=dtype)
 

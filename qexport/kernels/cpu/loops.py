@@ -13,13 +13,16 @@ from numba import njit
 
 from qexport.compat.releases import warn_if_untested
 from qexport.formats.fp8 import SMALLEST_AMAX
+from qexport.kernels.table import SCALES
 
 logger = logging.getLogger(__name__)
 warn_if_untested("numba")
 
-Loop = Callable[..., tuple[int, int]]
-"""Takes a range of rows and raw addresses. Returns the largest magnitude's fp32 bits, and the
-number of clipped elements."""
+Loop = Callable[..., Any]
+
+FIRST, LAST, SEEN, CLIPPED = range(SCALES + 1, SCALES + 5)
+"""A loop's *task* is a table's row with addresses for offsets, and these columns for the bases:
+the rows of the matrix to work on, and two results, which are those of `Tally`."""
 
 
 @functools.cache
@@ -35,6 +38,7 @@ def _signature() -> str:
     """A digest of everything compiled in. Numba's cache watches only the loop's own file."""
     here = Path(__file__).parent
     files = sorted([*here.glob("*.py"), *(here.parents[1] / "formats").glob("*.py")])
+    files.append(here.parent / "table.py")
     sources = b"".join(file.read_bytes() for file in files)
     return hashlib.sha256(sources + SMALLEST_AMAX.hex().encode()).hexdigest()
 

@@ -6,8 +6,10 @@ import numpy as np
 
 from qexport.formats import nvfp4
 from qexport.kernels.cpu import pairs, simd
+from qexport.kernels.cpu.loops import CLIPPED, FIRST, LAST, SEEN
 from qexport.kernels.cpu.pairs import CODES, E2M1, E4M3, PAIR, evens, helper, magnitude, odds
 from qexport.kernels.cpu.simd import LANES, floats, maximum, where, words
+from qexport.kernels.table import AMAX, COLS, OUT, SCALES, SOURCE
 
 _TILE = 2048  # elements between measuring and quantizing; they stay in the first-level cache
 _SMALLEST_POWER = 1 << 22
@@ -78,62 +80,56 @@ def _quantize(values: Any, element: int, width: int, factor: Any, inverse: Any) 
 
 
 def build(element: int, width: int, source_kind: int, out_kind: int, signature: str) -> Any:
-    def loop(
-        first: int,
-        last: int,
-        source: int,
-        cols: int,
-        amax: int,
-        amax_kind: int,
-        out: int,
-        scales: int,
-    ) -> tuple[int, int]:
-        """Quantize the rows `first` to `last`. `amax` is NVFP4's, for the whole tensor."""
+    def loop(tasks: Any, amax_kind: int, scale_kind: int) -> None:
+        """Quantize each task's rows. The amax is NVFP4's, for the whole tensor."""
         signature  # noqa: B018 (makes it part of the cache key)
         table = np.empty((2, _TILE // width), np.float32)
         factors, inverses = table[0], table[1]
-        seen_amax, clipped, limit, scale = words(0), words(0), words(0), np.float32(0)
-        if width == 16:
-            seen_amax = words(pairs.load_some(amax, amax_kind, 0, 1) + 0.0)
-            limit = words(simd.largest(seen_amax))
-            simd.store32(factors.ctypes.data, words(floats(limit) / _NVFP4_SPAN))
-            scale = factors[0]
-        for start in range(first * cols, last * cols, _TILE):
-            end = min(start + _TILE, last * cols)
-            highest = words(0)
-            for index in range(start, end, LANES * width):
-                block_amax = _amax_of_16(source, source_kind, index, end)
-                if width == 16:
-                    factor, stored = _nvfp4_scales(block_amax, scale)
-                else:
-                    more = _amax_of_16(source, source_kind, index + 16 * LANES, end)
-                    block_amax = _merge(block_amax, more)
-                    factor, stored = _mx_scales(block_amax, element)
-                highest = maximum(highest, block_amax)
-                at = (index - start) // width * 4
-                simd.store32(factors.ctypes.data + at, words(factor))
-                if width == 32:
-                    simd.store32(inverses.ctypes.data + at, words(floats(1.0) / factor))
-                if out_kind == CODES:
-                    simd.store_first8(scales + index // width, stored, (end - index) // width)
-            seen_amax = maximum(seen_amax, highest)
-            clips = width == 16 and simd.largest(highest) > simd.largest(limit)
-            block = 0
-            for index in range(start, end, PAIR):
-                even, odd = pairs.load_pair(source, source_kind, index)
-                if clips:
-                    for size in (magnitude(even), magnitude(odd)):
-                        clipped = where(size > limit, clipped + 1, clipped)
-                factor, inverse = floats(factors[block]), floats(inverses[block])
-                if width == 16:
-                    factor = _halves(factor, floats(factors[block + 1]))
-                block += PAIR // width
-                even, even_code = _quantize(even, element, width, factor, inverse)
-                odd, odd_code = _quantize(odd, element, width, factor, inverse)
-                if out_kind == CODES:
-                    pairs.store_codes(out, element, index, even_code, odd_code)
-                else:
-                    pairs.store_pair(out, out_kind, index, even, odd)
-        return simd.largest(seen_amax), simd.total(clipped)
+        for task in tasks:
+            first, last, cols = task[FIRST], task[LAST], task[COLS]
+            source, amax, out, scales = task[SOURCE], task[AMAX], task[OUT], task[SCALES]
+            seen_amax, clipped, limit, scale = words(0), words(0), words(0), np.float32(0)
+            if width == 16:
+                seen_amax = words(pairs.load_some(amax, amax_kind, 0, 1) + 0.0)
+                limit = words(simd.largest(seen_amax))
+                simd.store32(factors.ctypes.data, words(floats(limit) / _NVFP4_SPAN))
+                scale = factors[0]
+            for start in range(first * cols, last * cols, _TILE):
+                end = min(start + _TILE, last * cols)
+                highest = words(0)
+                for index in range(start, end, LANES * width):
+                    block_amax = _amax_of_16(source, source_kind, index, end)
+                    if width == 16:
+                        factor, stored = _nvfp4_scales(block_amax, scale)
+                    else:
+                        more = _amax_of_16(source, source_kind, index + 16 * LANES, end)
+                        block_amax = _merge(block_amax, more)
+                        factor, stored = _mx_scales(block_amax, element)
+                    highest = maximum(highest, block_amax)
+                    at = (index - start) // width * 4
+                    simd.store32(factors.ctypes.data + at, words(factor))
+                    if width == 32:
+                        simd.store32(inverses.ctypes.data + at, words(floats(1.0) / factor))
+                    if out_kind == CODES:
+                        simd.store_first8(scales + index // width, stored, (end - index) // width)
+                seen_amax = maximum(seen_amax, highest)
+                clips = width == 16 and simd.largest(highest) > simd.largest(limit)
+                block = 0
+                for index in range(start, end, PAIR):
+                    even, odd = pairs.load_pair(source, source_kind, index)
+                    if clips:
+                        for size in (magnitude(even), magnitude(odd)):
+                            clipped = where(size > limit, clipped + 1, clipped)
+                    factor, inverse = floats(factors[block]), floats(inverses[block])
+                    if width == 16:
+                        factor = _halves(factor, floats(factors[block + 1]))
+                    block += PAIR // width
+                    even, even_code = _quantize(even, element, width, factor, inverse)
+                    odd, odd_code = _quantize(odd, element, width, factor, inverse)
+                    if out_kind == CODES:
+                        pairs.store_codes(out, element, index, even_code, odd_code)
+                    else:
+                        pairs.store_pair(out, out_kind, index, even, odd)
+            task[SEEN], task[CLIPPED] = simd.largest(seen_amax), simd.total(clipped)
 
     return loop

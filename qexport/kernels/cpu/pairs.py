@@ -43,7 +43,7 @@ def _round_bf16(values: Any) -> Any:
 
 
 @helper
-def _as_bf16(bits: Any) -> Any:
+def as_bf16(bits: Any) -> Any:
     rounded = _round_bf16(bits) & 0xFFFF0000
     return simd.where(magnitude(bits) > EXPONENT, bits, rounded)
 
@@ -61,7 +61,7 @@ def load_pair(address: int, kind: int, index: int) -> Any:
     simd.prefetch(address + 4 * index + _AHEAD + 64)
     low, high = simd.load32(address + 4 * index), simd.load32(address + 4 * index + 64)
     if kind == FP32_AS_BF16:
-        low, high = _as_bf16(low), _as_bf16(high)
+        low, high = as_bf16(low), as_bf16(high)
     return floats(evens(low, high)), floats(odds(low, high))
 
 

@@ -1,96 +1,100 @@
-"""Runs conversions as Triton programs on the current stream, without waiting for any."""
+"""Runs tables as Triton programs on the current stream, without waiting for any."""
 
-import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import triton.language as tl
 from torch import Tensor
 
-from qexport.formats import FORMATS, Scheme
-from qexport.formats.dtypes import COMPUTE_DTYPES
-from qexport.formats.nvfp4 import Nvfp4
-from qexport.kernels import batch
-from qexport.kernels.amax import measure_amax
+from qexport.formats import FORMATS
 from qexport.kernels.cuda import programs
+from qexport.kernels.fused import FusedBatch
+from qexport.kernels.table import BASES, CHUNK, COLS, ROWS, WIDTH, Int64s, Kernel, Table
 
 TILE = 4096
+_WIDE_CHUNK = 128  # where blocks allow it, measuring takes a quarter of the atomics
+_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
-class TritonBatch(batch.Batch):
-    def copy(self, slot: int, source: Tensor, out: Tensor) -> None:
-        if source.dtype == out.dtype and source.shape == out.shape and _is_plain(source):
-            self._copy(slot, source, out, store=True)
-        else:
-            super().copy(slot, source, out)
+class _Launch(NamedTuple):
+    """A program with its table on the device.
 
-    def inspect(self, slot: int, values: Tensor) -> None:
-        if _is_plain(values):
-            self._copy(slot, values, values, store=False)
-        else:
-            super().inspect(slot, values)
+    Attributes:
+        vectors: The bases that must be aligned for loads and stores of 16 bytes, if any can be.
+    """
 
-    def quantize(
-        self,
-        slot: int,
-        source: Tensor,
-        scheme: Scheme,
-        amax: Tensor | None,
-        out: Tensor,
-        scales: Tensor | None = None,
-        *,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        dtype = dtype or source.dtype
-        if not batch.fusable(source, scheme, dtype, out.dtype if scales is None else None):
-            super().quantize(slot, source, scheme, amax, out, scales, dtype=dtype)
-            return
-        source = batch.kernel_source(source, dtype)
-        number, (rows, cols) = FORMATS[scheme.format], source.shape
-        if amax is not None:
-            amax = batch.kernel_amax(amax, source, scheme)
-        elif number.has_global_scale:
-            amax = batch.tensor_amax(source, dtype)
-        elif number.scale_dtype is None:
-            amax = measure_amax(source, scheme).to(dtype)
-        global_scale = None
-        if isinstance(number, Nvfp4) and amax is not None:
-            global_scale = number.raw_global_scale(amax.float())
-        if scales is not None:
-            out = out.view(torch.uint8)
-            scales = scales if number.scale_dtype is None else scales.view(torch.uint8)
+    program: Any
+    rows: Tensor
+    owners: Tensor
+    constants: dict[str, Any]
+    vectors: Int64s | None
 
-        chunk = number.block_size or batch.CHUNK
-        height, width = scheme.block_in(rows, cols)
-        self._launch(
-            programs.quantize,
-            source.numel(),
-            *(source, amax, global_scale, out, scales, self.tally, slot),
-            chunks=source.numel() // chunk,
-            per_row=cols // chunk,
-            height=height,
-            per_block=width // chunk,
-            across=scheme.grid(rows, cols)[1],
-            low=-number.span - (not scheme.narrow),
-            FORMAT=number.kernel,
-            BITS=number.bits,
-            EXTENSION=scheme.extension,
-            PACK=scales is not None,
-            AS_BF16=source.dtype != dtype,
-            WIDTH=chunk,
-            CHUNKS=TILE // chunk,
+
+class TritonTable(Table[_Launch]):
+    measures_blocks = False
+
+    def _prepare(self, kernel: Kernel, rows: Int64s) -> _Launch:
+        tiles = -(-rows[:, ROWS] * rows[:, COLS] // TILE)
+        owners = np.arange(len(rows), dtype=np.int32).repeat(tiles)
+        source, _, out, _ = rows[:, BASES].T
+        vectors = np.unique(source if kernel.op == "measure" else [source, out])
+        return _Launch(
+            getattr(programs, kernel.op),
+            self._to_device(np.column_stack([rows, tiles.cumsum() - tiles])),
+            self._to_device(owners),
+            _constants(kernel, rows),
+            vectors if kernel.aligned else None,
         )
 
-    def _copy(self, slot: int, source: Tensor, out: Tensor, *, store: bool) -> None:
-        count = source.numel()
-        args = (source, out, self.tally, slot, count)
-        self._launch(programs.copy, count, *args, STORE=store, TILE=TILE)
+    def _upload(self, bases: Int64s) -> tuple[Int64s, Tensor]:
+        return bases, self._to_device(bases)
 
-    def _launch(self, program: Any, elements: int, *args: Any, **named: Any) -> None:
-        on_gpu = self.device.type == "cuda"
-        with torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
+    def _launch(self, launch: _Launch, bases: tuple[Int64s, Tensor], tally: Tensor) -> None:
+        on_host, on_device = bases
+        aligned = launch.vectors is not None and not (on_host[launch.vectors] % 16).any()
+        arguments = launch.rows, launch.owners, on_device, tally
+        self._start(launch.program, arguments, launch.constants | {"ALIGNED": aligned})
+
+    def _start(
+        self, program: Any, arguments: tuple[Tensor, ...], constants: dict[str, Any]
+    ) -> None:
+        with torch.cuda.device(self.device):
             # A fused multiply-add would skip a rounding that the trainer makes.
-            program[(-(-elements // TILE),)](*args, **named, enable_fp_fusion=False)
+            program[(len(arguments[1]),)](*arguments, **constants, enable_fp_fusion=False)
+
+    def _to_device(self, values: np.ndarray) -> Tensor:
+        """From pinned memory, since a copy from any other waits for the stream."""
+        return torch.from_numpy(values).pin_memory().to(self.device, non_blocking=True)
 
 
-def _is_plain(values: Tensor) -> bool:
-    return values.dtype in COMPUTE_DTYPES and values.is_contiguous() and values.numel() > 0
+class TritonBatch(FusedBatch):
+    table_type = TritonTable
+
+
+def _constants(kernel: Kernel, rows: Int64s) -> dict[str, Any]:
+    constants = {
+        "SOURCE": _TYPES[kernel.source],
+        "AS_BF16": kernel.source != kernel.dtype,
+        "OUT": tl.uint8 if kernel.scales else _type(kernel.out),
+        "TILE": TILE,
+    }
+    if kernel.op == "copy":
+        return constants
+    if kernel.op == "measure":
+        narrow = (rows[:, [COLS, WIDTH]] % _WIDE_CHUNK).any()
+        return constants | {"OUT": tl.int32, "WIDTH": CHUNK if narrow else _WIDE_CHUNK}
+    number = FORMATS[kernel.format]
+    return constants | {
+        "AMAX": _type(kernel.amax),
+        "SCALES": _type(kernel.scales),
+        "FORMAT": number.kernel,
+        "BITS": number.bits,
+        "EXTENSION": kernel.extension,
+        "WIDTH": number.block_size or CHUNK,
+    }
+
+
+def _type(dtype: torch.dtype | None) -> Any:
+    """One-byte scales are written as their bits."""
+    return None if dtype is None else _TYPES.get(dtype, tl.uint8)

@@ -1,19 +1,32 @@
-"""The Triton programs: one for every format, and one that copies.
+"""The Triton programs: one for every format, one that measures an amax, and one that copies.
+
+A launch covers all rows of a table. `owners` has the row that each tile belongs to.
 
 Rounding to E4M3, E2M1 and bf16 uses integer and fp32 arithmetic only. So the programs need no FP8
 hardware, and Triton's interpreter, whose own casts round differently, runs a GPU's very logic.
 """
 
+import numpy as np
 import triton
 import triton.language as tl
 
-from qexport.formats import fp8, fp8_ue8m0, integer
+from qexport.formats import fp8, fp8_ue8m0, integer, nvfp4
+from qexport.kernels import table
 
 _FP8_FLOOR = tl.constexpr(fp8.SMALLEST_AMAX)
 _INT_FLOOR = tl.constexpr(integer.SMALLEST_AMAX)
 _UE8M0_FLOOR = tl.constexpr(fp8_ue8m0.SMALLEST_AMAX)
 _CARRY, _MANTISSA = tl.constexpr(fp8_ue8m0.CARRY), tl.constexpr(fp8_ue8m0.MANTISSA)
 _SMALLEST_POWER = tl.constexpr(1 << 22)
+# ModelOpt divides NVFP4's amax by a Python number, so torch multiplies by its fp32 reciprocal.
+_PER_NVFP4_SPAN = tl.constexpr(float(np.float32(1) / np.float32(nvfp4.Nvfp4.span)))
+
+_SLOT, _ROWS, _COLS = map(tl.constexpr, (table.SLOT, table.ROWS, table.COLS))
+_HEIGHT, _WIDTH, _LOW = map(tl.constexpr, (table.HEIGHT, table.WIDTH, table.LOW))
+_SOURCE, _AMAX = map(tl.constexpr, (table.SOURCE, table.AMAX))
+_OUT, _SCALES = map(tl.constexpr, (table.OUT, table.SCALES))
+_TO_BASE = tl.constexpr(table.BASES.start - table.OFFSETS.start)
+_FIRST_TILE = tl.constexpr(table.BASES.stop)  # one more column, after the table's own
 
 
 @triton.jit
@@ -145,59 +158,110 @@ def _mx(
     return folded, code, exponent
 
 
-@triton.jit(do_not_specialize=["slot", "chunks", "per_row", "height", "per_block", "across"])
+@triton.jit
+def _task(rows: tl.tensor, owners: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's row of the table, and which of that row's tiles it works on."""
+    row = rows + tl.load(owners + tl.program_id(0)).to(tl.int64) * (_FIRST_TILE + 1)
+    return row, tl.program_id(0) - _size(row, _FIRST_TILE)
+
+
+@triton.jit
+def _size(row: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+    return tl.load(row + COLUMN).to(tl.int32)
+
+
+@triton.jit
+def _operand(
+    row: tl.tensor,
+    bases: tl.tensor,
+    COLUMN: tl.constexpr,
+    TYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    address = tl.load(bases + tl.load(row + COLUMN + _TO_BASE)) + tl.load(row + COLUMN)
+    pointer = address.to(tl.pointer_type(TYPE))
+    if ALIGNED:  # without the hint, each element is a load of its own
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def _chunks(
+    row: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr, CHUNKS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile is `CHUNKS` runs of `WIDTH` elements. Their numbers, mask and elements' numbers."""
+    chunk = (tile * CHUNKS + tl.arange(0, CHUNKS))[:, None]
+    inside = chunk < _size(row, _ROWS) * (_size(row, _COLS) // WIDTH)
+    return chunk, inside, chunk.to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
+
+
+@triton.jit
+def _blocks(row: tl.tensor, chunk: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The block that each chunk lies in, and whether it is the first chunk there."""
+    per_row, per_block = _size(row, _COLS) // WIDTH, _size(row, _WIDTH) // WIDTH
+    line, column, height = chunk // per_row, chunk % per_row, _size(row, _HEIGHT)
+    block = line // height * ((per_row + per_block - 1) // per_block) + column // per_block
+    return block, (line % height == 0) & (column % per_block == 0)
+
+
+@triton.jit
+def _read(pointer: tl.tensor, mask: tl.tensor, AS_BF16: tl.constexpr) -> tl.tensor:
+    values = _load(pointer, mask)
+    if AS_BF16:
+        values = _floats(_round_bf16(values))
+    return values
+
+
+@triton.jit
+def _note_amax(tally: tl.tensor, row: tl.tensor, sizes: tl.tensor) -> None:
+    tl.atomic_max(tally + 2 * tl.load(row + _SLOT), tl.max(sizes).to(tl.int64), sem="relaxed")
+
+
+@triton.jit
 def quantize(
-    source: tl.tensor,
-    amax: tl.tensor,
-    global_scale: tl.tensor,
-    out: tl.tensor,
-    scales: tl.tensor,
+    rows: tl.tensor,
+    owners: tl.tensor,
+    bases: tl.tensor,
     tally: tl.tensor,
-    slot: tl.tensor,
-    chunks: tl.tensor,
-    per_row: tl.tensor,
-    height: tl.tensor,
-    per_block: tl.tensor,
-    across: tl.tensor,
-    low: tl.tensor,
+    SOURCE: tl.constexpr,
+    AS_BF16: tl.constexpr,
+    OUT: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    TILE: tl.constexpr,
+    AMAX: tl.constexpr,
+    SCALES: tl.constexpr,
     FORMAT: tl.constexpr,
     BITS: tl.constexpr,
     EXTENSION: tl.constexpr,
-    PACK: tl.constexpr,
-    AS_BF16: tl.constexpr,
     WIDTH: tl.constexpr,
-    CHUNKS: tl.constexpr,
 ) -> None:
-    """Fold or pack `CHUNKS` chunks: runs of `WIDTH` elements that lie within one block.
-
-    A row has `per_row` chunks and `across` blocks. A block is `height` rows by `per_block` chunks.
-    """
-    chunk = (tl.program_id(0) * CHUNKS + tl.arange(0, CHUNKS))[:, None]
-    inside = chunk < chunks
-    index = chunk.to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    values = _load(source + index, inside)
-    if AS_BF16:
-        values = _floats(_round_bf16(values))
+    """Fold a tile, or with `SCALES` pack it. Each run of `WIDTH` elements lies within one block."""
+    CHUNKS: tl.constexpr = TILE // WIDTH
+    row, tile = _task(rows, owners)
+    chunk, inside, index = _chunks(row, tile, WIDTH, CHUNKS)
+    values = _read(_operand(row, bases, _SOURCE, SOURCE, ALIGNED) + index, inside, AS_BF16)
     sizes = _bits(values) & 0x7FFFFFFF
     block_amax = tl.max(sizes, axis=1, keep_dims=True)
 
     if FORMAT == "mx":
         folded, code, stored = _mx(values, _floats(block_amax), BITS)
     elif FORMAT == "nvfp4":
-        static_amax = _load(amax + chunk * 0, inside)
-        folded, code, stored = _nvfp4(values, _floats(block_amax), tl.load(global_scale))
+        static_amax = _load(_operand(row, bases, _AMAX, AMAX, False) + chunk * 0, inside)
+        scale = static_amax * _constant(_PER_NVFP4_SPAN, static_amax)
+        folded, code, stored = _nvfp4(values, _floats(block_amax), scale)
     else:
-        row, column = chunk // per_row, chunk % per_row
-        block = row // height * across + column // per_block
-        static_amax = _load(amax + block, inside)
+        block, leader = _blocks(row, chunk, WIDTH)
+        static_amax = _load(_operand(row, bases, _AMAX, AMAX, False) + block, inside)
         if FORMAT == "fp8_ue8m0":
             static_amax = _ue8m0_amax(static_amax)
         if FORMAT == "fp8" or FORMAT == "fp8_ue8m0":
             folded, code, stored = _fp8(values, static_amax, EXTENSION)
         else:
+            low = _size(row, _LOW).to(tl.float32)
             folded, code, stored = _integer(values, static_amax, low, BITS, EXTENSION)
 
-    if not PACK:
+    out = _operand(row, bases, _OUT, OUT, ALIGNED)
+    if SCALES is None:
         _store(out + index, folded, inside)
     else:
         if BITS == 8:
@@ -206,35 +270,90 @@ def quantize(
             even, odd = tl.split(tl.reshape(code, (CHUNKS, WIDTH // 2, 2)))
             byte = chunk.to(tl.int64) * (WIDTH // 2) + tl.arange(0, WIDTH // 2)[None, :]
             tl.store(out + byte, (even | (odd << 4)).to(tl.uint8), mask=inside)
+        scales = _operand(row, bases, _SCALES, SCALES, False)
         if FORMAT == "mx" or FORMAT == "nvfp4":
             tl.store(scales + chunk, stored.to(tl.uint8), mask=inside)
         else:
             if scales.dtype.element_ty == tl.float16:
                 stored = tl.maximum(stored, _INT_FLOOR)
-            leader = (row % height == 0) & (column % per_block == 0)
             _store(scales + block, stored, inside & leader)
 
     if FORMAT != "mx":
         limits = tl.where(static_amax < 0, 0x7FC00000, _bits(static_amax) & 0x7FFFFFFF)
         block_amax = tl.maximum(block_amax, limits)
         clipped = tl.sum((sizes > limits).to(tl.int32))
-        tl.atomic_add(tally + 2 * slot + 1, clipped.to(tl.int64), mask=clipped > 0, sem="relaxed")
-    tl.atomic_max(tally + 2 * slot, tl.max(block_amax).to(tl.int64), sem="relaxed")
+        count = tally + 2 * tl.load(row + _SLOT) + 1
+        tl.atomic_add(count, clipped.to(tl.int64), mask=clipped > 0, sem="relaxed")
+    _note_amax(tally, row, block_amax)
 
 
-@triton.jit(do_not_specialize=["slot"])
-def copy(
-    source: tl.tensor,
-    out: tl.tensor,
+@triton.jit
+def measure(
+    rows: tl.tensor,
+    owners: tl.tensor,
+    bases: tl.tensor,
     tally: tl.tensor,
-    slot: tl.tensor,
-    count: tl.tensor,
-    STORE: tl.constexpr,
+    SOURCE: tl.constexpr,
+    AS_BF16: tl.constexpr,
+    OUT: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Raise the amax of each block that a tile touches. Magnitudes order as their bits do."""
+    row, tile = _task(rows, owners)
+    chunk, inside, index = _chunks(row, tile, WIDTH, TILE // WIDTH)
+    values = _read(_operand(row, bases, _SOURCE, SOURCE, ALIGNED) + index, inside, AS_BF16)
+    sizes = tl.max(_bits(values) & 0x7FFFFFFF, axis=1, keep_dims=True)
+    out, (block, _) = _operand(row, bases, _OUT, OUT, False), _blocks(row, chunk, WIDTH)
+    # Atomics on one address take turns. A tile of rows or of a tensor has few blocks, so its lowest
+    # and its highest get one each.
+    lowest = tl.min(tl.where(inside, block, 0x7FFFFFFF))
+    highest = tl.max(tl.where(inside, block, 0))
+    tl.atomic_max(out + lowest, tl.max(tl.where(block == lowest, sizes, 0)), sem="relaxed")
+    rest = tl.max(tl.where(block == highest, sizes, 0))
+    tl.atomic_max(out + highest, rest, mask=highest > lowest, sem="relaxed")
+    between = inside & (block > lowest) & (block < highest)
+    tl.atomic_max(out + block, sizes, mask=between, sem="relaxed")
+    _note_amax(tally, row, sizes)
+
+
+@triton.jit
+def copy(
+    rows: tl.tensor,
+    owners: tl.tensor,
+    bases: tl.tensor,
+    tally: tl.tensor,
+    SOURCE: tl.constexpr,
+    AS_BF16: tl.constexpr,
+    OUT: tl.constexpr,
+    ALIGNED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Tally the largest magnitude of `TILE` elements, and with `STORE` copy them."""
-    index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    values = _load(source + index, index < count)
-    if STORE:
-        _store(out + index, values, index < count)
-    tl.atomic_max(tally + 2 * slot, tl.max(_bits(values) & 0x7FFFFFFF).to(tl.int64), sem="relaxed")
+    """Tally the largest magnitude of a tile, and with `OUT` copy it."""
+    row, tile = _task(rows, owners)
+    left = tl.load(row + _ROWS) - tile.to(tl.int64) * TILE
+    if left >= TILE:  # a mask that may end anywhere would keep the loads from being vectors
+        _copy(row, tile, TILE, bases, tally, SOURCE, AS_BF16, OUT, ALIGNED, TILE)
+    else:
+        _copy(row, tile, left, bases, tally, SOURCE, AS_BF16, OUT, ALIGNED, TILE)
+
+
+@triton.jit
+def _copy(
+    row: tl.tensor,
+    tile: tl.tensor,
+    count: tl.tensor,
+    bases: tl.tensor,
+    tally: tl.tensor,
+    SOURCE: tl.constexpr,
+    AS_BF16: tl.constexpr,
+    OUT: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    index, inside = tile.to(tl.int64) * TILE + tl.arange(0, TILE), tl.arange(0, TILE) < count
+    values = _read(_operand(row, bases, _SOURCE, SOURCE, ALIGNED) + index, inside, AS_BF16)
+    if OUT is not None:
+        _store(_operand(row, bases, _OUT, OUT, ALIGNED) + index, values, inside)
+    _note_amax(tally, row, _bits(values) & 0x7FFFFFFF)

@@ -1,6 +1,5 @@
-"""Tests of the Triton programs' logic. `test_cuda.py` runs them under `TRITON_INTERPRET=1`."""
+"""The Triton programs against the formats' plain definitions."""
 
-import contextlib
 import importlib
 import inspect
 
@@ -11,27 +10,41 @@ import torch
 import qexport
 from qexport.compat.releases import release
 from qexport.formats import ExtensionScheme, Scheme, codec
-from qexport.kernels.batch import INFINITY_BITS, Batch
-from qexport.kernels.cuda.batch import TritonBatch
+from qexport.kernels import new_batch
+from qexport.kernels.batch import INFINITY_BITS
 from tests.support.exports import quantized
 from tests.support.faults import spoil
 from tests.support.numbers import DTYPES, SCHEMES, awkward, calibrated_amax, check_batch, same_bits
 
-CPU = torch.device("cpu")
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+GPU = torch.device("cuda", 0)
+pytestmark = pytest.mark.gpu
+# A real GPU divides approximately for NVFP4, as ModelOpt's kernel does and the definition does not.
+EXACT = [
+    pytest.param(
+        each, marks=[pytest.mark.simulated] if each.format == "nvfp4" else [], id=str(each)
+    )
+    for each in SCHEMES
+]
+
+
+def check(matrix, scheme, amax, **options):
+    from qexport.kernels.cuda.batch import TritonBatch
+
+    amax = None if amax is None else amax.cuda()
+    check_batch(TritonBatch, matrix.cuda(), scheme, amax, **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize("scheme", EXACT)
 @pytest.mark.parametrize(
     ("size", "staleness"), [(1, None), (0.02, 0.6), (1e-6, 1), (1, 0), (1e-38, 1)]
 )
 def test_programs_equal_the_definition(scheme, dtype, size, staleness):
-    matrix = awkward(130, 160, dtype, size=size)
+    matrix = awkward(130 if scheme.block[0] > 1 else 30, 160, dtype, size=size)
     amax = None if staleness is None else calibrated_amax(matrix, scheme, staleness)
     # In a dead integer block ModelOpt's CUDA and CPU code give zeros of different signs.
     signs = not scheme.format.startswith("int")
-    check_batch(TritonBatch, matrix, scheme, amax, scale_dtype=dtype, zero_signs=signs)
+    check(matrix, scheme, amax, scale_dtype=dtype, zero_signs=signs)
 
 
 @pytest.mark.parametrize(
@@ -41,30 +54,30 @@ def test_programs_follow_the_arithmetic_of_modelopts_extensions(scheme, amax):
     """At these amax values, the extensions and ModelOpt's Python code round differently."""
     matrix = (torch.linspace(-1, 1, 4096).view(-1, 32) * amax).bfloat16()
     amax, extension = torch.full(scheme.grid(*matrix.shape), amax), ExtensionScheme.of(scheme)
-    check_batch(TritonBatch, matrix, extension, amax, zero_signs=False)
+    check(matrix, extension, amax, zero_signs=False)
     assert not torch.equal(*(codec.encode(matrix, it, amax).codes for it in (scheme, extension)))
 
 
 def test_integer_zeros_keep_their_sign_in_a_live_block():
     matrix, scheme = torch.randn(8, 64).bfloat16(), Scheme("int4", (1, 32))
     matrix[:, 0] = -1e-4
-    check_batch(TritonBatch, matrix, scheme, calibrated_amax(matrix, scheme))
+    check(matrix, scheme, calibrated_amax(matrix, scheme))
 
 
-@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize("scheme", EXACT)
 def test_fp32_masters_are_rounded_before_they_are_quantized(scheme):
     matrix = awkward(9, 160, torch.float32)
     for amax in (None, calibrated_amax(matrix, scheme, 0.9)):
-        check_batch(TritonBatch, matrix, scheme, amax, dtype=torch.bfloat16, zero_signs=False)
+        check(matrix, scheme, amax, dtype=torch.bfloat16, zero_signs=False)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_bad_values_reach_the_tally(scheme, bad):
-    good = awkward(4, 64, torch.bfloat16)
+    good = awkward(4, 64, torch.bfloat16).cuda()
     amax, spoiled = calibrated_amax(good, scheme), good.clone()
     spoiled[3, 63] = bad
-    batch = TritonBatch(CPU, 4)
+    batch = new_batch(GPU, 4)
     batch.quantize(0, good, scheme, amax, torch.empty_like(good))
     batch.quantize(1, spoiled, scheme, amax, torch.empty_like(good))
     batch.copy(2, spoiled, torch.empty_like(good))
@@ -80,9 +93,11 @@ def test_bad_values_reach_the_tally(scheme, bad):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_copy_is_exact(dtype):
-    source = awkward(77, 61, dtype)
+    source = awkward(77, 61, dtype).cuda()
     out = torch.empty_like(source)
-    TritonBatch(CPU, 1).copy(0, source, out)
+    batch = new_batch(GPU, 1)
+    batch.copy(0, source, out)
+    batch.finish()
     assert same_bits(out, source)
 
 
@@ -98,24 +113,21 @@ def test_the_nvfp4_definition_rounds_as_modelopts_triton_code():
         index = tl.arange(0, 512)
         tl.store(out + index, fp4_round_magnitude(tl.load(source + index)))  # noqa: F821
 
-    values, expected = torch.arange(512) / 64, torch.empty(512)
+    values, expected = torch.arange(512).cuda() / 64, torch.empty(512).cuda()
     rounded[(1,)](values, expected)
-    levels = codec.FORMATS["nvfp4"].levels(values, torch.tensor(1.0), False)
+    levels = codec.FORMATS["nvfp4"].levels(values, values.new_ones(()), False)
     assert torch.equal(levels, expected)
 
 
-def test_which_releases_of_modelopts_nvfp4_kernel_drop_small_blocks(monkeypatch):
+def test_which_releases_of_modelopts_nvfp4_kernel_drop_small_blocks():
     from modelopt.torch.quantization.tensor_quant import triton_kernel
-    from triton.language.extra.cuda import libdevice
 
     from qexport.compat.modelopt import KERNEL_HAS_SCALE_FLOOR
 
     kernel = importlib.import_module(f"{triton_kernel.__name__}.fp4_kernel_hopper")
     if "tl.make_block_ptr(" in inspect.getsource(kernel) and release("triton") >= (3, 9):
         pytest.skip("this ModelOpt's kernel needs block pointers, which Triton 3.9 removed")
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(libdevice, "isnan", lambda x: x != x)  # the interpreter has no libdevice
-    matrix = torch.tensor([[2.0**-6], [2.0**-16]]).repeat(1, 64)
+    matrix = torch.tensor([[2.0**-6], [2.0**-16]]).repeat(1, 64).cuda()
     large, small = kernel.fp4_fake_quant_block(matrix, matrix.max())
     assert large.all()
     assert small.any() != KERNEL_HAS_SCALE_FLOOR
@@ -126,13 +138,11 @@ def test_which_releases_of_modelopts_nvfp4_kernel_drop_small_blocks(monkeypatch)
 @pytest.mark.parametrize("recipe", ["fp8_channel", "int4_w4a16", "nvfp4", "mxfp8"])
 def test_verify_fails_a_wrong_program_that_the_self_check_missed(recipe, layout, monkeypatch):
     """A recipe for each branch of the program. The interpreter is slow, so it gets one weight."""
-    model = quantized(recipe, num_hidden_layers=1)
+    from qexport.kernels.cuda.batch import TritonBatch
+
+    model = quantized(recipe, num_hidden_layers=1).cuda()
     mtq.disable_quantizer(model, lambda name: "o_proj" not in name)
     export = qexport.export_for_rollout(model, layout=layout)
-    monkeypatch.setattr("qexport.export.encoder.new_batch", TritonBatch)
-    monkeypatch.setattr("qexport.kernels.selfcheck.agrees", lambda *arguments: True)
-    monkeypatch.setattr(TritonBatch, "copy", Batch.copy)
-    monkeypatch.setattr(TritonBatch, "inspect", Batch.inspect)
     assert export.verify().ok
     spoil(monkeypatch, TritonBatch, self_check=False)
     assert export.verify().first_difference == "model.layers.0.self_attn.o_proj.weight"
