@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tests.support.cuda import interpreter_speed
 from tests.support.cuda.counting import count
 from tests.support.cuda.pointers import Reach, host_address
 from tests.support.cuda.state import native, tensors
@@ -40,29 +41,8 @@ def install() -> None:
     executor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     executor._restore_args_dev = lambda *args: None
     interpreter._convert_float = functools.partial(_convert, interpreter._convert_float)
-    _remember(interpreter)
+    interpreter_speed.install()
     libdevice.isnan = lambda values: values != values
-
-
-def _remember(interpreter: Any) -> None:
-    """The interpreter patches the whole language again for every call of a device function."""
-    patch, patched = interpreter._patch_lang, set()
-
-    def patch_once(function: Any) -> Any:
-        if function not in patched:
-            patched.add(function)
-            patch(function)
-        return SimpleNamespace(restore=lambda: None)
-
-    numpy_dtype, dtypes = interpreter._get_np_dtype, {}
-
-    def remembered_dtype(dtype: Any) -> Any:
-        name = dtype.scalar.name
-        if name not in dtypes:
-            dtypes[name] = numpy_dtype(dtype)
-        return dtypes[name]
-
-    interpreter._patch_lang, interpreter._get_np_dtype = patch_once, remembered_dtype
 
 
 def _launch(executor: Any, run: Any, /, *args: Any, **kwargs: Any) -> None:

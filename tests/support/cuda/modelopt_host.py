@@ -6,6 +6,7 @@ The arithmetic is ModelOpt's own text, cut out of its `.cu` files. Only the loop
 import ctypes
 import functools
 import hashlib
+import inspect
 import os
 import re
 import subprocess
@@ -22,6 +23,7 @@ from tests.support.cuda.counting import count
 from tests.support.cuda.state import native, tensors
 from tests.support.cuda.streams import current_stream
 
+NVFP4_KERNEL = "modelopt.torch.kernels.quantization.gemm.fp4_kernel_hopper"
 _TYPES = ("E4M3", "E5M2", "INT8", "E0M3", "E1M2", "E3M0", "E2M1", "E3M2", "E2M3", "E8M0")
 _HEAD = """
 #include <algorithm>
@@ -68,6 +70,14 @@ def install(sign_of_zero: int = -1) -> None:
     _settings.sign_of_zero = sign_of_zero
     for name, extension in (("", integer), ("_fp8", fp8), ("_mx", mx)):
         getattr(tensor_quant, f"get_cuda_ext{name}").extension = extension
+
+
+def widen_tiles() -> None:
+    """The interpreter's time goes by the program, and no NVFP4 value depends on its tile."""
+    function = sys.modules[NVFP4_KERNEL].fp4_fake_quant_block
+    wide, parameters = {"tile_rows": 128, "tile_cols": 128}, inspect.signature(function).parameters
+    optional = (each for each in parameters.values() if each.default is not each.empty)
+    function.__defaults__ = tuple(wide.get(each.name, each.default) for each in optional)
 
 
 _settings = SimpleNamespace()

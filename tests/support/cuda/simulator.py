@@ -53,6 +53,7 @@ def install(devices: int = 2) -> None:
     api.install(devices)
     after_import("triton", kernels.install)
     after_import("modelopt.torch.quantization", modelopt_host.install)
+    after_import(modelopt_host.NVFP4_KERNEL, modelopt_host.widen_tiles)
     _pass_to_children(devices)
     # Modes belong to a thread.
     threading.Thread._bootstrap_inner = simulating()(threading.Thread._bootstrap_inner)
