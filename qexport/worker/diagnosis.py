@@ -12,7 +12,7 @@ import torch
 
 from qexport.errors import TransferError
 from qexport.transport.base import Address, Reader, WorkerInfo
-from qexport.transport.process_group import nccl_version
+from qexport.transport.process_group import gpu_uuid, nccl_version
 from qexport.wire.digest import check_digest
 
 _LIBRARIES = ("qexport", "vllm", "sglang", "torch")
@@ -24,12 +24,14 @@ class Environment(TypedDict):
     """Plain data. Anyone who reaches the engine may read it, so it holds no secret.
 
     Attributes:
+        gpu: Its UUID.
         nccl: NCCL's version, on a GPU.
         settings: The variables that NCCL reads.
     """
 
     versions: dict[str, str]
     device: str
+    gpu: str | None
     nccl: str | None
     settings: dict[str, str]
 
@@ -41,7 +43,11 @@ def environment(device: torch.device) -> Environment:
         if name.startswith("NCCL_") and not _SECRET.search(name)
     }
     return Environment(
-        versions=_versions(), device=device.type, nccl=nccl_version(device), settings=settings
+        versions=_versions(),
+        device=device.type,
+        gpu=gpu_uuid(device),
+        nccl=nccl_version(device),
+        settings=settings,
     )
 
 
