@@ -1,6 +1,8 @@
 """Deltas beside full updates: what changes, and the bytes, time and pause that it takes.
 
-python -m benchmarks.delta_speed [changes] [worst] [link] [exact] [--threads 2]
+python -m benchmarks.delta_speed [finding] [overhead] [changes] [worst] [link] [exact] [--threads 2]
+
+`finding` and `overhead` take `--device cuda`, and download nothing.
 
 The engine here copies the packed tensors into memory of its own, as a server's loader does.
 """
@@ -8,7 +10,6 @@ The engine here copies the packed tensors into memory of its own, as a server's 
 import argparse
 import collections
 import copy
-import functools
 import itertools
 import json
 import socket
@@ -16,17 +17,21 @@ import statistics
 import threading
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import torch
 import transformers
 
 import qexport
+from benchmarks import shapes
+from benchmarks.export_speed import best_times, plain_copy
 from qexport.engines.local.in_process import InProcessEngine
 from qexport.export.baseline import Baseline
-from qexport.wire.bucket import Bucket
+from qexport.wire.bucket import Bucket, with_data
 from qexport.wire.patch import Patch
 from qexport.wire.target import SenderTarget, Target
+from qexport.worker.staged import StagedWeights
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = {
@@ -134,20 +139,6 @@ def training(model, lr, steps, length=64):
         yield
 
 
-def processor_seconds(call, *arguments):
-    start = time.process_time()
-    call(*arguments)
-    return time.process_time() - start
-
-
-def finding(export, baseline):
-    """The processor time that it takes to find, hash and compress a delta."""
-    diff = functools.partial(baseline.diff, version=0, listing=baseline.held.hash is not None)
-    total = sum(processor_seconds(diff, bucket) for bucket in export.buckets())
-    baseline.finish(0)
-    return total
-
-
 def medians(rows):
     return [statistics.median(column) for column in zip(*rows, strict=True)]
 
@@ -160,42 +151,121 @@ def table(*names):
     print("\n| " + " | ".join(names) + " |\n" + "|---" * len(names) + "|")
 
 
+def stepped(model, size):
+    """Each weight before and after its fp32 master moves by `size`, up or down."""
+    pairs = []
+    for parameter in (each for each in model.parameters() if each.ndim == 2):
+        master = torch.randn_like(parameter, dtype=torch.float32).mul_(0.02)
+        step = torch.empty_like(parameter, dtype=torch.bool).random_()
+        pairs.append((master.bfloat16(), torch.where(step, size, -size).add_(master).bfloat16()))
+    return list(zip(*pairs, strict=True))
+
+
+def assign(model, weights):
+    matrices = [each for each in model.parameters() if each.ndim == 2]
+    torch._foreach_copy_(matrices, weights)
+
+
+def buckets_of(export, model, weights):
+    assign(model, weights)
+    return [with_data(bucket, bucket.data.clone()) for bucket in export.buckets()]
+
+
+class Alternating:
+    """Each call finds the delta to the other of two versions, whose buckets are ready."""
+
+    def __init__(self, plan, versions):
+        self._baseline, self._versions = Baseline(plan), itertools.cycle(versions)
+        self()
+
+    def __call__(self):
+        baseline = self._baseline
+        found = [baseline.diff(it, 0, listing=True) for it in next(self._versions)]
+        self.changed, self.nbytes = baseline.finish(0), sum(len(it.data) for it in found)
+        self.why_on_host = baseline.gpu.why_not
+
+
+@torch.no_grad()
+def finding(args):
+    """To compare, hash and compress, beside a plain copy of the bf16 weights on their device."""
+    table(
+        *("Step", "bf16 weights changed", "Recipe", "Layout", "Codes changed"),
+        *("Delta, of the export", "ms", "Copies"),
+    )
+    torch.manual_seed(0)
+    base = shapes.dense_8b(args.layers, args.device)
+    copying = plain_copy(base)
+    for size in args.sizes:
+        versions = stepped(base, size)
+        differing = sum(int((old != new).sum()) for old, new in zip(*versions, strict=True))
+        share = differing / sum(weight.numel() for weight in versions[0])
+        for recipe in args.recipes:
+            model = copy.deepcopy(base)
+            assign(model, versions[0])
+            model = shapes.quantized(model, recipe)
+            for layout in ("compressed-tensors", "folded"):
+                export = qexport.export_for_rollout(model, layout=layout)
+                run = Alternating(export.plan, [buckets_of(export, model, it) for it in versions])
+                ours, theirs = best_times([run, copying], args.device, args.repeats)
+                row(
+                    *(f"{size:.0e}", f"{share:.2%}", recipe, layout, f"{run.changed:.3%}"),
+                    f"1/{export.plan.total_bytes / run.nbytes:,.0f}",
+                    f"{ours * 1e3:.1f}" + (" (on the host)" if run.why_on_host else ""),
+                    f"{ours / theirs:.2f}",
+                )
+
+
+@torch.no_grad()
+def overhead(args):
+    """What a delta costs for each tensor, where the tensors are many and tiny."""
+    table("Tensors", "Finding, µs a tensor", "Applying and checking, µs a tensor")
+    model = shapes.many_experts(12 * args.layers, 32, args.device)
+    export = qexport.export_for_rollout(model)
+    versions = [buckets_of(export, model, weights) for weights in stepped(model, 2e-7)]
+    plan, turns = export.plan, itertools.cycle(versions)
+    baseline, staged = Baseline(plan), StagedWeights(Mock(), device=args.device)
+    spent = []
+    for version in range(2 + args.repeats):
+        start = time.perf_counter()
+        listing = version > 0
+        payloads = [baseline.diff(bucket, version, listing=listing) for bucket in next(turns)]
+        baseline.finish(version)
+        found = time.perf_counter()
+        staged.stage(plan, version, hashed=True)
+        for payload in payloads:
+            staged.put(payload)
+        staged.verify(baseline.held.hash)
+        staged.load()
+        staged.keep()
+        spent.append((found - start, time.perf_counter() - found))
+    each = (min(column) / len(plan.tensors) for column in zip(*spent[2:], strict=True))
+    row(f"{len(plan.tensors):,}", *(f"{seconds * 1e6:.1f}" for seconds in each))
+
+
 def changes(args):
     table(
         *("Weights", "Rate", "Format", "Amax", "Codes changed", "Delta, kB", "Of the export"),
-        *("Finding, copies of the export", "Of the bf16 weights", "Update, ms", "Pause, ms"),
-        "Full update, ms",
+        *("Update, ms", "Pause, ms", "Full update, ms"),
     )
     for kind, lr in itertools.product(args.weights, args.rates):
         model = master(kind)
-        spare = torch.ones(2, 2 * model.num_parameters(), dtype=torch.uint8)
         cells = list(itertools.product(FORMATS, ("static", "dynamic")))
         models = [sharing_weights(model, *cell) for cell in cells]
-        runs = [
-            (export := packed(each), CopyingEngine(export), Baseline(export.plan))
-            for each in models
-        ]
+        runs = [(export := packed(each), CopyingEngine(export)) for each in models]
         rows = collections.defaultdict(list)
-        for export, engine, baseline in runs:
+        for export, engine in runs:
             export.send(engine, delta=True)
-            finding(export, baseline)
         for _ in training(models[0], lr, args.steps):
-            for cell, (export, engine, baseline) in zip(cells, runs, strict=True):
+            for cell, (export, engine) in zip(cells, runs, strict=True):
                 report, full = export.send(engine, delta=True), export.send(engine.receiver())
-                found = finding(export, baseline)
-                copies = [
-                    found / processor_seconds(out.copy_, source)
-                    for out, source in (spare[:, : export.plan.total_bytes], spare)
-                ]
                 times = (report.seconds, report.paused_seconds, full.seconds)
-                rows[cell].append((report.changed, report.bytes_sent, *copies, *times))
+                rows[cell].append((report.changed, report.bytes_sent, *times))
         for cell, (export, *_) in zip(cells, runs, strict=True):
             changed, nbytes, *rest = medians(rows[cell])
             row(
                 *(kind, f"{lr:.0e}", *cell, f"{changed:.4%}", f"{nbytes / 1e3:,.0f}"),
                 f"1/{export.plan.total_bytes / nbytes:,.0f}",
-                *(f"{copies:.2f}" for copies in rest[:2]),
-                *(f"{seconds * 1e3:.0f}" for seconds in rest[2:]),
+                *(f"{seconds * 1e3:.0f}" for seconds in rest),
             )
 
 
@@ -266,13 +336,20 @@ def link(args):
 
 
 def main():
-    parts = {part.__name__: part for part in (changes, worst, link, exact)}
+    parts = {part.__name__: part for part in (finding, overhead, changes, worst, link, exact)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-6, 1e-5])
     parser.add_argument("--weights", nargs="+", default=["SmolLM2", "Deviation 0.02"])
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--layers", type=int, default=1, help="of 386 MB each")
+    parser.add_argument("--recipes", nargs="+", default=["fp8", "int4_w4a16"])
+    parser.add_argument(
+        "--sizes", type=float, nargs="+", default=[2e-8, 2e-7, 1e-6], help="of a step, in `finding`"
+    )
+    parser.add_argument("--repeats", type=int, default=20)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()!r}")

@@ -11,7 +11,6 @@ from typing import Annotated
 
 import pydantic
 import torch
-from torch import Tensor
 
 from qexport.arguments import ByteCount, MustBe, Timeout, usable_device, validated
 from qexport.errors import InputError, QExportError, TransferError
@@ -21,6 +20,7 @@ from qexport.export.state import ExportState
 from qexport.export.stream import Counts, Stream
 from qexport.sources.source import MTP, SPLIT_INPUT
 from qexport.transport.buffers import Buffers, Lease
+from qexport.transport.gpu_memory import asked_device
 from qexport.transport.ranks import Ranks
 from qexport.wire.bucket import Bucket
 from qexport.wire.patch import Patch
@@ -55,6 +55,8 @@ class Update:
         target, self._why_full = _as_target(sender, delta)
         self._has_target = target is not None
         self._is_delta = delta and self._has_target and self._why_full is None
+        if self._is_delta:
+            asked_device()  # a mistake in it is raised before any engine hears of the update
         self._thread = SenderThread(target, timeout)
         self._baseline: Baseline | None = None
         self._counts, self._bytes_sent, self._encode_seconds = Counts(), 0, 0.0
@@ -66,7 +68,8 @@ class Update:
         stream, check_seconds = state.stream, time.perf_counter() - started
         plan = stream.bound.plan
         self._options.before_begin(self._timeout, stream.bound.source.tokenizer_files)
-        lease = state.pool.lease(self._bucket_device())
+        on_gpu = stream.encoding_device(call, None).type == "cuda"
+        lease = state.pool.lease(self._bucket_device(), pinned=on_gpu)
         try:
             thread.start("begin", "the start of the update", self._begin, plan)
             thread.wait()
@@ -121,14 +124,14 @@ class Update:
         state.stream.routes(self._call, self._receivers, self._bucket_size)  # kept for `_buckets`
 
     def _bucket_device(self) -> torch.device:
-        asked = "cpu" if self._is_delta else self._options.device()  # a delta is found on the host
-        return self._state.stream.device(self._call) if asked is None else usable_device(asked)
+        stream, asked = self._state.stream, self._options.device()
+        if self._is_delta:  # the baseline brings to the host what is needed there
+            return stream.encoding_device(self._call, None)
+        return stream.device(self._call) if asked is None else usable_device(asked)
 
     def _buckets(self, lease: Lease) -> Iterator[Bucket]:
         """In two buffers, so that a bucket is encoded while the last one travels."""
-        allocate = self._options.allocate()
-        if self._is_delta:
-            allocate = _pinned if torch.cuda.is_initialized() else None
+        allocate = None if self._is_delta else self._options.allocate()
         buffers = Buffers(allocate or lease.allocate, 2, self._thread.wait)
         started = time.perf_counter()
         buckets = self._state.stream.buckets(
@@ -151,7 +154,8 @@ class Update:
         payload: Bucket | Patch = bucket
         if self._baseline is not None:
             self._state.baselines.remove(self._baseline)
-            payload = self._baseline.diff(bucket, self._version, listing=self._why_full is None)
+            listing, from_gpu = self._why_full is None, target.reads_from_gpu()
+            payload = self._baseline.diff(bucket, self._version, listing=listing, from_gpu=from_gpu)
         self._bytes_sent += len(payload.data)
         if isinstance(payload, Patch):
             target.send_patch(payload)
@@ -169,7 +173,9 @@ class Update:
         finally:  # after a failure too: some replicas may have committed
             self._state.baselines.add(baseline, target)
         saved = baseline.index.nbytes - self._bytes_sent
-        return dataclasses.replace(receipt, bytes_saved=saved, changed=changed)
+        why = baseline.gpu.why_not
+        notes = (*receipt.notes, f"Compared on the host: {why}.") if why else receipt.notes
+        return dataclasses.replace(receipt, bytes_saved=saved, changed=changed, notes=notes)
 
     def _abort(self, error: BaseException) -> None:
         """Tell the target, and note on `error` if that fails too."""
@@ -177,6 +183,8 @@ class Update:
             self._thread.wait()
         except QExportError as other:
             log.debug("The call in flight during an abort failed: %s", other)
+        if self._baseline is not None:
+            self._baseline.gpu.free()  # its memory may be what the update lacked
         self._thread.start("abort", "the abort", lambda target: target.abort(error))
         try:
             self._thread.wait()
@@ -229,9 +237,3 @@ def _most_outgrown(stream: Stream) -> tuple[float, str]:
 
     found = peaks.outgrown(stream.static_activations)
     return max(((ratio, name) for name, ratio in found.items()), default=(0.0, ""))
-
-
-def _pinned(nbytes: int) -> Tensor:
-    """Memory that a GPU copies into at full speed. torch keeps it for the next update."""
-    with torch.inference_mode(False):
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -46,6 +46,7 @@ class VersionDirectory(Target):
         self._snapshot_every = snapshot_every
         self._tokenizer_files: TokenizerFiles = {}
         self._update: _OpenVersion | None = None
+        self._index: PlanIndex | None = None
         self._lock = threading.Lock()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -82,7 +83,9 @@ class VersionDirectory(Target):
         entry = StoredVersion.at(self.path, number, version, snapshot=delta_base is None)
         with self._reporting():
             draft = Draft(entry, _PURPOSE)
-        self._update = _OpenVersion(draft, PlanIndex(plan), delta_base, hashing=base is None)
+        if self._index is None or self._index.plan is not plan:
+            self._index = PlanIndex(plan)
+        self._update = _OpenVersion(draft, self._index, delta_base, hashing=base is None)
         return why_snapshot
 
     def send(self, bucket: Bucket) -> None:

@@ -1,7 +1,9 @@
 """An export as one run of bytes: all its buckets end to end, whatever their size."""
 
+import functools
 import itertools
 import json
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
@@ -12,7 +14,14 @@ import xxhash
 from numpy.typing import NDArray
 
 from qexport.errors import TransferError
-from qexport.wire.bucket import Bucket, BucketLayout, aligned
+from qexport.wire.bucket import (
+    DEFAULT_BUCKET_SIZE,
+    Bucket,
+    BucketLayout,
+    aligned,
+    bucket_layouts,
+    layout_of,
+)
 from qexport.wire.plan import Plan
 
 BLOCK_SIZE = 1 << 20
@@ -39,10 +48,11 @@ class PlanIndex:
         key: Equal for two plans whose bytes are laid out alike.
         offsets: Each tensor's start, then the end.
         bounds: Each group's start, then the end.
+        starts: Each block's start, then the end.
     """
 
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+        self.plan = self._fitted = plan
         sizes = (aligned(spec.nbytes) for spec in plan.tensors)
         self.offsets = list(itertools.accumulate(sizes, initial=0))
         self.nbytes = self.offsets[-1]
@@ -58,28 +68,54 @@ class PlanIndex:
             starts = range(start, stop, BLOCK_SIZE)
             self.blocks += [Block(group, at, min(at + BLOCK_SIZE, stop)) for at in starts]
             self._first_blocks.append(len(self.blocks))
+        self.starts = np.array([*(block.start for block in self.blocks), self.nbytes], np.int64)
+        self.block_groups = np.array([block.group for block in self.blocks], np.int64)
         self.key = _key(plan)
+        self._found = weakref.WeakKeyDictionary[BucketLayout, range | None]()
+
+    @functools.cached_property
+    def loads(self) -> list[tuple[range, BucketLayout]]:
+        """The buckets in which an engine loads its copy, with their groups."""
+        found = []
+        for layout in bucket_layouts(self.plan.tensors, DEFAULT_BUCKET_SIZE):
+            first, last = (self.group_of[self.numbers[layout.specs[at].name]] for at in (0, -1))
+            found.append((range(first, last + 1), layout))
+        return found
 
     def fits(self, plan: Plan) -> bool:
-        return plan is self.plan or _key(plan) == self.key
+        if plan is not self._fitted and _key(plan) == self.key:
+            self._fitted = plan
+        return plan is self._fitted
+
+    def tensors_of(self, groups: range) -> range:
+        return range(self._first_tensors[groups.start], self._first_tensors[groups.stop])
 
     def blocks_of(self, groups: range) -> range:
         return range(self._first_blocks[groups.start], self._first_blocks[groups.stop])
 
     def groups_in(self, bucket: Bucket) -> range:
         """The groups of a bucket that is a slice of those bytes, as an export's buckets are."""
-        numbers = [self.numbers.get(entry["name"], -1) for entry in bucket.entries]
-        if numbers and min(numbers) >= 0:
-            groups = range(self.group_of[numbers[0]], self.group_of[numbers[-1]] + 1)
-            start, stop = self.bounds[groups.start], self.bounds[groups.stop]
-            offsets = [start + entry["offset"] for entry in bucket.entries]
-            if offsets == [self.offsets[n] for n in numbers] and len(bucket.data) == stop - start:
-                return groups
-        raise TransferError("The bucket is not laid out as `Export.buckets` lays out this plan.")
+        if (groups := self.slice_of(bucket)) is None:
+            raise TransferError(
+                "The bucket is not laid out as `Export.buckets` lays out this plan."
+            )
+        return groups
+
+    def slice_of(self, bucket: Bucket) -> range | None:
+        """As `groups_in`, but `None` for any other bucket. A layout is looked at only once."""
+        if (layout := layout_of(bucket)) is None:
+            groups = self._groups_of([(it["name"], it["offset"]) for it in bucket.entries])
+        elif layout in self._found:
+            groups = self._found[layout]
+        else:
+            places = zip((spec.name for spec in layout.specs), layout.offsets, strict=True)
+            groups = self._found[layout] = self._groups_of(list(places))
+        fits = groups and len(bucket.data) == self.bounds[groups.stop] - self.bounds[groups.start]
+        return groups if fits else None
 
     def bucket(self, groups: range, data: torch.Tensor) -> Bucket:
-        first, last = self._first_tensors[groups.start], self._first_tensors[groups.stop]
-        return BucketLayout(self.plan.tensors[first:last]).bucket(data)
+        tensors = self.tensors_of(groups)
+        return BucketLayout(self.plan.tensors[tensors.start : tensors.stop]).bucket(data)
 
     def new_hashes(self) -> NDArray[np.uint64]:
         return np.zeros(len(self.blocks), dtype="<u8")
@@ -88,9 +124,19 @@ class PlanIndex:
         """A version's hash. It detects damage and mix-ups; it is not a signature."""
         return xxhash.xxh3_128_hexdigest(self.key + block_hashes.tobytes())
 
+    def _groups_of(self, places: list[tuple[str, int]]) -> range | None:
+        """`places`: each tensor's name and offset."""
+        numbers = [self.numbers.get(name, -1) for name, _ in places]
+        if not numbers or min(numbers) < 0:
+            return None
+        groups = range(self.group_of[numbers[0]], self.group_of[numbers[-1]] + 1)
+        planned = self.tensors_of(groups)
+        offsets = [self.offsets[number] - self.bounds[groups.start] for number in planned]
+        return groups if numbers == [*planned] and offsets == [at for _, at in places] else None
 
-def hash_block(data: Bytes) -> int:
-    return xxhash.xxh3_64_intdigest(data.data)
+
+def hash_block(data: Bytes | memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(memoryview(data))
 
 
 def in_parallel(call: Callable[[T], R], items: Sequence[T]) -> list[R]:

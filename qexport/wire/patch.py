@@ -48,13 +48,17 @@ class Section(NamedTuple):
     whole: list[Bytes]
 
     @property
+    def whole_blocks(self) -> list[int]:
+        return [n for n, count in zip(self.blocks, self.counts, strict=True) if count == RAW]
+
+    @property
     def nbytes(self) -> int:
         fixed = _SECTION.size + _COUNT.itemsize * len(self.counts)
         return fixed + len(self.compressed) + sum(map(len, self.whole))
 
 
 class Flips(NamedTuple):
-    """Bits to flip in a block. Flipping them again undoes it. `positions` ascend strictly."""
+    """Bits to flip. Flipping them again undoes it. No position comes twice."""
 
     positions: NDArray[np.int64]
     bits: Bytes
@@ -129,22 +133,20 @@ def read(patch: Patch, index: PlanIndex) -> tuple[Header, list[Section]]:
     return Header(Held(base, base_hash.hex()), version, range(first, last)), sections
 
 
-def expand(section: Section, index: PlanIndex) -> list[Flips | None]:
-    """What to flip in each block, or `None` for one that comes whole."""
-    total = sum(count for count in section.counts if count != RAW)
+def expand(section: Section, index: PlanIndex, places: NDArray[np.int64]) -> Flips:
+    """What to flip in the blocks that do not come whole, which start at `places`."""
+    counts = np.maximum(section.counts, 0)
+    total, listed = int(counts.sum()), np.flatnonzero(counts)
     planes = np.frombuffer(_decompress(section.compressed, 3 * total), np.uint8).reshape(3, total)
     steps = (planes[1].astype(np.int64) << 8) + planes[0] + 1
-    found: list[Flips | None] = []
-    first = 0
-    for number, count in zip(section.blocks, section.counts, strict=True):
-        if count == RAW:
-            found.append(None)
-            continue
-        block, positions = index.blocks[number], steps[first : first + count].cumsum() - 1
-        _require(not count or positions[-1] < block.stop - block.start, "a change is misplaced")
-        found.append(Flips(positions, planes[2, first : first + count]))
-        first += count
-    return found
+    if total:
+        firsts = (counts.cumsum() - counts)[listed]
+        reached, numbers = np.add.reduceat(steps, firsts), listed + section.blocks.start
+        sizes = index.starts[numbers + 1] - index.starts[numbers]
+        _require(bool((reached <= sizes).all()), "a change is misplaced")
+        # A block's first step also leads from the last change of the block before it.
+        steps[firsts] += places[listed] - np.append(1, (places[listed] + reached)[:-1])
+    return Flips(steps.cumsum(out=steps), planes[2])
 
 
 def _decompress(data: Bytes, nbytes: int) -> bytes:

@@ -55,6 +55,10 @@ class Target(ABC):
         """`None`, unless this one must not be given a base."""
         return None
 
+    def reads_from_gpu(self) -> bool:
+        """After `begin_update`: whether a bucket that is on a GPU had best stay there."""
+        return False
+
     def begin(self, plan: Plan, version: int) -> Held:
         self.begin_update(plan, version, None)
         return Held(self.version)

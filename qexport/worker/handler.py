@@ -154,7 +154,7 @@ class UpdateHandler:
         self._on_start(message)
         if self._staged is None:
             folder = open_folder(message.sender, message.seconds, alone=self._alone)
-            self._staged = StagedWeights(self.loader, folder)
+            self._staged = StagedWeights(self.loader, folder, self.worker.device)
         plan = self._open_checker(message).plan
         self._staged.stage(plan, message.version, hashed=message.hashed)
         self._staged_by = _attempt(message)

@@ -1,6 +1,7 @@
 """The host copy of an export: the next version is put together beside the one being served."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor
 
 from qexport.errors import TransferError
+from qexport.transport import pinned
 from qexport.wire import patch
 from qexport.wire.bucket import Bucket
 from qexport.wire.index import Bytes, PlanIndex, hash_block, in_parallel, sections
 from qexport.wire.sender import Held
+from qexport.worker.checker import BucketChecker
 from qexport.worker.double_buffer import DoubleBuffer
-from qexport.worker.receiver import Receiver
 
 
 class HostCopy:
@@ -30,7 +32,7 @@ class HostCopy:
         self.index = index
         self.buffer = DoubleBuffer(self.index, file)
         self.held = Held(None)
-        self._checker = Receiver(index.plan, lambda tensors: None)
+        self._checker = BucketChecker(index.plan)
         self._hashes = self.index.new_hashes()
         self._arrived = np.zeros(self.index.groups, bool)
         self._incoming: int | None = None
@@ -56,8 +58,9 @@ class HostCopy:
     def put_all(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Take every tensor of the plan, from a reader that has checked them against it."""
         self._require_open()
-        flat = ((name, tensor.reshape(-1).view(torch.uint8)) for name, tensor in tensors)
-        self._replace(list(range(self.index.groups)), flat)
+        with self._replacing(list(range(self.index.groups))):
+            for name, tensor in tensors:
+                self.buffer.write(name, tensor.reshape(-1).view(torch.uint8))
 
     def check(self, expected: str | None = None) -> None:
         """Refuse an update that is incomplete, or whose bytes do not have the hash `expected`."""
@@ -98,11 +101,21 @@ class HostCopy:
         return self.held.version is not None
 
     def _put_bucket(self, bucket: Bucket) -> None:
-        self._checker.send(bucket)
+        self._checker.add(self._checker.check(bucket))
         index, data = self.index, bucket.data.detach()
-        groups = sorted({index.group_of[index.numbers[entry["name"]]] for entry in bucket.entries})
-        entries = bucket.entries
-        self._replace(groups, ((e["name"], data[e["offset"] :][: e["nbytes"]]) for e in entries))
+        if (found := index.slice_of(bucket)) is not None:
+            with self._replacing(list(found)):
+                for start, out in self.buffer.runs(np.arange(found.start, found.stop)):
+                    part = data[start - index.bounds[found.start] :][: len(out)]
+                    if part.is_cuda:
+                        pinned.download(part, out)
+                    else:
+                        out.copy_(part)
+            return
+        data, entries = pinned.downloaded(data) if data.is_cuda else data, bucket.entries
+        with self._replacing(sorted({index.group_of[index.numbers[it["name"]]] for it in entries})):
+            for entry in entries:
+                self.buffer.write(entry["name"], data[entry["offset"] :][: entry["nbytes"]])
 
     def _put_patch(self, payload: patch.Patch) -> None:
         header, found = patch.read(payload, self.index)
@@ -116,39 +129,39 @@ class HostCopy:
         in_parallel(self._patch, found)
         self._arrived[groups] = True
 
-    def _replace(self, groups: list[int], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    @contextlib.contextmanager
+    def _replacing(self, groups: list[int]) -> Iterator[None]:
+        """Inside, the groups have fresh places to be written to."""
         self._require_new(groups)
         self.buffer.reserve_spares(groups)
         self.buffer.swap(groups)
         self._swapped += groups
-        for name, data in tensors:
-            self.buffer.write(name, data)
+        yield
         if self._hashed:
-            blocks = [n for group in groups for n in self.index.blocks_of(range(group, group + 1))]
-            in_parallel(self._hash, sections(blocks))
+            blocks = np.flatnonzero(np.isin(self.index.block_groups, groups))
+            in_parallel(self._hash, sections(blocks.tolist()))
         self._arrived[groups] = True
 
     def _patch(self, section: patch.Section) -> None:
-        pairs = zip(section.blocks, section.counts, strict=True)
-        replaced = [self.buffer.block(n).copy() for n, count in pairs if count == patch.RAW]
+        replaced = [self.buffer.block(number).copy() for number in section.whole_blocks]
         self._write(section, section.whole)
         self._patched.append((section, replaced))
 
     def _write(self, section: patch.Section, whole: list[Bytes]) -> None:
         """Writes all of a section or, if it is malformed, none of it."""
-        replacements = iter(whole)
-        for number, flips in zip(section.blocks, patch.expand(section, self.index), strict=True):
-            block = self.buffer.block(number)
-            if flips is None:
-                block[:] = next(replacements)
-            else:
-                block[flips.positions] ^= flips.bits
-            # Unchanged blocks too: the hash must vouch for every byte that the engine will load.
-            self._hashes[number] = hash_block(block)
+        flips = patch.expand(section, self.index, self.buffer.places(section.blocks))
+        self.buffer.bytes[flips.positions] ^= flips.bits
+        for number, replacement in zip(section.whole_blocks, whole, strict=True):
+            self.buffer.block(number)[:] = replacement
+        # Unchanged blocks too: the hash must vouch for every byte that the engine will load.
+        self._hash(section.blocks)
 
-    def _hash(self, blocks: Iterable[int]) -> None:
-        for number in blocks:
-            self._hashes[number] = hash_block(self.buffer.block(number))
+    def _hash(self, blocks: range | list[int]) -> None:
+        numbers, starts = np.asarray(blocks), self.index.starts
+        places, data = self.buffer.places(numbers), self.buffer.bytes.data
+        ends = places + starts[numbers + 1] - starts[numbers]
+        pairs = zip(places.tolist(), ends.tolist(), strict=True)
+        self._hashes[numbers] = [hash_block(data[start:stop]) for start, stop in pairs]
 
     def _end(self) -> None:
         if self._incoming is not None:
@@ -163,7 +176,8 @@ class HostCopy:
         return self._incoming
 
     def _require_new(self, groups: list[int]) -> None:
-        if repeated := [group for group in groups if self._arrived[group]]:
+        if self._arrived[groups].any():
+            repeated = [group for group in groups if self._arrived[group]]
             raise TransferError(f"{self._names(repeated)[0]} came twice in one update.")
 
     def _names(self, groups: list[int]) -> list[str]:

@@ -1,22 +1,29 @@
 """An update that is put together and verified in host memory while the engine serves."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from qexport.errors import TransferError
-from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket, bucket_runs
+from qexport.transport import gpu_memory, pinned
+from qexport.wire.bucket import Bucket
 from qexport.wire.index import PlanIndex
 from qexport.wire.patch import Patch
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Held
-from qexport.worker.double_buffer import DoubleBuffer
+from qexport.worker.double_buffer import DoubleBuffer, NamedTensors
+from qexport.worker.gpu_copy import GpuCopy, where_memory_allows
 from qexport.worker.host_copy import HostCopy
 from qexport.worker.loader import Loader
 from qexport.worker.shared_copy import CopyFolder
+
+_ROOM_TO_LOAD = 4  # times a bucket: a loader copies it, and builds a layer from that
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +39,24 @@ class _Copy:
             return self.host_copy.buffer
         return DoubleBuffer(self.index, self.file, writer=False)
 
-    def views(self) -> list[list[tuple[str, Tensor]]]:
+    def views(self) -> list[NamedTensors]:
         """Its tensors, a bucket at a time. They are valid until it is next written."""
-        buffer, specs = self.buffer(), self.index.plan.tensors
-        return [list(buffer.tensors(run)) for run in bucket_runs(specs, DEFAULT_BUCKET_SIZE)]
+        return list(map(self.buffer().views, range(len(self.index.loads))))
+
+    def uploaded(self, device: torch.device) -> Iterator[NamedTensors]:
+        """The same in memory of their own on a GPU, without a wait. Not where that is short."""
+        buffer = self.buffer()
+        for number, (groups, layout) in enumerate(self.index.loads):
+            data = None
+            if gpu_memory.available(device) >= _ROOM_TO_LOAD * layout.nbytes:
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    data = gpu_memory.empty(layout.nbytes, device)
+            if data is None:
+                yield buffer.views(number)
+                continue
+            for start, run in buffer.runs(np.arange(groups.start, groups.stop)):
+                pinned.upload(run, data[start - self.index.bounds[groups.start] :][: len(run)])
+            yield layout.view_maker.named(data)
 
     def remove(self) -> None:
         if self.host_copy is not None and self.file is not None:
@@ -50,15 +71,21 @@ class StagedWeights:
 
     Args:
         folder: Where the engine's workers share their copy. Without one, it is this process's.
+        device: The engine's. If it is a GPU, the loader gets its tensors there.
     """
 
-    def __init__(self, loader: Loader, folder: CopyFolder | None = None) -> None:
+    def __init__(
+        self, loader: Loader, folder: CopyFolder | None = None, device: torch.device | None = None
+    ) -> None:
         self._loader, self._folder = loader, folder
+        self._gpu = device if device is not None and device.type == "cuda" else None
+        self._gpu_copy: GpuCopy | None = None
         self._is_writer = folder is None or folder.is_writer
         self._kept: _Copy | None = None  # has the version that the engine serves
         self._next: _Copy | None = None  # the same, unless the update orders its tensors otherwise
         self._verified = False
-        self._views: list[list[tuple[str, Tensor]]] = []  # made by the writer, ahead of the pause
+        self._incoming = Held(None)
+        self._views: list[NamedTensors] = []  # made by the writer, ahead of the pause
 
     @property
     def held(self) -> Held | None:
@@ -74,10 +101,19 @@ class StagedWeights:
         self._next = self._kept if fits else self._new_copy(PlanIndex(plan))
         if host_copy := self._open().host_copy:
             host_copy.begin(version, hashed=hashed)
+        self._incoming = Held(version)
+        if not (fits and hashed):
+            self._gpu_copy = None
+        if self._gpu is not None and hashed:
+            self._gpu_copy = where_memory_allows(self._gpu_copy, self._open().index, self._gpu)
+        if self._gpu_copy is not None:
+            self._gpu_copy.begin()
 
     def put(self, payload: Bucket | Patch) -> None:
         if host_copy := self._open().host_copy:
             host_copy.put(payload)
+        if self._gpu_copy is not None:
+            self._gpu_copy.put(payload)
 
     def put_all(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         if host_copy := self._open().host_copy:
@@ -88,7 +124,9 @@ class StagedWeights:
         if host_copy := self._open().host_copy:
             host_copy.check(expected)
             self._views = self._open().views()
-        self._verified = True
+        if self._gpu_copy is not None:
+            self._gpu_copy.complete(self._open().buffer())
+        self._verified, self._incoming = True, Held(self._incoming.version, expected)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """The writer's views of the verified update."""
@@ -100,13 +138,23 @@ class StagedWeights:
 
     def load(self) -> None:
         self.require_verified()
-        self._load(self._views or self._open().views())
+        if self._gpu_copy is not None:
+            try:
+                self._load(self._gpu_copy.views())
+            finally:
+                self._gpu_copy.wait()
+        elif self._gpu is not None:
+            self._load(self._open().uploaded(self._gpu))
+        else:
+            self._load(self._views or self._open().views())
 
     def keep(self) -> None:
         self.require_verified()
         copy = self._open()
         if copy.host_copy is not None:
             copy.host_copy.keep()
+        if self._gpu_copy is not None:
+            self._gpu_copy.keep(self._incoming)
         if self._kept is not None and self._kept is not copy:
             self._kept.remove()
         self._kept, self._next, self._verified, self._views = copy, None, False, []
@@ -118,6 +166,9 @@ class StagedWeights:
             copy.remove()
         elif copy is not None and copy.host_copy is not None:
             copy.host_copy.roll_back()
+        if copy is not None and self._gpu_copy is not None:
+            gpu_copy, self._gpu_copy = self._gpu_copy, None
+            gpu_copy.wait()
 
     def undo(self) -> None:
         """Roll back, and raise unless `restore` would load the last version intact."""
@@ -127,12 +178,13 @@ class StagedWeights:
             raise _no_copy()
 
     def restore(self) -> None:
+        """From host memory, since the GPU's may be what the update ran out of."""
         self._load(self._require_kept().views())
 
     def drop(self) -> None:
         """Free the copy, since the engine is getting weights that pass it by."""
         self.roll_back()
-        copy, self._kept = self._kept, None
+        copy, self._kept, self._gpu_copy = self._kept, None, None
         if copy is not None:
             copy.remove()
 
@@ -144,10 +196,10 @@ class StagedWeights:
             file.unlink(missing_ok=True)  # one that a full disk cut short
         return _Copy(index, file, HostCopy(index, file))
 
-    def _load(self, buckets: list[list[tuple[str, Tensor]]]) -> None:
+    def _load(self, buckets: Iterable[NamedTensors]) -> None:
         self._loader.open()
         for tensors in buckets:
-            self._loader.load(tensors)
+            self._loader.load(list(tensors))
         self._loader.seal()
 
     def _open(self) -> _Copy:

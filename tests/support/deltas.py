@@ -1,5 +1,6 @@
 """A trainer of plain tensors and an engine that copies them, for quick tests of deltas."""
 
+import collections
 import os
 import signal
 
@@ -12,6 +13,7 @@ from qexport.formats import Scheme
 from qexport.formats.dtypes import dtype_named
 from qexport.wire.bucket import bucket_layouts
 from qexport.wire.plan import Plan, TensorSpec
+from tests.support.cuda import simulator
 from tests.support.numbers import same_bits
 
 # name, shape, dtype, group, role. `embed` spans three blocks.
@@ -26,6 +28,7 @@ TENSORS = [
     ("down", (301, 100), "float32", 5, "values"),
 ]
 SCHEMES = {"q": Scheme("fp8"), "k": Scheme("int4", (1, 8)), "up": Scheme("fp8"), "down": None}
+SMALL = [("embed", (70, 1000), "bfloat16", 0, "values"), *TENSORS[1:]]  # for Triton's interpreter
 BUCKET_SIZE = 150_000  # four buckets
 
 
@@ -39,7 +42,8 @@ def plan_of(tensors=TENSORS):
 class Trainer:
     """Its weights are random bytes. `history` has a copy of each version that it tried to send."""
 
-    def __init__(self, seed=0, plan=None):
+    def __init__(self, seed=0, plan=None, device="cpu"):
+        self.device = device
         self.plan, self.version, self.history = plan or plan_of(), 0, {}
         self.restart()
         self._random = torch.Generator().manual_seed(seed)
@@ -76,7 +80,7 @@ class Trainer:
             buffer = torch.full((layout.nbytes,), 0xAA, dtype=torch.uint8)
             for out, spec in zip(layout.open(buffer), layout.specs, strict=True):
                 out.copy_(weights[spec.name])
-            yield layout.bucket(buffer)
+            yield layout.bucket(buffer.to(self.device))
 
     def send(self, sender, *, delta=True, bucket_size=BUCKET_SIZE, version=None, timeout=30):
         self.version = self.version + 1 if version is None else version
@@ -91,13 +95,14 @@ class Trainer:
 class Engine(InProcessEngine):
     """`on_load(name)` is called before each tensor is copied."""
 
-    def __init__(self, trainer):
-        self.weights, self.on_load = trainer.weights(), lambda name: None
-        super().__init__(trainer.plan, trainer.weights().items())
+    def __init__(self, trainer, device="cpu"):
+        self.weights = {name: it.to(device) for name, it in trainer.weights().items()}
+        self.on_load = lambda name: None
+        super().__init__(trainer.plan, trainer.weights().items(), torch.device(device))
 
     def served(self):
         with self._serving():
-            return self.weights
+            return {name: tensor.cpu() for name, tensor in self.weights.items()}
 
     def host_copy(self):
         return self._staged._kept.host_copy
@@ -109,6 +114,8 @@ class Engine(InProcessEngine):
         for name, tensor in tensors.items():
             self.on_load(name)
             self.weights[name].copy_(tensor)
+        if any(tensor.is_cuda for tensor in self.weights.values()):
+            torch.cuda.synchronize()
 
 
 def same(left, right):
@@ -118,6 +125,15 @@ def same(left, right):
         and (not left[name].numel() or same_bits(left[name], right[name]))
         for name in left
     )
+
+
+def costs(*modules):
+    """What the simulator has charged to qexport, or to these modules, since the last call."""
+    found, prefixes = collections.Counter(), modules or ("qexport.",)
+    for (kind, line), amount in simulator.counts.items():
+        found[kind] += amount * line.startswith(prefixes)
+    simulator.counts.clear()
+    return found
 
 
 def is_full(receipt):

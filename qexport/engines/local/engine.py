@@ -45,7 +45,7 @@ class LocalEngine(InProcessEngine):
         plan = checkpoint.read_plan(folder)
         self.device = usable_device(device)
         self._local = LocalModel(plan, self.device)
-        super().__init__(plan, checkpoint.read_tensors(folder, plan))
+        super().__init__(plan, checkpoint.read_tensors(folder, plan), self.device)
 
         self.model: PreTrainedModel = self._local.model
         self.model.forward = self._between_updates(self.model.forward)

@@ -7,6 +7,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+import torch
 from torch import Tensor
 
 from qexport.errors import TransferError
@@ -30,13 +31,15 @@ class InProcessEngine(Target):
 
     version: int = 0
 
-    def __init__(self, plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def __init__(
+        self, plan: Plan, tensors: Iterable[tuple[str, Tensor]], device: torch.device | None = None
+    ) -> None:
         self.plan = plan
         self._model_lock = threading.RLock()  # held while the model runs, or is loaded
         self._staging_lock = threading.Lock()
         self._mixed = True
         self._attempts = self._incoming = 0
-        self._staged = StagedWeights(_AllAtOnce(lambda tensors: self._load(tensors)))
+        self._staged = StagedWeights(_AllAtOnce(lambda tensors: self._load(tensors)), device=device)
         self._staged.stage(plan, 0, hashed=False)
         self._staged.put_all(tensors)
         self.commit_update()
