@@ -8,8 +8,8 @@ from numba.extending import intrinsic
 
 from qexport.kernels.cpu import pairs, simd
 from qexport.kernels.cpu.loops import FIRST, LAST, SEEN
-from qexport.kernels.cpu.pairs import PAIR, magnitude
-from qexport.kernels.cpu.simd import maximum, words
+from qexport.kernels.cpu.pairs import PAIR, helper
+from qexport.kernels.cpu.simd import words
 from qexport.kernels.table import COLS, HEIGHT, OUT, SOURCE, WIDTH
 
 
@@ -26,22 +26,32 @@ def _raise_to(typing: Any, address: Any, bits: Any) -> Any:
     return types.void(types.int64, types.uint32), lower
 
 
+@helper
+def block_amax(source: int, kind: int, start: int, height: int, width: int, cols: int) -> int:
+    """The fp32 bits of the largest magnitude in the block whose first element is `start`."""
+    peak = words(0)
+    for left in range(start, start + height * cols, cols):
+        for index in range(left, left + width, PAIR):
+            pairs.prefetch(source, kind, index)
+            peak = pairs.higher(peak, pairs.peak(pairs.load_pair(source, kind, index), kind), kind)
+    return simd.largest(pairs.peak_bits(peak, kind))
+
+
 def build(kind: int, signature: str) -> Any:
     def loop(tasks: Any, amax_kind: int, scale_kind: int) -> None:
         """Raise the fp32 amax of the blocks that each task's rows touch."""
         signature  # noqa: B018 (makes it part of the cache key)
         for task in tasks:
             source, cols, height, width = task[SOURCE], task[COLS], task[HEIGHT], task[WIDTH]
-            across, seen_amax = (cols + width - 1) // width, words(0)
+            across, seen_amax = (cols + width - 1) // width, 0
             for row in range(task[FIRST], task[LAST]):
                 out = task[OUT] + 4 * (row // height * across)
-                for left in range(row * cols, (row + 1) * cols, width):
-                    sizes = words(0)
-                    for index in range(left, min(left + width, (row + 1) * cols), PAIR):
-                        even, odd = pairs.load_pair(source, kind, index)
-                        sizes = maximum(sizes, maximum(magnitude(even), magnitude(odd)))
-                    _raise_to(out, simd.largest(sizes))
-                    seen_amax, out = maximum(seen_amax, sizes), out + 4
-            task[SEEN] = simd.largest(seen_amax)
+                for col in range(0, cols, width):
+                    bits = block_amax(
+                        source, kind, row * cols + col, 1, min(width, cols - col), cols
+                    )
+                    _raise_to(out, bits)
+                    seen_amax, out = max(seen_amax, bits), out + 4
+            task[SEEN] = seen_amax
 
     return loop

@@ -2,134 +2,143 @@
 
 from typing import Any
 
-import numpy as np
-
 from qexport.formats import nvfp4
 from qexport.kernels.cpu import pairs, simd
 from qexport.kernels.cpu.loops import CLIPPED, FIRST, LAST, SEEN
-from qexport.kernels.cpu.pairs import CODES, E2M1, E4M3, PAIR, evens, helper, magnitude, odds
-from qexport.kernels.cpu.simd import LANES, floats, maximum, where, words
+from qexport.kernels.cpu.pairs import CODES, E2M1, E4M3, PAIR, evens, helper, odds
+from qexport.kernels.cpu.simd import LANES, floats, halves, maximum, minimum, where, words
 from qexport.kernels.table import AMAX, COLS, OUT, SCALES, SOURCE
 
-_TILE = 2048  # elements between measuring and quantizing; they stay in the first-level cache
+# Elements between measuring and quantizing. Only quantizing prefetches, so the memory must not
+# fall idle during one tile's measuring.
+_TILE = 1024
 _SMALLEST_POWER = 1 << 22
 _NVFP4_SPAN = nvfp4.Nvfp4.span
 
-_halves = simd.shuffler([0] * 8 + [24] * 8)
+_word_a_block = simd.stack(4 * _TILE // 16)
+_side_by_side = simd.shuffler([0] * 8 + [24] * 8)
 
 
 @helper
-def _pair_amax(source: int, kind: int, index: int, end: int) -> Any:
-    """The larger magnitude of each two neighbours among 32 elements; zeros past `end`."""
-    if index >= end:
-        return words(0)
-    even, odd = pairs.load_pair(source, kind, index)
-    return maximum(magnitude(even), magnitude(odd))
+def _merge(first: Any, second: Any, kind: int) -> Any:
+    """Halve two peaks to one by joining neighbouring words."""
+    return pairs.higher(evens(first, second), odds(first, second), kind)
 
 
 @helper
-def _merge(first: Any, second: Any) -> Any:
-    """Halve 32 amax values to 16 by joining neighbours."""
-    return maximum(evens(first, second), odds(first, second))
+def _peak_of_2(source: int, kind: int, index: int, end: int) -> Any:
+    """A word for each 2 elements from `index`. Past `end`, the last pair is read again."""
+    return pairs.peak(pairs.load_pair(source, kind, min(index, end - PAIR)), kind)
 
 
 @helper
-def _amax_of_8(source: int, kind: int, index: int, end: int) -> Any:
-    one = _pair_amax(source, kind, index, end)
-    two = _pair_amax(source, kind, index + PAIR, end)
-    three = _pair_amax(source, kind, index + 2 * PAIR, end)
-    four = _pair_amax(source, kind, index + 3 * PAIR, end)
-    return _merge(_merge(one, two), _merge(three, four))
+def _peak_of_8(source: int, kind: int, index: int, end: int) -> Any:
+    one = _peak_of_2(source, kind, index, end)
+    two = _peak_of_2(source, kind, index + PAIR, end)
+    three = _peak_of_2(source, kind, index + 2 * PAIR, end)
+    four = _peak_of_2(source, kind, index + 3 * PAIR, end)
+    return _merge(_merge(one, two, kind), _merge(three, four, kind), kind)
 
 
 @helper
-def _amax_of_16(source: int, kind: int, index: int, end: int) -> Any:
-    first = _amax_of_8(source, kind, index, end)
-    return _merge(first, _amax_of_8(source, kind, index + 8 * LANES, end))
+def _peak_of_16(source: int, kind: int, index: int, end: int) -> Any:
+    first = _peak_of_8(source, kind, index, end)
+    return _merge(first, _peak_of_8(source, kind, index + 8 * LANES, end), kind)
 
 
 @helper
-def _nvfp4_scales(block_amax: Any, scale: float) -> Any:
-    """For 16 blocks: the factor and the stored byte."""
-    if scale == 0:
-        return floats(1.0), words(0x38)
-    level, code = pairs.small_float(floats(block_amax) / (floats(scale) * 6.0), E4M3)
-    return level * scale, maximum(code, 1)
+def _nvfp4_scales(block_amax: Any, scale: Any) -> Any:
+    """For 16 blocks: the factor, the sign bits that their elements keep, and the stored byte."""
+    size = where(scale == 0.0, 1.0, minimum(floats(block_amax) / (scale * 6.0), 448.0))
+    factor = where(scale == 0.0, 1.0, pairs.small_levels(size, E4M3) * scale)
+    stored = words(maximum(pairs.small_codes(size, size, E4M3), 1))
+    # A block whose factor is zero is all +0. A large factor rounds its magnitudes to that.
+    dead = factor == 0.0
+    return where(dead, maximum(scale, 1.0), factor), where(dead, 0, words(0x80008000)), stored
 
 
 @helper
 def _mx_scales(block_amax: Any, element: int) -> Any:
+    """For 16 blocks: the factor, the bits of its reciprocal, and the stored byte."""
     ratio = words(floats(block_amax) / (6.0 if element == E2M1 else 448.0))
     exponent = where(ratio <= _SMALLEST_POWER, 0, (ratio + 0x7FFFFF) >> 23)
     exponent = where(block_amax == 0, 127, exponent)
-    return floats(maximum(exponent << 23, _SMALLEST_POWER)), exponent
+    factor = floats(maximum(exponent << 23, _SMALLEST_POWER))
+    return factor, words(254 << 23) - (exponent << 23), exponent
 
 
 @helper
-def _quantize(values: Any, element: int, width: int, factor: Any, inverse: Any) -> Any:
-    """The folded values and the codes. The compiler drops whichever is not used."""
-    size = floats(magnitude(values))
-    like = values + 0.0  # -0 counts as positive
-    if width == 16:
-        dead = factor == 0.0
-        size, like = where(dead, 0.0, size / factor), where(dead, 0.0, like)
-    else:
-        size = size * inverse
-    level, code = pairs.small_float(size, element)
-    return pairs.signed_level(level * factor, like), pairs.signed_code(code, like, element)
+def _of_pair(address: int, width: int) -> Any:
+    """From a word for each block, the word for each lane of a pair."""
+    first = simd.load_one(address)
+    return _side_by_side(first, simd.load_one(address + 4)) if width == 16 else first
+
+
+@helper
+def _scaled(pair: Any, kind: int, width: int, factor: Any, extra: Any) -> Any:
+    """The even and the odd magnitudes in units of their block's factor, and the signs."""
+    (even, odd), negatives = pairs.sizes(pair, kind), pairs.negatives(pair, kind)
+    if width == 32:  # an MX scale never clips
+        return even * floats(extra), odd * floats(extra), negatives & 0x8000
+    return minimum(even / factor, 6.0), minimum(odd / factor, 6.0), negatives & halves(extra)
 
 
 def build(element: int, width: int, source_kind: int, out_kind: int, signature: str) -> Any:
     def loop(tasks: Any, amax_kind: int, scale_kind: int) -> None:
         """Quantize each task's rows. The amax is NVFP4's, for the whole tensor."""
         signature  # noqa: B018 (makes it part of the cache key)
-        table = np.empty((2, _TILE // width), np.float32)
-        factors, inverses = table[0], table[1]
+        factors, extras = _word_a_block(), _word_a_block()
         for task in tasks:
-            first, last, cols = task[FIRST], task[LAST], task[COLS]
-            source, amax, out, scales = task[SOURCE], task[AMAX], task[OUT], task[SCALES]
-            seen_amax, clipped, limit, scale = words(0), words(0), words(0), np.float32(0)
-            if width == 16:
-                seen_amax = words(pairs.load_some(amax, amax_kind, 0, 1) + 0.0)
-                limit = words(simd.largest(seen_amax))
-                simd.store32(factors.ctypes.data, words(floats(limit) / _NVFP4_SPAN))
-                scale = factors[0]
-            for start in range(first * cols, last * cols, _TILE):
-                end = min(start + _TILE, last * cols)
-                highest = words(0)
+            first, last = task[FIRST] * task[COLS], task[LAST] * task[COLS]
+            source, out, scales = task[SOURCE], task[OUT], task[SCALES]
+            amax, clipped = words(0), 0
+            if width == 16:  # a negative amax counts as NaN
+                amax = words(
+                    simd.largest(words(pairs.load_some(task[AMAX], amax_kind, 0, 1) + 0.0))
+                )
+            seen_amax, scale = amax, floats(amax) / _NVFP4_SPAN
+            for start in range(first, last, _TILE):
+                end, highest = min(start + _TILE, last), words(0)
                 for index in range(start, end, LANES * width):
-                    block_amax = _amax_of_16(source, source_kind, index, end)
-                    if width == 16:
-                        factor, stored = _nvfp4_scales(block_amax, scale)
-                    else:
-                        more = _amax_of_16(source, source_kind, index + 16 * LANES, end)
-                        block_amax = _merge(block_amax, more)
-                        factor, stored = _mx_scales(block_amax, element)
-                    highest = maximum(highest, block_amax)
-                    at = (index - start) // width * 4
-                    simd.store32(factors.ctypes.data + at, words(factor))
+                    peak = _peak_of_16(source, source_kind, index, end)
                     if width == 32:
-                        simd.store32(inverses.ctypes.data + at, words(floats(1.0) / factor))
+                        more = _peak_of_16(source, source_kind, index + 16 * LANES, end)
+                        peak = _merge(peak, more, source_kind)
+                    block_amax = pairs.peak_bits(peak, source_kind)
+                    highest = maximum(highest, block_amax)
+                    if width == 16:
+                        factor, extra, stored = _nvfp4_scales(block_amax, scale)
+                    else:
+                        factor, extra, stored = _mx_scales(block_amax, element)
+                    simd.store32(factors + (index - start) // width * 4, words(factor))
+                    simd.store32(extras + (index - start) // width * 4, extra)
                     if out_kind == CODES:
                         simd.store_first8(scales + index // width, stored, (end - index) // width)
                 seen_amax = maximum(seen_amax, highest)
-                clips = width == 16 and simd.largest(highest) > simd.largest(limit)
-                block = 0
-                for index in range(start, end, PAIR):
-                    even, odd = pairs.load_pair(source, source_kind, index)
-                    if clips:
-                        for size in (magnitude(even), magnitude(odd)):
-                            clipped = where(size > limit, clipped + 1, clipped)
-                    factor, inverse = floats(factors[block]), floats(inverses[block])
-                    if width == 16:
-                        factor = _halves(factor, floats(factors[block + 1]))
-                    block += PAIR // width
-                    even, even_code = _quantize(even, element, width, factor, inverse)
-                    odd, odd_code = _quantize(odd, element, width, factor, inverse)
+                if width == 16 and simd.count(highest > amax):
+                    limit = pairs.as_limit(amax, source_kind)
+                    for index in range(start, end, PAIR):
+                        pair = pairs.load_pair(source, source_kind, index)
+                        clipped += pairs.count_beyond(pair, source_kind, limit)
+                for step in range((end - start) // PAIR):
+                    index, at = start + PAIR * step, 4 * PAIR // width * step
+                    pairs.prefetch(source, source_kind, index)
+                    pair = pairs.load_pair(source, source_kind, index)
+                    factor, extra = (
+                        floats(_of_pair(factors + at, width)),
+                        _of_pair(extras + at, width),
+                    )
+                    even, odd, signs = _scaled(pair, source_kind, width, factor, extra)
                     if out_kind == CODES:
-                        pairs.store_codes(out, element, index, even_code, odd_code)
+                        codes = pairs.small_codes(even, odd, element)
+                        pairs.store_codes(out, element, index, codes, signs)
+                        continue
+                    even = pairs.small_levels(even, element) * factor
+                    odd = pairs.small_levels(odd, element) * factor
+                    if width == 32 and pairs.is_bf16(source_kind):  # these are bf16 as they are
+                        simd.store16(out + 2 * index, pairs.upper_halves(even, odd) | signs)
                     else:
-                        pairs.store_pair(out, out_kind, index, even, odd)
-            task[SEEN], task[CLIPPED] = simd.largest(seen_amax), simd.total(clipped)
+                        pairs.store_pair(out, out_kind, index, even, odd, signs)
+            task[SEEN], task[CLIPPED] = simd.largest(seen_amax), clipped
 
     return loop

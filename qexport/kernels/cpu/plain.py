@@ -5,7 +5,7 @@ from typing import Any
 from qexport.kernels.cpu import pairs, simd
 from qexport.kernels.cpu.loops import FIRST, LAST, SEEN
 from qexport.kernels.cpu.pairs import FP32, FP32_AS_BF16, PAIR, magnitude
-from qexport.kernels.cpu.simd import LANES, floats, maximum, words
+from qexport.kernels.cpu.simd import LANES, halves, maximum, words
 from qexport.kernels.table import OUT, SOURCE
 
 
@@ -16,20 +16,22 @@ def build(kind: int, out_kind: int, signature: str) -> Any:
         size = 4 if kind == FP32 else 2
         for task in tasks:
             first, last, source, out = task[FIRST], task[LAST], task[SOURCE], task[OUT]
-            seen_amax = words(0)
+            peak = words(0)
             whole = last - (last - first) % PAIR
             for index in range(first, whole, PAIR):
-                even, odd = pairs.load_pair(source, kind, index)
-                seen_amax = maximum(seen_amax, maximum(magnitude(even), magnitude(odd)))
+                pairs.prefetch(source, kind, index)
+                pair = pairs.load_pair(source, kind, index)
+                peak = pairs.higher(peak, pairs.peak(pair, kind), kind)
                 if out != 0 and kind == out_kind:
                     for at in range(size * index, size * (index + PAIR), 4 * LANES):
                         simd.store32(out + at, simd.load32(source + at))
                 elif out != 0:
-                    pairs.store_pair(out, out_kind, index, even, odd)
+                    pairs.store_pair(out, out_kind, index, pair.even, pair.odd, halves(0))
+            seen_amax = pairs.peak_bits(peak, kind)
             for index in range(whole, last, LANES):
                 values = pairs.load_some(source, min(kind, FP32), index, last - index)
                 if kind == FP32_AS_BF16:
-                    values = floats(pairs.as_bf16(words(values)))
+                    values = pairs.as_bf16(values, values).even
                 seen_amax = maximum(seen_amax, magnitude(values))
                 if out != 0:
                     pairs.store_some(out, out_kind, index, last - index, values)

@@ -8,113 +8,123 @@ from qexport.formats import fp8, integer
 from qexport.formats.fp8_ue8m0 import CARRY, EXPONENT, MANTISSA, SMALLEST_AMAX
 from qexport.kernels.cpu import pairs, simd
 from qexport.kernels.cpu.loops import CLIPPED, FIRST, LAST, SEEN
-from qexport.kernels.cpu.pairs import CODES, E4M3, FP16, INT8, PAIR, helper, magnitude
-from qexport.kernels.cpu.simd import LANES, floats, maximum, minimum, where, words
+from qexport.kernels.cpu.measure import block_amax
+from qexport.kernels.cpu.pairs import CODES, E4M3, FP16, INT8, PAIR, helper
+from qexport.kernels.cpu.simd import LANES, floats, halves, maximum, minimum, where, words
 from qexport.kernels.table import AMAX, COLS, HEIGHT, LOW, OUT, SCALES, SOURCE, WIDTH
 
 _FP8_FLOOR, _INT_FLOOR = fp8.SMALLEST_AMAX, integer.SMALLEST_AMAX
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
 
-
-@helper
-def _measure(
-    source: int, kind: int, first: int, last: int, cols: int, width: int, amax_args: Any
-) -> None:
-    """Each block's largest magnitude over the rows `first` to `last`."""
-    bits = amax_args.view(np.uint32)
-    bits[:] = 0
-    for row in range(first, last):
-        for block, left in enumerate(range(0, cols, width)):
-            seen_amax = words(bits[block])
-            for col in range(left, min(left + width, cols), PAIR):
-                even, odd = pairs.load_pair(source, kind, row * cols + col)
-                seen_amax = maximum(seen_amax, maximum(magnitude(even), magnitude(odd)))
-            bits[block] = simd.largest(seen_amax)
+# A *tile* is the blocks, side by side, whose factors are found together. Where blocks are one row
+# high it is about `_TILE` elements, so that the memory does not fall idle meanwhile.
+_MOST_BLOCKS, _TILE = 128, 2048
+# Where a block's words are in the tile's table. A store of the last one spills into the padding.
+_LIMIT, _FACTOR, _BACK, _END = (4 * (_MOST_BLOCKS + LANES) * column for column in range(4))
+_table = simd.stack(_END)
 
 
 @helper
-def _factors(amax_args: Any, element: int) -> Any:
-    """For the amax of 16 blocks: the factor into levels, what undoes it, and the stored scale."""
+def _note_factors(entry: int, amax: Any, element: int, ue8m0: int, kind: int) -> Any:
+    """Fill the table for 16 blocks, and return their scales.
+
+    Each has the limit beyond which it clips, the factor into levels, and what undoes that.
+    """
+    if ue8m0:
+        amax = floats((words(maximum(amax, SMALLEST_AMAX)) + CARRY) & EXPONENT | MANTISSA)
     if element == E4M3:
-        factor = floats(1.0) / where(amax_args <= _FP8_FLOOR, 1.0, amax_args) * 448.0
-        back = floats(1.0) / factor
-        return factor, back, back
-    top = 127.0 if element == INT8 else 7.0
-    dead = amax_args <= _INT_FLOOR
-    factor = floats(top) / amax_args
-    return where(dead, 0.0, factor), where(dead, 1.0, factor), where(dead, 1.0, amax_args / top)
-
-
-@helper
-def _quantize(values: Any, element: int, low: float, factor: Any, back: Any) -> Any:
-    """The folded values and the codes. The compiler drops whichever is not used."""
-    if element == E4M3:
-        level, code = pairs.small_float(floats(magnitude(values)) * factor, E4M3)
-        return pairs.signed_level(level * back, values), pairs.signed_code(code, values, E4M3)
-    clamped = maximum(minimum(values * factor, 127.0 if element == INT8 else 7.0), low)
-    if element == INT8:
-        code = words(clamped + _ROUNDER) & 0xFF
+        factor = floats(1.0) / where(amax <= _FP8_FLOOR, 1.0, amax) * 448.0
+        back = stored = floats(1.0) / factor
     else:
-        code = words(clamped + (_ROUNDER + 8)) & 0xF
-    return simd.round_even(clamped) / back, code
+        top, dead = 127.0 if element == INT8 else 7.0, amax <= _INT_FLOOR
+        factor = where(dead, 0.0, floats(top) / amax)
+        back, stored = where(dead, 1.0, factor), where(dead, 1.0, amax / top)
+    simd.store32(entry + _LIMIT, pairs.as_limit(words(amax), kind))
+    simd.store32(entry + _FACTOR, words(factor))
+    simd.store32(entry + _BACK, words(back))
+    return stored
+
+
+@helper
+def _quantize(pair: Any, kind: int, element: int, low: float, entry: int) -> Any:
+    """The folded even and odd values, the codes, and the signs that both still lack.
+
+    The compiler drops whichever is not used.
+    """
+    factor, back = floats(simd.load_one(entry + _FACTOR)), floats(simd.load_one(entry + _BACK))
+    if element == E4M3:
+        even, odd = pairs.sizes(pair, kind)
+        even, odd = minimum(even * factor, 448.0), minimum(odd * factor, 448.0)
+        codes = pairs.small_codes(even, odd, E4M3)
+        even, odd = pairs.small_levels(even, E4M3), pairs.small_levels(odd, E4M3)
+        return even * back, odd * back, codes, pair.upper & 0x8000
+    top, rounder = (127.0, _ROUNDER) if element == INT8 else (7.0, _ROUNDER + 8)
+    even = maximum(minimum(pair.even * factor, top), low)
+    odd = maximum(minimum(pair.odd * factor, top), low)
+    codes = pairs.lower_halves(even + rounder, odd + rounder)
+    return simd.round_even(even) / back, simd.round_even(odd) / back, codes, halves(0)
+
+
+@helper
+def _tile(task: Any, row: int, col: int) -> Any:
+    """The tile that begins at a row and a column of a task.
+
+    Returns its first block, its rows, its length, and the row and the column of the next.
+    """
+    last, cols, height, width = task[LAST], task[COLS], task[HEIGHT], task[WIDTH]
+    block = row // height * ((cols + width - 1) // width) + col // width
+    if height == 1 and cols % width == 0:  # its blocks run on into the next row
+        length = min(max(_TILE, LANES * width) // width * width, (last - row) * cols - col)
+        return block, 1, length, row + (col + length) // cols, (col + length) % cols
+    bottom, length = min(last, (row // height + 1) * height), min(_MOST_BLOCKS * width, cols - col)
+    if col + length < cols:
+        return block, bottom - row, length, row, col + length
+    return block, bottom - row, length, bottom, 0
 
 
 def build(element: int, ue8m0: int, source_kind: int, out_kind: int, signature: str) -> Any:
     def loop(tasks: Any, amax_kind: int, scale_kind: int) -> None:
         """Quantize each task's rows. An address of 0 for the amax has it measured."""
         signature  # noqa: B018 (makes it part of the cache key)
+        table = _table()
         for task in tasks:
-            first, last, cols = task[FIRST], task[LAST], task[COLS]
-            height, width, low = task[HEIGHT], task[WIDTH], np.float32(task[LOW])
+            cols, width, low = task[COLS], task[WIDTH], np.float32(task[LOW])
             source, amax, out, scales = task[SOURCE], task[AMAX], task[OUT], task[SCALES]
-            across = (cols + width - 1) // width
-            table = np.zeros((3, across + LANES), np.float32)
-            amax_args, factors, backs = table[0], table[1], table[2]
-            seen_amax, clipped = words(0), words(0)
-            for strip in range(first // height, (last + height - 1) // height):
-                top, bottom = max(first, strip * height), min(last, (strip + 1) * height)
-                if amax == 0:
-                    _measure(source, source_kind, top, bottom, cols, width, amax_args)
-                for block in range(0, across, LANES):
-                    index, count = strip * across + block, across - block
+            row, col, seen_amax, peak, clipped = task[FIRST], 0, words(0), words(0), 0
+            while row < task[LAST]:
+                start = row * cols + col
+                block, rows, length, row, col = _tile(task, row, col)
+                blocks = (length + width - 1) // width
+                for at in range(blocks if amax == 0 else 0):
+                    left, wide = start + at * width, min(width, length - at * width)
+                    found = block_amax(source, source_kind, left, rows, wide, cols)
+                    simd.store32(table + _LIMIT + 4 * at, words(found))
+                for at in range(0, blocks, LANES):
                     if amax == 0:
-                        some = floats(simd.load32(amax_args.ctypes.data + 4 * block))
+                        some = floats(simd.load32(table + _LIMIT + 4 * at))
                     else:
-                        some = pairs.load_some(amax, amax_kind, index, count)
-                        seen_amax = maximum(
-                            seen_amax, words(some + 0.0)
-                        )  # a negative amax counts as NaN
-                    if ue8m0:
-                        some = floats(
-                            (words(maximum(some, SMALLEST_AMAX)) + CARRY) & EXPONENT | MANTISSA
-                        )
-                    simd.store32(amax_args.ctypes.data + 4 * block, words(some))
-                    factor, back, stored = _factors(some, element)
-                    simd.store32(factors.ctypes.data + 4 * block, words(factor))
-                    simd.store32(backs.ctypes.data + 4 * block, words(back))
+                        some = pairs.load_some(amax, amax_kind, block + at, blocks - at) + 0.0
+                        seen_amax = maximum(seen_amax, words(some))  # a negative one counts as NaN
+                    stored = _note_factors(table + 4 * at, some, element, ue8m0, source_kind)
                     if out_kind == CODES:
-                        if scale_kind == FP16:
-                            stored = maximum(stored, 2.0**-24)
-                        pairs.store_some(scales, scale_kind, index, count, stored)
-                for row in range(top, bottom):
-                    index, end, block = row * cols, (row + 1) * cols, 0
-                    while index < end:
-                        limit = words(floats(amax_args[block]))
-                        factor, back = floats(factors[block]), floats(backs[block])
-                        stop = min(index + width, end)
-                        while index < stop:
-                            even, odd = pairs.load_pair(source, source_kind, index)
-                            for size in (magnitude(even), magnitude(odd)):
-                                seen_amax = maximum(seen_amax, size)
-                                clipped = where(size > limit, clipped + 1, clipped)
-                            even, even_code = _quantize(even, element, low, factor, back)
-                            odd, odd_code = _quantize(odd, element, low, factor, back)
-                            if out_kind == CODES:
-                                pairs.store_codes(out, element, index, even_code, odd_code)
-                            else:
-                                pairs.store_pair(out, out_kind, index, even, odd)
-                            index += PAIR
-                        block += 1
-            task[SEEN], task[CLIPPED] = simd.largest(seen_amax), simd.total(clipped)
+                        stored = maximum(stored, 2.0**-24) if scale_kind == FP16 else stored
+                        pairs.store_some(scales, scale_kind, block + at, blocks - at, stored)
+                for left in range(start, start + rows * cols, cols):
+                    entry, edge = table, left + width
+                    for index in range(left, left + length, PAIR):
+                        if index == edge:
+                            entry, edge = entry + 4, edge + width
+                        pairs.prefetch(source, source_kind, index)
+                        pair = pairs.load_pair(source, source_kind, index)
+                        peak = pairs.higher(peak, pairs.peak(pair, source_kind), source_kind)
+                        limit = simd.load_one(entry + _LIMIT)
+                        clipped += pairs.count_beyond(pair, source_kind, limit)
+                        even, odd, codes, signs = _quantize(pair, source_kind, element, low, entry)
+                        if out_kind == CODES:
+                            pairs.store_codes(out, element, index, codes, signs)
+                        else:
+                            pairs.store_pair(out, out_kind, index, even, odd, signs)
+            seen_amax = maximum(seen_amax, pairs.peak_bits(peak, source_kind))
+            task[SEEN], task[CLIPPED] = simd.largest(seen_amax), clipped
 
     return loop
