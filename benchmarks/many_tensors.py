@@ -2,17 +2,34 @@
 
     python -m benchmarks.many_tensors [--device cuda]
 
-The tensors are tiny, and all of the export's time counts as overhead. Times are per weight.
+The tensors are tiny, and all of a send's time counts as overhead. It goes to a sender that drops
+each bucket. Times are per weight.
 """
 
 import argparse
+import functools
 import time
 
 import torch
 
 import qexport
 from benchmarks import shapes
-from benchmarks.export_speed import best_times, into_buckets
+from benchmarks.export_speed import best_times
+from qexport.wire.bucket import aligned
+
+
+class Nowhere:
+    def begin(self, plan, version):
+        pass
+
+    def send(self, bucket):
+        pass
+
+    def commit(self):
+        pass
+
+    def abort(self, error):
+        pass
 
 
 def main():
@@ -20,10 +37,12 @@ def main():
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--recipes", nargs="+", default=["fp8", "int4_w4a16", "nvfp4_w4a16"])
     parser.add_argument("--layers", type=int, nargs="+", default=[12, 48])
+    parser.add_argument("--buckets", type=int, default=64, help="the real model has about as many")
     args = parser.parse_args()
 
-    print("| Recipe | Layout | Weights | Tensors sent | Planning, µs | Export, µs | Copy, µs |")
-    print("|---" * 7 + "|")
+    times = "Planning, µs | First send, µs | Steady send, µs | Copy, µs"
+    print(f"| Recipe | Layout | Weights | Tensors sent | {times} |")
+    print("|---" * 8 + "|")
     for recipe in args.recipes:
         for layers in args.layers:
             model = shapes.many_experts(layers, 32, args.device)
@@ -34,11 +53,11 @@ def main():
                 start = time.perf_counter()
                 export = qexport.export_for_rollout(model, layout=layout)
                 planning = time.perf_counter() - start
-                runs = [
-                    into_buckets(export),
-                    lambda o=outs, w=weights: list(map(torch.Tensor.copy_, o, w)),
-                ]
-                times = (planning, *best_times(runs, args.device, 4))
+                size = sum(aligned(spec.nbytes) for spec in export.plan.tensors) // args.buckets
+                send = functools.partial(export.send, Nowhere(), bucket_size=size)
+                runs = [send, lambda o=outs, w=weights: list(map(torch.Tensor.copy_, o, w))]
+                first = best_times([send], args.device, 1)
+                times = (planning, *first, *best_times(runs, args.device, 10))
                 cells = " | ".join(f"{seconds / len(weights) * 1e6:.1f}" for seconds in times)
                 sent = len(export.plan.tensors)
                 print(

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qexport.export import encoder
+from qexport.export import encoder, route
 from qexport.export.verification import ActivationCheck
 from qexport.formats import FORMATS, Encoded, Scheme, codec
 from qexport.kernels import amax as amax_kernel
@@ -57,7 +57,7 @@ def _check_part(
     item: WriteItem, part: Part, tensors: Sequence[Tensor], device: torch.device
 ) -> Found:
     check = {"values": _check_values, "pack": _check_packed, "scale": _check_scale}[item.action]
-    regions = encoder.regions(item, part.start, part.shape)
+    regions = route.regions(item, part.start, part.shape)
     boxes = [region.of(it).to(device) for region, it in zip(regions, tensors, strict=True)]
     with arithmetic.independent() as uses:
         expected = part.read()

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,42 +9,12 @@ from torch import Tensor
 
 from qexport import kernels
 from qexport.errors import BadValueError
+from qexport.export.route import Task
 from qexport.formats import FORMATS, Scheme, codec
 from qexport.kernels import new_batch, selfcheck
 from qexport.kernels.batch import INFINITY_BITS, store, tensor_amax
 from qexport.planning.planner import WriteItem
 from qexport.sources.source import Part, Unquantized, Weight
-
-
-class Region(NamedTuple):
-    """The box that a part covers in a tensor on the wire, once that is viewed as `shape`."""
-
-    shape: tuple[int, ...]
-    box: tuple[slice, ...]
-
-    def of(self, tensor: Tensor) -> Tensor:
-        return tensor.view(self.shape)[self.box]
-
-
-def regions(item: WriteItem, start: tuple[int, ...], shape: tuple[int, ...]) -> list[Region]:
-    """For each of an item's tensors, where the part at `start` of this `shape` goes.
-
-    Parts that share a scale cover the same box of it.
-    """
-    weight = item.weight
-    found = [Region(spec.shape, ()) for spec in item.specs]
-    if shape == weight.shape:
-        return found
-    box = tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
-    if item.action == "values":
-        found[0] = Region(weight.shape, box)
-    elif item.action == "pack":
-        assert weight.scheme is not None
-        per_element = weight.shape[1] // item.specs[0].shape[1]
-        found[0] = Region(item.specs[0].shape, _coarser(box, (1, per_element)))
-        block = weight.scheme.block_in(*weight.shape)
-        found[1] = Region(weight.scheme.grid(*weight.shape), _coarser(box, block))
-    return found
 
 
 def fuses(item: WriteItem, part: Part, device: torch.device) -> bool | None:
@@ -64,20 +33,15 @@ class Encoder:
     """Encodes parts on one device. The outputs are ready once `finish` returns.
 
     Args:
-        parts: How many times `encode` will be called, at most.
+        tasks: All that it may be asked to do. A task's index is its slot in `batch`.
     """
 
-    def __init__(self, device: torch.device, parts: int) -> None:
-        self._batch = new_batch(device, parts)
-        self._device = device
-        self._items: list[WriteItem] = []
-        self._parts: list[Part] = []
+    def __init__(self, device: torch.device, tasks: Sequence[Task]) -> None:
+        self.batch, self._device, self._tasks = new_batch(device, len(tasks)), device, tasks
 
-    def encode(self, item: WriteItem, part: Part, outs: Sequence[Tensor]) -> None:
-        """Write a part into contiguous outputs, each the size of its region."""
-        slot, batch = len(self._items), self._batch
-        self._items.append(item)
-        self._parts.append(part)
+    def encode(self, slot: int, outs: Sequence[Tensor]) -> None:
+        """Read a task's part, and write it into contiguous outputs, each the size of its region."""
+        (item, part, _), batch = self._tasks[slot], self.batch
         source = part.unquantized if item.weight.scheme else None
         scheme = None if source is None else source.scheme_on(self._device)
         if item.action == "scale":
@@ -97,24 +61,24 @@ class Encoder:
 
     def flush(self) -> None:
         """Let go of the tensors read so far."""
-        self._batch.flush()
+        self.batch.flush()
 
     def finish(self) -> int:
         """Wait for the device, refuse NaN and infinity, and count the clipped weights."""
-        tally = self._batch.finish()
+        tally = self.batch.finish()
         for slot in np.flatnonzero(tally.amax_bits >= INFINITY_BITS):
-            item, infinite = self._items[slot], tally.amax_bits[slot] == INFINITY_BITS
+            (item, part, _), infinite = self._tasks[slot], tally.amax_bits[slot] == INFINITY_BITS
             weight = item.weight
-            if not (infinite and weight.kind == "buffer" and _is_mask_or_bound(self._parts[slot])):
+            if not (infinite and weight.kind == "buffer" and _is_mask_or_bound(part)):
                 raise bad_value(weight, infinite)
         return int(tally.clipped.sum())
 
     def _copy(self, slot: int, values: Tensor, out: Tensor) -> None:
-        self._batch.copy(
+        self.batch.copy(
             slot, self._here(values), out if out.shape == values.shape else out.view(values.shape)
         )
-        if self._items[slot].weight.quantized or values.dtype != out.dtype:
-            self._batch.flush()  # a temporary, which the batch would otherwise keep alive
+        if self._tasks[slot].item.weight.quantized:
+            self.batch.flush()  # a temporary, which the batch would otherwise keep alive
 
     def _pack(
         self,
@@ -124,12 +88,12 @@ class Encoder:
         source: Unquantized,
         outs: Sequence[Tensor],
     ) -> None:
-        batch, (matrix, amax) = self._batch, self._inputs(source)
+        batch, (matrix, amax) = self.batch, self._inputs(source)
         if FORMATS[scheme.format].has_global_scale:
             amax = tensor_amax(matrix, source.dtype) if amax is None else amax
             batch.tensor_scale(slot, scheme.format, amax, outs[2], item.fields[2].inverted)
         if item.fields[-1].role == "shape":
-            outs[-1].copy_(_shape_tensor(item.weight.shape, self._device))
+            outs[-1].copy_(shape_tensor(item.weight.shape, outs[-1].dtype, self._device))
         if selfcheck.agrees(self._device, scheme, source.dtype, source.reference):
             batch.quantize(slot, matrix, scheme, amax, outs[0], outs[1], dtype=source.dtype)
             return
@@ -153,13 +117,9 @@ class Encoder:
         return tensor.to(self._device, non_blocking=self._device.type != "cpu")
 
 
-def _coarser(box: tuple[slice, ...], steps: tuple[int, int]) -> tuple[slice, ...]:
-    return tuple(slice(s.start // n, -(-s.stop // n)) for s, n in zip(box, steps, strict=True))
-
-
 @functools.lru_cache(maxsize=256)
-def _shape_tensor(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.tensor(shape, dtype=torch.int64, device=device)
+def shape_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(shape, dtype=dtype, device=device)
 
 
 def _is_mask_or_bound(part: Part) -> bool:

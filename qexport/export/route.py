@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from qexport.export.encoder import regions
 from qexport.formats.dtypes import dtype_named
 from qexport.planning.planner import WriteItem
 from qexport.planning.shard_map import Extent, Holders, ShardMap
@@ -25,6 +25,37 @@ from qexport.wire.bucket import BucketLayout, aligned
 SHORTEST_RUN = 128 << 10
 """Fewer bytes than this cost less to copy than to send by themselves."""
 SCRATCH = -1
+
+
+class Region(NamedTuple):
+    """The box that a part covers in a tensor on the wire, once that is viewed as `shape`."""
+
+    shape: tuple[int, ...]
+    box: tuple[slice, ...]
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor.view(self.shape)[self.box]
+
+
+def regions(item: WriteItem, start: tuple[int, ...], shape: tuple[int, ...]) -> list[Region]:
+    """For each of an item's tensors, where the part at `start` of this `shape` goes.
+
+    Parts that share a scale cover the same box of it.
+    """
+    weight = item.weight
+    found = [Region(spec.shape, ()) for spec in item.specs]
+    if shape == weight.shape:
+        return found
+    box = tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
+    if item.action == "values":
+        found[0] = Region(weight.shape, box)
+    elif item.action == "pack":
+        assert weight.scheme is not None
+        per_element = weight.shape[1] // item.specs[0].shape[1]
+        found[0] = Region(item.specs[0].shape, _coarser(box, (1, per_element)))
+        block = weight.scheme.block_in(*weight.shape)
+        found[1] = Region(weight.scheme.grid(*weight.shape), _coarser(box, block))
+    return found
 
 
 class Window(NamedTuple):
@@ -74,7 +105,7 @@ class Step(NamedTuple):
     tasks: list[Task]
 
 
-@dataclass
+@dataclass(eq=False)
 class Route:
     """One rank's work for one bucket.
 
@@ -92,6 +123,11 @@ class Route:
     copies: list[tuple[Window, Window]] = field(default_factory=list)
     scratch_size: int = 0
     encoded: int = 0
+
+    @functools.cached_property
+    def slots(self) -> list[Task]:
+        """Its own tasks, and then those of each step."""
+        return [*self.tasks, *(task for step in self.steps for task in step.tasks)]
 
 
 _Path = tuple[int, tuple[int, ...]]
@@ -200,6 +236,10 @@ class Router:
         route.scratch_size = first + window.nbytes
         if piece.wanted and self._rank in self._receivers:
             route.copies.append((window, piece.out))
+
+
+def _coarser(box: tuple[slice, ...], steps: tuple[int, int]) -> tuple[slice, ...]:
+    return tuple(slice(s.start // n, -(-s.stop // n)) for s, n in zip(box, steps, strict=True))
 
 
 def _first_byte(piece: _Piece) -> int:

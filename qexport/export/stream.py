@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,9 @@ from qexport import progress
 from qexport.arguments import ByteCount, validated
 from qexport.export.encoder import Encoder
 from qexport.export.gather import gathered
-from qexport.export.route import SCRATCH, Route, Router, Span, Step, Task, Window
+from qexport.export.outputs import Outputs, in_bucket, in_tensors, require_room
+from qexport.export.route import Route, Router, Span, Step
+from qexport.export.tables import TablePass, Tables
 from qexport.formats.dtypes import dtype_named
 from qexport.planning.planner import BoundPlan
 from qexport.planning.shard_map import ShardMap
@@ -22,13 +24,11 @@ from qexport.sources.devices import computing_on
 from qexport.transport.buffers import Buffers, HostPool
 from qexport.transport.process_group import PeerBytes
 from qexport.transport.ranks import Ranks
-from qexport.wire.bucket import Bucket, BucketLayout, bucket_layouts
+from qexport.wire.bucket import Bucket, bucket_layouts
 
 # Bytes encoded at once when iterating. Several ranks take more, since each time costs a barrier.
 _ITERATION_ALONE, _ITERATION_TOGETHER = 16 << 20, 64 << 20
 _ROUTES_KEPT = 3
-
-_Views = Callable[[Sequence[Window]], list[Tensor]]
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Stream:
     def __init__(self, bound: BoundPlan, shard_map: ShardMap) -> None:
         self.bound, self.shard_map = bound, shard_map
         self._routes: dict[tuple[int, tuple[int, ...]], list[Route]] = {}
-        self._pool = HostPool()
+        self._pool, self._tables = HostPool(), Tables(bound.source)
 
     @functools.cached_property
     def static_activations(self) -> dict[str, Any]:
@@ -102,20 +102,21 @@ class Stream:
         routes = self.routes(ranks, range(ranks.size), size)
         scratch_size = max((route.scratch_size for route in routes), default=0)
         largest = max((route.layout.nbytes for route in routes), default=0)
+        tables = TablePass(self._tables)
         for number, route in enumerate(routes, 1):
             label, layout, device = f"bucket {number}", route.layout, self.encoding_device(ranks)
             lease = self._pool.lease(device)
             scratch = lease.allocate(scratch_size)
             if route.sends or route.receives:  # only runs of a bucket can be exchanged
                 bucket = lease.allocate(largest)
-                self._fill_bucket(ranks, label, route, bucket, scratch)
+                self._fill_bucket(ranks, tables, label, route, bucket, scratch)
                 outs = [view.clone() for _, view in layout.bucket(bucket).tensors()]
             else:
                 outs = [
                     torch.empty(spec.shape, dtype=dtype_named(spec.dtype), device=device)
                     for spec in layout.specs
                 ]
-                self._fill(ranks, label, route, device, _views_of_tensors(layout, outs, scratch))
+                self._fill(ranks, tables, label, route, in_tensors(layout, outs, scratch))
             if device != (home := self.device(ranks)):
                 outs = [out.to(home) for out in outs]
             lease.release()
@@ -135,12 +136,15 @@ class Stream:
         counts: Counts,
     ) -> Iterator[Bucket]:
         lease = scratch = spare = None
+        tables = TablePass(self._tables)
         done = list(itertools.accumulate(route.layout.nbytes for route in routes))
         for index, route in enumerate(routes):
             destination, nbytes = (
                 None if destinations is None else next(destinations),
                 route.layout.nbytes,
             )
+            if destination is not None:
+                require_room(destination, nbytes)
             if lease is None or scratch is None:
                 lease = self._pool.lease(self.encoding_device(ranks, destination))
                 scratch = lease.allocate(max(each.scratch_size for each in routes))
@@ -153,11 +157,13 @@ class Stream:
                     spare = lease.allocate(max((it.layout.nbytes for it in busy), default=0))
                 bucket = spare
             counts.clipped += self._fill_bucket(
-                ranks, f"bucket {index + 1}", route, bucket, scratch
+                ranks, tables, f"bucket {index + 1}", route, bucket, scratch
             )
             counts.encoded += route.encoded
-            if destination is not None and bucket is not destination:
-                destination[:nbytes].copy_(bucket[:nbytes])
+            if destination is not None:
+                _complete(
+                    bucket[:nbytes], destination[:nbytes], bool(route.copies or route.receives)
+                )
             if route is routes[-1]:
                 lease.release()
             if destination is not None:
@@ -165,7 +171,13 @@ class Stream:
             progress.report(done[index], done[-1])
 
     def _fill_bucket(
-        self, ranks: Ranks, label: str, route: Route, bucket: Tensor, scratch: Tensor
+        self,
+        ranks: Ranks,
+        tables: TablePass,
+        label: str,
+        route: Route,
+        bucket: Tensor,
+        scratch: Tensor,
     ) -> int:
         def peer_bytes(spans: list[Span]) -> list[PeerBytes]:
             return [
@@ -175,43 +187,55 @@ class Stream:
 
         if route.tasks or route.receives or any(step.tasks for step in route.steps):
             route.layout.zero_gaps(bucket)
-        views, sends = _views_of_bucket(bucket, scratch), peer_bytes(route.sends)
-        return self._fill(
-            ranks, label, route, bucket.device, views, sends, peer_bytes(route.receives)
-        )
+        outputs, sends = in_bucket(route.layout, bucket, scratch), peer_bytes(route.sends)
+        return self._fill(ranks, tables, label, route, outputs, sends, peer_bytes(route.receives))
 
     @torch.no_grad()
     def _fill(
         self,
         ranks: Ranks,
+        tables: TablePass,
         label: str,
         route: Route,
-        device: torch.device,
-        views: _Views,
+        outputs: Outputs,
         sends: Sequence[PeerBytes] = (),
         receives: Sequence[PeerBytes] = (),
     ) -> int:
         """Encode, exchange, and put in place what is in the scratch buffer. Returns the clipped."""
-        encoder = Encoder(device, len(route.tasks) + sum(len(step.tasks) for step in route.steps))
+        device, addresses, views = outputs
+        encoder, tasks = Encoder(device, route.slots), route.slots
 
-        def encode(tasks: list[Task]) -> None:
+        def encode(slots: Sequence[int]) -> None:
             # All views first: that is quicker than making each between two kernels.
-            found = iter(views([window for task in tasks for window in task.outs]))
+            found = iter(views([window for slot in slots for window in tasks[slot].outs]))
             with computing_on(device):
-                for item, part, outs in tasks:
-                    encoder.encode(item, part, list(itertools.islice(found, len(outs))))
+                for slot in slots:
+                    encoder.encode(slot, list(itertools.islice(found, len(tasks[slot].outs))))
 
-        encode(route.tasks)
+        encode(tables.run(encoder, route, addresses))
+        first = len(route.tasks)
         for step in route.steps:
             with self.gathered(ranks, label, step):
-                encode(step.tasks)
+                encode(range(first, first + len(step.tasks)))
                 encoder.flush()
+            first += len(step.tasks)
         clipped = encoder.finish()
         _exchange(ranks, label, device, sends, receives)
         if route.copies:
             places, pieces = map(views, zip(*route.copies, strict=True))
             torch._foreach_copy_(places, pieces)
         return clipped
+
+
+def _complete(bucket: Tensor, destination: Tensor, exchanged: bool) -> None:
+    """Once this returns, any stream or process may read `destination`.
+
+    The encoder has waited for its own work, so a second wait is only for what came after it.
+    """
+    if copied := bucket.device != destination.device:
+        destination.copy_(bucket)  # it waits if either is on the host
+    if bucket.is_cuda and destination.is_cuda and (copied or exchanged):
+        torch.cuda.current_stream(destination.device).synchronize()
 
 
 def _exchange(
@@ -229,40 +253,3 @@ def _exchange(
     ranks.exchange(label, [PeerBytes(peer, it.to(ranks.device)) for peer, it in sends], staged)
     for (_, place), (_, arrived) in zip(receives, staged, strict=True):
         place.copy_(arrived)
-
-
-def _views_of_bucket(bucket: Tensor, scratch: Tensor) -> _Views:
-    def views(windows: Sequence[Window]) -> list[Tensor]:
-        dtypes = {window.dtype for window in windows}
-        in_bucket, in_scratch = (
-            {it: _typed(raw, it) for it in dtypes} for raw in (bucket, scratch)
-        )
-        found = []
-        for tensor, dtype, shape, strides, offset in windows:
-            flat, start = in_scratch[dtype] if tensor == SCRATCH else in_bucket[dtype]
-            found.append(flat.as_strided(shape, strides, start + offset))
-        return found
-
-    return views
-
-
-def _views_of_tensors(layout: BucketLayout, tensors: list[Tensor], scratch: Tensor) -> _Views:
-    """For `tensors` that stand in for those of a bucket."""
-
-    def view(window: Window) -> Tensor:
-        index, dtype, shape, strides, offset = window
-        if index == SCRATCH:
-            flat, start = _typed(scratch, dtype)
-            return flat.as_strided(shape, strides, start + offset)
-        if shape == layout.specs[index].shape:
-            return tensors[index]
-        offset -= layout.offsets[index] // dtype.itemsize
-        return tensors[index].as_strided(shape, strides, offset)
-
-    return lambda windows: list(map(view, windows))
-
-
-def _typed(raw: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
-    """Bytes as elements of `dtype`, and the storage offset of the first."""
-    flat = raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
-    return flat, int(flat.storage_offset())

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ class Addresses:
     """
 
     def __init__(self, tensors: list[Tensor], device: torch.device) -> None:
-        self._tensors, self._device, count = tensors, device, len(tensors)
+        self._tensors, self.device, count = tensors, device, len(tensors)
         self._all = np.fromiter(map(_ADDRESS, tensors), np.int64, count)
         usable = np.fromiter(map(device.__eq__, map(_DEVICE, tensors)), np.bool_, count)
         usable &= np.fromiter(map(_CONTIGUOUS, tensors), np.bool_, count)
@@ -39,11 +40,16 @@ class Addresses:
             self._order[overlaps],
             np.diff(self._starts)[overlaps],
         )
-        self.layout = device, list(map(_DTYPE, tensors)), sizes.tobytes(), distances.tobytes()
+        self.layout: object = (
+            device,
+            list(map(_DTYPE, tensors)),
+            sizes.tobytes(),
+            distances.tobytes(),
+        )
 
     def locate(self, view: Tensor) -> Operand | None:
         """`None` unless it is contiguous, and lies within one of the tensors."""
-        if view.device != self._device or not view.is_contiguous() or not view.numel():
+        if view.device != self.device or not view.is_contiguous() or not view.numel():
             return None
         start = view.data_ptr()
         index = int(self._starts.searchsorted(start, "right")) - 1
@@ -61,3 +67,19 @@ class Addresses:
     def _furthest(self) -> list[int]:
         """In the order of addresses: the tensor that reaches furthest of those so far."""
         return self._order[self._reach.searchsorted(self._reach)].tolist()
+
+
+class Tracker:
+    """Looks a model's tensors up anew for each pass."""
+
+    def __init__(self, tensors: Callable[[], list[Tensor]]) -> None:
+        self._tensors = tensors
+        self._layout: object = None
+
+    def addresses(self, device: torch.device) -> Addresses:
+        """If their layout equals the last one's, it is the same object: compare with `is`."""
+        found = Addresses(self._tensors(), device)
+        if found.layout == self._layout:
+            found.layout = self._layout
+        self._layout = found.layout
+        return found

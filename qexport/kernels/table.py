@@ -90,6 +90,11 @@ class Table(ABC, Generic[Launch]):
         """Copy `count` elements, where `can_copy`. Without `out` they are only inspected."""
         self._copy(_MAIN, slot, source, count, out)
 
+    def copy_bytes(self, source: Operand, nbytes: int, out: Operand) -> None:
+        """Of any dtype, in whole words of four bytes. They travel as fp32, which changes no bit."""
+        words = [each._replace(dtype=torch.float32) for each in (source, out)]
+        self._copy(_MAIN, None, words[0], nbytes // 4, words[1])
+
     def measure(
         self,
         slot: int | None,

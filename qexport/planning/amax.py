@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qexport.errors import UnsupportedError
+from qexport.kernels.scalars import Scalars
 from qexport.layouts import FOLDED
 from qexport.planning.planner import BoundPlan, module_of
 from qexport.planning.shard_map import ShardMap
@@ -41,6 +42,7 @@ class ReplicatedAmax:
     def __init__(self, bound: BoundPlan, shard_map: ShardMap) -> None:
         self._boxes: list[tuple[Weight, list[int]]] = []
         self._mine: list[tuple[int, Part]] = []
+        self._source = bound.source
         if not shard_map.weights:
             return
         sent = {item.weight.name for item in bound.items}
@@ -61,6 +63,11 @@ class ReplicatedAmax:
                     if box in parts:
                         self._mine.append((len(self._boxes), parts[box]))
                     self._boxes.append((weight, holders.ranks))
+        # Most are one number each, and a mixture has tens of thousands of those.
+        self._mine.sort(key=lambda each: math.prod(each[1].shape) != 1)
+        reads = [part.read for _, part in self._mine if math.prod(part.shape) == 1]
+        self._scalars, self._others = Scalars(bound.source.tensors, reads), self._mine[len(reads) :]
+        self._places = torch.tensor([index for index, _ in self._mine], device="cpu")
 
     @torch.no_grad()
     def require_equal(self, ranks: Ranks) -> None:
@@ -70,8 +77,10 @@ class ReplicatedAmax:
         device = ranks.device
         marks = torch.full((2, len(self._boxes)), _NOT_HELD, dtype=torch.int64, device=device)
         if self._mine:
-            sums = _checksums(part.read().to(device, torch.float32) for _, part in self._mine)
-            marks[:, [index for index, _ in self._mine]] = torch.stack([sums, ~sums])
+            scalars = self._scalars.read(self._source.device()).to(device).view(torch.int32)
+            others = _checksums(part.read().to(device, torch.float32) for _, part in self._others)
+            sums, self._places = torch.cat([scalars.long(), *others]), self._places.to(device)
+            marks[:, self._places] = torch.stack([sums, ~sums])
         largest, inverted = ranks.all_reduce("the check of replicated amax", marks)
         differing = (largest != ~inverted).nonzero().flatten().tolist()
         if not differing:
@@ -86,15 +95,15 @@ class ReplicatedAmax:
         )
 
 
-def _checksums(tensors: Iterable[Tensor]) -> Tensor:
-    """int64 [len(tensors)]: the bits of each fp32 tensor, weighted by position."""
+def _checksums(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Runs of int64: the bits of each fp32 tensor, weighted by position."""
     sums = []
     for size, alike in itertools.groupby(tensors, lambda tensor: tensor.numel()):
         while some := list(itertools.islice(alike, max(1, _AT_ONCE // size))):
             words = torch.stack([tensor.reshape(-1) for tensor in some]).view(torch.int32)
             weights = torch.arange(1, 2 * size, 2, device=words.device)
             sums.append((words * weights).sum(dim=1))
-    return torch.cat(sums)
+    return sums
 
 
 def _spans_shards(attribute: Weight, weight: Weight | None, shard_map: ShardMap) -> bool:

@@ -1,9 +1,12 @@
 """Checks on live values that must pass before the first byte of an export moves."""
 
-import torch
+import functools
+
+import numpy as np
 from torch import Tensor
 
 from qexport.errors import BadValueError, UnsupportedError
+from qexport.kernels.scalars import Scalars
 from qexport.planning.amax import ReplicatedAmax, all_reduce_dynamic_amax
 from qexport.planning.planner import BoundPlan
 from qexport.planning.shard_map import ShardMap
@@ -17,6 +20,7 @@ class Preflight:
     def __init__(self, bound: BoundPlan, shard_map: ShardMap) -> None:
         self._bound, self._shard_map = bound, shard_map
         self._replicated_amax = ReplicatedAmax(bound, shard_map)
+        self._shared_scales = _SharedScales(bound)
 
     def run(self, ranks: Ranks, refuse_bypasses: bool = True) -> None:
         self._bound.source.prepare()
@@ -26,7 +30,7 @@ class Preflight:
                 passes.reported()
                 raise _bypass_error(bypasses)
         all_reduce_dynamic_amax(ranks, self._bound, self._shard_map)
-        _check_shared_scales(self._bound)
+        self._shared_scales.require_equal()
         self._replicated_amax.require_equal(ranks)
         ranks.barrier("the checks")
 
@@ -56,23 +60,29 @@ def _pattern(origin: str) -> str:
     return f"*{'.' if named else ''}{'.'.join(path[named:])}.*"
 
 
-def _check_shared_scales(bound: BoundPlan) -> None:
-    """One wait for the device, however many layers there are."""
-    groups = [[weight for weight in group if weight.parts] for group in bound.shared_scales]
-    weights = [weight for group in groups for weight in group]
-    if not weights:
-        return
-    device = bound.source.device()
-    values = torch.stack(
-        [_amax_of(weight).to(device, torch.float32) for weight in weights]
-    ).tolist()
-    amaxes = dict(zip((weight.name for weight in weights), values, strict=True))
-    for name, value in amaxes.items():
-        if not 0 <= value < torch.inf:
-            raise BadValueError(f"The amax of {name} is {value}. Recalibrate the model.")
-    for group in groups:
-        if len({amaxes[weight.name] for weight in group}) > 1:
-            listed = ", ".join(f"{weight.name} has {amaxes[weight.name]:g}" for weight in group)
+class _SharedScales:
+    """The amax values of layers that an engine fuses under one scale."""
+
+    def __init__(self, bound: BoundPlan) -> None:
+        groups = [[weight for weight in group if weight.parts] for group in bound.shared_scales]
+        self._source, self._weights = bound.source, [it for group in groups for it in group]
+        sizes = np.array([len(group) for group in groups], np.int64)
+        self._firsts = (sizes.cumsum() - sizes).repeat(sizes)  # of each weight's group
+        reads = [functools.partial(_amax_of, weight) for weight in self._weights]
+        self._amax = Scalars(bound.source.tensors, reads)
+
+    def require_equal(self) -> None:
+        """One wait for the device, however many layers there are."""
+        if not self._weights:
+            return
+        weights, values = self._weights, self._amax.read(self._source.device()).cpu().numpy()
+        for bad in np.flatnonzero(~((values >= 0) & (values < np.inf)))[:1]:
+            raise BadValueError(
+                f"The amax of {weights[bad].name} is {values[bad]}. Recalibrate the model."
+            )
+        for first in self._firsts[values != values[self._firsts]][:1]:
+            group = np.flatnonzero(self._firsts == first)
+            listed = ", ".join(f"{weights[each].name} has {values[each]:g}" for each in group)
             raise UnsupportedError(
                 f"Engines fuse these layers under one scale, but their amax differs: {listed}."
                 " Call qexport.recalibrate(model), which gives them one amax, or export with"
@@ -84,4 +94,4 @@ def _amax_of(weight: Weight) -> Tensor:
     part = weight.parts[0]
     amax = part.read() if part.unquantized is None else part.unquantized.amax()
     assert amax is not None
-    return amax.reshape(())
+    return amax

@@ -27,7 +27,7 @@ from tests.support.exports import (
     served,
     snapshot,
 )
-from tests.support.faults import spoil
+from tests.support.faults import spoil, without_tables
 from tests.support.megatron import to_megatron
 from tests.support.models import tiny
 from tests.support.ranks import run_ranks
@@ -123,6 +123,7 @@ def test_a_wrong_amax_kernel_fails_it(recipe, module, name, monkeypatch):
 
 def test_a_wrong_copy_fails_it(monkeypatch):
     copy = CpuBatch.copy
+    without_tables(monkeypatch)
     monkeypatch.setattr(CpuBatch, "copy", lambda self, slot, x, out: copy(self, slot, x * 2, out))
     assert not any(each.ok for each in qexport.export_for_rollout(tiny()).verify().layers)
 

@@ -1,5 +1,6 @@
 """Faults to plant in the fused kernels."""
 
+from qexport.export.tables import TablePass
 from qexport.kernels import selfcheck, table
 
 
@@ -20,6 +21,12 @@ def spoil(monkeypatch, kind, *, self_check=True, when=lambda source, scales: Tru
         quantize(self, slot, source, scheme, amax, out, scales, dtype=dtype)
 
     monkeypatch.setattr(kind, "quantize", wrong)
+    without_tables(monkeypatch)
     monkeypatch.setattr(selfcheck, "_verdicts", {})
     if not self_check:
         monkeypatch.setattr(selfcheck, "agrees", lambda *arguments: True)
+
+
+def without_tables(monkeypatch):
+    """Give every part to a batch as a tensor, where a fault can be planted in its values."""
+    monkeypatch.setattr(TablePass, "run", lambda self, _, route, __: range(len(route.tasks)))
