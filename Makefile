@@ -54,9 +54,12 @@ $(SIMULATOR)/.installed: tests/support/cuda/requirements.txt
 test-gpu: simulator
 	$(call on_gpu,not slow) $(ARGS)
 
-# It installs nothing, so that it runs offline. `make gpu-wheels` gathers what to carry there.
+# Installs nothing if $(PYTHON) has what it needs, or has torch and what `make gpu-wheels` gathered.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+	@python=$(PYTHON); needs="torch $(if $(wildcard .wheels/*.whl),,modelopt transformers pytest)"; \
+	if ! $$python -c 'import importlib.util as u, sys; exit(not all(map(u.find_spec, sys.argv[1:])))' \
+		$$needs; then $(MAKE) --no-print-directory simulator || exit; python=$(BIN)/python; fi; \
+	$$python -m benchmarks.gpu_check $(ARGS)
 
 gpu-wheels:
 	$(PYTHON) -m benchmarks.gpu_check --gather

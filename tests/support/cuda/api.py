@@ -28,11 +28,19 @@ def _to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor
         args = args[0].device, args[0].dtype, *args[1:]
     elif args and type(args[0]) is int:
         args = resolve(args[0]), *args[1:]
+    if type(kwargs.get("device")) is int:
+        kwargs["device"] = resolve(kwargs["device"])
     device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
     how = {"dtype": dtype or tensor.dtype, "non_blocking": non_blocking, "memory_format": layout}
     if device is None or resolve(device) == tensor.device:
         return _NATIVE.to(tensor, copy=copy, **how)
     return torch.ops.aten._to_copy(tensor, device=resolve(device), **how)
+
+
+def _type(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    found = _NATIVE.type(tensor, *args, **kwargs)
+    named = isinstance(found, str) and on_gpu(tensor)
+    return found.replace("torch.", "torch.cuda.") if named else found
 
 
 def _numpy(tensor: Tensor, *, force: bool = False) -> Any:
@@ -120,6 +128,8 @@ def install(devices: int) -> None:
         "device": property(lambda t: memory(t).device if on_gpu(t) else _NATIVE.device.__get__(t)),
         "is_cuda": property(on_gpu),
         "is_cpu": property(lambda t: t.device.type == "cpu"),
+        "get_device": lambda t: t.device.index if on_gpu(t) else -1,
+        "type": _type,
         "to": _to,
         "cpu": lambda t: _to(t, CPU),
         "cuda": lambda t, device=None, **options: _to(t, resolve(device), **options),

@@ -186,6 +186,8 @@ class Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         device = kwargs.get("device")
+        if type(device) is int:  # torch's own parser would ask the real accelerator
+            kwargs["device"] = device = resolve(device)
         if device is None:
             device = memory(args[0]).device if args and isinstance(args[0], Tensor) else None
         elif func in (torch.tensor, torch.as_tensor) and resolve(device).type == "cuda":
