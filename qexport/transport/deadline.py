@@ -1,6 +1,7 @@
 """Deadlines for waits that have none of their own, and the threads that such waits run on."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -52,19 +53,25 @@ class Deadline:
                 future.exception(self.left(what))
             except TimeoutError:
                 raise self.expired(what) from None
-        return future.result()
+        try:
+            return future.result()
+        finally:
+            del future  # see `in_background`
 
 
 def in_background(call: Callable[..., T], *args: Any) -> "Future[T]":
     """Run `call` on the caller's streams, on a thread that cannot keep the process from exiting."""
     future: Future[T] = Future()
-    call = on_callers_streams(call)
+    # An error's frames must not hold its future: only the collector would then free their buckets.
+    work, pending = [functools.partial(on_callers_streams(call), *args)], [future]
 
     def run() -> None:
         try:
-            future.set_result(call(*args))
+            result = work.pop()()  # so that it lets go of its arguments before the caller goes on
         except BaseException as error:  # noqa: BLE001  (the future carries it)
-            future.set_exception(error)
+            pending.pop().set_exception(error)
+        else:
+            pending.pop().set_result(result)
 
     threading.Thread(target=run, name="qexport", daemon=True).start()
     return future

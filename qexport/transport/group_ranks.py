@@ -165,7 +165,11 @@ class GroupRanks(Ranks):
     def _group(self) -> ProcessGroup:
         shared = self._shared
         if shared.group is None:
-            store = dist.PrefixStore(f"{shared.barrier.attempt}/group", shared.barrier.store)
+            store = shared.barrier.store
+            if self.device.type == "cuda":
+                # A handshake that stalls would block the connection that must report it.
+                store = store.clone()
+            store = dist.PrefixStore(f"{shared.barrier.attempt}/group", store)
             shared.group = ProcessGroup(store, self.rank, self.size, self.device)
             shared.group.connect(self._timeout)
         return shared.group

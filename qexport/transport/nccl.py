@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import threading
 import time
 from typing import Any
 
@@ -14,6 +15,7 @@ from qexport.transport.deadline import Deadline, in_background
 
 UNIQUE_ID_BYTES = 128
 _UINT8, _FLOAT32, _SUM = 1, 7, 0
+_SUCCESS, _IN_PROGRESS = 0, 7
 
 
 class _UniqueId(ctypes.Structure):
@@ -38,8 +40,9 @@ class Communicator:
                 "The engine takes weights over NCCL only, and this process has no GPU."
             )
         self.device = device
-        self._handle = _POINTER()
+        self._handle, self._closed = _POINTER(), False
         self._stream = torch.cuda.Stream(device)
+        self._lock = threading.Lock()  # an abort frees what the handle points to
 
     def unique_id(self) -> bytes:
         found = _UniqueId()
@@ -47,10 +50,14 @@ class Communicator:
         return bytes(found)
 
     def join(self, unique_id: bytes, rank: int, size: int, seconds: float) -> None:
-        self._rank = rank
+        """NCCL's handshake has no timeout, so call this on a thread that can be left behind."""
+        self._rank, handle = rank, _POINTER()
         with torch.cuda.device(self.device):
             identity = _UniqueId.from_buffer_copy(unique_id)
-            _call("ncclCommInitRank", ctypes.byref(self._handle), size, identity, rank)
+            _call("ncclCommInitRank", ctypes.byref(handle), size, identity, rank)
+        self._handle = handle
+        if self._closed:
+            self.close()
         # vLLM's ranks warm a new communicator up with this sum, and wait for ours.
         zero = torch.zeros(1, dtype=torch.float32, device=self.device)
         self._run("ncclAllReduce", [zero], _FLOAT32, _SUM, seconds)
@@ -60,20 +67,39 @@ class Communicator:
         self._run("ncclBroadcast", pieces, _UINT8, self._rank, seconds)
 
     def close(self) -> None:
-        handle, self._handle = self._handle, _POINTER()
+        with self._lock:
+            handle, self._handle, self._closed = self._handle, _POINTER(), True
         if handle:
             in_background(_call, "ncclCommAbort", handle)
 
     def _run(self, name: str, pieces: list[Tensor], dtype: int, how: int, seconds: float) -> None:
         deadline, stream = Deadline(seconds), self._stream
         stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.device(self.device):
-            for piece in pieces:
-                at = piece.data_ptr()
-                _call(name, at, at, len(piece), dtype, how, self._handle, stream.cuda_stream)
-        while not stream.query():
-            deadline.left("the broadcast")
-            time.sleep(1e-4)
+        try:
+            self._check()
+            with torch.cuda.device(self.device):
+                for piece in pieces:
+                    at = piece.data_ptr()
+                    _call(name, at, at, len(piece), dtype, how, self._handle, stream.cuda_stream)
+            while not stream.query():
+                self._check()
+                deadline.left("the broadcast")
+                time.sleep(1e-4)
+            self._check()  # an abort ends the kernels too
+        except BaseException:
+            for piece in pieces:  # or torch would hand out memory that a kernel still uses
+                piece.record_stream(stream)
+            raise
+
+    def _check(self) -> None:
+        """A lost peer shows here, while its kernel would wait for ever."""
+        code = _INT()
+        with self._lock:
+            if self._closed:
+                raise TransferError("The NCCL communicator was closed.")
+            _call("ncclCommGetAsyncError", self._handle, ctypes.byref(code))
+        if code.value not in (_SUCCESS, _IN_PROGRESS):
+            raise _error("NCCL", code.value)
 
 
 @functools.cache
@@ -92,4 +118,8 @@ def _library() -> ctypes.CDLL:
 
 def _call(name: str, *arguments: object) -> None:
     if code := getattr(_library(), name)(*arguments):
-        raise TransferError(f"{name} failed: {_library().ncclGetErrorString(code).decode()}")
+        raise _error(name, code)
+
+
+def _error(what: str, code: int) -> TransferError:
+    return TransferError(f"{what} failed: {_library().ncclGetErrorString(code).decode()}")

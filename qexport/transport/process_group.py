@@ -10,8 +10,9 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from concurrent.futures import wait as wait_for
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -23,7 +24,8 @@ from qexport.errors import TransferError
 from qexport.transport.deadline import Deadline, in_background
 
 _POLL_SECONDS = 1e-4
-_NEVER = timedelta(days=365)  # for NCCL's watchdog, since our own deadlines must come first
+_NEVER = timedelta(days=365)  # for NCCL's own timeouts, since our deadlines must come first
+_ABORT_SECONDS = 10.0
 _ENVIRONMENT = threading.Lock()
 
 
@@ -52,6 +54,23 @@ def gpu_uuid(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
+def why_no_nccl(device: torch.device, peers: Iterable[Mapping[str, Any]]) -> str | None:
+    """Why NCCL cannot join `device` with peers that told their `nccl` version and their `gpu`."""
+    version, gpu = nccl_version(device), gpu_uuid(device)
+    for peer in peers if version else ():
+        if peer.get("nccl") not in (None, version):
+            return (
+                f"it has NCCL {peer['nccl']} and the trainer {version}, and a broadcast needs the"
+                " same on both sides. Install the same torch"
+            )
+        if gpu and peer.get("gpu") == gpu:
+            return (
+                "it shares a GPU with the trainer, and NCCL takes one rank on each. Send from a"
+                " rank on another GPU"
+            )
+    return None
+
+
 class ProcessGroup:
     """NCCL for a CUDA device, and gloo otherwise. Each call returns once its bytes have moved."""
 
@@ -61,6 +80,7 @@ class ProcessGroup:
         self._rank, self._size, self._is_nccl = rank, size, device.type == "cuda"
         self._backend: Any = None
         self._connected: Future[None] | None = None
+        self._in_use: list[Tensor] = []  # by NCCL's kernels, until they end or are aborted
 
     def connect(self, timeout: float, address: str | None = None) -> None:
         """Every rank calls this at the same time. gloo listens on `address`, if there is one."""
@@ -97,45 +117,51 @@ class ProcessGroup:
         backend = self._ready(deadline)  # even with nothing to move, or the handshake would run on
         if not sends and not receives:
             return
-        works: list[tuple[int | None, dist.Work]] = []
-        with _AsPeerError():
-            if self._is_nccl:
-                backend._start_coalescing()
-            for post, batch in ((backend.recv, receives), (backend.send, sends)):
+
+        def post() -> Iterator[tuple[int, dist.Work]]:
+            for method, batch in ((backend.recv, receives), (backend.send, sends)):
                 for peer, data in batch:
                     with _AsPeerError(peer):
-                        works.append((peer, post([data], peer, 0)))
-            if self._is_nccl:
-                works = [(None, backend._end_coalescing())]
-        for other, work in works:
-            self._wait(work, deadline, other)
+                        work = method([data], peer, 0)
+                    yield peer, work
+
+        def post_as_one() -> dist.Work:
+            backend._start_coalescing()
+            list(post())
+            return backend._end_coalescing()
+
+        if self._is_nccl:
+            self._run_nccl(post_as_one, [each.data for each in (*sends, *receives)], deadline)
+            return
+        for peer, work in list(post()):
+            with _AsPeerError(peer):
+                work.wait(timedelta(seconds=max(deadline.remaining(), 0.01)))
 
     def close(self, *, wait: bool) -> None:
         """gloo closes its sockets once it is dropped, which wakes the ranks that wait on them.
 
         Args:
-            wait: For NCCL to abort, unless it is still in its handshake, which may never end.
+            wait: A while, for NCCL to abort. Until then its kernels hold up the device.
         """
         self.closed = True
         backend, self._backend, self._store = self._backend, None, None
         if backend is None or not self._is_nccl:
             return
-        if wait and self._connected is not None and self._connected.done():
-            self._abort()
-        else:
-            in_background(self._abort)
+        aborted = in_background(self._abort)
+        if wait:
+            wait_for([aborted], _ABORT_SECONDS)
 
     def _connect_nccl(self, store: dist.Store) -> None:
-        with _nccl_errors_spare_the_process():
+        with _without_watchdog():
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = _NEVER
             backend: Any = dist.ProcessGroupNCCL(store, self._rank, self._size, options)
-        # `destroy_process_group` does not know of it, so it ends when it is dropped.
-        self._abort = weakref.finalize(self, backend.abort)
         self._backend = backend
         # Now, since a batch that leaves ranks out could not start the communicator. And on another
         # thread, since some engines connect as they join and some at their first broadcast.
         self._connected = in_background(backend.eager_connect_single_device, self.device)
+        # `destroy_process_group` does not know of it, so it ends when it is dropped.
+        self._abort = weakref.finalize(self, _abort, backend, self._connected, self._in_use)
 
     def _ready(self, deadline: Deadline) -> Any:
         if self._connected is not None:
@@ -149,29 +175,40 @@ class ProcessGroup:
 
     def _run_collective(self, name: str, data: Tensor, options: Any, timeout: float) -> None:
         deadline = Deadline(timeout)
-        if not self._is_nccl:
-            options.timeout = timedelta(seconds=timeout)
         # Held until the work ends: whoever drops gloo last waits for it, and `close` must not.
         backend = self._ready(deadline)
+        if self._is_nccl:
+            self._run_nccl(lambda: getattr(backend, name)([data], options), [data], deadline)
+            return
+        options.timeout = timedelta(seconds=timeout)
         with _AsPeerError():
-            work = getattr(backend, name)([data], options)
-            if self._is_nccl:
-                self._wait(work, deadline)
-            else:
-                work.wait()  # to its end, which its own timeout brings
+            getattr(backend, name)([data], options).wait()  # its own timeout brings its end
 
-    def _wait(self, work: dist.Work, deadline: Deadline, peer: int | None = None) -> None:
-        with _AsPeerError(peer):
-            if not self._is_nccl:
-                work.wait(timedelta(seconds=max(deadline.remaining(), 0.01)))
-                return
-            while not work.is_completed():
+    def _run_nccl(
+        self, post: Callable[[], dist.Work], tensors: list[Tensor], deadline: Deadline
+    ) -> None:
+        """The caller's stream never waits for a peer, so a lost one cannot block it."""
+        self._in_use[:] = tensors
+        # NCCL connects two ranks when they first talk, inside this call and with no timeout.
+        posted = in_background(post)
+        wait_for([posted], max(deadline.remaining(), 0))
+        with _AsPeerError():
+            while not (posted.done() and posted.result().is_completed()):
                 if deadline.remaining() <= 0:
                     raise PeerError(f"no answer within {deadline.seconds:g} s")
                 time.sleep(_POLL_SECONDS)
             if self.closed:  # an abort completes the work without its bytes
                 raise PeerError("the process group was closed meanwhile")
-            work.wait()
+            posted.result().wait()  # raises NCCL's error, if that is what completed it
+        self._in_use.clear()
+
+
+def _abort(backend: Any, connected: "Future[None]", in_use: list[Tensor]) -> None:
+    if connected.done():
+        backend.abort()
+    else:  # torch has no communicator to abort until the handshake ends, which it may never do
+        connected.add_done_callback(lambda _: backend.abort())
+    in_use.clear()
 
 
 class _AsPeerError:
@@ -188,12 +225,17 @@ class _AsPeerError:
 
 
 @contextlib.contextmanager
-def _nccl_errors_spare_the_process() -> Iterator[None]:
-    """A group reads this setting when it is made. By default a lost peer ends the process."""
-    name, clean_up_only = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
+def _without_watchdog() -> Iterator[None]:
+    """A group reads this setting when it is made, and then starts no watchdog thread.
+
+    A watchdog that sees an NCCL error ends the process. TORCH_NCCL_ASYNC_ERROR_HANDLING only puts
+    that off: the watchdog still signals the default group's monitor on every rank, which ends its
+    process eight minutes later.
+    """
+    name = "TORCH_NCCL_BLOCKING_WAIT"
     with _ENVIRONMENT:
         before = os.environ.get(name)
-        os.environ[name] = clean_up_only
+        os.environ[name] = "1"
         try:
             yield
         finally:

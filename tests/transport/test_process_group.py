@@ -1,15 +1,18 @@
 """NCCL cannot run without a GPU, so a stand-in shows the order of its calls."""
 
+import gc
 import os
 import threading
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from qexport.transport import process_group
 from qexport.transport.deadline import in_background
-from qexport.transport.process_group import PeerError, ProcessGroup
+from qexport.transport.process_group import PeerBytes, PeerError, ProcessGroup
 
 CPU = torch.device("cpu")
 
@@ -32,23 +35,31 @@ def test_closing_does_not_wait_for_a_broadcast_that_nobody_receives():
 @pytest.fixture
 def nccl(monkeypatch):
     seen = SimpleNamespace(calls=[], aborted=threading.Event(), handshake=lambda: None)
+    seen.aborting = lambda: None
 
     class Backend:
         Options = SimpleNamespace
 
         def __init__(self, *arguments):
-            seen.error_handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING")
+            seen.blocking_wait = os.environ.get("TORCH_NCCL_BLOCKING_WAIT")
 
         def eager_connect_single_device(self, device):
             seen.handshake()
             seen.calls.append("connected")
 
         def abort(self):
-            seen.calls.append(("abort", threading.current_thread() is threading.main_thread()))
+            seen.calls.append("abort")
             seen.aborted.set()
+            seen.aborting()
+
+        def allreduce(self, *arguments):
+            return seen.post()
+
+        send = recv = _start_coalescing = lambda *arguments: None
+        _end_coalescing = allreduce
 
     monkeypatch.setattr(dist, "ProcessGroupNCCL", Backend, raising=False)
-    monkeypatch.delenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", raising=False)
+    monkeypatch.delenv("TORCH_NCCL_BLOCKING_WAIT", raising=False)
     seen.group = ProcessGroup(dist.HashStore(), 0, 2, torch.device("cuda", 0))
     return seen
 
@@ -58,9 +69,9 @@ def test_an_exchange_of_nothing_still_ends_the_handshake(nccl):
     nccl.group.connect(5)
     nccl.group.exchange([], [], 20)
     nccl.group.close(wait=True)
-    assert nccl.calls == ["connected", ("abort", True)]
-    assert nccl.error_handling == "2"  # a lost peer does not end the process
-    assert "TORCH_NCCL_ASYNC_ERROR_HANDLING" not in os.environ
+    assert nccl.calls == ["connected", "abort"]
+    assert nccl.blocking_wait == "1"  # so there is no watchdog to end the process
+    assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
 
 
 def test_a_handshake_that_stalls_is_an_error(nccl):
@@ -70,6 +81,42 @@ def test_a_handshake_that_stalls_is_an_error(nccl):
     with pytest.raises(PeerError, match="NCCL handshake"):
         nccl.group.exchange([], [], 0.1)
     nccl.group.close(wait=True)
+    assert not nccl.calls
+    release.set()  # it ends after all, and must not leave a communicator behind
     assert nccl.aborted.wait(20)
-    assert nccl.calls == [("abort", False)]  # on another thread
+    assert nccl.calls == ["connected", "abort"]
+
+
+def _fail():
+    raise dist.DistBackendError("remote process exited")
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "exchange"])
+@pytest.mark.parametrize("fault", ["first connection", "kernel", "error"])
+def test_a_lost_peer_raises_and_its_memory_outlasts_the_kernel(nccl, call, fault):
+    def post():
+        if fault == "first connection":
+            nccl.aborted.wait(60)
+        return SimpleNamespace(is_completed=lambda: fault == "error", wait=_fail)
+
+    data = torch.zeros(1)
+    alive, seen = weakref.ref(data), []
+    nccl.post, nccl.aborting = post, lambda: seen.append(alive() is not None)
+    nccl.group.connect(5)
+    arguments = (data, dist.ReduceOp.SUM) if call == "all_reduce" else ([], [PeerBytes(1, data)])
+    with pytest.raises(PeerError, match="exited" if fault == "error" else r"no answer within 0\.3"):
+        getattr(nccl.group, call)(*arguments, 0.3)
+    del data, arguments
+    gc.collect()
+    nccl.group.close(wait=True)
+    assert seen == [True]
+
+
+def test_an_abort_that_hangs_does_not_hold_the_error_back(nccl, monkeypatch):
+    monkeypatch.setattr(process_group, "_ABORT_SECONDS", 0.1)
+    release = threading.Event()
+    nccl.aborting = lambda: release.wait(60)
+    nccl.group.connect(5)
+    nccl.group.exchange([], [], 20)
+    in_background(lambda: nccl.group.close(wait=True)).result(20)
     release.set()
