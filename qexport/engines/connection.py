@@ -15,8 +15,10 @@ from qexport.engines.distribution import Sampling
 from qexport.engines.outgoing import OutgoingBucket, Transports
 from qexport.engines.replica import Replica, State
 from qexport.engines.sampling import Completion, SamplingRequest, complete_in_turn
+from qexport.engines.tracebacks import drop_frames
 from qexport.errors import InputError, QExportError, TransferError, UnsupportedError
 from qexport.transport.base import BufferTransport
+from qexport.transport.cuda_ipc import CudaIpc
 from qexport.transport.deadline import in_background
 from qexport.wire.bucket import Bucket
 from qexport.wire.comparison import Readings
@@ -145,8 +147,12 @@ class Connection(Target):
         plain = [each.name for each in self._replicas if not each.routes.keeps_host_copy]
         return f"{plain[0]} does not run qexport's plugin, so it takes no deltas" if plain else None
 
+    def reads_from_gpu(self) -> bool:
+        return all(each.routes.device.type == "cuda" for each in self._active or self._replicas)
+
     def allocate(self, nbytes: int) -> Tensor:
-        routes = (self._active or self._replicas)[0].routes
+        # On the GPU if any replica reads from there: the others take a copy on their way.
+        routes = min((each.routes for each in self._active or self._replicas), key=_distance)
         if isinstance(routes.transport, BufferTransport):
             return routes.transport.allocate(nbytes)
         return self._transports.allocate(nbytes, routes.device)
@@ -205,6 +211,9 @@ class Connection(Target):
                 error.add_note(f"Version {self._version} is on {', '.join(self.committed)}.")
             for note in self._give_up():
                 error.add_note(note)
+            if any(isinstance(each.routes.transport, CudaIpc) for each in self._replicas):
+                for each in (error, *(failure.error for failure in self.failed.values())):
+                    drop_frames(each)
 
     def close(self) -> None:
         """Free the transports on both sides. An unfinished update is given up."""
@@ -318,6 +327,10 @@ class Connection(Target):
         error = (UnsupportedError if self._refused() else TransferError)("\n".join(lines))
         error.__cause__ = next(iter(self.failed.values())).error
         return error
+
+
+def _distance(routes: EngineRoutes) -> tuple[bool, bool]:
+    return routes.device.type != "cuda", not isinstance(routes.transport, BufferTransport)
 
 
 def _at_once(replicas: list[Replica], call: Callable[[Replica], None]) -> None:

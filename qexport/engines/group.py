@@ -1,7 +1,8 @@
 """The process group in which the trainer broadcasts to one engine's workers."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +10,11 @@ from torch import Tensor
 from qexport.engines import plain
 from qexport.engines.base import Settings
 from qexport.engines.http import RefusedError, Server
+from qexport.errors import UnsupportedError
 from qexport.transport.base import Address
 from qexport.transport.broadcast import BroadcastRoot
 from qexport.transport.deadline import Deadline
+from qexport.transport.process_group import why_no_nccl
 
 
 class WeightUpdateGroup:
@@ -74,3 +77,20 @@ class WeightUpdateGroup:
             root.close()
             with contextlib.suppress(RefusedError):
                 self._leave(root.name)
+
+
+def check_nccl(device: torch.device, workers: Iterable[Mapping[str, Any]]) -> None:
+    """Refuse a group on `device` that is bound to fail, by what the workers told."""
+    if reason := why_no_nccl(device, workers):
+        raise UnsupportedError(
+            f'NCCL cannot reach it: {reason}, or connect with device="cpu" to use gloo.'
+        )
+
+
+def through_the_host(engine: str, transport: str, reason: str) -> str:
+    """The note for a report, when `auto` has had to take weights off their GPU."""
+    way = "gloo" if transport == "broadcast" else transport
+    return (
+        f"The weights go to {engine} through host memory ({way}), which is slower than CUDA IPC"
+        f" or NCCL. {reason}"
+    )

@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import time
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,9 +23,12 @@ from qexport.engines.http import RefusedError, Server
 from qexport.engines.outgoing import OutgoingBucket, Transports
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import dtype_named
-from qexport.transport import cuda_ipc
+from qexport.transport import cuda_ipc, pinned
+from qexport.transport.base import Slot
+from qexport.transport.cuda_ipc import CudaIpc
 from qexport.transport.deadline import Deadline
-from qexport.wire.bucket import Bucket
+from qexport.transport.process_group import gpu_uuid
+from qexport.wire.bucket import Bucket, Entry
 from qexport.wire.config import check_no_activations
 from qexport.wire.plan import Plan
 
@@ -50,6 +54,7 @@ class LMDeploy(EngineRoutes):
         self._state: dict[str, Any] = {}
         self._version: int | None = None
         self._weights_ready = False
+        self._unanswered: Slot | None = None
 
     def status(self) -> Status:
         self._state = self._server.get("/update_weights_from_ipc")
@@ -77,6 +82,8 @@ class LMDeploy(EngineRoutes):
         self.transport_name = self._choose_transport()
         if self.transport_name == "broadcast":
             self._join()
+        shares = self.transport_name == "cuda-ipc" and self.device.type == "cuda"
+        self.transport = self.transports.get(CudaIpc, self.device) if shares else None
         return notes
 
     def pause(self) -> None:
@@ -98,14 +105,20 @@ class LMDeploy(EngineRoutes):
 
     def load(self, outgoing: OutgoingBucket) -> None:
         bucket = plain.checkpoint_part(outgoing.bucket, self._plan)
-        for part in outgoing.once("by dtype", lambda: _by_dtype(bucket, self.device)):
-            data = part.data.view(dtype_named(part.entries[0]["dtype"]))
-            if self.transport_name == "cuda-ipc":
-                data = cuda_ipc.shareable(data)
-                payloads = [_payload(part, data) for _ in range(self._ranks)]
-                self._post_tensors(payloads, finished=False)
-            else:
+        if not bucket.entries:
+            return
+        packed = outgoing.once("by dtype", lambda: _by_dtype(bucket, self.device))
+        if self.transport_name == "broadcast":
+            for part in _runs(packed.data, packed.entries):
                 self._broadcast(part)
+            return
+        slot, offset = Slot(packed.data), 0
+        if isinstance(transport := self.transport, CudaIpc):
+            slot, offset = outgoing.once(transport, lambda: transport.place_and_wait(packed.data))
+        self._unanswered = slot  # a request that arrives late must still find it
+        for payload in _payloads(slot, offset, packed.entries):
+            self._post_tensors([payload] * self._ranks, finished=False)
+        self._unanswered = None
 
     def finish(self) -> None:
         if self.transport_name == "cuda-ipc":
@@ -126,6 +139,7 @@ class LMDeploy(EngineRoutes):
         return not maybe_written
 
     def close(self) -> None:
+        self._unanswered = None
         with contextlib.closing(self._server):
             self._group.leave()
 
@@ -151,8 +165,8 @@ class LMDeploy(EngineRoutes):
         if self.settings.transport != "auto":
             return self.settings.transport
         # NCCL refuses two ranks on one GPU, and a shared GPU proves a shared host.
-        own = self.device.type == "cuda" and torch.cuda.get_device_properties(self.device).uuid
-        return "cuda-ipc" if f"GPU-{own}" in self._state["device_uuids"] else "broadcast"
+        shared = f"GPU-{gpu_uuid(self.device)}" in self._state["device_uuids"]
+        return "cuda-ipc" if shared else "broadcast"
 
     def _broadcast(self, part: Bucket) -> None:
         request = functools.partial(self._post_manifest, part, finished=False)
@@ -180,19 +194,30 @@ class LMDeploy(EngineRoutes):
         self._group.join(self._ranks, self.device)
 
 
-def _by_dtype(bucket: Bucket, device: torch.device) -> list[Bucket]:
-    """LMDeploy's buckets hold one dtype each, with no gaps."""
-    data = bucket.data.to(device)
-    order = sorted(bucket.entries, key=lambda entry: entry["dtype"])
-    runs = itertools.groupby(order, lambda entry: entry["dtype"])
-    parts = [plain.without_gaps(Bucket(data, list(entries))) for _, entries in runs]
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
-    return parts
+def _by_dtype(bucket: Bucket, device: torch.device) -> Bucket:
+    """Each dtype's tensors together, with no gaps. The widest come first, so all are aligned."""
+    order = sorted(bucket.entries, key=lambda it: (-dtype_named(it["dtype"]).itemsize, it["dtype"]))
+    return plain.without_gaps(Bucket(pinned.moved(bucket.data, device), order))
 
 
-def _payload(part: Bucket, data: Tensor) -> str:
-    """One rank's pickle. Its offsets count elements."""
+def _runs(data: Tensor, entries: list[Entry]) -> Iterator[Bucket]:
+    """LMDeploy's buckets hold one dtype each."""
+    for _, members in itertools.groupby(entries, lambda entry: entry["dtype"]):
+        run = [entry.copy() for entry in members]
+        start, end = run[0]["offset"], run[-1]["offset"] + run[-1]["nbytes"]
+        for entry in run:
+            entry["offset"] -= start
+        yield Bucket(data[start:end], run)
+
+
+def _payloads(slot: Slot, offset: int, entries: list[Entry]) -> list[str]:
+    memory = cuda_ipc.shareable(slot) if slot.memory.is_cuda else slot.memory
+    return [_payload(part) for part in _runs(memory[offset:], entries)]
+
+
+def _payload(part: Bucket) -> str:
+    """A pickle for any rank. Its offsets count elements."""
+    data = part.data.view(dtype_named(part.entries[0]["dtype"]))
     metadata = [
         SimpleNamespace(
             name=entry["name"],
@@ -205,5 +230,7 @@ def _payload(part: Bucket, data: Tensor) -> str:
         for entry in part.entries
     ]
     rebuild, arguments = reductions.reduce_tensor(data)
+    if data.is_cuda:
+        arguments = cuda_ipc.uncounted(arguments)
     handle = (rebuild, cuda_ipc.for_older_torch(arguments))
     return plain.pickled({"flattened_tensor": handle, "metadata": metadata})

@@ -19,7 +19,7 @@ from qexport.engines.http import Server
 from qexport.engines.outgoing import OutgoingBucket, Transports
 from qexport.engines.vllm.control import has_encoder
 from qexport.errors import TransferError, UnsupportedError
-from qexport.transport import nccl
+from qexport.transport import nccl, pinned
 from qexport.transport.deadline import Deadline, in_background
 from qexport.wire.bucket import Bucket
 from qexport.wire.config import RESTART, check_no_activations, other_model
@@ -84,7 +84,8 @@ class Swift(EngineRoutes):
         assert self._communicator is not None
         self._server.post("/update_flattened_params/", {"metadatas": _metadata(bucket)})
         end = bucket.entries[-1]["offset"] + bucket.entries[-1]["nbytes"]
-        data, seconds = bucket.data[:end].to(self.device), self.deadline.left("the broadcast")
+        data = pinned.moved(bucket.data[:end], self.device)
+        seconds = self.deadline.left("the broadcast")
         sent = in_background(self._communicator.broadcast, [data], seconds)
         self.deadline.wait(sent, "the broadcast")
         self.deadline.wait(in_background(self._barrier), "the barrier")

@@ -9,6 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from qexport.transport import pinned
+
+_SPARE = 0
+
 Handle = dict[str, Any]
 """JSON that tells a worker where to find one bucket."""
 Address = dict[str, Any]
@@ -39,8 +43,11 @@ class Transport(ABC):
 
 
 class Slot(NamedTuple):
+    """A buffer. Its `owner` is what must live as long as it does."""
+
     memory: Tensor
     path: Path | None = None
+    owner: object = None
 
 
 class BufferTransport(Transport):
@@ -63,13 +70,16 @@ class BufferTransport(Transport):
         return self._slot(self._allocated, nbytes).memory[:nbytes]
 
     def place(self, data: Tensor) -> tuple[Slot, int]:
-        """The slot that holds `data`, and the offset in it. Slot 0 takes data from elsewhere."""
+        """The slot that holds `data`, and the offset in it. A spare one takes other data."""
         for slot in list(self._slots.values()):
             offset = data.data_ptr() - slot.memory.data_ptr()
             if slot.memory.device == data.device and 0 <= offset <= len(slot.memory) - len(data):
                 return slot, offset
-        slot = self._slot(0, len(data))
-        slot.memory[: len(data)].copy_(data)
+        slot = self._slot(_SPARE, len(data))
+        if data.is_cpu and slot.memory.is_cuda:
+            pinned.upload(data, slot.memory[: len(data)])
+        else:
+            slot.memory[: len(data)].copy_(data)
         return slot, 0
 
     def release(self) -> None:
@@ -79,6 +89,9 @@ class BufferTransport(Transport):
         self._allocated = 0
         while self._slots:
             self._free(self._slots.popitem()[1])
+
+    def _is_spare(self, slot: Slot) -> bool:
+        return slot is self._slots.get(_SPARE)
 
     def _slot(self, index: int, nbytes: int) -> Slot:
         if index in self._slots and len(self._slots[index].memory) < nbytes:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qexport.errors import TransferError
+from qexport.transport import pinned
 from qexport.transport.base import Address, Handle, Reader, WorkerInfo
 from qexport.transport.deadline import Deadline, in_background
 from qexport.transport.process_group import PeerError, ProcessGroup
@@ -105,7 +106,7 @@ class BroadcastRoot:
 
     def send(self, deadline: Deadline, request: Callable[[], T], data: Tensor) -> T:
         """`request` asks the workers to receive."""
-        data, seconds = data.to(self._group.device), deadline.left("the broadcast")
+        data, seconds = pinned.moved(data, self._group.device), deadline.left("the broadcast")
         with self._closed_on_error():
             return with_collective(deadline, request, lambda: self._group.broadcast(data, seconds))
 

@@ -2,83 +2,112 @@
 """Buckets that stay on the trainer's GPU, where workers on the same host map them."""
 
 import base64
-import contextlib
-import re
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qexport.errors import TransferError
+from qexport.transport import pinned
 from qexport.transport.base import Address, BufferTransport, Handle, Reader, Slot, WorkerInfo
+from qexport.transport.ipc_memory import IpcMemory
 
-_EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
-_SETTINGS = threading.Lock()
 # A handle is a version byte, a kind and CUDA's own 64 bytes. torch 2.11 reads versions up to 2.
 _PLAIN_KIND, _PLAIN_LENGTH, _OLD_VERSION = b"c", 66, 2
+_NO_COUNTER = b"/qexport-uncounted"
 
 
 class CudaIpc(BufferTransport):
+    """A buffer is freed once the update is over and the last view of it is gone."""
+
     name = "cuda-ipc"
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
+        self._handles: dict[int, list[object]] = {}
 
     def place(self, data: Tensor) -> tuple[Slot, int]:
+        """Waits only for a copy. Whoever wrote to memory from `allocate` must wait for that."""
+        slot, offset = super().place(data)
+        if self._is_spare(slot):
+            pinned.wait(self.device)
+        return slot, offset
+
+    def place_and_wait(self, data: Tensor) -> tuple[Slot, int]:
         place = super().place(data)
-        torch.cuda.current_stream(self.device).synchronize()
+        pinned.wait(self.device)
         return place
 
     def handle(self, place: tuple[Slot, int], readers: int) -> Handle:
-        # torch counts one reader for each handle, and frees the memory once all have let go.
-        storage = place[0].memory.untyped_storage()
-        shared = (for_older_torch(storage._share_cuda_()[1:]) for _ in range(readers))
-        handles = [[_to_json(part) for part in parts] for parts in shared]
-        return {"handles": handles, "offset": place[1]}
+        slot, offset = place
+        # The spare slot is freed when it must grow, so no worker may keep it mapped.
+        keep, address = not self._is_spare(slot), slot.memory.data_ptr()
+        if (parts := self._handles.get(address)) is None:
+            shared = shareable(slot).untyped_storage()._share_cuda_()
+            parts = list(map(_to_json, for_older_torch(uncounted(shared[1:]))))
+            if keep:
+                self._handles[address] = parts
+        return {"handles": [parts] * readers, "offset": offset, "keep": keep}
 
     def release(self) -> None:
         """GPU memory goes back between updates: a colocated engine needs it."""
         self.close()
-        torch.cuda.ipc_collect()
+
+    def close(self) -> None:
+        self._handles.clear()
+        super().close()
 
     def _new(self, nbytes: int) -> Slot:
-        with _plain_segments():
-            return Slot(torch.empty(nbytes, dtype=torch.uint8, device=self.device))
+        owner = IpcMemory(nbytes, self.device)
+        return Slot(owner.lend(), owner=owner)
 
 
 class CudaIpcReader(Reader):
+    """Mapping a buffer costs more than filling it, so it stays mapped until the update ends."""
+
     def __init__(self, address: Address, worker: WorkerInfo) -> None:
         if worker.device.type != "cuda":
             raise TransferError(f"The engine runs on {worker.device.type}, which has no CUDA IPC.")
-        self._worker = worker
+        # The two processes may number GPUs differently, so a handle is opened on the worker's
+        # own. CUDA reaches another GPU's memory from there by peer access.
+        index = worker.device.index
+        self._device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
+        self._rank = worker.rank
+        self._mapped: dict[tuple[object, ...], Tensor] = {}
 
     def fetch(self, handle: Handle, nbytes: int, seconds: float) -> Tensor:
-        rank, device = self._worker.rank, self._worker.device
-        # The two processes may number GPUs differently, so the handle is opened on the worker's
-        # own. CUDA reaches another GPU's memory from there by peer access.
-        index = torch.cuda.current_device() if device.index is None else device.index
-        parts = [_from_json(part) for part in handle["handles"][rank]]
-        storage = torch.UntypedStorage._new_shared_cuda(index, *parts)
+        parts = tuple(map(_from_json, handle["handles"][self._rank]))
+        if (memory := self._mapped.get(parts)) is None:
+            storage = torch.UntypedStorage._new_shared_cuda(self._device.index, *parts)
+            memory = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
+            if handle.get("keep"):
+                self._mapped[parts] = memory
         offset = handle["offset"]
-        if type(offset) is not int or not 0 <= offset <= storage.nbytes() - nbytes:
+        if type(offset) is not int or not 0 <= offset <= len(memory) - nbytes:
             raise TransferError(f"The GPU buffer has no {nbytes:,} bytes at offset {offset!r:.50}.")
-        empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
-        return empty.set_(storage, offset, (nbytes,), (1,))
+        return memory[offset : offset + nbytes]
+
+    def release(self) -> None:
+        self._mapped.clear()
 
 
-def shareable(data: Tensor) -> Tensor:
-    """`data`, or a copy if it may lie in an expandable segment."""
-    if not data.is_cuda:
-        return data
-    with _plain_segments() as were_expandable:
-        if not were_expandable:
-            return data
-        data = data.clone()
-    torch.cuda.current_stream(data.device).synchronize()
-    return data
+def shareable(slot: Slot) -> Tensor:
+    """The slot's memory as torch can share it. Do not keep it longer than the slot."""
+    assert isinstance(slot.owner, IpcMemory)
+    return slot.owner.tensor
+
+
+def uncounted(parts: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What torch shares of a storage, without its count of readers.
+
+    torch keeps the memory until each handle has been opened and dropped once, so one request that
+    is refused, or one worker that dies, would keep it for good. The workers' answers say when
+    they are done instead. A reader passes over a counter that does not exist.
+    """
+    *memory, counter, place, event, waits = parts
+    torch.UntypedStorage._release_ipc_counter_cuda(counter, place)
+    return (*memory, _NO_COUNTER, 0, event, waits)
 
 
 def for_older_torch(parts: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -93,32 +122,6 @@ def for_older_torch(parts: tuple[Any, ...]) -> tuple[Any, ...]:
         return part
 
     return tuple(map(lowered, parts))
-
-
-@contextlib.contextmanager
-def _plain_segments() -> Iterator[bool]:
-    """Allocate outside expandable segments, and yield whether they were on.
-
-    Another process opens those with `pidfd_getfd`, which containers deny, and SGLang ends then.
-    """
-    with _SETTINGS:
-        settings = _allocator_settings()
-        if not _EXPANDABLE.search(settings):
-            yield False
-            return
-        change = torch._C._accelerator_setAllocatorSettings
-        change(_EXPANDABLE.sub("expandable_segments:False", settings))
-        try:
-            yield True
-        finally:
-            change(settings)
-
-
-def _allocator_settings() -> str:
-    """As they are now: RL frameworks change them while they run."""
-    if read := getattr(torch._C, "_accelerator_getAllocatorSettings", None):
-        return str(read())
-    return str(torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"])
 
 
 def _to_json(part: object) -> object:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qexport.errors import TransferError
+from qexport.transport import pinned
 from qexport.transport.base import (
     Address,
     Handle,
@@ -22,6 +23,7 @@ from qexport.transport.base import (
 )
 from qexport.transport.tempdir import FOLDER_NAME, TempFolder
 
+_CPU = torch.device("cpu")
 _FILE_NAME = re.compile(r"bucket-[0-9]{1,20}")
 
 
@@ -42,7 +44,7 @@ class Directory(Transport):
         self._last = self._folder.path / f"bucket-{next(self._numbers)}"
         try:
             with open(self._folder.create(self._last.name), "wb") as file:
-                file.write(data.cpu().numpy().data)
+                file.write(pinned.moved(data, _CPU).numpy().data)
         except OSError as error:
             raise TransferError(f"Cannot write {self._last}: {error.strerror}.") from error
         return {"file": self._last.name, "offset": 0}

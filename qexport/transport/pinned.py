@@ -36,5 +36,16 @@ def downloaded(source: Tensor) -> Tensor:
     return out
 
 
+def moved(source: Tensor, device: torch.device) -> Tensor:
+    """Flat bytes on `device`, which they may be already. Only the way to the host waits."""
+    if source.is_cuda and device.type == "cpu":
+        return downloaded(source)
+    if source.is_cpu and device.type == "cuda":
+        out = torch.empty_like(source, device=device)
+        upload(source, out)
+        return out
+    return source.to(device)
+
+
 def wait(device: torch.device) -> None:
     torch.cuda.current_stream(device).synchronize()

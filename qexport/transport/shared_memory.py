@@ -12,6 +12,7 @@ from torch import Tensor
 from qexport.errors import TransferError
 from qexport.transport.base import Address, BufferTransport, Handle, Slot
 from qexport.transport.directory import DirectoryReader
+from qexport.transport.page_lock import PageLock
 from qexport.transport.tempdir import TempFolder
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -56,7 +57,7 @@ class SharedMemory(BufferTransport):
         finally:
             os.close(descriptor)
         memory = torch.from_file(str(path), True, nbytes, dtype=torch.uint8, device="cpu")
-        return Slot(memory, path)
+        return Slot(memory, path, PageLock(memory))
 
 
 class SharedMemoryReader(DirectoryReader):

@@ -148,7 +148,7 @@ def test_vllms_system_report_may_outlast_the_timeout():
 
 
 def test_another_nccl_is_refused_before_the_pause(monkeypatch):
-    monkeypatch.setattr("qexport.engines.vllm.plugin_routes.nccl_version", lambda device: "2.28.9")
+    monkeypatch.setattr("qexport.transport.process_group.nccl_version", lambda device: "2.28.9")
     monkeypatch.setattr("qexport.worker.handler.nccl_version", lambda device: "2.27.5")
     workers = Workers()
     with (

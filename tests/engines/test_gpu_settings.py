@@ -1,7 +1,9 @@
 """What trainer and server must agree on for NCCL and CUDA IPC. Only the last test uses a GPU."""
 
+import contextlib
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from qexport.engines.base import Settings
 from qexport.engines.outgoing import Transports
 from qexport.engines.sglang import processes
 from qexport.engines.sglang.routes import SGLang
-from qexport.transport import cuda_ipc
+from qexport.transport import cuda_ipc, ipc_memory
 from qexport.transport.deadline import Deadline
 from tests.support.models import tiny
 
@@ -41,6 +43,9 @@ def test_sglangs_cumem_setting_is_checked_first(trainer, launcher, flags, advice
     settings = None if launcher is None else {"PATH": "", **launcher}
     monkeypatch.setattr(processes, "environment", lambda scheduler: settings)
     options, joined = Settings(transport="broadcast"), []
+    monkeypatch.setattr(torch.cuda.nccl, "version", lambda: (2, 28, 9))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda it: SimpleNamespace(uuid="a"))
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
     engine = SGLang("http://127.0.0.1:1", options, Transports(GPU, None), Deadline(1))
     answer = {"model_path": "", "model_type": "llama", "tp_size": 1, "device": "cuda", **flags}
     engine._server.get, engine._join = lambda route: answer, joined.append
@@ -77,12 +82,14 @@ def test_only_a_plain_handle_gets_the_older_version_byte():
     reason="this torch tells its allocator's settings only with a GPU",
 )
 def test_buffers_are_allocated_with_expandable_segments_off(monkeypatch):
-    read, before = torch._C._accelerator_getAllocatorSettings, cuda_ipc._allocator_settings()
+    read, before = torch._C._accelerator_getAllocatorSettings, ipc_memory._allocator_settings()
     users, seen = "max_split_size_mb:64,expandable_segments:True", []
+    for name in ("device", "MemPool", "use_mem_pool"):
+        monkeypatch.setattr(torch.cuda, name, lambda *args: contextlib.nullcontext())
     monkeypatch.setattr(torch, "empty", lambda *args, **options: seen.append(read()))
     torch._C._accelerator_setAllocatorSettings(users)
     try:
-        cuda_ipc.CudaIpc(GPU)._new(64)
+        ipc_memory.IpcMemory(64, GPU)
         assert (seen, read()) == (["max_split_size_mb:64,expandable_segments:False"], users)
     finally:
         torch._C._accelerator_setAllocatorSettings(f"expandable_segments:False,{before}".strip(","))
@@ -93,9 +100,10 @@ def test_handles_are_plain_under_expandable_segments(monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     code = """
 import torch
-from qexport.transport.cuda_ipc import CudaIpc, shareable
+from qexport.transport.ipc_memory import IpcMemory
 own = torch.zeros(1 << 22, device="cuda")
-for each in (own, CudaIpc(own.device).allocate(1 << 22), shareable(own)):
+ours = IpcMemory(1 << 22, own.device)
+for each in (own, ours.tensor, torch.zeros(1 << 25, device="cuda")):
     print(chr(each.untyped_storage()._share_cuda_()[1][1]), end="")
 """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "ecc"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "ece"

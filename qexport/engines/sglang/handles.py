@@ -8,7 +8,8 @@ from torch.multiprocessing import reductions
 from qexport.engines import plain
 from qexport.errors import TransferError
 from qexport.transport.base import BufferTransport, Slot
-from qexport.transport.cuda_ipc import for_older_torch
+from qexport.transport.cuda_ipc import for_older_torch, shareable, uncounted
+from qexport.transport.page_lock import PageLock
 from qexport.transport.shared_memory import SHARED_MEMORY, shared_memory_free
 
 
@@ -31,16 +32,18 @@ class TorchSharedMemory(BufferTransport):
         # count that is never returned, removing the segment is always left to `_free`.
         storage._shared_incref()
         path = SHARED_MEMORY / storage._share_filename_cpu_()[1].decode().lstrip("/")
-        return Slot(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage), path)
+        memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        return Slot(memory, path, PageLock(memory))
 
 
-def pickled_view(memory: Tensor) -> plain.PickledCall:
-    """What unpickles, in SGLang, as a view of `memory`."""
+def pickled_view(slot: Slot) -> plain.PickledCall:
+    """What unpickles, in SGLang, as a view of the slot. In host memory, it is for one reader."""
+    memory = slot.memory
     if memory.is_cuda:
         # SGLang numbers GPUs in its own way, and its `rebuild_cuda_tensor` takes a UUID.
         reduce = getattr(reductions, "_reduce_tensor_original", reductions.reduce_tensor)
-        rebuild, arguments = reduce(memory)
-        arguments = for_older_torch(arguments)
+        rebuild, arguments = reduce(shareable(slot))
+        arguments = for_older_torch(uncounted(arguments))
         uuid = str(torch.cuda.get_device_properties(memory.device).uuid)
         return plain.PickledCall(rebuild, *arguments[:6], uuid, *arguments[7:])
     storage = memory.untyped_storage()

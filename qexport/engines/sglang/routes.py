@@ -9,7 +9,7 @@ import torch
 
 from qexport.engines import checks, plain
 from qexport.engines.base import EngineRoutes, Settings, Status
-from qexport.engines.group import WeightUpdateGroup
+from qexport.engines.group import WeightUpdateGroup, check_nccl, through_the_host
 from qexport.engines.http import RefusedError, Server
 from qexport.engines.outgoing import OutgoingBucket, Transports
 from qexport.engines.sampling import Sampler, SamplingRequest
@@ -19,8 +19,11 @@ from qexport.engines.sglang.handles import TorchSharedMemory, pickled_view
 from qexport.engines.sglang.layers import activation_notes, kinds
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import dtype_named
+from qexport.transport.base import Slot
 from qexport.transport.cuda_ipc import CudaIpc
 from qexport.transport.deadline import Deadline
+from qexport.transport.ipc_memory import why_not_shareable
+from qexport.transport.process_group import gpu_uuid
 from qexport.transport.shared_memory import shared_memory_free
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket
 from qexport.wire.config import check_config, check_dtype, check_no_activations, check_quantization
@@ -30,6 +33,13 @@ from qexport.worker.sglang import MARK
 TRANSPORTS = ("cuda-ipc", "shared-memory", "broadcast", "directory", "http")
 _CUMEM = "NCCL_CUMEM_ENABLE"
 _TARGET = {"selector": "target"}  # by default, SGLang also loads into a speculative draft
+_NCCL_UNKNOWN = (
+    "Without this release's plugin it tells neither its NCCL nor its GPUs. If it has the trainer's"
+    ' NCCL and other GPUs, connect with transport="broadcast".'
+)
+
+_Choice = tuple[str, torch.device, list[str]]
+"""A transport, the device of its buckets, and notes for the report."""
 
 
 class SGLang(EngineRoutes):
@@ -44,7 +54,8 @@ class SGLang(EngineRoutes):
         self._group = WeightUpdateGroup.of(self._server, settings, deadline)
         self._checkpoints: Checkpoints | None = None
         self._model: dict[str, Any] = {}
-        self._label = self._started = ""
+        self._label, self._joined = "", ("", self.device)
+        self._unanswered: Slot | None = None
         self._marked = self._has_broadcast = self._has_plugin = self._repacked_twice = False
 
     def status(self) -> Status:
@@ -62,16 +73,13 @@ class SGLang(EngineRoutes):
         notes += activation_notes(plan)
         self._replicas = info.get("dp_size", 1)
         self._plan, self._ranks = plan, info["tp_size"] * info.get("pp_size", 1)
-        self.transport_name, self.transport = self._choose_transport(plan, info), None
-        on_gpu = info.get("device") == self.transports.device.type == "cuda"
-        self.device = self.transports.device if on_gpu else torch.device("cpu")
+        self.transport_name, self.device, slower = self._choose_transport(plan, info)
+        self.transport, notes = None, notes + slower
         if self.transport_name == "cuda-ipc":
             self.transport = self.transports.get(CudaIpc, self.transports.device)
         elif self.transport_name == "shared-memory":
             self.transport = self.transports.get(TorchSharedMemory)
         elif self.transport_name == "broadcast":
-            if on_gpu:
-                self._check_cumem(info)
             self._join(str(info.get("startup_time")))
         elif self.transport_name == "directory" and self._checkpoints is None:
             assert self.transports.directory is not None
@@ -126,9 +134,17 @@ class SGLang(EngineRoutes):
                 self._group.broadcast(lambda: self._server.post(route, body), packed.data)
             self._has_broadcast = True
         else:
-            payloads = [self._payload(outgoing, bucket) for _ in range(self._ranks)]
+            if isinstance(self.transport, CudaIpc):
+                payloads = [self._payload(outgoing, bucket)] * self._ranks
+            else:
+                payloads = [self._payload(outgoing, bucket) for _ in range(self._ranks)]
             body = {"serialized_named_tensors": payloads, **common}
-            self._server.post("/update_weights_from_tensor", body)
+            try:
+                self._server.post("/update_weights_from_tensor", body)
+            except RefusedError:
+                self._unanswered = None
+                raise
+            self._unanswered = None
 
     def finish(self) -> None:
         if self._checkpoints is None:
@@ -167,6 +183,7 @@ class SGLang(EngineRoutes):
         return True
 
     def close(self) -> None:
+        self._unanswered = None
         with contextlib.closing(self._server):
             if self._checkpoints is not None:
                 self._checkpoints.close()
@@ -192,6 +209,7 @@ class SGLang(EngineRoutes):
     def _check_workers(self, plan: Plan, info: dict[str, Any]) -> list[str]:
         workers, why_absent = plugin.ask(self._server)
         self._has_plugin = bool(workers)
+        self._told = [getattr(each, "environment", None) or {} for each in workers] or [{}]
         if workers:
             return plugin.check(plan, workers)
         if self.staged and info.get("speculative_algorithm") not in (None, "NGRAM"):
@@ -232,10 +250,10 @@ class SGLang(EngineRoutes):
             if error.status != 400:  # there is no such handler, so it only waits
                 raise
 
-    def _choose_transport(self, plan: Plan, info: dict[str, Any]) -> str:
-        asked = self.settings.transport
+    def _choose_transport(self, plan: Plan, info: dict[str, Any]) -> _Choice:
+        asked, host = self.settings.transport, torch.device("cpu")
         if asked == "directory":
-            return asked
+            return asked, host, []
         if info.get("dp_size", 1) > 1 and not info.get("enable_dp_attention"):
             raise UnsupportedError(
                 "With data parallelism SGLang takes updates from disk only. Pass `directory`, or"
@@ -249,9 +267,10 @@ class SGLang(EngineRoutes):
         one_stage = info.get("pp_size", 1) == 1
         near = bool(schedulers) and one_stage
         room = shared_memory_free() >= min(plan.total_bytes, 2 * DEFAULT_BUCKET_SIZE)
-        on_gpu = info.get("device") == "cuda"
+        on_gpu = info.get("device") == self.transports.device.type == "cuda"
+        gpu = self.transports.device if on_gpu else host
         works = {
-            "cuda-ipc": near and on_gpu and self.transports.device.type == "cuda",
+            "cuda-ipc": near and on_gpu and not why_not_shareable(),
             "shared-memory": near,
             "broadcast": one_stage,
             "http": True,
@@ -260,11 +279,33 @@ class SGLang(EngineRoutes):
             if not works[asked]:
                 able = ", ".join(name for name, holds in works.items() if holds)
                 raise UnsupportedError(f"{asked} does not reach this SGLang. Use one of: {able}.")
-            return asked
-        # A handle is opened on the GPU that it names, which every rank must be able to see.
-        works["cuda-ipc"] &= all(map(processes.sees_our_gpus, schedulers))
+            if asked == "broadcast" and on_gpu:
+                self._check_nccl(info)
+            return asked, gpu if asked in ("cuda-ipc", "broadcast") else host, []
+        if works.pop("cuda-ipc") and self._sees_our_gpu(schedulers):
+            return "cuda-ipc", gpu, []
         works["shared-memory"] &= room or self.transport_name == "shared-memory"
-        return next(name for name, holds in works.items() if holds)
+        name = next(name for name, holds in works.items() if holds)
+        if not (on_gpu and one_stage):
+            return name, host, []
+        try:
+            self._check_nccl(info)
+        except UnsupportedError as error:
+            return name, host, [through_the_host(self.name, name, str(error))]
+        # SGLang connects at the first bucket, after the pause, when it is too late to fall back.
+        if name == "shared-memory" and not all(it.get("gpu") for it in self._told):
+            return name, host, [through_the_host(self.name, name, _NCCL_UNKNOWN)]
+        return "broadcast", gpu, []
+
+    def _sees_our_gpu(self, schedulers: list[Any]) -> bool:
+        """A handle is opened on the GPU that it names, which every rank must be able to see."""
+        ours = gpu_uuid(self.transports.device)
+        on_ours = all(each.get("gpu") == ours for each in self._told)
+        return on_ours or all(map(processes.sees_our_gpus, schedulers))
+
+    def _check_nccl(self, info: dict[str, Any]) -> None:
+        check_nccl(self.transports.device, self._told)
+        self._check_cumem(info)
 
     def _check_cumem(self, info: dict[str, Any]) -> None:
         """Ranks on one host map each other's buffers, so NCCL must allocate them in one way."""
@@ -291,14 +332,17 @@ class SGLang(EngineRoutes):
             )
 
     def _payload(self, outgoing: OutgoingBucket, bucket: Bucket) -> str:
-        """One rank's pickle. Each counts as one reader of the memory that it names."""
+        """One rank's pickle. Each counts as one reader of the shared memory that it names."""
         offset = 0
         if self.transport is None:
             data: object = outgoing.once("inline", lambda: bucket.data.to("cpu", copy=True))
         else:
             transport = self.transport
-            slot, offset = outgoing.once(transport, lambda: transport.place(bucket.data))
-            data = pickled_view(slot.memory)
+            place = transport.place_and_wait if isinstance(transport, CudaIpc) else transport.place
+            slot, offset = outgoing.once(transport, lambda: place(bucket.data))
+            data = pickled_view(slot)
+            if slot.memory.is_cuda:  # a late request must still find it, or the scheduler ends
+                self._unanswered = slot
         metadata = [
             SimpleNamespace(
                 name=entry["name"],
@@ -314,8 +358,8 @@ class SGLang(EngineRoutes):
 
     def _join(self, started: str) -> None:
         """`started` tells a restarted server, which has forgotten the group, from the old one."""
-        if not self._group.is_open or started != self._started:
-            self._started, self._has_broadcast = started, False
+        if not self._group.is_open or (started, self.device) != self._joined:
+            self._joined, self._has_broadcast = (started, self.device), False
             self._group.join(self._ranks, self.device)
 
     def _end_session(self) -> None:

@@ -10,7 +10,7 @@ from qexport.engines.outgoing import OutgoingBucket, Transports
 from qexport.engines.sampling import Sampler, SamplingRequest
 from qexport.engines.vllm import inferred
 from qexport.engines.vllm.control import ServerControl
-from qexport.transport import nccl
+from qexport.transport import nccl, pinned
 from qexport.transport.broadcast import with_collective
 from qexport.transport.deadline import Deadline
 from qexport.wire.bucket import Bucket
@@ -62,7 +62,8 @@ class BuiltinNccl(EngineRoutes):
             self._inferred = inferred.check_server(plan, info, self._control.release)
         self._plan = plan
         if self._communicator is None or config["instance_id"] != self._instance:
-            self._join()
+            with plain.nccl_advice(self.device):
+                self._join()
             self._instance = config["instance_id"]
         draft = [DRAFT_NOTE] if config.get("speculative_config") else []
         return [*notes, *self._inferred, *draft, *self._control.wake_weights()]
@@ -82,7 +83,7 @@ class BuiltinNccl(EngineRoutes):
         if not bucket.entries:  # vLLM would take an empty list to mean the last one again
             return
         body = {"update_info": plain.manifest(bucket, "dtype_names")}
-        pieces = plain.pieces(Bucket(bucket.data.to(self.device), bucket.entries))
+        pieces = plain.pieces(Bucket(pinned.moved(bucket.data, self.device), bucket.entries))
         seconds = self.deadline.left("the broadcast")
         with_collective(
             self.deadline,

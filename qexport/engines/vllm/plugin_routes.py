@@ -10,8 +10,8 @@ import torch
 
 from qexport.engines import plain
 from qexport.engines.base import EngineReader, EngineRoutes, Settings, Status
-from qexport.engines.group import WeightUpdateGroup
-from qexport.engines.outgoing import OutgoingBucket, Transports
+from qexport.engines.group import WeightUpdateGroup, check_nccl, through_the_host
+from qexport.engines.outgoing import LayoutRefs, OutgoingBucket, Transports
 from qexport.engines.sampling import Sampler, SamplingRequest
 from qexport.engines.vllm.control import Control, LlmControl
 from qexport.errors import QExportError, TransferError, UnsupportedError
@@ -20,7 +20,6 @@ from qexport.transport.cuda_ipc import CudaIpc
 from qexport.transport.deadline import Deadline
 from qexport.transport.direct import Direct
 from qexport.transport.directory import Directory
-from qexport.transport.process_group import nccl_version
 from qexport.transport.shared_memory import SharedMemory, shared_memory_free
 from qexport.wire import messages
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
@@ -52,10 +51,12 @@ class PluginRoutes(EngineRoutes):
         self._sender, self._update, self._hashed = secrets.token_hex(8), 0, False
         self._workers: list[Reply] = []  # their last status
         self._checked: tuple[Plan, list[str]] | None = None
+        self._layouts: LayoutRefs | None = None  # while every worker has the checked plan
         self._group = WeightUpdateGroup(
             settings, deadline, control.own_address, lambda it: self._ask_to_attach("broadcast", it)
         )
         self._readers = 0
+        self._slower: list[str] = []
 
     def status(self) -> Status:
         try:
@@ -75,13 +76,15 @@ class PluginRoutes(EngineRoutes):
     def prepare(self, plan: Plan) -> list[str]:
         self._control.check(plan)
         known = all(reply["known"] for reply in self._workers)
-        if self._checked is None or self._checked[0] is not plan or not known:
+        if not (self._checked and self._layouts and self._checked[0] is plan and known):
+            self._layouts = None
             replies = self._ask(messages.CheckMessage, plan=plan.to_json())
             self._checked = plan, [note for reply in replies for note in reply["notes"]]
+            self._layouts = LayoutRefs(plan)
         attached = self.transport is not None or self._group.is_open
         if not attached or not all(reply["attached"] for reply in self._workers):
             self._attach(plan)
-        return [*self._checked[1], *self._control.wake_weights()]
+        return [*self._checked[1], *self._slower, *self._control.wake_weights()]
 
     def choose_staging(self, *, staged: bool, hashed: bool) -> None:
         self.staged, self._hashed = staged, hashed
@@ -163,39 +166,52 @@ class PluginRoutes(EngineRoutes):
     def _attach(self, plan: Plan) -> None:
         """Take the first transport through which every worker can read."""
         self._leave()
-        self._readers = self._control.world_size(len(self._workers))
-        on_gpu = self.transports.device.type == "cuda" == self._workers[0]["device"]
-        self.device = self.transports.device if on_gpu else torch.device("cpu")
-        names = list(self._candidates(plan, on_gpu))
-        for name in names:
+        self._readers, self._slower = self._control.world_size(len(self._workers)), []
+        candidates, passed_over = list(self._candidates(plan)), []
+        for name, device in candidates:
+            is_last = (name, device) == candidates[-1]
             try:
-                self._attach_by(name)
-            except (TransferError, RuntimeError) as error:
-                if name == names[-1]:
+                # A group that cannot connect may only stall, and the next needs time too.
+                with self.deadline.shortened(0.5 if name == "broadcast" and not is_last else 1):
+                    self._attach_by(name, device)
+            except (QExportError, RuntimeError) as error:
+                if is_last and isinstance(error, UnsupportedError):
+                    raise
+                if is_last:
                     raise TransferError(
                         f"The {name} transport does not reach it: {error}"
                     ) from error
+                self._leave()
                 log.info("%s cannot use %s: %s", self.name, name, error)
+                if device.type == "cuda":
+                    passed_over.append(str(error))
             else:
-                self.transport_name = name
+                self.transport_name, self.device = name, device
+                if passed_over and device.type != "cuda":
+                    self._slower = [through_the_host(self.name, name, passed_over[-1])]
                 return
 
-    def _candidates(self, plan: Plan, on_gpu: bool) -> Iterator[str]:
-        if self.settings.transport != "auto":
-            yield self.settings.transport
+    def _candidates(self, plan: Plan) -> Iterator[tuple[str, torch.device]]:
+        """Each transport, with the device of its buckets."""
+        host, asked = torch.device("cpu"), self.settings.transport
+        on_gpu = self.transports.device.type == "cuda" == self._workers[0]["device"]
+        shared = self.transports.device if on_gpu else host
+        if asked != "auto":
+            yield asked, host if asked in ("shared-memory", "directory") else shared
             return
         if isinstance(self._control, LlmControl) and not self._control.is_remote:
-            yield "direct"
+            yield "direct", shared
         if on_gpu:
-            yield "cuda-ipc"
+            yield "cuda-ipc", shared
+            yield "broadcast", shared
         if shared_memory_free() >= min(2 * plan.total_bytes, 3 * DEFAULT_BUCKET_SIZE):
-            yield "shared-memory"
-        yield "broadcast"
+            yield "shared-memory", host
+        yield "broadcast", host
 
-    def _attach_by(self, name: str) -> None:
+    def _attach_by(self, name: str, device: torch.device) -> None:
         if name == "broadcast":
-            self._check_nccl()
-            self._group.join(self._readers, self.device, self.transports.probe().bucket.data)
+            check_nccl(device, self._workers)
+            self._group.join(self._readers, device, self.transports.probe().bucket.data)
             return
         if name == "cuda-ipc" and self.transports.device.type != "cuda":
             raise UnsupportedError("cuda-ipc needs the trainer on a GPU. Pass `device`.")
@@ -215,24 +231,22 @@ class PluginRoutes(EngineRoutes):
         probe = self._refer_to(self.transports.probe(), transport)
         self._ask(messages.AttachMessage, transport=name, address=address, probe=probe)
 
-    def _check_nccl(self) -> None:
-        ours, theirs = nccl_version(self.device), self._workers[0].get("nccl")
-        if ours and theirs and ours != theirs:
-            raise UnsupportedError(
-                f"It has NCCL {theirs} and the trainer {ours}, and a broadcast needs the same on"
-                ' both sides. Install the same torch, or connect with device="cpu" to use gloo.'
-            )
-
     def _leave(self) -> None:
         self._group.leave()
         self.transport = self.transport_name = None
 
     def _refer_to(self, outgoing: OutgoingBucket, transport: Transport | None) -> BucketRef:
+        """On a GPU the hash waits for the bucket's bytes, which no other step then has to."""
+        known = set.intersection(*(set(reply.get("hashes", ())) for reply in self._workers))
+        layout = None
+        if self._layouts and all(reply.get("layouts") for reply in self._workers):
+            layout = self._layouts.find(outgoing.bucket)
         return BucketRef(
             handle={} if transport is None else outgoing.handle(transport, self._readers),
             nbytes=outgoing.bucket.data.numel(),
-            hash=outgoing.digest(),
-            entries=outgoing.bucket.entries,
+            hash=outgoing.digest(sorted(known)),
+            entries=[] if layout else outgoing.bucket.entries,
+            layout=layout,
         )
 
     def _ask(self, kind: type[Message], **fields: Any) -> list[Reply]:

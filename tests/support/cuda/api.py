@@ -158,7 +158,7 @@ def install(devices: int) -> None:
     }
     cuda = shared | {
         **dict.fromkeys(("is_initialized", "is_bf16_supported"), lambda *args, **kwargs: True),
-        **dict.fromkeys(("_lazy_init", "_lazy_call", "ipc_collect"), lambda *args, **kwargs: None),
+        **dict.fromkeys(("_lazy_init", "_lazy_call"), lambda *args, **kwargs: None),
         **dict.fromkeys(("manual_seed_all", "set_rng_state"), lambda *args: None),
         **dict.fromkeys(("set_device", "_exchange_device", "_maybe_exchange_device"), _set_device),
         "current_device": lambda: local.index,

@@ -1,0 +1,266 @@
+"""Updates from a GPU to vLLM's plugin, whose worker is in a second process."""
+
+import contextlib
+import functools
+import gc
+import time
+
+import pytest
+import torch
+
+import qexport
+from qexport import TransferError, UnsupportedError
+from qexport.wire.bucket import Bucket, bucket_layouts
+from tests.support.cuda import ipc, simulator
+from tests.support.engines.gpu_workers import GpuWorker, fingerprint
+from tests.support.engines.workers import PLAN, send
+from tests.support.models import tiny
+
+pytestmark = pytest.mark.gpu
+
+BUCKET = 1 << 16
+THREE = {f"w{i}": fingerprint(torch.full((1024,), 1.0 + i)) for i in range(3)}
+
+
+@functools.cache
+def _trained():
+    model = qexport.quantize(tiny(num_hidden_layers=1).cuda(), "fp8_channel")
+    export = qexport.export_for_rollout(model, layout="compressed-tensors")
+    return export, {name: fingerprint(tensor) for name, tensor in export}, model
+
+
+@pytest.fixture
+def export():
+    return _trained()[0]
+
+
+@pytest.fixture
+def weights():
+    """As iteration gives them on the default stream, with no transport."""
+    return _trained()[1]
+
+
+def second_gpu():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    return 1
+
+
+def worker_for(transport, **options):
+    return GpuWorker(second_gpu() if transport == "broadcast" else 0, **options)
+
+
+def connect(worker, transport="auto", folder=None):
+    directory = folder if transport == "directory" else None
+    return qexport.connect("vllm", worker, transport=transport, directory=directory, timeout=120)
+
+
+@contextlib.contextmanager
+def side_stream():
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield
+    torch.cuda.current_stream().wait_stream(stream)
+
+
+def elsewhere(*transports):
+    """Makes those transports fail as they do from another host."""
+
+    def tamper(message):
+        if message.get("transport") not in transports:
+            return
+        if message["transport"] == "broadcast":
+            message["transport"] = "lost"
+        message["address"]["folder"] = f"/dev/shm/qexport-{'0' * 8}-{'0' * 16}"
+        message["shipment"]["ticket"]["handles"] = []
+
+    return tamper
+
+
+@pytest.mark.parametrize("transport", ["cuda-ipc", "broadcast", "shared-memory", "directory"])
+def test_a_send_from_a_side_stream(transport, export, weights, tmp_path):
+    with worker_for(transport) as worker, connect(worker, transport, tmp_path) as sender:
+        with side_stream():
+            export.send(sender, bucket_size=BUCKET)
+        assert worker.state()["weights"] == weights
+
+
+@pytest.mark.parametrize("transport", ["cuda-ipc", "broadcast", "shared-memory"])
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_buckets_that_the_caller_has_just_queued(transport, device):
+    with worker_for(transport) as worker, connect(worker, transport) as sender, side_stream():
+        sender.begin(PLAN, 1)
+        values = torch.empty(1024, device=device)
+        for index, layout in enumerate(bucket_layouts(PLAN.tensors, 4096)):
+            data = values.fill_(1 + index).view(torch.uint8)
+            sender.send(Bucket(data, layout.bucket(data).entries))
+        sender.commit()
+        assert worker.state()["weights"] == THREE
+
+
+def steady_send(export, transport, folder=None):
+    """What the trainer's second send costs, the number of its buckets, and its bytes."""
+    ops = []
+    with (
+        worker_for(transport, tamper=lambda message: ops.append(message["op"])) as worker,
+        connect(worker, transport, folder) as sender,
+        side_stream(),
+    ):
+        export.send(sender, bucket_size=BUCKET)
+        ops.clear()
+        simulator.counts.clear()
+        report = export.send(sender, bucket_size=BUCKET)
+        assert ops.count("load") >= 4
+        return simulator.totals(), ops.count("load"), report.bytes_sent
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("transport", ["cuda-ipc", "broadcast"])
+def test_a_steady_send_waits_twice_a_bucket_and_stays_on_the_gpu(transport, export):
+    totals, buckets, nbytes = steady_send(export, transport)
+    assert totals["sync"] <= 2 * buckets, simulator.counts
+    assert totals["d2h"] + totals["h2d"] <= 512 * buckets, simulator.counts
+    assert totals["nccl"] == (nbytes if transport == "broadcast" else 0)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("transport", ["shared-memory", "directory"])
+def test_through_the_host_each_byte_crosses_once_into_pinned_memory(transport, export, tmp_path):
+    totals, buckets, nbytes = steady_send(export, transport, tmp_path)
+    assert totals["sync"] <= 2 * buckets, simulator.counts
+    assert 0 <= totals["d2h"] - nbytes <= 512 * buckets, simulator.counts
+    assert totals["pageable"] <= 512 * buckets, simulator.counts
+    assert not ipc.registered
+
+
+@pytest.mark.simulated
+def test_shared_memory_that_cannot_be_pinned_still_works(export, weights, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda.cudart(), "cudaHostRegister", lambda *arguments: 2)
+    with GpuWorker(0) as worker, connect(worker, "shared-memory") as sender:
+        export.send(sender, bucket_size=BUCKET)
+        assert worker.state()["weights"] == weights
+    assert "ulimit -l" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("gpu", "failing", "told", "chosen", "note"),
+    [
+        (0, (), {}, "cuda-ipc", None),
+        (1, ("cuda-ipc",), {}, "broadcast", None),
+        (0, ("cuda-ipc",), {}, "shared-memory", "shares a GPU with the trainer"),
+        (1, ("cuda-ipc",), {"nccl": "2.1.0"}, "shared-memory", "it has NCCL 2.1.0"),
+        (1, ("cuda-ipc", "broadcast"), {}, "shared-memory", "no transport 'lost'"),
+        (1, ("cuda-ipc", "shared-memory"), {"nccl": "2.1.0"}, "broadcast", "(gloo)"),
+    ],
+)
+def test_auto_prefers_ipc_and_then_nccl(gpu, failing, told, chosen, note):
+    with (
+        GpuWorker(gpu and second_gpu(), elsewhere(*failing), **told) as worker,
+        connect(worker) as sender,
+    ):
+        for version in (1, 2):
+            notes = send(sender, version=version).notes
+            assert list(sender.transports.values()) == [chosen]
+            assert sender.reads_from_gpu() == (note is None)
+            assert [note in each for each in notes] == [True] if note else not notes
+        assert worker.state()["weights"] == THREE
+
+
+def test_a_group_that_stalls_leaves_time_for_the_next_transport():
+    def tamper(message):
+        if message.get("transport") == "broadcast":
+            time.sleep(message["seconds"] + 0.2)
+        elsewhere("cuda-ipc", "broadcast")(message)
+
+    with GpuWorker(second_gpu(), tamper) as worker, connect(worker) as sender:
+        sender.limit_waits(6)
+        (note,) = send(sender).notes
+        assert "No answer" in note
+        assert list(sender.transports.values()) == ["shared-memory"]
+        assert worker.state()["weights"] == THREE
+
+
+def test_nccl_is_refused_on_the_trainers_own_gpu():
+    with GpuWorker(0) as worker, connect(worker, "broadcast") as sender:
+        with pytest.raises(UnsupportedError, match="Send from a rank on another GPU"):
+            send(sender)
+        assert not worker.state()["weights"]
+
+
+def test_a_worker_of_an_earlier_release_gets_a_hash_that_it_knows():
+    methods = set()
+
+    def note(message):
+        if message["op"] == "load":
+            methods.add(message["shipment"]["hash"].partition(":")[0])
+
+    with GpuWorker(0, note, hashes=[]) as worker, connect(worker) as sender:
+        send(sender)
+        assert (methods, worker.state()["weights"]) == ({"sums"}, THREE)
+
+
+def test_replicas_by_different_transports_share_one_pass(export, weights):
+    with (
+        GpuWorker(0, elsewhere("cuda-ipc")) as far,
+        GpuWorker(0) as near,
+        connect([far, near]) as sender,
+        side_stream(),
+    ):
+        export.send(sender, bucket_size=BUCKET)
+        assert list(sender.transports.values()) == ["shared-memory", "cuda-ipc"]
+        assert far.state()["weights"] == near.state()["weights"] == weights
+
+
+def test_a_worker_that_dies_in_a_broadcast_is_an_error(export):
+    def tamper(message):
+        if message["op"] == "load":
+            worker.kill()
+
+    with (
+        GpuWorker(second_gpu(), tamper) as worker,
+        connect(worker, "broadcast") as sender,
+        pytest.raises(TransferError, match="mixed weights"),
+    ):
+        export.send(sender, bucket_size=BUCKET, timeout=60)
+    assert torch.ones(2, device="cuda").sum().item() == 2
+
+
+@pytest.mark.parametrize("end", ["commit", "refusal", "death", "nan", "close"])
+def test_ipc_buffers_go_back_to_the_driver(end, export):
+    reserved = []
+
+    def tamper(message):
+        if message["op"] == "load":
+            reserved.append(torch.cuda.memory_reserved())
+            if len(reserved) == 3 and end == "refusal":
+                message["update"] = -1  # so its handle is never opened
+            if len(reserved) == 3 and end == "death":
+                worker.kill()
+
+    torch.empty(1 << 22, dtype=torch.uint8, device="cuda")  # left in the trainer's own cache
+    with GpuWorker(0, tamper) as worker, connect(worker) as sender, contextlib.ExitStack() as stack:
+        gc.collect()
+        gc.disable()  # an engine that wakes up does not wait for the trainer's collector
+        stack.callback(gc.enable)
+        if end == "nan":
+            weight = _trained()[2].model.layers[-1].mlp.down_proj.weight.data
+            stack.callback(weight.copy_, weight.clone())
+            weight.fill_(torch.nan)
+        before = torch.cuda.memory_reserved()
+        if end == "close":
+            sender.begin(PLAN, 1)
+            sender.send(bucket_layouts(PLAN.tensors, 4096)[0].bucket(sender.allocate(BUCKET)))
+            sender.close()
+        elif end == "commit":
+            export.send(sender, bucket_size=BUCKET)
+        else:
+            with pytest.raises(qexport.QExportError) as kept:
+                export.send(sender, bucket_size=BUCKET)
+            assert isinstance(kept.value, TransferError) != (end == "nan")
+        assert max(reserved) >= before + BUCKET
+        assert torch.cuda.memory_reserved() == before
+        if end != "death":
+            state = worker.state()
+            assert state["mapped"] == 0
+            assert 2 <= state["opened"] <= 4  # the probe, two buckets and an oversize one
