@@ -2,12 +2,21 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
+
+
+def untracked_views() -> AbstractContextManager[object]:
+    """Inside, autograd keeps no record of a view.
+
+    That record is half a view's cost, and forbids some writes to the results of `unbind`.
+    """
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def own_modules(module: nn.Module) -> dict[str, Any]:

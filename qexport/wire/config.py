@@ -94,8 +94,7 @@ def check_dtype(plan: Plan, dtype: object) -> None:
 
 def check_no_activations(plan: Plan, engine: str) -> None:
     """For an engine that takes a folded export as a plain checkpoint."""
-    attributes = (spec.name for spec in plan.tensors if spec.role == "attr")
-    name = next(iter(plan.activations), None) or next(attributes, None)
+    name = next(iter(plan.activations), None) or plan.first_by_role.get("attr")
     if plan.layout == "folded" and name:
         raise UnsupportedError(
             f"{engine} cannot apply {name}, so it would not match the trainer. {WAYS_OUT}"

@@ -45,7 +45,7 @@ def has_tensor_scale(scheme: Scheme) -> bool:
 
 
 def has_kv_scales(plan: Plan) -> bool:
-    return any(spec.role == "kv_scale" for spec in plan.tensors)
+    return "kv_scale" in plan.first_by_role
 
 
 def check_fused(plan: Plan, groups: Iterable[Sequence[str]]) -> None:

@@ -90,6 +90,11 @@ class Plan:
         return {spec.name: spec for spec in self.tensors}
 
     @functools.cached_property
+    def first_by_role(self) -> dict[Role, str]:
+        """The name of the first tensor of each role that it has."""
+        return {spec.role: spec.name for spec in reversed(self.tensors)}
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for two plans whose buckets are interchangeable, whichever trainer made them."""
         return fingerprint(self)

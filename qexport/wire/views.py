@@ -1,5 +1,7 @@
 """Views of many tensors in one buffer, made in few calls to torch."""
 
+import contextlib
+import gc
 import itertools
 import math
 from collections import defaultdict
@@ -9,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qexport.compat.torch import untracked_views
 from qexport.formats.dtypes import dtype_named
 from qexport.wire.plan import TensorSpec
 
@@ -60,13 +63,28 @@ class ViewMaker:
             raise ValueError(f"The tensors end at byte {self._end} of a buffer of {len(data)}.")
         typed = {it: data[: len(data) - len(data) % it.itemsize].view(it) for it in self._dtypes}
         made: list[Tensor] = []
-        for dtype, shape, strides, offset in self._runs:
-            flat = typed[dtype]
-            made += flat.as_strided(shape, strides, flat.storage_offset() + offset).unbind()
+        with untracked_views():
+            for dtype, shape, strides, offset in self._runs:
+                flat = typed[dtype]
+                made += flat.as_strided(shape, strides, flat.storage_offset() + offset).unbind()
         return list(map(made.__getitem__, self._order))
 
     def named(self, data: Tensor) -> list[tuple[str, Tensor]]:
-        return list(zip(self.names, self.views(data), strict=True))
+        with _no_collections():
+            return list(zip(self.names, self.views(data), strict=True))
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Thousands of new objects would set off full collections, which cost more than the views."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _evenly_spaced(starts: list[int]) -> Iterator[range]:
