@@ -84,7 +84,15 @@ class LocalEngine(InProcessEngine):
         self._local.check(tensors)
 
     def _load(self, tensors: Mapping[str, Tensor]) -> None:
-        self._local.load(tensors)
+        self._wait_for_device()  # a forward pass that has returned may still run, on any stream
+        try:
+            self._local.load(tensors)
+        finally:
+            self._wait_for_device()
+
+    def _wait_for_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     def _between_updates(self, call: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(call)

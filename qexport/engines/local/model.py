@@ -64,7 +64,7 @@ class LocalModel:
         """Refuse values that `load` could not take."""
         first: dict[tuple[int, str, str], tuple[str, Tensor]] = {}
         for name, (ref, attr) in self._attributes.items():
-            value = self._decode(name, tensors)
+            value = self._decode(name, tensors, torch.device("cpu"))  # no wait for each expert
             other, held = first.setdefault((id(ref.owner), ref.attr, attr), (name, value))
             if held is not value and not torch.equal(held, value):
                 raise UnsupportedError(
@@ -102,8 +102,11 @@ class LocalModel:
             return saved.view.of(saved.params[0].tensor())
         return saved.extract(self.model, Param.tensor)
 
-    def _decode(self, name: str, tensors: Mapping[str, Tensor]) -> Tensor:
-        parts = {role: tensors[each].to(self._device) for role, each in self._weights[name].items()}
+    def _decode(
+        self, name: str, tensors: Mapping[str, Tensor], device: torch.device | None = None
+    ) -> Tensor:
+        device = device or self._device
+        parts = {role: tensors[each].to(device) for role, each in self._weights[name].items()}
         return decode_weight(self._plan, name, parts)
 
     def _scatter(self, saved: CheckpointTensor, values: Tensor) -> None:
@@ -113,8 +116,12 @@ class LocalModel:
         indices = {s: run.view(s.shape) for s, run in zip(saved.params, runs, strict=True)}
         index, first = saved.extract(self.model, indices.__getitem__), 0
         for param, size in zip(saved.params, sizes, strict=True):
-            mine = (index >= first) & (index < first + size)
-            param.tensor().view(-1)[index[mine] - first] = values[mine].to(param.tensor().dtype)
+            # What is another parameter's goes to a spare place: a mask would wait for the device.
+            places = torch.where((index >= first) & (index < first + size), index - first, size)
+            flat = param.tensor().view(-1)
+            padded = F.pad(flat, (0, 1))
+            padded[places] = values.to(flat.dtype)
+            flat.copy_(padded[:size])
             first += size
 
     def _require_same_tensors(self, attributes: set[str]) -> None:
