@@ -2,10 +2,12 @@
 
 import base64
 import contextlib
+import itertools
 import os
 import pickle
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -14,46 +16,83 @@ from qexport.engines.base import Settings, Status
 from qexport.errors import TransferError, UnsupportedError
 from qexport.formats.dtypes import dtype_named
 from qexport.transport.process_group import nccl_version
-from qexport.wire.bucket import Bucket
-from qexport.wire.plan import Plan
+from qexport.wire.bucket import Bucket, BucketLayout, Entry, layout_of
+from qexport.wire.plan import Plan, TensorSpec
+from qexport.wire.views import ViewMaker
+
+T = TypeVar("T")
 
 _INCOMPLETE = "incomplete after "
 
 
+class Listing(list[Entry]):
+    """Entries that every send of one layout shares, so nobody may change them."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        super().__init__(entries)
+        self.derived: dict[Hashable, Any] = {}
+
+
+_LISTINGS: WeakKeyDictionary[BucketLayout, Listing] = WeakKeyDictionary()
+
+
 def checkpoint_part(bucket: Bucket, plan: Plan) -> Bucket:
     """The bucket without the attributes that its weights already reflect."""
-    entries = [each for each in bucket.entries if plan.by_name[each["name"]].role != "baked"]
-    return Bucket(bucket.data, entries)
+    layout = layout_of(bucket)
+    listing = None if layout is None else _LISTINGS.get(layout)
+    if listing is None:
+        entries = bucket.entries if layout is None else layout.entries()
+        listing = Listing(it for it in entries if plan.by_name[it["name"]].role != "baked")
+        if layout is not None:
+            _LISTINGS[layout] = listing
+    return Bucket(bucket.data, listing)
+
+
+def derived(entries: list[Entry], key: Hashable, make: Callable[[], T]) -> T:
+    """What `make` works out from `entries` and `key` alone. For a `Listing` it is called once."""
+    if not isinstance(entries, Listing):
+        return make()
+    if key not in entries.derived:
+        entries.derived[key] = make()
+    return entries.derived[key]
 
 
 def pieces(bucket: Bucket) -> list[Tensor]:
     """The bytes of each tensor."""
-    return [bucket.data[it["offset"] : it["offset"] + it["nbytes"]] for it in bucket.entries]
+    entries = bucket.entries
+
+    def make() -> ViewMaker:
+        specs = [TensorSpec(it["name"], (it["nbytes"],), "uint8", "", "", 0) for it in entries]
+        return ViewMaker(specs, [it["offset"] for it in entries])
+
+    return derived(entries, "pieces", make).views(bucket.data)
 
 
 def without_gaps(bucket: Bucket) -> Bucket:
     """The tensors end to end, each aligned for its dtype. No copy if they already lie so."""
-    end = 0
-    for entry in bucket.entries:
-        if entry["offset"] != end:
-            break
-        end += entry["nbytes"]
-    else:
-        return Bucket(bucket.data[:end], bucket.entries)
-    order = sorted(bucket.entries, key=lambda entry: -dtype_named(entry["dtype"]).itemsize)
-    entries, end = [], 0
-    for entry in order:
-        entries.append(entry.copy())
-        entries[-1]["offset"], end = end, end + entry["nbytes"]
-    return Bucket(torch.cat(pieces(Bucket(bucket.data, order))), entries)
+    entries = bucket.entries
+    order, packed = derived(entries, "without gaps", lambda: _packed(entries))
+    if order is None:
+        end = entries[-1]["offset"] + entries[-1]["nbytes"] if entries else 0
+        return Bucket(bucket.data[:end], entries)
+    return Bucket(torch.cat(pieces(Bucket(bucket.data, order))), packed)
+
+
+def _packed(entries: list[Entry]) -> tuple[Listing | None, Listing]:
+    """The order in which to join the tensors, unless they have no gaps, and their entries then."""
+    ends = itertools.accumulate((it["nbytes"] for it in entries), initial=0)
+    if all(it["offset"] == end for it, end in zip(entries, ends, strict=False)):
+        return None, Listing(())
+    order = Listing(sorted(entries, key=lambda it: -dtype_named(it["dtype"]).itemsize))
+    ends = itertools.accumulate((it["nbytes"] for it in order), initial=0)
+    return order, Listing({**it, "offset": end} for it, end in zip(order, ends, strict=False))
 
 
 def manifest(bucket: Bucket, dtypes: str = "dtypes") -> dict[str, list[Any]]:
-    return {
-        "names": [entry["name"] for entry in bucket.entries],
-        dtypes: [entry["dtype"] for entry in bucket.entries],
-        "shapes": [entry["shape"] for entry in bucket.entries],
-    }
+    def column(key: Literal["name", "dtype", "shape"]) -> list[Any]:
+        return derived(bucket.entries, key, lambda: [entry[key] for entry in bucket.entries])
+
+    return {"names": column("name"), dtypes: column("dtype"), "shapes": column("shape")}
 
 
 def incomplete(status: Status) -> str:
