@@ -1,5 +1,6 @@
 """A mixture's plan and buckets without a model, and a reader of buckets that is not qexport's."""
 
+import gc
 import sys
 
 import torch
@@ -66,9 +67,11 @@ def lines_run(call):
         return trace if frame.f_globals.get("__name__", "").startswith("qexport.") else None
 
     before = sys.gettrace()
+    gc.disable()  # or other objects' finalizers would count
     sys.settrace(trace)
     try:
         call()
     finally:
         sys.settrace(before)
+        gc.enable()
     return lines

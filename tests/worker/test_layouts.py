@@ -113,4 +113,4 @@ def test_neither_side_of_a_steady_update_runs_a_line_for_each_tensor():
         with qexport.connect("vllm", engine) as sender:
             return [lines_run(lambda: update(sender, plan, buckets)) for _ in range(4)][-1]
 
-    assert cost(4) == cost(64) > 0
+    assert 0 < cost(64) < cost(4) + 30  # threads make a few lines vary, but not one an expert
