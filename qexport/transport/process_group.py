@@ -84,19 +84,22 @@ class ProcessGroup:
 
     def connect(self, timeout: float, address: str | None = None) -> None:
         """Every rank calls this at the same time. gloo listens on `address`, if there is one."""
-        assert self._store is not None
+        if (store := self._store) is None:
+            raise PeerError("the process group is closed")
         with _AsPeerError():
             if self._is_nccl:
-                self._connect_nccl(self._store)
+                self._connect_nccl(store)
             elif address is None:
                 wait = timedelta(seconds=timeout)
-                self._backend = dist.ProcessGroupGloo(self._store, self._rank, self._size, wait)
+                self._backend = dist.ProcessGroupGloo(store, self._rank, self._size, wait)
             else:
                 gloo: Any = dist.ProcessGroupGloo
                 options = gloo._Options()
                 options._timeout = timedelta(seconds=timeout)
                 options._devices = [gloo.create_device(hostname=address)]
-                self._backend = gloo(self._store, self._rank, self._size, options)
+                self._backend = gloo(store, self._rank, self._size, options)
+        if self.closed:  # meanwhile, by another thread
+            self.close(wait=False)
 
     def broadcast(self, data: Tensor, timeout: float) -> None:
         """From rank 0."""
@@ -156,12 +159,12 @@ class ProcessGroup:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = _NEVER
             backend: Any = dist.ProcessGroupNCCL(store, self._rank, self._size, options)
-        self._backend = backend
         # Now, since a batch that leaves ranks out could not start the communicator. And on another
         # thread, since some engines connect as they join and some at their first broadcast.
         self._connected = in_background(backend.eager_connect_single_device, self.device)
         # `destroy_process_group` does not know of it, so it ends when it is dropped.
         self._abort = weakref.finalize(self, _abort, backend, self._connected, self._in_use)
+        self._backend = backend  # last, since `close` goes by it
 
     def _ready(self, deadline: Deadline) -> Any:
         if self._connected is not None:

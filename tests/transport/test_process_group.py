@@ -35,12 +35,13 @@ def test_closing_does_not_wait_for_a_broadcast_that_nobody_receives():
 @pytest.fixture
 def nccl(monkeypatch):
     seen = SimpleNamespace(calls=[], aborted=threading.Event(), handshake=lambda: None)
-    seen.aborting = lambda: None
+    seen.aborting = seen.making = lambda: None
 
     class Backend:
         Options = SimpleNamespace
 
         def __init__(self, *arguments):
+            seen.making()
             seen.blocking_wait = os.environ.get("TORCH_NCCL_BLOCKING_WAIT")
 
         def eager_connect_single_device(self, device):
@@ -85,6 +86,15 @@ def test_a_handshake_that_stalls_is_an_error(nccl):
     release.set()  # it ends after all, and must not leave a communicator behind
     assert nccl.aborted.wait(20)
     assert nccl.calls == ["connected", "abort"]
+
+
+def test_a_group_that_is_closed_while_it_is_made_is_aborted(nccl):
+    nccl.making = lambda: nccl.group.close(wait=False)
+    nccl.group.connect(5)
+    assert nccl.aborted.wait(20)
+    for call in (lambda: nccl.group.exchange([], [], 5), lambda: nccl.group.connect(5)):
+        with pytest.raises(PeerError, match="closed"):
+            call()
 
 
 def _fail():

@@ -5,7 +5,6 @@ import gc
 import json
 import os
 import sys
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -115,15 +114,18 @@ def _as_tensor(data: Any, *args: Any, original: Any = torch.as_tensor, **kwargs:
         return torch.empty(0, dtype=torch.uint8).set_(alias)
 
 
-def _storages_at(pointer: int) -> Iterator[Any]:
-    for each in gc.get_objects():
-        if type(each) is Tensor and torch._C.TensorBase.data_ptr(each) == pointer:
-            yield each.untyped_storage()
+def _storage_at(pointer: int) -> Any:
+    """Of a host tensor, which is most likely young."""
+    for generation in (0, 1, None):
+        for each in gc.get_objects(generation):
+            if type(each) is Tensor and torch._C.TensorBase.data_ptr(each) == pointer:
+                return each.untyped_storage()
+    raise LookupError(f"No tensor starts at {pointer:#x}.")
 
 
 def _register(pointer: int, nbytes: int, flags: int) -> int:
     with native():
-        storage = next(_storages_at(pointer))
+        storage = _storage_at(pointer)
     if hasattr(storage, "mark"):
         return 712  # cudaErrorHostMemoryAlreadyRegistered
     storage.mark, registered[pointer] = Memory(CPU), storage

@@ -16,6 +16,8 @@ from tests.support.cuda.operators import checks
 from tests.support.cuda.state import native, tensors
 from tests.support.cuda.streams import Stream, current_stream
 
+_TIMEOUT = timedelta(minutes=5)
+
 
 class Nccl:
     """`ProcessGroupNCCL` over gloo: GPU tensors only, in order, on a stream of its own."""
@@ -23,12 +25,15 @@ class Nccl:
     Options = SimpleNamespace
 
     def __init__(self, store: dist.Store, rank: int, size: int, options: Any) -> None:
-        self._arguments = store, rank, size, timedelta(minutes=5)
+        self._arguments = store, rank, size
         self._queue, self._gloo = ThreadPoolExecutor(1), None
         self._batch: list[tuple[str, list[Tensor], Any]] | None = None
 
     def eager_connect_single_device(self, device: torch.device) -> None:
-        self._gloo, self._stream = dist.ProcessGroupGloo(*self._arguments), Stream(device)  # type: ignore[assignment]
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout, options._devices = _TIMEOUT, [gloo.create_device(hostname="127.0.0.1")]
+        self._gloo, self._stream = gloo(*self._arguments, options), Stream(device)
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("send", "recv", "broadcast", "allreduce"):
