@@ -136,7 +136,7 @@ class PlanIndex:
 
 
 def hash_block(data: Bytes | memoryview) -> int:
-    return xxhash.xxh3_64_intdigest(memoryview(data))
+    return xxhash.xxh3_64_intdigest(data if isinstance(data, memoryview) else data.data)
 
 
 def in_parallel(call: Callable[[T], R], items: Sequence[T]) -> list[R]:

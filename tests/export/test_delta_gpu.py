@@ -12,6 +12,7 @@ from qexport.export.export import state_of
 from qexport.transport.gpu_memory import DEVICE_VARIABLE
 from tests.support.cuda import simulator
 from tests.support.deltas import SMALL, Engine, Trainer, costs, is_full, plan_of, same
+from tests.support.engines.gpu_workers import GpuWorker, fingerprint
 from tests.support.exports import quantized
 
 pytestmark = pytest.mark.gpu
@@ -217,3 +218,22 @@ def test_on_the_host_a_bucket_crosses_once_through_pinned_memory(pair, monkeypat
     costs()
     trainer.send(engine)
     assert +costs() == {"d2h": sum(sizes), "sync": len(sizes)}
+
+
+@pytest.mark.parametrize("transport", ["cuda-ipc", "broadcast", "shared-memory"])
+def test_a_worker_in_another_process_gets_each_version(transport):
+    if (index := int(transport == "broadcast")) >= torch.cuda.device_count():
+        pytest.skip("needs two GPUs")
+    trainer, spent = Trainer(plan=plan_of(SMALL), device="cuda"), []
+    with GpuWorker(index) as worker, qexport.connect("vllm", worker, transport=transport) as engine:
+        for step in range(2):
+            costs()
+            assert is_full(trainer.step().send(engine, timeout=120)) == (step == 0)
+            spent.append(costs())
+            expected = {name: fingerprint(it) for name, it in trainer.weights().items()}
+            assert worker.state()["weights"] == expected
+    if simulator.installed():  # the first crosses once, and the next in a small part
+        first, second = ((it["d2h"] + it["h2d"]) / trainer.plan.total_bytes for it in spent)
+        assert 1 < first < 1.2
+        assert second < 0.02
+        assert spent[1]["pageable"] == 0

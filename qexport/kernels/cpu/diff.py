@@ -17,7 +17,7 @@ from qexport.kernels.cpu.simd import prefetch
 SPARSE = 4
 """A block goes as changes while at most one byte in this many differs."""
 
-_SAMPLES, _AHEAD, _PIECE = 32, 2048, 8192
+_SAMPLES, _AHEAD, _PIECE = 32, 4096, 8192
 _ONE = np.uint64(1)
 
 
