@@ -234,7 +234,8 @@ class Export:
     ) -> Iterator[Bucket]:
         stream = self._state.stream
         lease = self._state.pool.lease(
-            stream.device(call) if device is None else usable_device(device)
+            stream.device(call) if device is None else usable_device(device),
+            pinned=stream.encoding_device(call).type == "cuda",
         )
         buckets = stream.buckets(call, receivers, bucket_size, Buffers(lease.allocate))
 

@@ -81,6 +81,17 @@ class Window(NamedTuple):
         steps = zip(self.shape, self.strides, packed, strict=True)
         return self.strides == packed or all(n == 1 or ours == its for n, ours, its in steps)
 
+    def as_rows(self) -> tuple[int, int, int] | None:
+        """How many evenly spaced runs of bytes it is, their length and their spacing."""
+        if self.dense:
+            return 1, self.nbytes, 0
+        (rows, stride), *inner = (
+            it for it in zip(self.shape, self.strides, strict=True) if it[0] > 1
+        )
+        if _strides(tuple(size for size, _ in inner)) != tuple(step for _, step in inner):
+            return None
+        return rows, self.nbytes // rows, stride * self.dtype.itemsize
+
 
 class Span(NamedTuple):
     """Bytes of the bucket or of the scratch buffer that go to, or come from, `peer`."""

@@ -105,11 +105,13 @@ class Stream:
         tables = TablePass(self._tables)
         for number, route in enumerate(routes, 1):
             label, layout, device = f"bucket {number}", route.layout, self.encoding_device(ranks)
-            lease = self._pool.lease(device)
+            lease, home = self._pool.lease(device), self.device(ranks)
             scratch = lease.allocate(scratch_size)
-            if route.sends or route.receives:  # only runs of a bucket can be exchanged
+            # Only runs of a bucket can be exchanged, or leave the device in one copy.
+            if route.sends or route.receives or device != home:
                 bucket = lease.allocate(largest)
                 self._fill_bucket(ranks, tables, label, route, bucket, scratch)
+                bucket = bucket[: layout.nbytes].to(home)
                 outs = [view.clone() for _, view in layout.bucket(bucket).tensors()]
             else:
                 outs = [
@@ -117,8 +119,6 @@ class Stream:
                     for spec in layout.specs
                 ]
                 self._fill(ranks, tables, label, route, in_tensors(layout, outs, scratch))
-            if device != (home := self.device(ranks)):
-                outs = [out.to(home) for out in outs]
             lease.release()
             yield from zip((spec.name for spec in layout.specs), outs, strict=True)
 
@@ -221,8 +221,8 @@ class Stream:
             first += len(step.tasks)
         clipped = encoder.finish()
         _exchange(ranks, label, device, sends, receives)
-        if route.copies:
-            places, pieces = map(views, zip(*route.copies, strict=True))
+        if copies := tables.copy(encoder, route, addresses):
+            places, pieces = map(views, zip(*copies, strict=True))
             torch._foreach_copy_(places, pieces)
         return clipped
 

@@ -16,6 +16,7 @@ from qexport.kernels.addresses import Addresses, Tracker
 from qexport.kernels.fused import FusedBatch
 from qexport.kernels.table import Int64s, Operand, Table
 from qexport.sources.source import Source, Unquantized
+from qexport.wire.bucket import BucketLayout
 
 
 class _Planned(NamedTuple):
@@ -33,12 +34,20 @@ class _Planned(NamedTuple):
     rest: list[int]
 
 
+class _Copies(NamedTuple):
+    """A route's copies out of the scratch buffer. `rest` are those that are no matrix."""
+
+    table: Table[Any]
+    rest: list[tuple[Window, Window]]
+
+
 class Tables:
     """Those of one plan, for as long as their routes are kept."""
 
     def __init__(self, source: Source) -> None:
         self.source, self.tracker = source, Tracker(source.tensors)
         self.planned: weakref.WeakKeyDictionary[Route, _Planned] = weakref.WeakKeyDictionary()
+        self.copies: weakref.WeakKeyDictionary[Route, _Copies] = weakref.WeakKeyDictionary()
 
 
 class TablePass:
@@ -65,6 +74,17 @@ class TablePass:
         batch.run(planned.table, np.concatenate([addresses.values, outputs]))
         return planned.rest
 
+    def copy(self, encoder: Encoder, route: Route, outputs: Int64s) -> list[tuple[Window, Window]]:
+        """Launch a route's copies, and return those that are still to be made."""
+        batch = encoder.batch
+        if not route.copies or not isinstance(batch, FusedBatch):
+            return route.copies
+        copies = self._tables.copies.get(route)
+        if copies is None or copies.table.device != batch.device:
+            copies = self._tables.copies[route] = _plan_copies(batch.new_table(), route)
+        batch.run(copies.table, outputs)
+        return copies.rest
+
     def _planned(self, batch: FusedBatch, route: Route) -> tuple[_Planned, Addresses]:
         if self._addresses is None or self._addresses.device != batch.device:
             self._addresses = self._tables.tracker.addresses(batch.device)
@@ -88,7 +108,7 @@ class _Planner:
     def add(self, slot: int, task: Task) -> bool:
         """Adds all of the task, or else nothing."""
         item, part, windows = task
-        outs = [self._output(window) for window in windows]
+        outs = [_output(self._layout, window, len(self._addresses.values)) for window in windows]
         if item.weight.scheme is not None and part.unquantized is not None:
             return self._quantize(slot, task, part.unquantized, outs)
         if item.weight.quantized:
@@ -123,7 +143,7 @@ class _Planner:
             self.table.tensor_scale(slot, scheme.format, amax, outs[2], item.fields[2].inverted)
         if packs and item.fields[-1].role == "shape":
             constant = shape_tensor(item.weight.shape, outs[-1].dtype, device)
-            self.table.copy_bytes(self.table.keep(constant), constant.nbytes, outs[-1])
+            self.table.scatter(self.table.keep(constant), 1, constant.nbytes, outs[-1], 0)
         return True
 
     def _inputs(
@@ -142,9 +162,21 @@ class _Planner:
         fits = stored.dtype in COMPUTE_DTYPES and stored.numel() == table.amax_size(shape, scheme)
         return (matrix, amax) if amax is not None and fits else None
 
-    def _output(self, window: Window) -> Operand:
-        first, offset = len(self._addresses.values), window.offset * window.dtype.itemsize
-        if window.tensor == SCRATCH:
-            return Operand(first + len(self._layout.specs), offset, window.dtype)
-        offset -= self._layout.offsets[window.tensor]
-        return Operand(first + window.tensor, offset, window.dtype)
+
+def _plan_copies(planned: Table[Any], route: Route) -> _Copies:
+    rest = []
+    for place, piece in route.copies:
+        if (rows := place.as_rows()) is None:
+            rest.append((place, piece))
+        else:
+            (count, nbytes, stride), layout = rows, route.layout
+            planned.scatter(_output(layout, piece), count, nbytes, _output(layout, place), stride)
+    return _Copies(planned, rest)
+
+
+def _output(layout: BucketLayout, window: Window, first: int = 0) -> Operand:
+    """`first`: how many addresses come before those of the outputs."""
+    offset = window.offset * window.dtype.itemsize
+    if window.tensor == SCRATCH:
+        return Operand(first + len(layout.specs), offset, window.dtype)
+    return Operand(first + window.tensor, offset - layout.offsets[window.tensor], window.dtype)

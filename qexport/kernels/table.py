@@ -26,8 +26,9 @@ NO_SLOT = 0
 SLOT, ROWS, COLS, HEIGHT, WIDTH, LOW, SOURCE, AMAX, OUT, SCALES = range(10)
 OFFSETS, BASES = slice(SOURCE, SCALES + 1), slice(SCALES + 1, SCALES + 5)
 
-# Measuring and gathering come before quantizing, and tensor scales are written last.
+# Measuring comes before quantizing, and tensor scales are written last.
 _BEFORE, _MAIN, _AFTER = range(3)
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Operand(NamedTuple):
@@ -50,7 +51,7 @@ class Kernel(NamedTuple):
         aligned: The offsets of the source and of the output are multiples of 16 bytes.
     """
 
-    op: Literal["measure", "copy", "quantize"]
+    op: Literal["measure", "copy", "quantize", "scatter"]
     source: torch.dtype
     dtype: torch.dtype
     amax: torch.dtype | None
@@ -90,10 +91,15 @@ class Table(ABC, Generic[Launch]):
         """Copy `count` elements, where `can_copy`. Without `out` they are only inspected."""
         self._copy(_MAIN, slot, source, count, out)
 
-    def copy_bytes(self, source: Operand, nbytes: int, out: Operand) -> None:
-        """Of any dtype, in whole words of four bytes. They travel as fp32, which changes no bit."""
-        words = [each._replace(dtype=torch.float32) for each in (source, out)]
-        self._copy(_MAIN, None, words[0], nbytes // 4, words[1])
+    def scatter(self, source: Operand, rows: int, nbytes: int, out: Operand, stride: int) -> None:
+        """Copy `rows` rows of `nbytes` each, of any dtype, to places `stride` bytes apart.
+
+        The bases of both must be multiples of 8.
+        """
+        size = math.gcd(8, source.offset, out.offset, nbytes, stride)
+        source, out = (each._replace(dtype=_WORDS[size]) for each in (source, out))
+        sizes = rows, nbytes // size, 1, stride // size, 0
+        self._add(_MAIN, "scatter", source.dtype, None, sizes, (source, None, out, None))
 
     def measure(
         self,
@@ -211,7 +217,8 @@ class Table(ABC, Generic[Launch]):
             return
         source, others = operands[0], [it and it.dtype for it in operands[1:]]
         bases, offsets, _ = zip(*(it or _NULL for it in operands), strict=True)
-        aligned = source.offset % 16 == 0 and (op == "measure" or offsets[2] % 16 == 0)
+        wide = source.offset if op == "measure" else source.offset | offsets[2]
+        aligned = op != "scatter" and wide % 16 == 0
         kernel = Kernel._make((op, source.dtype, dtype, *others, aligned, *arithmetic))
         self._rows[stage, kernel].append(
             (NO_SLOT if slot is None else slot + 1, *sizes, *offsets, *bases)

@@ -120,7 +120,8 @@ def test_a_senders_buffer_that_is_too_short_is_never_written():
 def mixture(recipe, experts, device):
     from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
-    sizes = {"hidden_size": 32, "moe_intermediate_size": 32, "head_dim": 32, "vocab_size": 32}
+    width = 128 if recipe == "fp8_block" else 32
+    sizes = dict.fromkeys(("hidden_size", "moe_intermediate_size", "head_dim", "vocab_size"), width)
     config = Qwen3MoeConfig(
         **sizes,
         num_hidden_layers=1,
@@ -135,7 +136,8 @@ def mixture(recipe, experts, device):
 
 @pytest.mark.parametrize("layout", ["folded", "compressed-tensors"])
 @pytest.mark.parametrize(
-    "recipe", ["fp8", "fp8_channel", "int8_w8a8", "int4_w4a16", "nvfp4", "mxfp4", "mxfp8"]
+    "recipe",
+    ["fp8", "fp8_channel", "fp8_block", "int8_w8a8", "int4_w4a16", "nvfp4", "mxfp4", "mxfp8"],
 )
 def test_a_steady_send_reads_no_part(recipe, layout, monkeypatch):
     export = qexport.export_for_rollout(mixture(recipe, 4, "cpu"), layout=layout)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -31,27 +32,43 @@ def compile_launch(program, args, named, capability):
     return kernel.asm["ptx"]
 
 
-@pytest.mark.parametrize("capability", [90, *slow(100)])
-@pytest.mark.parametrize("number", FORMATS)
-def test_programs_compile_for_hopper_and_blackwell(number, capability, monkeypatch):
+@pytest.fixture(params=[90, *slow(80, 100)])
+def compiling(request, monkeypatch):
+    """A batch that compiles each launch for a compute capability, and the PTX that this gives."""
     from qexport.kernels.cuda.batch import TritonBatch, TritonTable
 
     listings = []
 
     class Compiling(TritonTable):
         def _start(self, program, arguments, constants):
-            listings.append(compile_launch(program, arguments, constants, capability))
+            listings.append(compile_launch(program, arguments, constants, request.param))
+            assert f".target sm_{request.param}" in listings[-1]
 
         def _to_device(self, values):
             return torch.from_numpy(values)
 
+    monkeypatch.setattr(TritonBatch, "table_type", Compiling)
+    return TritonBatch(torch.device("cpu"), 1), listings
+
+
+def test_scatter_compiles(compiling):
+    batch, listings = compiling
+    table = batch.new_table()
+    memory = table.keep(torch.empty(64))
+    for nbytes in (3, 8):
+        table.scatter(memory, 2, nbytes, memory, 16)
+    batch.run(table, np.empty(0, np.int64))
+    assert ["st.global.b64" in ptx for ptx in listings] == [False, True]
+
+
+@pytest.mark.parametrize("number", FORMATS)
+def test_programs_compile(number, compiling):
+    batch, listings = compiling
     scheme = next(scheme for scheme in SCHEMES if scheme.format == number)
     matrix = awkward(4, 64, torch.bfloat16)
     amax = calibrated_amax(matrix, scheme)
     codes = torch.empty(4, 8 * FORMATS[number].bits, dtype=torch.uint8)
     scales = torch.empty(scheme.grid(4, 64), dtype=FORMATS[number].scale_dtype or torch.float16)
-    monkeypatch.setattr(TritonBatch, "table_type", Compiling)
-    batch = TritonBatch(torch.device("cpu"), 1)
     batch.quantize(0, matrix, scheme, None, matrix.clone())
     batch.quantize(0, matrix.float(), scheme, amax, codes, scales, dtype=torch.bfloat16)
     batch.copy(0, matrix, matrix.clone())
@@ -59,7 +76,6 @@ def test_programs_compile_for_hopper_and_blackwell(number, capability, monkeypat
 
     assert len(listings) == (3 if amax is None else 4)  # the fourth measures an amax
     for ptx in listings:
-        assert f".target sm_{capability}" in ptx
         assert "fma.rn.f32" not in ptx
         assert "ld.global.v4.b32" in ptx  # 16 bytes at a time, although addresses are loaded
 

@@ -73,3 +73,19 @@ def test_a_view_is_located_only_within_one_tensor():
         if found is not None:
             assert found.base in holders
             assert found.offset == 4 * (first - spans[found.base][0])
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+def test_scatter_writes_a_box_of_bytes_and_nothing_else(device):
+    generator, batch = random.Random(0), new_batch(device, 0)
+    table, pairs = batch.new_table(), []
+    for step in (1, 2, 4, 8) * 3:
+        rows, cols = generator.choice([1, 3, 300]), step * generator.randint(1, 40)
+        left, right = (step * generator.randint(0, 3) for _ in range(2))
+        piece = torch.randint(1, 256, (rows, cols), dtype=torch.uint8)
+        out = torch.zeros(rows, left + cols + right, dtype=torch.uint8, device=device)
+        place = table.keep(out)._replace(offset=left)
+        table.scatter(table.keep(piece.to(device)), rows, cols, place, out.shape[1])
+        pairs.append((out, torch.nn.functional.pad(piece, (left, right))))
+    batch.run(table, Addresses([], device).values)
+    assert all(torch.equal(out.cpu(), expected) for out, expected in pairs)

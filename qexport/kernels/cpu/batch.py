@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qexport.formats import FORMATS
-from qexport.kernels.cpu import measure, microscaled, pairs, plain, scaled
+from qexport.kernels.cpu import measure, microscaled, pairs, plain, scaled, scatter
 from qexport.kernels.cpu.loops import CLIPPED, FIRST, LAST, SEEN, Loop, compiled
 from qexport.kernels.fused import FusedBatch
 from qexport.kernels.table import (
@@ -121,6 +121,8 @@ def _share(launch: _Launch, tasks: Int64s, threads: int) -> None:
 
 @functools.cache
 def _loop(kernel: Kernel) -> Loop:
+    if kernel.op == "scatter":
+        return compiled(scatter.build, kernel.source.itemsize)
     kind = _KINDS[kernel.dtype] if kernel.source == kernel.dtype else pairs.FP32_AS_BF16
     if kernel.op == "measure":
         return compiled(measure.build, kind)

@@ -14,6 +14,7 @@ from qexport.kernels.table import BASES, CHUNK, COLS, ROWS, WIDTH, Int64s, Kerne
 
 TILE = 4096
 _WIDE_CHUNK = 128  # where blocks allow it, measuring takes a quarter of the atomics
+_WORDS = {1: tl.uint8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 _TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
@@ -73,6 +74,8 @@ class TritonBatch(FusedBatch):
 
 
 def _constants(kernel: Kernel, rows: Int64s) -> dict[str, Any]:
+    if kernel.op == "scatter":
+        return {"WORD": _WORDS[kernel.source.itemsize], "TILE": TILE}
     constants = {
         "SOURCE": _TYPES[kernel.source],
         "AS_BF16": kernel.source != kernel.dtype,

@@ -1,4 +1,4 @@
-"""The Triton programs: one for every format, one that measures an amax, and one that copies.
+"""The Triton programs: one for every format, one that measures an amax, and two that copy.
 
 A launch covers all rows of a table. `owners` has the row that each tile belongs to.
 
@@ -357,3 +357,25 @@ def _copy(
     if OUT is not None:
         _store(_operand(row, bases, _OUT, OUT, ALIGNED) + index, values, inside)
     _note_amax(tally, row, _bits(values) & 0x7FFFFFFF)
+
+
+@triton.jit
+def scatter(
+    rows: tl.tensor,
+    owners: tl.tensor,
+    bases: tl.tensor,
+    tally: tl.tensor,
+    WORD: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Copy a tile of a dense matrix into one whose rows are further apart."""
+    row, tile = _task(rows, owners)
+    cols, first = tl.load(row + _COLS), tile.to(tl.int64) * TILE
+    index = first + tl.arange(0, TILE)
+    inside = index < tl.load(row + _ROWS) * cols
+    words = tl.load(_operand(row, bases, _SOURCE, WORD, ALIGNED) + index, mask=inside)
+    # One division in 64 bits for the tile, and one in 32 for each word.
+    lines = ((first % cols).to(tl.uint32) + tl.arange(0, TILE)) // cols.to(tl.uint32)
+    skipped = (first // cols + lines) * (tl.load(row + _WIDTH) - cols)
+    tl.store(_operand(row, bases, _OUT, WORD, ALIGNED) + index + skipped, words, mask=inside)
