@@ -15,7 +15,7 @@ from qexport.kernels import selfcheck, table
 from qexport.kernels.addresses import Addresses, Tracker
 from qexport.kernels.fused import FusedBatch
 from qexport.kernels.table import Int64s, Operand, Table
-from qexport.sources.source import Source, Unquantized
+from qexport.sources.source import Cast, Source, Unquantized
 from qexport.wire.bucket import BucketLayout
 
 
@@ -113,7 +113,8 @@ class _Planner:
             return self._quantize(slot, task, part.unquantized, outs)
         if item.weight.quantized:
             return False
-        values = part.read()
+        read = part.read
+        values = read.master() if isinstance(read, Cast) and read.dtype == outs[0].dtype else read()
         source = self._addresses.locate(values)
         if source is None or not table.can_copy(source.dtype, outs[0].dtype):
             return False

@@ -18,7 +18,7 @@ from qexport.sources.devices import onloaded
 from qexport.sources.dtensor import LocalBox
 from qexport.sources.extensions import scheme_by_device
 from qexport.sources.layer import LayerWeight
-from qexport.sources.source import DynamicAmax, Part, Sharding, Unquantized, Weight
+from qexport.sources.source import Cast, DynamicAmax, Part, Sharding, Unquantized, Weight
 from qexport.sources.split import Split
 
 
@@ -56,8 +56,9 @@ def local_parts(
         for first, last in _at_block_boundary(low, high, block_height):
             rows = _rows(box, first, last)
             corner = (run.whole + first - run.local, *offset)
+            read: Callable[[], Tensor]
             if scheme is None:
-                read, source = functools.partial(_cast, rows.read, layer.dtype), None
+                read, source = Cast(rows.read, layer.dtype), None
             else:
                 amax = functools.partial(_amax, scheme, layer, rows, sharding.dynamic_amax.get(key))
                 reference = quantizers.reference(layer.weight_quantizer)
@@ -102,10 +103,6 @@ def _rows(box: LocalBox, first: int, last: int) -> LocalBox:
     return LocalBox(
         (first, *box.start[1:]), (last - first, *box.shape[1:]), lambda: box.read()[rows]
     )
-
-
-def _cast(read: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
-    return read().to(dtype)
 
 
 def _fake_quantized(source: Unquantized) -> Tensor:

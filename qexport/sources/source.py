@@ -45,6 +45,17 @@ class Unquantized:
 
 
 @dataclass(frozen=True, slots=True)
+class Cast:
+    """A `Part.read` that only casts a master, which a kernel can do as it copies."""
+
+    master: Callable[[], Tensor]
+    dtype: torch.dtype
+
+    def __call__(self) -> Tensor:
+        return self.master().to(self.dtype)
+
+
+@dataclass(frozen=True, slots=True)
 class Part:
     """A rectangular slice of a weight, which this process holds.
 

@@ -18,7 +18,7 @@ from qexport.kernels.batch import tensor_amax
 from qexport.sources import quantizers
 from qexport.sources.extensions import scheme_by_device
 from qexport.sources.layer import EXPORT_FOLDED, USE_FOLDED, LayerWeight
-from qexport.sources.source import Kind, Part, Unquantized, Weight
+from qexport.sources.source import Cast, Kind, Part, Unquantized, Weight
 
 _NOT_LINEAR = f"engines pack linear layers only. {USE_FOLDED}, or leave it unquantized"
 
@@ -92,15 +92,19 @@ def split_weight(
     scheme, reason = _packing(layer, split, absorb) if layer.quantized else (None, None)
     if scheme is not None and not is_linear:
         reason = _NOT_LINEAR
-    if scheme is None and layer.is_plain(absorb):
-        read = functools.partial(_master_rows, layer)
-    else:
-        read = functools.partial(_rows, values or functools.partial(layer.values, absorb))
+    plain = scheme is None and layer.is_plain(absorb)
+    values = values or functools.partial(layer.values, absorb)
+
+    def reader(run: Run) -> Callable[[], Tensor]:
+        if plain:
+            return Cast(functools.partial(_rows, layer.master, run), layer.dtype)
+        return functools.partial(_rows, values, run)
+
     parts = tuple(
         Part(
             (run.whole, *split.offset),
             (run.length, *layer.shape[1:]),
-            functools.partial(read, run),
+            reader(run),
             None if scheme is None else _unquantized(layer, scheme, run),
         )
         for run in split.runs
@@ -110,10 +114,6 @@ def split_weight(
 
 def _rows(values: Callable[[], Tensor], run: Run) -> Tensor:
     return values()[run.local : run.local + run.length]
-
-
-def _master_rows(layer: LayerWeight, run: Run) -> Tensor:
-    return _rows(layer.master, run).to(layer.dtype)
 
 
 def _packing(layer: LayerWeight, split: Split, absorb: bool) -> tuple[Scheme | None, str | None]:
