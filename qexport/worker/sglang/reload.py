@@ -38,6 +38,12 @@ class ModelReload:
         self.layers = {
             it: PackedLayer(name, it) for name, it in model.named_modules() if it in packed
         }
+        self._kv_scales = {
+            f"{layer.name}.{key}": (module, key)
+            for module, layer in self.layers.items()
+            for key in ("k_scale", "v_scale")
+            if layer.checkpoint_dtype(key)
+        }
         self.claimed = self.unpacked = False
         self.failure: str | None = None
         self.never_loaded: str | None = None
@@ -140,12 +146,7 @@ class ModelReload:
 
     def _without_kv_scales(self, weights: NamedTensors) -> Iterator[tuple[str, Tensor]]:
         """Loads them here, since the loaders of some models, such as Qwen2-MoE's, drop them."""
-        scales = {
-            f"{layer.name}.{key}": getattr(module, key)
-            for module, layer in self.layers.items()
-            for key in ("k_scale", "v_scale")
-            if layer.checkpoint_dtype(key)
-        }
+        scales = {name: getattr(*place) for name, place in self._kv_scales.items()}
         for name, tensor in weights:
             is_scale = scales and name.endswith((".k_scale", ".v_scale"))
             if is_scale and (own := maybe_remap_kv_scale_name(name, scales)) in scales:

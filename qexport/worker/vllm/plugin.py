@@ -33,7 +33,7 @@ from qexport.wire.config import (
     check_same_plan,
 )
 from qexport.wire.messages import Reply
-from qexport.wire.plan import ATTRIBUTE_ROLES, Plan
+from qexport.wire.plan import Plan
 from qexport.worker.handler import UpdateHandler
 from qexport.worker.vllm import (
     BACKEND,
@@ -51,6 +51,7 @@ from qexport.worker.vllm.dry_run import Destinations, find_destinations
 from qexport.worker.vllm.humming import HummingLayers
 from qexport.worker.vllm.kv_scales import KvScales
 from qexport.worker.vllm.reload import Reload
+from qexport.worker.vllm.routes import Route, Routes
 
 
 @dataclass
@@ -67,6 +68,10 @@ class UpdateInfo(WeightTransferUpdateInfo):
 
 class _Checked(list[tuple[str, Tensor]]):
     """Tensors that passed the receiver."""
+
+    def __init__(self, tensors: list[tuple[str, Tensor]], route: Route) -> None:
+        super().__init__(tensors)
+        self.route = route
 
 
 class Backend(WeightTransferEngine):
@@ -137,13 +142,13 @@ class Backend(WeightTransferEngine):
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         self.receive_weights(self.parse_update_info(update_info))
-        if self.device.type != "cpu":
+        if self.device.type not in ("cpu", "cuda"):  # the handler waits for a GPU where it must
             torch.accelerator.synchronize()
 
     def receive_weights(self, update_info: UpdateInfo, load_weights: object = None) -> None:
         if not isinstance(update_info.tensors, _Checked):
             raise TransferError("The qexport backend takes weights from qexport.connect only.")
-        self.reload.load(update_info.tensors)
+        self.reload.load(update_info.tensors, update_info.tensors.route.layers)
 
     def finish_weight_update(self) -> None:
         self.reload.finish()
@@ -168,6 +173,7 @@ class _WorkerLoader:
     def __init__(self, worker: Any) -> None:
         self._backend: Backend = worker.weight_transfer_engine
         self._worker = worker if releases.WORKER_CALLS_BACKEND else self._backend
+        self.keeps_tensors = not releases.reloads_directly(self._backend.model)
 
     def check_plan(self, plan: Plan) -> None:
         """Refuse a plan for another model or format, whatever its kernels would make of it."""
@@ -189,7 +195,9 @@ class _WorkerLoader:
         backend, notes = self._backend, self._check_layers(plan)
         self._check_memory()
         self._plan, self._destinations = plan, backend.destinations(plan)
-        self._roles = {spec.name: spec.role for spec in plan.tensors}
+        layers: Any = self._destinations.layers
+        built_last = set(filter(releases.is_built_last, layers))
+        self._routes = Routes(plan, layers if self.keeps_tensors else None, built_last)
         return [*notes, DRAFT_NOTE] if backend.vllm_config.speculative_config else notes
 
     def open(self) -> None:
@@ -207,14 +215,16 @@ class _WorkerLoader:
 
     @torch.no_grad()
     def load(self, tensors: list[tuple[str, Tensor]]) -> None:
-        roles = self._roles
+        route = self._routes.find(tensors)
+        weights, attributes = route.split(tensors)
         if self._backend.activations is not None:
-            self._backend.activations.load([it for it in tensors if roles[it[0]] == "attr"])
-        weights = _Checked(it for it in tensors if roles[it[0]] not in ATTRIBUTE_ROLES)
-        self._worker.update_weights({"tensors": weights})
+            self._backend.activations.load(attributes)
+        self._worker.update_weights({"tensors": _Checked(weights, route)})
 
     def seal(self) -> None:
         self._worker.finish_weight_update()
+        if self._backend.device.type != "cpu":
+            torch.accelerator.synchronize()
 
     def _check_layers(self, plan: Plan) -> list[str]:
         backend, config = self._backend, self._backend.vllm_config

@@ -2,6 +2,7 @@
 """vLLM's reload of a worker's weights, and what it would get wrong by itself."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -36,20 +37,11 @@ class Reload:
             if releases.OVERWRITES_CONSTANTS
         ]
         self._destinations = Destinations()
-        self._takers: dict[str, list[nn.Module]] = {}
-        self._rounded: dict[str, torch.dtype] = {}
         self._awaited: dict[nn.Module, int] = {}
 
     def expect(self, destinations: Destinations) -> None:
         """Where the tensors of the next updates go."""
-        if destinations is not self._destinations:
-            self._destinations, self._takers, self._rounded = destinations, {}, {}
-            for layer, names in destinations.layers.items():
-                for name, dtype in names.items():
-                    self._takers.setdefault(name, []).append(layer)
-                    # A cold load has KV cache scales in the model's dtype, and a reload in fp32.
-                    if dtype and releases.is_built_last(layer):
-                        self._rounded[name] = dtype
+        self._destinations = destinations
 
     def start(self) -> None:
         if releases.reloads_directly(self._model):
@@ -60,18 +52,13 @@ class Reload:
             if "w13_input_scale" in layer._parameters:
                 self._reset_input_scales(layer)
 
-    def load(self, tensors: list[tuple[str, Tensor]]) -> None:
-        if releases.reloads_directly(self._model):
-            self._model.load_weights(tensors)  # type: ignore[operator]
-            return
-        # They are kept until their layer is whole, past the bucket's life.
-        kept = [(name, it.to(self._rounded.get(name, it.dtype), copy=True)) for name, it in tensors]
-        self._model.load_weights(kept)  # type: ignore[operator]
-        for name, _ in tensors:
-            for layer in self._takers.get(name, ()):
-                self._awaited[layer] -= 1
-                if not self._awaited[layer]:
-                    _build(layer)
+    def load(self, tensors: list[tuple[str, Tensor]], layers: Mapping[Any, int]) -> None:
+        """`layers`: how many of the tensors each takes. vLLM keeps them until it is whole."""
+        self._model.load_weights(tensors)  # type: ignore[operator]
+        for layer, count in layers.items():
+            self._awaited[layer] -= count
+            if not self._awaited[layer]:
+                _build(layer)
 
     def finish(self) -> None:
         if not releases.reloads_directly(self._model):
