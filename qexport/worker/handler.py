@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qexport.errors import QExportError, TransferError, UnsupportedError
-from qexport.transport import pinned
+from qexport.transport import gpu_memory, pinned
 from qexport.transport.base import Address, Reader, WorkerInfo
 from qexport.transport.broadcast import BroadcastReader
 from qexport.transport.cuda_ipc import CudaIpcReader
@@ -38,6 +38,7 @@ READERS: dict[str, Callable[[Address, WorkerInfo], Reader]] = {
     "broadcast": BroadcastReader,
 }
 _LARGEST_PROBE = 4096
+_ROOM_TO_LOAD = 4  # times a bucket: a loader may hold earlier ones, and builds a layer from them
 _MAKE_ROOM = (
     " Send with a smaller `bucket_size`, or start the engine with a lower --gpu-memory-utilization."
 )
@@ -268,14 +269,10 @@ class UpdateHandler:
 
     def _write(self, checker: BucketChecker, sent: BucketRef, data: Tensor) -> None:
         """A bucket of an update that is not staged."""
-        borrowed = not isinstance(self._reader, BroadcastReader)
-        if getattr(self.loader, "keeps_tensors", False):
-            # Before the hash, whose wait then frees the trainer's buffer too.
-            device = data.device if data.is_cpu else self.worker.device
-            data, borrowed = data.to(device, copy=True), False
-        check_digest(data, sent.hash)
+        data, borrowed = self._take(data, sent.hash)
         layout = checker.check(self._bucket(checker.plan, sent, data))
         tensors = self._views.of(layout, data)
+        on_gpu = self.worker.device.type == "cuda"
         try:
             if self._written_by != (self._sender, self._update):
                 if self._staged is not None:
@@ -283,14 +280,29 @@ class UpdateHandler:
                 self._written_by, self.mixed = (self._sender, self._update), True
                 self.loader.open()
             self.loader.load(tensors)
-        finally:
-            if (
-                borrowed
-                and self.worker.device.type == "cuda"
-                and (data.is_cuda or data.is_pinned())
-            ):
-                torch.cuda.synchronize(self.worker.device)  # a loader may use any stream
+        finally:  # a loader may have queued its reads on any stream
+            if borrowed and (data.is_cuda or (on_gpu and data.is_pinned())):
+                torch.cuda.synchronize(self.worker.device if on_gpu else data.device)
         checker.add(layout)
+
+    def _take(self, data: Tensor, expected: str) -> tuple[Tensor, bool]:
+        """The checked bucket where the loader is to read it, and whether that is borrowed."""
+        device, keeps = self.worker.device, getattr(self.loader, "keeps_tensors", False)
+        borrowed = not isinstance(self._reader, BroadcastReader)
+        # From the host, a loader would wait for the GPU once a tensor. But one of several workers
+        # may read only its share of each.
+        uploads = data.is_cpu and device.type == "cuda" and (keeps or self._alone)
+        if uploads and gpu_memory.available(device) >= _ROOM_TO_LOAD * len(data):
+            check_digest(data, expected)
+            own = gpu_memory.empty(len(data), device)
+            pinned.upload(data, own)
+            return own, False
+        if borrowed and keeps:
+            # Before the hash, whose wait then frees the trainer's buffer too.
+            own = torch.empty_like(data, device=data.device if data.is_cpu else device)
+            data, borrowed = own.copy_(data), False
+        check_digest(data, expected)
+        return data, borrowed
 
 
 def _attempt(message: Message) -> _Attempt:

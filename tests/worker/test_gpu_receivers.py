@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import qexport
+from qexport.transport import gpu_memory
 from qexport.transport.base import WorkerInfo
 from qexport.wire.bucket import with_data
 from qexport.worker.handler import UpdateHandler
@@ -46,9 +47,9 @@ class Queues(Model):
         torch.cuda.synchronize()
 
 
-def worker(model):
+def worker(model, alone=True):
     engine = Workers()
-    engine.handlers = [UpdateHandler(model, WorkerInfo(0, torch.device("cuda", 0)), alone=True)]
+    engine.handlers = [UpdateHandler(model, WorkerInfo(0, torch.device("cuda", 0)), alone=alone)]
     return qexport.connect("vllm", engine, transport="direct", device="cuda")
 
 
@@ -78,11 +79,12 @@ def test_a_receiver_is_done_with_a_bucket_when_it_returns(where):
     assert described(model.weights.items()) == contents(PLAN, buckets)
 
 
-@pytest.mark.parametrize("keeps_tensors", [False, True])
-def test_a_worker_is_done_with_a_bucket_when_it_answers(keeps_tensors):
+@pytest.mark.parametrize("where", [{"device": "cuda"}, {"pin_memory": True}])
+@pytest.mark.parametrize(("keeps_tensors", "alone"), [(False, False), (False, True), (True, False)])
+def test_a_worker_is_done_with_a_bucket_when_it_answers(keeps_tensors, alone, where):
     buckets, model = random_buckets(PLAN, 600), Queues(keeps_tensors)
-    sent = through_one_buffer(buckets, torch.empty(1000, dtype=torch.uint8, device="cuda"))
-    with torch.cuda.stream(torch.cuda.Stream()), worker(model) as sender:
+    sent = through_one_buffer(buckets, torch.empty(1000, dtype=torch.uint8, **where))
+    with torch.cuda.stream(torch.cuda.Stream()), worker(model, alone) as sender:
         update(sender, PLAN, sent)
     assert described(model.weights.items()) == contents(PLAN, buckets)
 
@@ -113,6 +115,21 @@ def test_launches_and_waits_do_not_grow_with_the_experts(kind, waits):
     few, trainers_hash = cost(4), kind != "receiver"
     assert few == cost(64)
     assert few["sync"] == waits + trainers_hash
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("room", [True, False])
+def test_a_bucket_from_the_host_goes_up_at_once_where_there_is_room(room, monkeypatch):
+    if not room:
+        monkeypatch.setattr(gpu_memory, "available", lambda device: 0)
+    buckets, model = random_buckets(PLAN), Queues(keeps_tensors=True)
+    model.seal = lambda: None
+    with worker(model) as sender:
+        assert costs(lambda: update(sender, PLAN, buckets))["sync"] == 0
+    expected = contents(PLAN, buckets)
+    buckets[0].data.zero_()
+    assert {it.is_cuda for _, it in model.kept} == {room}
+    assert described(model.kept) == expected
 
 
 def served(model, tmp_path, **options):
