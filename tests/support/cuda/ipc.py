@@ -27,13 +27,14 @@ def _share(storage: Any) -> tuple[Any, ...]:
     counter = os.memfd_create("ipc-counter")
     _limbo[counter] = storage
     here = f"/proc/{os.getpid()}/fd"
-    handle = json.dumps([os.getpid(), descriptor, os.fstat(descriptor).st_ino]).encode()
+    kind = b"\x02e" if storage.mark.expandable else b"\x02c"  # torch's version, and the segment's
+    handle = kind + json.dumps([os.getpid(), descriptor, os.fstat(descriptor).st_ino]).encode()
     return storage.mark.device.index, handle, size, 0, f"{here}/{counter}".encode(), 0, b"", False
 
 
 def _open(index: int, handle: bytes, size: int, offset: int, counter: bytes, *rest: Any) -> Any:
     """As in CUDA, a handle opens only in another process, and only while its memory is there."""
-    owner, number, inode = json.loads(handle)
+    owner, number, inode = json.loads(handle[2:])
     if owner == os.getpid():
         raise RuntimeError("CUDA error: invalid device context")
     with contextlib.suppress(OSError), open(f"/proc/{owner}/fd/{number}", "r+b") as file, native():

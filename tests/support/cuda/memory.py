@@ -42,6 +42,7 @@ class Memory:
         self.stream, self.recorded = stream, {stream}
         self.device, self.nbytes, self.number = device, 0, 0
         self.account = accounts[device]
+        self.expandable = False
         self.uses: dict[tuple[Any, bool], tuple[int, str]] = {}
 
     def resize(self, nbytes: int) -> None:
@@ -77,6 +78,7 @@ def allocate(storage: Any, device: torch.device, stream: Any = None) -> None:
     if stream is not None:
         stream.allocating()
     mark = Memory(device, stream)
+    mark.expandable = "expandable_segments:True" in torch._C._accelerator_getAllocatorSettings()
     mark.resize(storage.nbytes())
     storage.mark = mark
 
