@@ -119,7 +119,8 @@ def test_programs_equal_modelopts_gpu_kernels(scheme, dtype, size, staleness):
     "recipe",
     ["fp8", "fp8_channel", "fp8_block", "int8_w8a8", "int4_w4a16", "nvfp4", "mxfp4", "mxfp8"],
 )
-def test_every_mantissa_of_an_amax_is_exported_as_modelopt_rounds_it(recipe):
+@pytest.mark.parametrize("mantissas", [(196, 255), *slow(range(128, 256))], ids=str)
+def test_every_mantissa_of_an_amax_is_exported_as_modelopt_rounds_it(recipe, mantissas):
     """Each weight is one row or column of 128x128 blocks, which ModelOpt's extension takes."""
     from tests.support.models import tiny, tokens
 
@@ -128,7 +129,7 @@ def test_every_mantissa_of_an_amax_is_exported_as_modelopt_rounds_it(recipe):
     layers = {n: m for n, m in model.named_modules() if n.endswith("_proj")}
     folded = qexport.export_for_rollout(model, layout="folded")
     packed = qexport.export_for_rollout(model, layout="compressed-tensors")
-    for mantissa in range(128, 256):
+    for mantissa in mantissas:
         for layer in layers.values():
             layer.weight.data.normal_(std=0.2).clamp_(-mantissa / 512, mantissa / 512)
         qexport.recalibrate(model)
