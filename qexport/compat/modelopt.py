@@ -1,6 +1,8 @@
 """ModelOpt 0.44 to 0.49, behind the behaviour of 0.49."""
 
 import contextlib
+import io
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -39,7 +41,32 @@ _COMMENTS = ("effective_bits",)
 def has_cuda_extension(for_integers: bool) -> bool:
     """Whether the extension for integers, or for FP8, is built. The first call builds it."""
     load = extensions.get_cuda_ext if for_integers else extensions.get_cuda_ext_fp8
+    if not hasattr(load, "extension"):
+        with contextlib.redirect_stdout(io.StringIO()):
+            load()
     return load() is not None
+
+
+def has_nvfp4_triton_kernel() -> bool:
+    """Whether a GPU rounds NVFP4 in Triton, as from compute capability 8.9, or by the extension."""
+    kernels = tensor_quant.triton_kernel
+    built = kernels.IS_AVAILABLE and hasattr(kernels, "fp4_fake_quant_block")
+    return built and not tensor_quant.DISABLE_TRITON_KERNEL
+
+
+def mx_extension_failure() -> str | None:
+    """Why the extension for microscaled formats is missing, if it is. The first call builds it."""
+    if getattr(extensions.get_cuda_ext_mx, "extension", None) is not None:
+        return None
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            loaded = extensions.get_cuda_ext_mx(raise_if_failed=True)
+    except RuntimeError as error:
+        lines = str(error).splitlines()
+        # A build's whole log comes first, and the compiler's complaint is inside it.
+        told = (line for line in lines[1:] if re.search("error|not found", line))
+        return next(told, lines[0]).strip().rstrip(".")[:300]
+    return "an earlier build failed" if loaded is None else None
 
 
 def calibration_device(quantizer: Any) -> torch.device | None:

@@ -159,12 +159,22 @@ def _check_packed(item: WriteItem, part: Part, trained: Tensor, boxes: list[Tens
     else:
         # These block scales are stored unrounded, so a wrong one shows in the values.
         exact = codec.decode(Encoded(codes, scales, expected.global_scale), scheme)
+        if scheme.extension:
+            exact = _with_trainers_scales(exact, source.reference(matrix.float(), amax))
     if item.fields[-1].role == "shape":
         wrong_scales += tuple(boxes[-1].tolist()) != item.weight.shape
     served = codec.decode(Encoded(codes, scales, stored_global), scheme)
     largest = float(exact.abs().max()) if exact.numel() else 0.0
     rounding = float((served - exact).abs().max()) / largest if largest else 0.0
     return int((exact.to(trained.dtype) != trained).sum()), wrong_scales, rounding
+
+
+def _with_trainers_scales(decoded: Tensor, trained: Tensor) -> Tensor:
+    """For NVFP4's CUDA extension, whose scales differ from the stored ones in fp32's last bits.
+
+    Any other code or scale would move a value by 6% or more.
+    """
+    return torch.where((decoded - trained).abs() <= trained.abs() * 2.0**-20, trained, decoded)
 
 
 def _differing(found: Tensor, expected: Tensor) -> int:

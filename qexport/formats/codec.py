@@ -57,22 +57,25 @@ def encode(matrix: Tensor, scheme: Scheme, amax: Tensor | None) -> Encoded:
 def encode_trained(matrix: Tensor, scheme: Scheme, amax: Tensor | None, trained: Tensor) -> Encoded:
     """The codes behind `trained`, the fp32 output of another quantizer for `matrix`.
 
-    A GPU's approximate division may put a block scale one step from ours. Where our scale cannot
-    give `trained` and a neighbour can, the neighbour is stored.
+    A GPU's approximate division may put a block scale one step from ours, and a scale that the
+    trainer computes in doubles is ours only to fp32's last bits. So of our scale and its two
+    neighbours, the one of least error is stored.
     """
     number, target = FORMATS[scheme.format], _to_blocks(trained, scheme)
     (factor, stored), global_scale = _scales(_to_blocks(matrix, scheme), scheme, amax)
 
-    def fits(factor: Tensor) -> Tensor:
+    def error_of(factor: Tensor) -> Tensor:
         again = number.values(number.levels(target, factor, scheme.narrow), factor)
-        return (again == target).all(dim=(1, 3), keepdim=True)
+        return (again - target).abs().amax(dim=(1, 3), keepdim=True)
 
     if number.scale_dtype is not None:
         own = best = stored.view(torch.uint8)
-        for neighbour in (own - 1, own + 1):
-            other = number.multiplier(neighbour.view(stored.dtype), global_scale)
-            better = ~fits(factor) & fits(other)
-            factor, best = torch.where(better, other, factor), torch.where(better, neighbour, best)
+        least = error_of(factor)
+        for byte in (own, own - 1, own + 1):  # `own` is not `factor` where that rounded to zero
+            other = number.multiplier(byte.view(stored.dtype), global_scale)
+            better = (error := error_of(other)) < least
+            factor, best = torch.where(better, other, factor), torch.where(better, byte, best)
+            least = torch.where(better, error, least)
         stored = best.view(stored.dtype)
     levels = number.levels(target, factor, scheme.narrow)
     levels = _from_blocks(levels, matrix.shape).copysign(trained)
@@ -102,6 +105,11 @@ def narrow_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
     return scales.to(dtype)
 
 
+def block_amax(matrix: Tensor, scheme: Scheme) -> Tensor:
+    """fp32 [blocks down, blocks across]."""
+    return _to_blocks(matrix, scheme).abs().amax(dim=(1, 3))
+
+
 def count_clipped(matrix: Tensor, scheme: Scheme, amax: Tensor) -> Tensor:
     """The number of elements beyond their static amax, as a 0-d tensor."""
     blocks, limit = _to_blocks(matrix, scheme), FORMATS[scheme.format].rounded_amax(amax)
@@ -129,14 +137,14 @@ def _level_table(number: str, device: torch.device) -> Tensor:
 def _scales(blocks: Tensor, scheme: Scheme, amax: Tensor | None) -> tuple[Scales, Tensor | None]:
     number = FORMATS[scheme.format]
     if amax is None or number.scale_dtype is not None:
-        block_amax = blocks.abs().amax(dim=(1, 3), keepdim=True)
+        largest = blocks.abs().amax(dim=(1, 3), keepdim=True)
     else:
-        block_amax = _per_block(amax, blocks)
+        largest = _per_block(amax, blocks)
     if not number.has_global_scale:
         scales = number.extension_scales if scheme.extension else number.scales
-        return scales(block_amax, block_amax), None
-    whole = block_amax.max() if amax is None else amax.float().reshape(())
-    return number.scales(block_amax, whole), number.tensor_scale(whole)
+        return scales(largest, largest), None
+    whole = largest.max() if amax is None else amax.float().reshape(())
+    return number.scales(largest, whole), number.tensor_scale(whole)
 
 
 def _per_block(amax: Tensor, blocks: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from qexport.kernels.batch import tensor_amax
 from qexport.sources import quantizers
 from qexport.sources.devices import onloaded
 from qexport.sources.dtensor import LocalBox
-from qexport.sources.extensions import scheme_by_device
+from qexport.sources.extensions import reference_of, scheme_by_device
 from qexport.sources.layer import LayerWeight
 from qexport.sources.source import Cast, DynamicAmax, Part, Sharding, Unquantized, Weight
 from qexport.sources.split import Split
@@ -61,7 +61,7 @@ def local_parts(
                 read, source = Cast(rows.read, layer.dtype), None
             else:
                 amax = functools.partial(_amax, scheme, layer, rows, sharding.dynamic_amax.get(key))
-                reference = quantizers.reference(layer.weight_quantizer)
+                reference = reference_of(layer, scheme)
                 scheme_on = scheme_by_device(layer, scheme)
                 source = Unquantized(rows.read, amax, layer.dtype, reference, scheme_on)
                 read = functools.partial(_fake_quantized, source)

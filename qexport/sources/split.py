@@ -16,7 +16,7 @@ from torch import Tensor
 from qexport.formats import FORMATS, WHOLE, Scheme
 from qexport.kernels.batch import tensor_amax
 from qexport.sources import quantizers
-from qexport.sources.extensions import scheme_by_device
+from qexport.sources.extensions import reference_of, scheme_by_device
 from qexport.sources.layer import EXPORT_FOLDED, USE_FOLDED, LayerWeight
 from qexport.sources.source import Cast, Kind, Part, Unquantized, Weight
 
@@ -167,7 +167,7 @@ def _shards_misfit(layer: LayerWeight, scheme: Scheme, split: Split) -> str | No
 
 def _unquantized(layer: LayerWeight, scheme: Scheme, run: Run) -> Unquantized:
     stored_amax = functools.partial(quantizers.stored_amax, layer.weight_quantizer)
-    reference = quantizers.reference(layer.weight_quantizer)
+    reference = reference_of(layer, scheme)
     scheme_on = scheme_by_device(layer, scheme)
     if run.length == layer.shape[0]:
         return Unquantized(layer.master, stored_amax, layer.dtype, reference, scheme_on)

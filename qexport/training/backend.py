@@ -8,10 +8,13 @@ from torch import Tensor
 
 from qexport.compat.modelopt_modes import after_every_conversion
 from qexport.compat.transformers import keep_experts_quantized
+from qexport.errors import UnsupportedError
 from qexport.formats import Scheme
 from qexport.kernels.fake import fake_quantize
 from qexport.sources import quantizers
+from qexport.sources.extensions import missing_kernel_of
 from qexport.sources.quantizers import BACKEND, Quantizer
+from qexport.sources.walk import QuantizerRef
 from qexport.training.megatron import hook_restored
 
 
@@ -39,12 +42,24 @@ def install(quantizer: Quantizer, device: torch.device, *, is_weight: bool) -> N
             quantizers.use_backend(stage)
 
 
+def require_kernels(recipe: str, refs: list[QuantizerRef], device: torch.device) -> None:
+    """Refuse a format for which ModelOpt has no kernel on this GPU, before the first step."""
+    for ref in refs if device.type == "cuda" else ():
+        for stage in filter(quantizers.is_enabled_stage, quantizers.stages(ref.quantizer)):
+            if not ref.is_in_attention_kernel and (problem := missing_kernel_of(stage)):
+                raise UnsupportedError(f"{recipe}: {ref.name} cannot run on {device}. {problem}.")
+
+
 def _fake_quantize(inputs: Tensor, quantizer: Quantizer) -> Tensor:
     found = None
     own = quantizers.needs_backend(quantizer) or quantizers.loses_small_blocks(quantizer)
     if own or not inputs.is_cuda:
         found = quantizers.as_matrix(quantizer, inputs)
     if found is None:
+        # The model may have been quantized on the CPU, where nothing needs nvcc.
+        checks = inputs.is_cuda and not torch.compiler.is_compiling()
+        if checks and (problem := missing_kernel_of(quantizer)):
+            raise UnsupportedError(f"A quantizer cannot run on {inputs.device}. {problem}.")
         return quantizers.without_backend(quantizer, inputs)
     matrix, scheme, amax = found
     if torch.is_grad_enabled() and inputs.requires_grad:

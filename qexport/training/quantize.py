@@ -110,7 +110,7 @@ def _quantize(
         with undone_on_error(bare):
             refs = _insert(bare, loaded, bridge)
             megatron.route_as_engines(bare, calibrating=True)
-            rules.check_runs(loaded, refs, compute_device(bare))
+            _check_runs(loaded, refs, compute_device(bare))
             static = megatron.on_any_stage(bare, loaded.methods and _static_activations(refs))
             if not static and not loaded.searches_with_data:
                 loop = None
@@ -184,6 +184,7 @@ def _resume(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> bool:
     with undone_on_error(model):
         if not requantize.resume(model, recipe):
             return False
+        backend.require_kernels(recipe.name, enabled_quantizers(model), compute_device(model))
         _measure(model, loop, keep_weights=True)
     peaks.watch(model)
     return True
@@ -218,7 +219,7 @@ def _quantize_unloaded(model: nn.Module, recipe: Recipe, loop: ForwardLoop | Non
         raise refusal(f"{others[0]} needs the weights")
     with undone_on_error(model), evaluating(model):
         refs = _insert(model, recipe)
-        rules.check_runs(recipe, refs, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        _check_runs(recipe, refs, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         for ref in refs:
             if is_nvfp4_static(ref.quantizer) or ref.quantizer.bias is not None:
                 raise refusal(f"{ref.name} has static block scales or an offset")
@@ -298,6 +299,11 @@ def _insert(model: nn.Module, recipe: Recipe, bridge: Any = None) -> list[Quanti
             backend.install(ref.quantizer, device, is_weight=ref.is_weight)
     peaks.watch(model)
     return refs
+
+
+def _check_runs(recipe: Recipe, refs: list[QuantizerRef], device: torch.device) -> None:
+    rules.check_runs(recipe, refs, device)
+    backend.require_kernels(recipe.name, refs, device)
 
 
 def _calibrate(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> None:

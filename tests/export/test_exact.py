@@ -266,7 +266,8 @@ def test_verify_reports_the_rounding_of_stored_scales():
     assert rounding(torch.float32) < 2**-22
 
 
-def test_weights_offloaded_from_a_gpu_fold_without_modelopts_cuda_kernels():
+def test_without_a_gpu_weights_fold_without_modelopts_cuda_kernels(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     model = quantized("nvfp4_w4a16")
     expected = trained_weights(model)
     for module in model.modules():
@@ -278,9 +279,12 @@ def test_weights_offloaded_from_a_gpu_fold_without_modelopts_cuda_kernels():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", PACKED_LAYOUTS)
+@pytest.mark.parametrize(
+    "recipe", ["fp8_channel", *slow(*sorted(PACKED_LAYOUTS.keys() - {"fp8_channel"}))]
+)
 def test_on_a_gpu_the_export_is_what_modelopts_kernels_give(recipe):
-    model = qexport.quantize(tiny("qwen3_moe").cuda(), recipe, calibration=[tokens().cuda()])
+    model = tiny("qwen3_moe", num_hidden_layers=1, num_experts=2).cuda()
+    qexport.quantize(model, recipe, calibration=[tokens().cuda()])
     for layout in ("folded", *PACKED_LAYOUTS[recipe][: recipe != "int4_awq"]):
         export = qexport.export_for_rollout(model, layout=layout)
         assert export.verify().ok

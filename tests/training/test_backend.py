@@ -151,6 +151,7 @@ def test_a_compiled_layer_is_one_graph_with_the_same_numbers(recipe):
 def test_a_model_moved_to_a_gpu_computes_as_one_quantized_there(recipe):
     moved = qexport.quantize(tiny(), recipe, calibration=tokens()).cuda()
     native = qexport.quantize(tiny().cuda(), recipe, calibration=tokens())
+    native.cuda()  # at any `Module.to`, ModelOpt gives fused integer layers an unused buffer
     native.load_state_dict(moved.state_dict())
     for each in native.modules():
         if isinstance(each, TensorQuantizer) and each.backend is not None:
