@@ -22,6 +22,10 @@ from qexport.transport.ranks import Ranks
 from qexport.wire.bucket import Bucket
 from qexport.wire.comparison import Readings
 
+_WORDS_AT_ONCE = 1 << 22
+_GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)))
+
 
 def verify(
     ranks: Ranks,
@@ -34,7 +38,7 @@ def verify(
     """Every rank gets all buckets, checks its own parts of them, and returns the same report."""
     items, readings, device = stream.bound.items, Readings(), stream.encoding_device(ranks)
     found = {id(item): Found() for item in items}
-    hashes = dict.fromkeys(found, 0)
+    hashes = dict.fromkeys(found, torch.zeros((), dtype=torch.int64, device=ranks.device))
 
     def check(item: WriteItem, part: Part, tensors: dict[str, Tensor]) -> None:
         more = check_part(item, part, [tensors[spec.name] for spec in item.specs], device)
@@ -62,8 +66,8 @@ def verify(
     table = torch.tensor(list(found.values()), dtype=torch.float64)
     totals = ranks.all_reduce("the counts", table[:, :5].long(), ReduceOp.SUM).tolist()
     worst = ranks.all_reduce("the rounding", table[:, 5:].contiguous()).tolist()
-    both_ways = torch.tensor([list(hashes.values()), [~each for each in hashes.values()]])
-    largest, inverted = ranks.all_reduce("the hashes", both_ways)
+    mine = torch.stack(list(hashes.values()))
+    largest, inverted = ranks.all_reduce("the hashes", torch.stack([mine, ~mine]))
     alike = (largest == ~inverted).tolist()
     layers = []
     for item, total, (rounding, reference), same in zip(items, totals, worst, alike, strict=True):
@@ -101,8 +105,25 @@ def check_activations(ranks: Ranks, source: Source) -> tuple[ActivationCheck, ..
     return tuple(found)
 
 
-def _hash(tensors: Sequence[Tensor]) -> int:
+def _hash(tensors: Sequence[Tensor]) -> Tensor:
+    """int64 [], computed where the tensors are. That is one kind of device on all ranks."""
+    pieces = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors]
+    if not tensors[0].is_cpu:
+        return torch.stack([_mixed_sum(raw, seed) for seed, raw in enumerate(pieces)]).sum()
     state = xxhash.xxh3_64()
-    for tensor in tensors:
-        state.update(tensor.reshape(-1).view(torch.uint8).cpu().numpy())  # type: ignore[arg-type]
-    return state.intdigest() >> 1
+    for raw in pieces:
+        state.update(raw.numpy())  # type: ignore[arg-type]
+    return torch.tensor(state.intdigest() >> 1)
+
+
+def _mixed_sum(raw: Tensor, seed: int) -> Tensor:
+    """Each word is mixed with its position, after SplitMix64, so that no two changes cancel."""
+    aligned = len(raw) % 4 == 0 and raw.storage_offset() % 4 == 0
+    words, total = raw.view(torch.int32) if aligned else raw, raw.new_zeros((), dtype=torch.int64)
+    for first in range(0, len(words), _WORDS_AT_ONCE):
+        some, start = words[first : first + _WORDS_AT_ONCE], (seed << 48) + first + 1
+        mixed = torch.arange(start, start + len(some), device=raw.device).mul_(_GOLDEN).add_(some)
+        for shift, multiplier in _ROUNDS:
+            mixed.bitwise_xor_(mixed >> shift).mul_(multiplier)
+        total += mixed.bitwise_xor_(mixed >> 31).sum()
+    return total
