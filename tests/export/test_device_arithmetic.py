@@ -1,6 +1,5 @@
 """On a GPU, the export is what ModelOpt's own kernels give there."""
 
-
 import pytest
 import torch
 from modelopt.torch.quantization import extensions, tensor_quant
