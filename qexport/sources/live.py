@@ -1,8 +1,10 @@
 """Looks up the tensors that a model holds now, with no line of Python for each."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable
-from operator import getitem
+from itertools import chain, compress, repeat
+from operator import attrgetter, getitem, not_, or_
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from qexport.compat.torch import local_shard, own_buffers, own_parameters
 from qexport.sources import quantizers
 from qexport.sources.sharded import ShardedParam
-from qexport.sources.walk import Param
+from qexport.sources.walk import Param, await_offload
 
 Slot = tuple[nn.Module, str, str]
 """A module, the name of its dict of parameters or of buffers, and a key in that."""
@@ -25,46 +27,75 @@ class Slots:
 
     def __init__(self, slots: Iterable[Slot]) -> None:
         unique = dict.fromkeys(slots)
-        self._states = [vars(module) for module, _, _ in unique]
+        # A scripted module has a wrapper in place of each dict.
+        self._states = [
+            vars(module) if isinstance(vars(module)[table], dict) else {table: {}}
+            for module, table, _ in unique
+        ]
         self._tables = [table for _, table, _ in unique]
         self._keys = [key for _, _, key in unique]
 
-    def __call__(self) -> list[Any]:
-        """`None` for a slot that has been emptied."""
-        return list(map(dict.get, map(getitem, self._states, self._tables), self._keys))
+    def __call__(self) -> list[Tensor]:
+        """A slot that holds no plain tensor gives an empty one on the meta device."""
+        found: list[Any] = list(map(dict.get, map(getitem, self._states, self._tables), self._keys))
+        if _PLAIN.issuperset(map(type, found)):
+            return found
+        return [it if type(it) in _PLAIN else _ABSENT for it in found]
+
+
+class ParamTensors:
+    """Looks up the tensor that holds each of `params` on this rank, in the order of `self.params`.
+
+    Those in one slot or one flat parameter are there once.
+    """
+
+    def __init__(self, params: Iterable[Param]) -> None:
+        plain: dict[Slot, Param] = {}
+        shards: dict[object, tuple[Param, Callable[[], Tensor]]] = {}
+        for param in params:
+            if not isinstance(param, ShardedParam):
+                plain.setdefault(_slot_of(param), param)
+            elif (flat := param.shard.flat) is not None:
+                shards.setdefault(flat.storage, (param, flat.storage))
+            else:
+                shards[_slot_of(param)] = param, functools.partial(_local, param.shard.sharded)
+        self.params = [*plain.values(), *(param for param, _ in shards.values())]
+        self._slots, self._shards = Slots(plain), [read for _, read in shards.values()]
+
+    def __call__(self) -> list[Tensor]:
+        return self._slots() + [read() for read in self._shards]
+
+    def require_storage(self) -> None:
+        """Raise if the trainer has freed one, and wait for those on their way to the host."""
+        tensors = self()
+        # What passes here passes `Param.require_storage`, which judges the rest.
+        sizes = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
+        doubtful = list(map(or_, map(not_, sizes), map(attrgetter("is_meta"), tensors)))
+        if "deepspeed" in sys.modules:
+            doubtful = list(map(or_, doubtful, map(hasattr, tensors, repeat("ds_tensor"))))
+        others = list(compress(self.params, doubtful))
+        for param in others:
+            param.require_storage()
+        on_host = compress(tensors, map(attrgetter("is_cpu"), tensors))
+        await_offload(each.device for each in chain(on_host, others))
 
 
 class LiveTensors:
-    """`Source.tensors` for `params` and for the quantizers in `models`.
-
-    A slot that no longer holds a plain tensor gives an empty one on the meta device.
-    """
+    """`Source.tensors` for `params` and for the quantizers in `models`."""
 
     def __init__(self, params: Iterable[Param], models: Iterable[nn.Module]) -> None:
         slots: list[Slot] = []
-        shards: dict[object, Callable[[], Tensor]] = {}
-        for param in params:
-            if not isinstance(param, ShardedParam):
-                if type(param.slots[param.attr]) in _PLAIN:
-                    slots.append(slot_of(param))
-            elif (flat := param.shard.flat) is not None:
-                shards[flat.storage] = flat.storage
-            else:
-                shards[param.module, param.attr] = functools.partial(_local, param.shard.sharded)
         for module in (module for model in models for module in model.modules()):
-            if quantizers.is_quantizer(module):
+            if quantizers.is_stage(module):
                 slots += _slots_in(module, "_buffers", own_buffers(module))
                 slots += _slots_in(module, "_parameters", own_parameters(module))
-        self._slots, self._shards = Slots(slots), list(shards.values())
+        self._params, self._attributes = ParamTensors(params), Slots(slots)
 
     def __call__(self) -> list[Tensor]:
-        found = self._slots()
-        if not _PLAIN.issuperset(map(type, found)):
-            found = [it if type(it) in _PLAIN else _ABSENT for it in found]
-        return found + [read() for read in self._shards]
+        return self._params() + self._attributes()
 
 
-def slot_of(param: Param) -> Slot:
+def _slot_of(param: Param) -> Slot:
     return param.module, "_buffers" if param.is_buffer else "_parameters", param.attr
 
 

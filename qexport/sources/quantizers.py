@@ -45,15 +45,20 @@ _MICROSCALED_FORMATS = {
     (it.num_bits, it.scale_bits): it.name for it in FORMATS.values() if it.scale_bits is not None
 }
 _PLACEHOLDERS: dict[object, torch.Size] = {}
-_SETTINGS = operator.itemgetter(
+SETTINGS = operator.itemgetter(
     "_disabled", "_if_quant", "_num_bits", "_axis", "_block_sizes", "_dynamic", "_narrow_range",
     "_unsigned", "_fake_quant", "_enable_pre_quant_scale", "_rotate", "_bias", "backend",
     "backend_extra_args", "_use_constant_amax",
 )  # fmt: skip
+"""Takes what a stage's arithmetic depends on from its `vars`."""
 
 
 def is_quantizer(module: object) -> bool:
     return isinstance(module, TensorQuantizer | SequentialQuantizer)
+
+
+def is_stage(module: object) -> bool:
+    return isinstance(module, TensorQuantizer)
 
 
 def is_enabled_stage(module: object) -> bool:
@@ -189,7 +194,7 @@ def signature(quantizer: Quantizer) -> object:
     state = quantizer.__dict__
     if "_disabled" not in state:
         return [signature(stage) for stage in quantizer]
-    return _SETTINGS(state), *state["_buffers"]
+    return SETTINGS(state), *state["_buffers"]
 
 
 def settings(quantizer: Quantizer) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qexport.compat.torch import is_fsdp1, is_fsdp2, persistent_tensors
+from qexport.compat.torch import persistent_tensors
 from qexport.errors import UnsupportedError
 from qexport.sources import flat, lora, quantizers, wrappers
 from qexport.sources.flat import FlatShard, FlatShards
@@ -278,32 +278,6 @@ def enabled_quantizers(model: nn.Module) -> list[QuantizerRef]:
                 module_name, _, path = plain.rpartition(".")
             found.append(QuantizerRef(module_name, path, modules[name.rpartition(".")[0]]))
     return found
-
-
-def signature(model: nn.Module) -> list[object]:
-    """A cheap value that changes with the model's structure, sharding and quantizers' settings."""
-    state: list[object] = []
-    pending: list[Any] = [model]
-    sharded = False
-    while pending:
-        module = pending.pop()
-        state += id(module), type(module)
-        # FSDP2's parameters are DTensors only while it has not gathered them.
-        sharded = sharded or is_fsdp2(module)
-        if quantizers.is_quantizer(module):
-            state.append(quantizers.signature(module))
-            continue
-        if wrappers.is_peft_layer(module):
-            state.append(wrappers.adapter_state(module))
-        if is_fsdp1(module) and module._handle is not None:
-            state.append(flat.forward_dtype(module._handle))
-        for attr, tensor, _ in persistent_tensors(module):
-            # The shapes that FSDP1 and ZeRO-3 show change as they gather.
-            if not hasattr(tensor, "_fsdp_flattened"):
-                state.append((attr, getattr(tensor, "ds_shape", tensor.shape), tensor.dtype))
-                sharded = sharded or flat.is_partitioned(tensor) or hasattr(tensor, "placements")
-        pending += [child for child in module._modules.values() if child is not None]
-    return [*state, sharded]
 
 
 def join(prefix: str, name: str) -> str:

@@ -5,7 +5,7 @@ an engine's does, and calibrate to an amax that clips the engine's.
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ Experts = dict[str, Any]
 def experts_of(chunks: Iterable[Any]) -> Experts:
     items = (item for chunk in chunks for item in chunk_modules(chunk))
     found = {it.name: it.module for it in items if it.experts and it.path.endswith(".experts")}
-    return {name: it for name, it in found.items() if _inputs(it)}
+    return {name: it for name, it in found.items() if list(_inputs(it))}
 
 
 def apply_after(experts: Experts, *, calibrating: bool) -> None:
@@ -99,12 +99,12 @@ def _follows_each_token(stage: Quantizer) -> bool:
     return scheme.block[0] == 1 and number.scale_dtype is None and number.scale_fmt is None
 
 
-def _inputs(module: nn.Module) -> list[Quantizer]:
+def _inputs(module: nn.Module) -> Iterator[Quantizer]:
     """The input quantizers of the experts' down projections."""
     holders = own_modules(module).get("local_experts") or [module]
     linears = (own_modules(holder).get("linear_fc2") for holder in holders)
     found = (own_modules(it).get("input_quantizer") for it in linears if it is not None)
-    return [it for it in found if it is not None]
+    return (it for it in found if it is not None)
 
 
 def _is_marked(module: nn.Module) -> bool:

@@ -18,7 +18,7 @@ from qexport.compat.torch import own_parameters
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import COMPUTE_DTYPES
 from qexport.sources.collect import Collector
-from qexport.sources.live import LiveTensors
+from qexport.sources.live import LiveTensors, ParamTensors
 from qexport.sources.megatron import (
     bridge_matching,
     bridges,
@@ -44,7 +44,7 @@ from qexport.sources.megatron.reader import ChunkReader
 from qexport.sources.megatron.reference import Checkpoint
 from qexport.sources.megatron.resharding import AmaxOrder
 from qexport.sources.source import ReadOptions, Sharding, Source
-from qexport.sources.walk import signature
+from qexport.sources.structure import Structure
 
 _PASS_BRIDGE = "Pass bridge=, the Megatron-Bridge or mbridge object of its family."
 _OTHER_FAMILY = f" Or is it of a family that qexport does not know? {_PASS_BRIDGE}"
@@ -82,24 +82,22 @@ def read(model: Any, request: ReadOptions) -> Source:
     def require_storage() -> None:
         reader.cache.clear()
         gathering.finish(wrapped, request.ranks)
-        for param in reader.params:
-            param.require_storage()
+        held.require_storage()
         amax_order.require_as_weights()
 
-    def structure() -> list[object]:
-        return [
-            *map(signature, wrapped),
-            [*map(routing.is_applied_after, experts.values())],
-            amax_order.loads(),
-        ]
+    def state() -> list[object]:
+        return [*map(routing.is_applied_after, experts.values()), amax_order.loads()]
 
-    before = structure()
+    def changed() -> bool:
+        return any(map(Structure.changed, structures, wrapped)) or state() != before
+
+    held, structures, before = ParamTensors(reader.params), list(map(Structure, wrapped)), state()
     complete = functools.partial(checkpoint.complete, settings.num_moe_experts)
     return dataclasses.replace(
         checkpoint.source,
         device=lambda: next(chunks[0].parameters()).device,
         weights=collector.weights,
-        changed=lambda: structure() != before,
+        changed=changed,
         require_storage=require_storage,
         activations=collector.activations,
         activation_quantizers=collector.activation_quantizers,

@@ -3,6 +3,8 @@
 import inspect
 import weakref
 from collections.abc import Iterator, Mapping
+from itertools import repeat
+from operator import call
 from typing import Any
 
 from torch import nn
@@ -17,7 +19,8 @@ class CodeOf:
         self._names = [place for kind in classes for place in _places(kind)]
 
     def fingerprint(self) -> int:
-        own = [it.__dict__.get("forward") for ref in self._modules if (it := ref()) is not None]
+        states = map(getattr, map(call, self._modules), repeat("__dict__"), repeat({}))
+        own = map(dict.get, states, repeat("forward"))
         named = [names.get(name) for names, name in self._names]
         return hash((*map(id, own), *map(id, named)))
 

@@ -2,6 +2,9 @@
 
 import logging
 import weakref
+from collections.abc import Iterator
+from itertools import chain, repeat
+from operator import attrgetter, contains, itemgetter
 from typing import Any, get_args
 
 import torch
@@ -93,7 +96,10 @@ class Watch:
         return {f"{it.name}_quantizer": reason for it in unquantized}
 
     def bypasses(self) -> list[Bypass]:
-        found = []
+        found: list[Bypass] = []
+        readers = chain.from_iterable(map(dict.values, self._readers()))
+        if not self._unquantized and not any(readers):
+            return found
         for weight, history in self._histories:
             if weight not in self._unquantized:
                 if any(history.readers.values()):
@@ -109,7 +115,7 @@ class Watch:
 
     def watch_next(self) -> None:
         hooks.watch_next(self._entries)
-        if not self._has_trained and any("training" in it.readers for _, it in self._histories):
+        if not self._has_trained and any(map(contains, self._readers(), repeat("training"))):
             self._has_trained = True
             self._warn_of_unreached()
 
@@ -120,6 +126,10 @@ class Watch:
         best = next((it for it in get_args(PassKind) if it in kinds), None)
         by = best and best.removeprefix("no_grad ")
         return PassesSeen(by, len(histories), sum(best not in each for each in histories))
+
+    def _readers(self) -> Iterator[dict[PassKind, str | None]]:
+        """Of each weight. Every send asks, so no line of Python runs for each."""
+        return map(attrgetter("readers"), map(itemgetter(1), self._histories))
 
     def _warn_of_unreached(self) -> None:
         """What a probe or an evaluation did with a weight says nothing of the trainer's loss."""

@@ -14,11 +14,12 @@ from qexport.sources import deferred, flat, quantizers
 from qexport.sources.attributes import Features
 from qexport.sources.collect import Collector
 from qexport.sources.layer import USE_FOLDED
-from qexport.sources.live import LiveTensors
+from qexport.sources.live import LiveTensors, ParamTensors
 from qexport.sources.placeholders import require_values
 from qexport.sources.sharded import ShardedParam, walk_sharded
 from qexport.sources.source import ReadOptions, Source, Weight, whole
 from qexport.sources.split import Split, split_weight
+from qexport.sources.structure import Structure
 from qexport.sources.tokenizer_files import tokenizer_files
 from qexport.sources.transformers import config, sharded
 from qexport.sources.transformers.architecture import extra_heads
@@ -29,7 +30,7 @@ from qexport.sources.transformers.names import (
     module_renames,
 )
 from qexport.sources.transformers.sharded import LayerSplit
-from qexport.sources.walk import Param, QuantizerRef, await_offload, join, signature
+from qexport.sources.walk import Param, QuantizerRef, join
 from qexport.sources.wrappers import autocast_dtype, unwrap
 from qexport.wire.settings import UNCHECKED
 
@@ -55,7 +56,8 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
     dtype, dtype_of = config.wire_dtypes(model, params, request.dtype or autocast_dtype(wrapped))
     tensors = checkpoint_tensors(model, params)
     renames = module_renames(tensors)
-    ties, untied = _ties(model, params, request.absorb)
+    by_name = {each.name: each for each in params}
+    ties, untied = _ties(model, by_name, request.absorb)
 
     entries = _in_model_order([item for item in items if item.name not in ties], tensors)
     for position, entry in enumerate(entries):
@@ -75,23 +77,22 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         module, _, leaf = name.rpartition(".")
         return join(renames.get(module, module), leaf)
 
-    def require_storage() -> None:
-        for each in params:
-            each.require_storage()
-        await_offload(each.device for each in params)
+    def declared() -> str:
+        return repr([getattr(model.config, key, None) for key in (DECLARED, UNCHECKED)])
 
-    def structure() -> tuple[object, ...]:
-        declared = [getattr(model.config, key, None) for key in (DECLARED, UNCHECKED)]
-        return signature(wrapped), repr(declared)
+    def changed() -> bool:
+        if structure.changed(wrapped) or declared() != declared_before:
+            return True
+        return _ties(model, by_name, request.absorb)[0] != ties
 
-    before = structure()
+    structure, declared_before = Structure(wrapped), declared()
     return Source(
         config=config.engine_config(model, dtype, untied, without_heads=bool(heads)),
         dtype=dtype,
         device=lambda: params[0].device,
         weights=collector.weights,
-        changed=lambda: structure() != before or _ties(model, params, request.absorb)[0] != ties,
-        require_storage=require_storage,
+        changed=changed,
+        require_storage=ParamTensors(params).require_storage,
         activations=collector.activations,
         activation_quantizers=collector.activation_quantizers,
         split_inputs=tuple(collector.split_inputs),
@@ -266,11 +267,9 @@ def _differs(param: Param, absorb: bool) -> bool:
     return bool(param.adapters) or param.changes(absorb)
 
 
-def _ties(model: Any, params: list[Param], absorb: bool) -> tuple[dict[str, str], bool]:
+def _ties(model: Any, by_name: dict[str, Param], absorb: bool) -> tuple[dict[str, str], bool]:
     """The tensors that the engine can tie to another, and whether the config must be untied."""
     declared = getattr(model, "all_tied_weights_keys", None) or {}
-    names = {*declared, *declared.values()}
-    by_name = {each.name: each for each in params if each.name in names}
     ties = {name: target for name, target in declared.items() if target in by_name}
     for name, target in ties.items():
         head, table = by_name.get(name), by_name[target]
