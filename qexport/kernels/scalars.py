@@ -1,10 +1,13 @@
 """Many one-element tensors of a model as one vector, with a launch for each dtype."""
 
+import functools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from qexport.kernels import new_batch
@@ -52,3 +55,38 @@ class Scalars:
                 rest.append(index)
         self._layout, self._rest = addresses.layout, rest
         return table
+
+
+def read_scalars(tensors: list[Tensor]) -> NDArray[np.float32]:
+    """On the host, for a caller that has the tensors at hand. One wait for each device."""
+    devices = list(map(attrgetter("device"), tensors))
+    if len(set(devices)) == 1:
+        return _read(tensors, devices[0])
+    found = np.empty(len(tensors), np.float32)
+    for device in set(devices):
+        indices = [index for index, each in enumerate(devices) if each == device]
+        found[indices] = _read([tensors[index] for index in indices], device)
+    return found
+
+
+def _read(tensors: list[Tensor], device: torch.device) -> NDArray[np.float32]:
+    dtypes, batch = tuple(map(attrgetter("dtype"), tensors)), new_batch(device, 0)
+    out = torch.empty(len(tensors), dtype=torch.float32, device=device)
+    addresses = np.fromiter(map(Tensor.data_ptr, [*tensors, out]), np.int64)
+    copyable = all(can_copy(each, torch.float32) for each in set(dtypes))
+    if isinstance(batch, FusedBatch) and addresses.all() and copyable:
+        batch.run(_gathering(type(batch), device, dtypes), addresses)
+    else:
+        out = torch.stack([each.detach().reshape(()).float() for each in tensors])
+    return out.cpu().numpy()
+
+
+@functools.lru_cache(maxsize=8)
+def _gathering(
+    kind: type[FusedBatch], device: torch.device, dtypes: tuple[torch.dtype, ...]
+) -> Table[Any]:
+    table = kind.table_type(device)
+    for index, dtype in enumerate(dtypes):
+        out = Operand(len(dtypes), 4 * index, torch.float32)
+        table.copy(None, Operand(index, 0, dtype), 1, out)
+    return table

@@ -1,11 +1,16 @@
 """The largest activation that each quantizer with a static amax has met since its calibration."""
 
 from collections.abc import Mapping
+from itertools import compress, repeat
+from operator import attrgetter
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from qexport.kernels.scalars import read_scalars
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.walk import enabled_quantizers
@@ -66,24 +71,25 @@ def watch_one(quantizer: Quantizer, device: torch.device) -> None:
 
 def outgrown(named: Mapping[str, Quantizer]) -> dict[str, float]:
     """Each peak over its amax, for the quantizers that have both. One wait for the device."""
-    names: list[str] = []
-    scalars: list[Tensor] = []
-    for name, quantizer in named.items():
-        if (peak := _peak_of(quantizer)) is not None:
-            amax = quantizers.attribute(quantizer, quantizers.AMAX)  # quicker, for every send
-            amax = quantizers.stored_amax(quantizer) if amax is None else amax
-            if amax is not None and (not amax.ndim or amax.numel() == 1):
-                names.append(name)
-                scalars += peak.value, amax.view(()) if amax.ndim else amax
-    found = zip(names, _on_host(scalars[::2]), _on_host(scalars[1::2]), strict=True)
-    return {name: peak / amax if amax else torch.inf for name, peak, amax in found if peak}
+    stages = list(named.values())
+    peaks = list(map(dict.get, map(attrgetter("_forward_pre_hooks"), stages), repeat(_KEY)))
+    names, stages = list(compress(named, peaks)), list(compress(stages, peaks))
+    values = list(map(attrgetter("value"), filter(None, peaks)))
+    buffers = map(attrgetter("_buffers"), stages)
+    stored: list[Any] = list(map(dict.get, buffers, repeat(quantizers.AMAX)))
+    if set(map(type, stored)) - {Tensor} or set(map(Tensor.numel, stored)) - {1}:
+        stored = list(map(_scalar_amax, stages))
+        usable = [each is not None for each in stored]
+        names, values, stored = (list(compress(it, usable)) for it in (names, values, stored))
+    peak, amax = read_scalars([*values, *stored]).astype(np.float64).reshape(2, -1)
+    ratios = np.divide(peak, amax, out=np.full_like(peak, np.inf), where=amax != 0)
+    return dict(compress(zip(names, ratios.tolist(), strict=True), peak.tolist()))
 
 
-def _on_host(scalars: list[Tensor]) -> list[float]:
-    try:
-        return torch.stack(scalars).tolist() if scalars else []
-    except RuntimeError:  # they are on several devices
-        return [float(each) for each in scalars]
+def _scalar_amax(quantizer: Quantizer) -> Tensor | None:
+    amax = quantizers.attribute(quantizer, quantizers.AMAX)
+    amax = quantizers.stored_amax(quantizer) if amax is None else amax
+    return amax if amax is not None and amax.numel() == 1 else None
 
 
 def _peak_of(module: nn.Module) -> Peak | None:

@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -363,6 +364,11 @@ def calibrates(quantizer: Quantizer) -> bool:
     fixed = compat.has_constant_amax(quantizer)
     learnt = quantizer.__dict__.get("_lsq", False)
     return not (quantizer._dynamic or quantizer.is_mx_format or fixed or learnt)
+
+
+def fixed_amax(states: list[dict[str, Any]]) -> list[object]:
+    """What else than `SETTINGS` decides `calibrates`, from the `vars` of many quantizers."""
+    return [list(map(dict.get, states, repeat(key))) for key in ("_constant_amax", "_lsq")]
 
 
 def config_calibrates(config: Any) -> bool:

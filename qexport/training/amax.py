@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from modelopt.torch.quantization.utils import (
     is_quantized_column_parallel_linear,
@@ -15,7 +16,9 @@ from torch import Tensor, nn
 
 from qexport.errors import BadValueError
 from qexport.formats import FORMATS, Scheme
+from qexport.kernels.addresses import Addresses
 from qexport.kernels.amax import measure_amax
+from qexport.kernels.table import Int64s
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.transformers.fused import trainer_fusion_key
@@ -36,13 +39,13 @@ def measure_weights(model: nn.Module, refs: list[QuantizerRef]) -> dict[Quantize
     owners = {}
     await_offload(parameter.device for parameter in model.parameters())
     for module, weight, quantizer in quantized_weights(model):
-        if quantizers.calibrates(quantizer) and quantizers.stored_amax(quantizer) is not None:
-            amax = _measure(quantizer, weight)
+        if is_static(quantizer):
+            amax = measure(quantizer, weight)
             earlier = measured.get(quantizer)  # some experts share one quantizer
             measured[quantizer] = amax if earlier is None else torch.maximum(earlier, amax)
             owners[quantizer] = module
     groups = [
-        (quantizer, _tensor_parallel_group(module, quantizer))
+        (quantizer, tensor_parallel_group(module, quantizer))
         for quantizer, module in owners.items()
     ]
     groups += [
@@ -51,7 +54,7 @@ def measure_weights(model: nn.Module, refs: list[QuantizerRef]) -> dict[Quantize
     for quantizer, group in dict.fromkeys(groups):
         if group is not None and quantizer in measured:
             torch.distributed.all_reduce(measured[quantizer], torch.distributed.ReduceOp.MAX, group)
-    _check_finite(measured, refs)
+    check_finite(measured, refs)
     return measured
 
 
@@ -81,22 +84,25 @@ def store(measured: dict[Quantizer, Tensor]) -> None:
 @torch.no_grad()
 def share_fused(model: nn.Module, refs: list[QuantizerRef]) -> None:
     """Give the layers that an engine fuses the largest of their per-tensor amax values."""
+    for group in fused_groups(model, refs):
+        tensors: list[Any] = list(map(tensor_amax, group))
+        largest = _largest(tensors)
+        for stored in tensors:
+            stored.copy_(largest)
+
+
+def fused_groups(model: nn.Module, refs: list[QuantizerRef]) -> list[list[Quantizer]]:
+    """The quantizers that must have one `tensor_amax`, two or more in each group."""
     layers = {ref.module_name for ref in refs}
     fusion_key = trainer_fusion_key(model, {layer.removesuffix(_BASE) for layer in layers})
     groups = defaultdict(list)
     for ref in refs:
-        if (stored := tensor_amax(ref.quantizer)) is None:
-            continue
-        if ref.is_weight or ref.is_input:
+        if (ref.is_weight or ref.is_input) and tensor_amax(ref.quantizer) is not None:
             layer = ref.module_name.removesuffix(_BASE)
             # Under a quantized LoRA layer, the base layer runs only with the adapters off.
             apart = layer != ref.module_name and layer in layers
-            groups[fusion_key(layer), ref.path, apart].append(stored)
-    for group in groups.values():
-        if len(group) > 1:
-            largest = _largest(group)
-            for stored in group:
-                stored.copy_(largest)
+            groups[fusion_key(layer), ref.path, apart].append(ref.quantizer)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 @torch.no_grad()
@@ -168,7 +174,17 @@ def _largest(values: Sequence[Tensor]) -> Tensor:
     return torch.stack([each.to(values[0].device) for each in values]).max()
 
 
-def _measure(quantizer: Quantizer, weight: Tensor) -> Tensor:
+def is_static(quantizer: Quantizer) -> bool:
+    """Whether it has an amax that calibration sets."""
+    return quantizers.calibrates(quantizer) and quantizers.stored_amax(quantizer) is not None
+
+
+def with_addresses(addresses: Addresses, *tensors: Tensor) -> Int64s:
+    """For a table whose last bases are these tensors."""
+    return np.append(addresses.values, np.array([it.data_ptr() for it in tensors], np.int64))
+
+
+def measure(quantizer: Quantizer, weight: Tensor) -> Tensor:
     scheme = quantizers.weight_scheme(quantizer)
     if not isinstance(scheme, Scheme) or weight.ndim != 2:
         return quantizers.measure(quantizer, weight)
@@ -177,7 +193,7 @@ def _measure(quantizer: Quantizer, weight: Tensor) -> Tensor:
     return FORMATS[scheme.format].rounded_amax(amax).to(amax.dtype)
 
 
-def _tensor_parallel_group(module: Any, quantizer: Quantizer) -> Any:
+def tensor_parallel_group(module: Any, quantizer: Quantizer) -> Any:
     """The tensor-parallel group whose ranks each hold a part of what one amax covers."""
     group = getattr(module.parallel_state, "tensor_parallel_group", None)
     if group is None or not group.is_initialized() or group.world_size() == 1:
@@ -189,7 +205,7 @@ def _tensor_parallel_group(module: Any, quantizer: Quantizer) -> Any:
     return group.group if column or row else None
 
 
-def _check_finite(measured: dict[Quantizer, Tensor], refs: list[QuantizerRef]) -> None:
+def check_finite(measured: dict[Quantizer, Tensor], refs: list[QuantizerRef]) -> None:
     """Waits for the device once."""
     if not measured:
         return

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import modelopt.torch.quantization as mtq
@@ -27,6 +27,7 @@ from qexport.sources.training_device import compute_device, follow, training_dev
 from qexport.sources.walk import QuantizerRef, enabled_quantizers
 from qexport.training import (
     amax,
+    amax_plan,
     awq,
     backend,
     dataflow,
@@ -162,19 +163,34 @@ def recalibrate(
 def _recalibrate(
     model: Model, calibration: Calibration | None, tokenizer: Tokenizer | None
 ) -> Model:
-    bare = _bare(model)
-    if not megatron.on_any_stage(bare, enabled_quantizers(bare)):
+    bare, planned = _planned(model) if calibration is None else (_bare(model), None)
+    if not megatron.on_any_stage(bare, planned or enabled_quantizers(bare)):
         raise InputError("The model has no enabled quantizer; call qexport.quantize() first.")
+    if planned is not None:
+        planned()
+        return model
     loop = _loop(model, bare, calibration, tokenizer)
     watch_passes(model)  # for a model that ModelOpt quantized or restored
     peaks.watch(bare)
-    if (due := unloaded.due(bare)) is not None:
-        due.recalibrate(loop)
-    else:
-        _measure(bare, loop)
     if not is_megatron(bare):
         fsdp1_hooks.install(bare)
+    if (due := unloaded.due(bare)) is not None:
+        due.recalibrate(loop)
+    elif loop is not None:
+        _measure(bare, loop)
+    else:
+        megatron.route_as_engines(bare, calibrating=False)
+        amax_plan.plan(bare, model)()
     return model
+
+
+def _planned(model: AnyModel) -> tuple[nn.Module, Callable[[], None] | None]:
+    """`_bare`, and the last recalibration's plan if it still fits. That needs no walk."""
+    outer = _without_optional_wrappers(model)
+    if (planned := amax_plan.kept(outer, model)) is not None:
+        return outer, planned
+    bare = with_fsdp1_root(outer)
+    return bare, None if bare is outer else amax_plan.kept(bare, model)
 
 
 def _resume(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> bool:
@@ -377,7 +393,11 @@ def _bare_unquantized(model: AnyModel) -> nn.Module:
 
 def _bare(model: AnyModel) -> nn.Module:
     """The module that ModelOpt is given."""
+    return with_fsdp1_root(_without_optional_wrappers(model))
+
+
+def _without_optional_wrappers(model: AnyModel) -> nn.Module:
     module = megatron.as_module(model)
     if not isinstance(module, nn.Module):
         raise InputError(f"Expected a torch.nn.Module, not a {type(module).__name__}.")
-    return with_fsdp1_root(wrappers.unwrap_optional(module))
+    return wrappers.unwrap_optional(module)

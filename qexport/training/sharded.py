@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -116,6 +117,20 @@ def amax_groups(param: ShardedParam) -> Iterator[tuple[Quantizer, dist.ProcessGr
             axis = placement.dim % ndim - (ndim - 2)  # negative for the experts of a stack
             if axis >= 0 and (not scheme.block[axis] or FORMATS[scheme.format].has_global_scale):
                 yield ref.quantizer, spec.mesh.get_group(dim)
+
+
+def holds_runs(shard: LocalShard) -> bool:
+    """Whether each rank has one run of the elements of each matrix, as opposed to some columns."""
+    return shard.fsdp is None or shard.fsdp.fsdp_placement.dim != len(shard.shape) - 1
+
+
+def shard_groups(shard: LocalShard) -> list[dist.ProcessGroup]:
+    """The group whose ranks have the other shards of the unsharded tensor, if there are any."""
+    if shard.flat is not None:
+        group: Any = shard.flat.group or dist.group.WORLD
+        return [group] if shard.flat.ranks > 1 else []
+    mesh: Any = shard.fsdp and shard.fsdp.mesh_info
+    return [mesh.shard_process_group] if getattr(mesh, "shard_mesh_size", 1) > 1 else []
 
 
 def written_by_fold(param: ShardedParam) -> list[Tensor]:

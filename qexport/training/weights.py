@@ -12,6 +12,7 @@ from qexport.compat.modelopt import module_names, reading_weights
 from qexport.sources import quantizers
 from qexport.sources.lora import merged_as_trained
 from qexport.sources.quantizers import Quantizer
+from qexport.sources.sharded import ShardedParam
 from qexport.sources.wrappers import is_lora_layer
 from qexport.training import sharded
 
@@ -21,17 +22,31 @@ def quantized_weights(model: nn.Module) -> Iterator[tuple[Any, Tensor, Quantizer
 
     A sharded or offloaded weight is gathered, and valid until the next is asked for.
     """
-    names = functools.cache(lambda: module_names(model))
-    owners: dict[Quantizer, nn.Module] = {}  # an adapter comes before the layer that it wraps
-    gathered = set()
-    for param in sharded.quantized_params(model):
-        gathered |= {param.module, *(ref.owner for ref in param.weight_refs)}
+    shards = sharded.quantized_params(model)
+    yield from of_shards(shards)
+    yield from of_modules(model, unsharded_modules(model, shards), {})
+
+
+def of_shards(params: list[ShardedParam]) -> Iterator[tuple[Any, Tensor, Quantizer]]:
+    for param in params:
         for weight, quantizer in sharded.seen_by_quantizers(param):
             enabled = (stage for stage in quantizers.stages(quantizer) if stage.is_enabled)
             yield from ((param.module, weight, stage) for stage in enabled)
-    for module in model.modules():
-        if not isinstance(module, QuantModule) or module in gathered:
-            continue
+
+
+def unsharded_modules(model: nn.Module, shards: list[ShardedParam]) -> list[nn.Module]:
+    """ModelOpt's modules, apart from those whose weights are among `shards`."""
+    taken = {each.module for each in shards}
+    taken |= {ref.owner for each in shards for ref in each.weight_refs}
+    return [it for it in model.modules() if isinstance(it, QuantModule) and it not in taken]
+
+
+def of_modules(
+    model: nn.Module, modules: list[nn.Module], owners: dict[Quantizer, nn.Module]
+) -> Iterator[tuple[Any, Tensor, Quantizer]]:
+    """`owners` gains each quantizer's first module: an adapter comes before the layer it wraps."""
+    names = functools.cache(lambda: module_names(model))
+    for module in modules:
         with contextlib.ExitStack() as access:
             if hasattr(module, "_hf_hook"):
                 access.enter_context(reading_weights(module, model, names()))

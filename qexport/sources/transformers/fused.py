@@ -34,6 +34,12 @@ def trainer_fusion_key(wrapped: nn.Module, layers: set[str]) -> Callable[[str], 
     return lambda layer: keys.get(layer.removeprefix(_PEFT_PREFIX)) or fusion_key(layer)
 
 
+def fusion_settings(wrapped: nn.Module) -> str:
+    """Changes when the model's config would give other keys."""
+    model = unwrap(wrapped)
+    return repr(_family(model.config)) if isinstance(model, PreTrainedModel) else ""
+
+
 def _family(config: Any) -> dict[str, Any]:
     """As much of `config.json` as the tables read."""
     parts = {name: getattr(config, name, None) for name in config.sub_configs}
