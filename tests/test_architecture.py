@@ -23,7 +23,7 @@ LEVELS = [
     "planning training versions",
     "engines",
     "export",
-    "mismatch",
+    "mismatch doctor",
     "cli integrations",
     "__init__ __main__",
 ]

@@ -1,6 +1,7 @@
 """Each command's arguments and help. The work is in `actions`, which is slow to import."""
 
 import enum
+import functools
 import importlib.metadata
 import textwrap
 from pathlib import Path
@@ -27,6 +28,7 @@ Layout = _choices("folded", "compressed-tensors", "modelopt", "fp8")
 Dtype = _choices("bfloat16", "float16", "float32")
 Engine = _choices("vllm", "sglang", "lmdeploy", "ms-swift")
 InFlight = _choices("wait", "abort", "keep")
+Probed = _choices("auto", "cuda-ipc", "shared-memory", "broadcast", "directory")
 
 _MODEL = "A hub name, a folder, or a checkpoint saved with ModelOpt state."
 _RECIPE = "A name from `qexport recipes`, a YAML file, or one of ModelOpt's recipes."
@@ -55,10 +57,14 @@ def _examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  qexport {line}" for line in lines)
 
 
+def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {k: str(v) if isinstance(v, enum.Enum) else v for k, v in arguments.items()}
+
+
 def _act(name: str, arguments: dict[str, Any]) -> None:
     """Hand a command's arguments to the action of that name."""
     as_json, verbose = arguments.pop("as_json"), arguments.pop("verbose")
-    plain = {k: str(v) if isinstance(v, enum.Enum) else v for k, v in arguments.items()}
+    plain = _plain(arguments)
 
     def work(terminal: Terminal) -> Outcome:
         with terminal.stage("Starting"):
@@ -182,6 +188,36 @@ def verify(
 ) -> None:
     """Check that an export is whole and finite, and equals a model or what an engine holds."""
     _act("verify", dict(locals()))
+
+
+@app.command(
+    epilog=_examples(
+        "doctor",
+        "doctor --recipe nvfp4 --engine vllm --url http://127.0.0.1:8000",
+    )
+    + "\n\nAn API key is read from QEXPORT_API_KEY."
+)
+def doctor(
+    engine: Annotated[Engine | None, Option()] = None,  # type: ignore[valid-type]
+    url: Annotated[
+        list[str] | None, Option(metavar="U", help="An engine, which is left as it is. Repeatable.")
+    ] = None,
+    recipe: Annotated[
+        str | None, Option(metavar="R", help=f"By default, every format is checked. {_RECIPE}")
+    ] = None,
+    device: Annotated[str | None, Option(help="By default, the GPU if there is one.")] = None,
+    transport: Annotated[Probed, Option(help="The one to try on the engine.")] = Probed.auto,  # type: ignore[valid-type]
+    directory: SharedFolder = None,
+    timeout: Annotated[float, Option(help="The longest that a check may take, in seconds.")] = 600,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Check this machine, and running engines, before a long job."""
+    arguments = _plain(dict(locals()))
+    del arguments["as_json"]
+    from qexport.cli.doctor import doctor as work
+
+    raise typer.Exit(run(functools.partial(work, **arguments), as_json=as_json, verbose=verbose))
 
 
 @app.command(epilog=_examples("recipes", "recipes --json"))

@@ -10,6 +10,7 @@ import pytest
 import qexport
 from qexport import TransferError, UnsupportedError
 from qexport.engines.sglang import unaided
+from tests.support.doctor import finding
 from tests.support.engines import serve_sglang
 from tests.support.engines.cases import SMALL_BUCKETS, changed, distance, needs, trainer_logprobs
 from tests.support.engines.proxy import Proxy
@@ -149,3 +150,18 @@ def test_two_workers(parallelism, pair, tmp_path):
         assert distance(server.logprobs(), pair.cold["B"]) < distance(cold, pair.cold["B"]) / 5
         send(pair.models["A"], server, **options)
         assert server.logprobs() == cold
+
+
+def test_doctor_only_reads(server, pair, monkeypatch):
+    with Proxy(server.url) as proxy:
+        options = {"url": proxy.url, "engine": "sglang"}
+        monkeypatch.setenv("QEXPORT_API_KEY", "wrong")
+        refused = finding("engine.contact", **options)
+        assert (refused.status, "QEXPORT_API_KEY" in refused.detail) == ("failed", True)
+        monkeypatch.setenv("QEXPORT_API_KEY", server.key)
+        found = finding("engine.contact", **options)
+        assert (found.status, "version 1. Its workers run" in found.detail) == ("passed", True)
+        assert finding("engine.nccl", **options, device="cpu").status == "not run"
+        assert finding("engine.transport", **options).status == "not run"
+    assert set(proxy.stages) == {"model_info", "weights_checker"}
+    assert (server.logprobs(), server.version) == (pair.cold["A"], "1")

@@ -1,9 +1,11 @@
 """A real vLLM server with the plugin: transports, requests in flight, and faults at every stage."""
 
+import json
 import multiprocessing
 import os
 import re
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,7 @@ import torch
 import qexport
 from qexport import TransferError, UnsupportedError
 from qexport.cli import main
+from tests.support.doctor import finding
 from tests.support.engines import serve_vllm
 from tests.support.engines.cases import (
     SMALL_BUCKETS,
@@ -26,6 +29,7 @@ from tests.support.engines.cases import (
     trainer_logprobs,
     watching,
 )
+from tests.support.engines.processes import interpreter, vllm_release
 from tests.support.engines.proxy import REFUSAL, Proxy
 from tests.support.exports import quantized
 from tests.support.models import tiny, tokens
@@ -358,4 +362,23 @@ def test_200_updates_leak_nothing(server, pair):
     assert (files, threads <= counts[2]) == (counts[1], True)
     # One leaked bucket an update would be 200 MB.
     assert all(now - then < 20e6 for now, then in zip(later, memory, strict=True))
+    assert pair.which(server.logprobs()) == "B"
+
+
+def test_doctor_leaves_the_engine_to_its_trainer(server, proxy, pair, tmp_path):
+    with qexport.connect("vllm", server.url) as sender:
+        pair.send("A", sender, version=2)
+        for transport in ("auto", "broadcast", "directory"):
+            options = {"transport": transport, "directory": str(tmp_path)}
+            assert finding("engine.transport", proxy.url, **options).status == "passed"
+        # From vLLM's own environment, which may lack ModelOpt.
+        command = ["-m", "qexport", "doctor", "--engine=vllm", f"--url={proxy.url}", "--json"]
+        checks = json.loads(subprocess.check_output([interpreter("vllm"), *command]))["checks"]
+        found = {it["name"].replace(proxy.url, "URL"): it for it in checks}
+        assert f"vllm {'.'.join(map(str, vllm_release()))}." in found["vllm at URL"]["detail"]
+        assert found["vllm at URL, transport"]["status"] == "passed"
+        reads = {"version", "server_info", "weight_info", "is_sleeping", "get_world_size"}
+        assert set(proxy.stages) == {*reads, "status", "probe"}
+        assert (pair.which(server.logprobs()), server.version) == ("A", "2")
+        pair.send("B", sender, version=3)
     assert pair.which(server.logprobs()) == "B"

@@ -1,0 +1,1 @@
+"""`qexport doctor`: checks a machine, and running engines, before a long job."""
