@@ -10,6 +10,7 @@ from torch import Tensor
 from qexport.transport import gpu_memory, pinned
 from qexport.wire import patch
 from qexport.wire.bucket import ALIGNMENT, Bucket
+from qexport.wire.digest import METHODS
 from qexport.wire.index import PlanIndex, in_parallel
 from qexport.wire.sender import Held
 from qexport.worker.double_buffer import DoubleBuffer, NamedTensors
@@ -32,7 +33,7 @@ class GpuCopy:
         self._views: list[NamedTensors] = []
         self._arrived = np.zeros(index.groups, bool)
         self._held: Held | None = None
-        self._writes = 0
+        self._as_verified: bytes | None = None
         self._last_use = torch.cuda.current_stream(device).record_event()
 
     def begin(self) -> None:
@@ -57,7 +58,7 @@ class GpuCopy:
         for start, data in buffer.runs(np.flatnonzero(~self._arrived)):
             self._put_bytes(start, data)
         self._note_use()
-        self._arrived[:], self._writes = True, self._bytes._version  # noqa: SLF001
+        self._arrived[:], self._as_verified = True, self._checksum()
         self._views = self._views or [
             layout.view_maker.named(self._bytes[self._index.bounds[groups.start] :])
             for groups, layout in self._index.loads
@@ -74,7 +75,16 @@ class GpuCopy:
 
     def keep(self, held: Held) -> None:
         """A loader that worked in place has made it useless as a base."""
-        self._held = held if self._writes == self._bytes._version else None  # noqa: SLF001
+        intact = self._as_verified is not None and self._checksum() == self._as_verified
+        self._held = held if intact else None
+
+    def _checksum(self) -> bytes | None:
+        """Eight bytes, made on the GPU. torch's count of writes would miss those to a view."""
+        try:
+            word = METHODS["mixed-sums"](self._bytes)
+        except torch.OutOfMemoryError:
+            return None
+        return pinned.downloaded(word.view(torch.uint8)).numpy().tobytes()
 
     def _put_bytes(self, start: int, data: Tensor) -> None:
         out = self._bytes[start : start + len(data)]
