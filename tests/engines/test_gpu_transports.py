@@ -12,7 +12,7 @@ import qexport
 from qexport import TransferError, UnsupportedError
 from qexport.wire.bucket import Bucket, bucket_layouts
 from tests.support.cuda import ipc, simulator
-from tests.support.engines.gpu_workers import GpuWorker, fingerprint
+from tests.support.engines.gpu_workers import GpuWorker, fingerprint, side_stream
 from tests.support.engines.workers import PLAN, send
 from tests.support.models import tiny
 
@@ -53,15 +53,6 @@ def worker_for(transport, **options):
 def connect(worker, transport="auto", folder=None):
     directory = folder if transport == "directory" else None
     return qexport.connect("vllm", worker, transport=transport, directory=directory, timeout=120)
-
-
-@contextlib.contextmanager
-def side_stream():
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        yield
-    torch.cuda.current_stream().wait_stream(stream)
 
 
 def elsewhere(*transports):
@@ -131,7 +122,7 @@ def test_through_the_host_each_byte_crosses_once_into_pinned_memory(transport, e
     assert totals["sync"] <= 2 * buckets, simulator.counts
     assert 0 <= totals["d2h"] - nbytes <= 512 * buckets, simulator.counts
     assert totals["pageable"] <= 512 * buckets, simulator.counts
-    assert not ipc.registered
+    assert list(ipc.registered) == []
 
 
 @pytest.mark.simulated

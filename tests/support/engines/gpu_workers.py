@@ -1,5 +1,6 @@
 """An engine whose one worker is a real handler in a second process, on a GPU."""
 
+import contextlib
 import hashlib
 import json
 import multiprocessing
@@ -12,6 +13,15 @@ from qexport.transport.base import WorkerInfo
 from qexport.worker.handler import UpdateHandler
 from tests.support.cuda import simulator
 from tests.support.engines.workers import Workers
+
+
+@contextlib.contextmanager
+def side_stream():
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield
+    torch.cuda.current_stream().wait_stream(stream)
 
 
 def fingerprint(tensor):
