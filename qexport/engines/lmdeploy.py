@@ -116,8 +116,12 @@ class LMDeploy(EngineRoutes):
         if isinstance(transport := self.transport, CudaIpc):
             slot, offset = outgoing.once(transport, lambda: transport.place_and_wait(packed.data))
         self._unanswered = slot  # a request that arrives late must still find it
-        for payload in _payloads(slot, offset, packed.entries):
-            self._post_tensors([payload] * self._ranks, finished=False)
+        try:
+            for payload in _payloads(slot, offset, packed.entries):
+                self._post_tensors([payload] * self._ranks, finished=False)
+        except RefusedError:
+            self._unanswered = None
+            raise
         self._unanswered = None
 
     def finish(self) -> None:
@@ -196,18 +200,27 @@ class LMDeploy(EngineRoutes):
 
 def _by_dtype(bucket: Bucket, device: torch.device) -> Bucket:
     """Each dtype's tensors together, with no gaps. The widest come first, so all are aligned."""
-    order = sorted(bucket.entries, key=lambda it: (-dtype_named(it["dtype"]).itemsize, it["dtype"]))
-    return plain.without_gaps(Bucket(pinned.moved(bucket.data, device), order))
+
+    def order() -> plain.Listing:
+        ranked = sorted(bucket.entries, key=lambda it: it["dtype"])
+        return plain.Listing(sorted(ranked, key=lambda it: -dtype_named(it["dtype"]).itemsize))
+
+    entries = plain.derived(bucket.entries, _by_dtype, order)
+    return plain.without_gaps(Bucket(pinned.moved(bucket.data, device), entries))
 
 
 def _runs(data: Tensor, entries: list[Entry]) -> Iterator[Bucket]:
     """LMDeploy's buckets hold one dtype each."""
-    for _, members in itertools.groupby(entries, lambda entry: entry["dtype"]):
-        run = [entry.copy() for entry in members]
-        start, end = run[0]["offset"], run[-1]["offset"] + run[-1]["nbytes"]
-        for entry in run:
-            entry["offset"] -= start
-        yield Bucket(data[start:end], run)
+
+    def split() -> Iterator[tuple[slice, plain.Listing]]:
+        for _, members in itertools.groupby(entries, lambda entry: entry["dtype"]):
+            run = list(members)
+            start, end = run[0]["offset"], run[-1]["offset"] + run[-1]["nbytes"]
+            moved = plain.Listing({**it, "offset": it["offset"] - start} for it in run)
+            yield slice(start, end), moved
+
+    for span, run in plain.derived(entries, _runs, lambda: list(split())):
+        yield Bucket(data[span], run)
 
 
 def _payloads(slot: Slot, offset: int, entries: list[Entry]) -> list[str]:
@@ -215,20 +228,24 @@ def _payloads(slot: Slot, offset: int, entries: list[Entry]) -> list[str]:
     return [_payload(part) for part in _runs(memory[offset:], entries)]
 
 
-def _payload(part: Bucket) -> str:
-    """A pickle for any rank. Its offsets count elements."""
-    data = part.data.view(dtype_named(part.entries[0]["dtype"]))
-    metadata = [
+def _metadata(part: Bucket, dtype: torch.dtype) -> list[SimpleNamespace]:
+    return [
         SimpleNamespace(
             name=entry["name"],
             shape=torch.Size(entry["shape"]),
-            dtype=data.dtype,
-            start_idx=entry["offset"] // data.itemsize,
-            end_idx=(entry["offset"] + entry["nbytes"]) // data.itemsize,
+            dtype=dtype,
+            start_idx=entry["offset"] // dtype.itemsize,
+            end_idx=(entry["offset"] + entry["nbytes"]) // dtype.itemsize,
             numel=math.prod(entry["shape"]),
         )
         for entry in part.entries
     ]
+
+
+def _payload(part: Bucket) -> str:
+    """A pickle for any rank. Its offsets count elements."""
+    data = part.data.view(dtype_named(part.entries[0]["dtype"]))
+    metadata = plain.derived(part.entries, _metadata, lambda: _metadata(part, data.dtype))
     rebuild, arguments = reductions.reduce_tensor(data)
     if data.is_cuda:
         arguments = cuda_ipc.uncounted(arguments)

@@ -82,7 +82,8 @@ class Swift(EngineRoutes):
         if not bucket.entries:
             return
         assert self._communicator is not None
-        self._server.post("/update_flattened_params/", {"metadatas": _metadata(bucket)})
+        metadata = plain.derived(bucket.entries, _metadata, lambda: _metadata(bucket))
+        self._server.post("/update_flattened_params/", {"metadatas": metadata})
         end = bucket.entries[-1]["offset"] + bucket.entries[-1]["nbytes"]
         data = pinned.moved(bucket.data[:end], self.device)
         seconds = self.deadline.left("the broadcast")

@@ -1,6 +1,7 @@
 """Updates for an SGLang server, through its own routes. Its workers may run qexport's plugin."""
 
 import contextlib
+import functools
 import os
 from types import SimpleNamespace
 from typing import Any
@@ -25,7 +26,7 @@ from qexport.transport.deadline import Deadline
 from qexport.transport.ipc_memory import why_not_shareable
 from qexport.transport.process_group import gpu_uuid
 from qexport.transport.shared_memory import shared_memory_free
-from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket
+from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket, Entry
 from qexport.wire.config import check_config, check_dtype, check_no_activations, check_quantization
 from qexport.wire.plan import Plan
 from qexport.worker.sglang import MARK
@@ -122,9 +123,8 @@ class SGLang(EngineRoutes):
         if self._checkpoints is not None:
             self._checkpoints.add(bucket)
             return
-        entries = [entry.copy() for entry in bucket.entries]
-        for entry in entries:
-            entry["name"] = model_name(self._plan, entry["name"])
+        entries = bucket.entries
+        entries = plain.derived(entries, _renamed, lambda: _renamed(self._plan, entries))
         bucket = Bucket(bucket.data, entries)
         if self.transport_name == "broadcast":
             packed = outgoing.once("without gaps", lambda: plain.without_gaps(bucket))
@@ -343,17 +343,8 @@ class SGLang(EngineRoutes):
             data = pickled_view(slot)
             if slot.memory.is_cuda:  # a late request must still find it, or the scheduler ends
                 self._unanswered = slot
-        metadata = [
-            SimpleNamespace(
-                name=entry["name"],
-                shape=torch.Size(entry["shape"]),
-                dtype=dtype_named(entry["dtype"]),
-                start_idx=offset + entry["offset"],
-                end_idx=offset + entry["offset"] + entry["nbytes"],
-                numel=entry["nbytes"],
-            )
-            for entry in bucket.entries
-        ]
+        entries = bucket.entries
+        metadata = plain.derived(entries, (_metadata, offset), lambda: _metadata(entries, offset))
         return plain.pickled({"flattened_tensor": data, "metadata": metadata})
 
     def _join(self, started: str) -> None:
@@ -376,6 +367,25 @@ class SGLang(EngineRoutes):
     def _set_label(self, label: str) -> None:
         body = {"new_version": label, "abort_all_requests": False}
         self._server.post("/update_weight_version", body)
+
+
+def _renamed(plan: Plan, entries: list[Entry]) -> plain.Listing:
+    return plain.Listing({**it, "name": model_name(plan, it["name"])} for it in entries)
+
+
+def _metadata(entries: list[Entry], offset: int) -> list[SimpleNamespace]:
+    size = functools.cache(torch.Size)  # pickle then writes each shape once
+    return [
+        SimpleNamespace(
+            name=entry["name"],
+            shape=size(tuple(entry["shape"])),
+            dtype=dtype_named(entry["dtype"]),
+            start_idx=offset + entry["offset"],
+            end_idx=offset + entry["offset"] + entry["nbytes"],
+            numel=entry["nbytes"],
+        )
+        for entry in entries
+    ]
 
 
 def model_name(plan: Plan, name: str) -> str:
