@@ -1,21 +1,37 @@
-"""The loop for NVFP4, MXFP4 and MXFP8: a one-byte scale per 16 or 32 elements."""
+"""The loop for NVFP4, MXFP4 and MXFP8: a one-byte scale per 16 or 32 elements.
+
+It takes a *tile* through one step at a time: its blocks' maxima, their scales, and its elements.
+Each step is then a short loop of independent turns, which the processor overlaps.
+"""
 
 from typing import Any
 
 from qexport.formats import nvfp4
-from qexport.kernels.cpu import pairs, simd
+from qexport.kernels.cpu import pairs, simd, thresholds
 from qexport.kernels.cpu.loops import CLIPPED, FIRST, LAST, SEEN
-from qexport.kernels.cpu.pairs import CODES, E2M1, E4M3, PAIR, evens, helper, odds
+from qexport.kernels.cpu.pairs import (
+    BF16,
+    CODES,
+    E2M1,
+    E4M3,
+    FP32,
+    FP32_AS_BF16,
+    PAIR,
+    evens,
+    helper,
+    odds,
+)
 from qexport.kernels.cpu.simd import LANES, floats, halves, maximum, minimum, where, words
 from qexport.kernels.table import AMAX, COLS, OUT, SCALES, SOURCE
 
-# Elements between measuring and quantizing. Only quantizing prefetches, so the memory must not
-# fall idle during one tile's measuring.
-_TILE = 1024
+# Elements. Only the last step prefetches, and the memory must not fall idle during the others.
+_TILE = 16 * thresholds.BLOCKS
 _SMALLEST_POWER = 1 << 22
 _NVFP4_SPAN = nvfp4.Nvfp4.span
 
-_word_a_block = simd.stack(4 * _TILE // 16)
+# The columns of a tile's table. Each has a word for each block.
+_PEAKS, _FACTORS, _EXTRAS, _END = (4 * thresholds.BLOCKS * column for column in range(4))
+_new_table = simd.stack(_END)
 _side_by_side = simd.shuffler([0] * 8 + [24] * 8)
 
 
@@ -47,6 +63,24 @@ def _peak_of_16(source: int, kind: int, index: int, end: int) -> Any:
 
 
 @helper
+def _measure(table: int, source: int, kind: int, width: int, start: int, end: int) -> None:
+    for block in range(0, (end - start) // width, LANES):
+        index = start + block * width
+        peak = _peak_of_16(source, kind, index, end)
+        if width == 32:
+            peak = _merge(peak, _peak_of_16(source, kind, index + 16 * LANES, end), kind)
+        simd.store32(table + _PEAKS + 4 * block, peak)
+
+
+@helper
+def _count_clipped(source: int, kind: int, start: int, end: int, amax: Any) -> int:
+    clipped, limit = 0, pairs.as_limit(amax, kind)
+    for index in range(start, end, PAIR):
+        clipped += pairs.count_beyond(pairs.load_pair(source, kind, index), kind, limit)
+    return clipped
+
+
+@helper
 def _nvfp4_scales(block_amax: Any, scale: Any) -> Any:
     """For 16 blocks: the factor, the sign bits that their elements keep, and the stored byte."""
     size = where(scale == 0.0, 1.0, minimum(floats(block_amax) / (scale * 6.0), 448.0))
@@ -75,68 +109,90 @@ def _of_pair(address: int, width: int) -> Any:
 
 
 @helper
-def _scaled(pair: Any, kind: int, width: int, factor: Any, extra: Any) -> Any:
-    """The even and the odd magnitudes in units of their block's factor, and the signs."""
+def _quantize(entry: int, pair: Any, kind: int, element: int, width: int) -> Any:
+    """The folded even and odd magnitudes, the codes, and the signs that both still lack.
+
+    The compiler drops whichever is not used.
+    """
+    factor, extra = floats(_of_pair(entry + _FACTORS, width)), _of_pair(entry + _EXTRAS, width)
     (even, odd), negatives = pairs.sizes(pair, kind), pairs.negatives(pair, kind)
-    if width == 32:  # an MX scale never clips
-        return even * floats(extra), odd * floats(extra), negatives & 0x8000
-    return minimum(even / factor, 6.0), minimum(odd / factor, 6.0), negatives & halves(extra)
+    if width == 16:
+        even, odd = minimum(even / factor, 6.0), minimum(odd / factor, 6.0)
+        signs = negatives & halves(extra)
+    else:  # an MX scale never clips
+        even, odd, signs = even * floats(extra), odd * floats(extra), negatives & 0x8000
+    codes = pairs.small_codes(even, odd, element)
+    even, odd = pairs.small_levels(even, element), pairs.small_levels(odd, element)
+    return even * factor, odd * factor, codes, signs
 
 
-def build(element: int, width: int, source_kind: int, out_kind: int, signature: str) -> Any:
+@helper
+def _by_thresholds(
+    table: int, source: int, kind: int, start: int, end: int, out: int, folds: bool
+) -> None:
+    """The last step, for NVFP4 from bf16."""
+    found, blocks = thresholds.new_table(), (end - start) // 16
+    for block in range(0, blocks, PAIR):
+        signs = pairs.load_pair(table + _EXTRAS, FP32, block).upper
+        thresholds.fill(found, block, pairs.load_pair(table + _FACTORS, FP32, block), signs, folds)
+    for block in range(0, blocks, 2):
+        index = start + 16 * block
+        pairs.prefetch(source, kind, index)
+        values = thresholds.quantize(
+            found, block, pairs.load_pair(source, kind, index).upper, folds
+        )
+        if folds:
+            pairs.store_halves(out, index, values)
+        else:
+            pairs.store_codes(out, E2M1, index, values, halves(0))
+
+
+def build(element: int, width: int, kind: int, out_kind: int, signature: str) -> Any:
+    bf16, folds = kind in (BF16, FP32_AS_BF16), out_kind != CODES
+
     def loop(tasks: Any, amax_kind: int, scale_kind: int) -> None:
         """Quantize each task's rows. The amax is NVFP4's, for the whole tensor."""
         signature  # noqa: B018 (makes it part of the cache key)
-        factors, extras = _word_a_block(), _word_a_block()
+        table = _new_table()
         for task in tasks:
             first, last = task[FIRST] * task[COLS], task[LAST] * task[COLS]
             source, out, scales = task[SOURCE], task[OUT], task[SCALES]
             amax, clipped = words(0), 0
-            if width == 16:  # a negative amax counts as NaN
-                amax = words(
-                    simd.largest(words(pairs.load_some(task[AMAX], amax_kind, 0, 1) + 0.0))
-                )
-            seen_amax, scale = amax, floats(amax) / _NVFP4_SPAN
+            if width == 16:
+                given = pairs.load_some(task[AMAX], amax_kind, 0, 1) + 0.0
+                amax = words(simd.largest(words(given)))
+            seen_amax, scale = amax, floats(amax) / _NVFP4_SPAN  # a negative amax counts as NaN
             for start in range(first, last, _TILE):
-                end, highest = min(start + _TILE, last), words(0)
-                for index in range(start, end, LANES * width):
-                    peak = _peak_of_16(source, source_kind, index, end)
-                    if width == 32:
-                        more = _peak_of_16(source, source_kind, index + 16 * LANES, end)
-                        peak = _merge(peak, more, source_kind)
-                    block_amax = pairs.peak_bits(peak, source_kind)
+                end = min(start + _TILE, last)
+                _measure(table, source, kind, width, start, end)
+                blocks, highest = (end - start) // width, words(0)
+                for block in range(0, blocks, LANES):
+                    entry = table + 4 * block
+                    block_amax = pairs.peak_bits(simd.load32(entry + _PEAKS), kind)
                     highest = maximum(highest, block_amax)
                     if width == 16:
                         factor, extra, stored = _nvfp4_scales(block_amax, scale)
                     else:
                         factor, extra, stored = _mx_scales(block_amax, element)
-                    simd.store32(factors + (index - start) // width * 4, words(factor))
-                    simd.store32(extras + (index - start) // width * 4, extra)
-                    if out_kind == CODES:
-                        simd.store_first8(scales + index // width, stored, (end - index) // width)
+                    simd.store32(entry + _FACTORS, words(factor))
+                    simd.store32(entry + _EXTRAS, extra)
+                    if not folds:
+                        simd.store_first8(scales + start // width + block, stored, blocks - block)
                 seen_amax = maximum(seen_amax, highest)
                 if width == 16 and simd.count(highest > amax):
-                    limit = pairs.as_limit(amax, source_kind)
-                    for index in range(start, end, PAIR):
-                        pair = pairs.load_pair(source, source_kind, index)
-                        clipped += pairs.count_beyond(pair, source_kind, limit)
-                for step in range((end - start) // PAIR):
-                    index, at = start + PAIR * step, 4 * PAIR // width * step
-                    pairs.prefetch(source, source_kind, index)
-                    pair = pairs.load_pair(source, source_kind, index)
-                    factor, extra = (
-                        floats(_of_pair(factors + at, width)),
-                        _of_pair(extras + at, width),
-                    )
-                    even, odd, signs = _scaled(pair, source_kind, width, factor, extra)
-                    if out_kind == CODES:
-                        codes = pairs.small_codes(even, odd, element)
+                    clipped += _count_clipped(source, kind, start, end, amax)
+                if width == 16 and bf16 and simd.count(scale > thresholds.SMALLEST_SCALE):
+                    _by_thresholds(table, source, kind, start, end, out, folds)
+                    continue
+                for block in range(0, blocks, PAIR // width):
+                    index, entry = start + width * block, table + 4 * block
+                    pairs.prefetch(source, kind, index)
+                    pair = pairs.load_pair(source, kind, index)
+                    even, odd, codes, signs = _quantize(entry, pair, kind, element, width)
+                    if not folds:
                         pairs.store_codes(out, element, index, codes, signs)
-                        continue
-                    even = pairs.small_levels(even, element) * factor
-                    odd = pairs.small_levels(odd, element) * factor
-                    if width == 32 and pairs.is_bf16(source_kind):  # these are bf16 as they are
-                        simd.store16(out + 2 * index, pairs.upper_halves(even, odd) | signs)
+                    elif width == 32 and bf16:  # these are bf16 as they are
+                        pairs.store_halves(out, index, pairs.upper_halves(even, odd) | signs)
                     else:
                         pairs.store_pair(out, out_kind, index, even, odd, signs)
             task[SEEN], task[CLIPPED] = simd.largest(seen_amax), clipped

@@ -64,7 +64,7 @@ def is_bf16(kind: int) -> bool:
 
 
 @helper
-def _to_bf16(even: Any, odd: Any) -> Any:
+def to_bf16(even: Any, odd: Any) -> Any:
     """The nearest bf16, as half words. A NaN may become another value."""
     upper = upper_halves(even, odd)
     return where((lower_halves(even, odd) | (upper & 1)) > 0x8000, upper + 1, upper)
@@ -79,7 +79,7 @@ def _from_bf16(upper: Any) -> Pair:
 def as_bf16(even: Any, odd: Any) -> Pair:
     """The nearest bf16. A NaN stays one."""
     even = where(magnitude(even) > EXPONENT, _NAN, words(even))
-    return _from_bf16(_to_bf16(even, where(magnitude(odd) > EXPONENT, _NAN, words(odd))))
+    return _from_bf16(to_bf16(even, where(magnitude(odd) > EXPONENT, _NAN, words(odd))))
 
 
 @helper
@@ -165,14 +165,22 @@ def count_beyond(pair: Pair, kind: int, limit: Any) -> int:
 
 
 @helper
+def store_halves(address: int, index: int, values: Any) -> None:
+    """A store reads its cache line first, so that is prefetched too."""
+    prefetch(address, BF16, index)
+    simd.store16(address + 2 * index, values)
+
+
+@helper
 def store_pair(address: int, kind: int, index: int, even: Any, odd: Any, signs: Any) -> None:
     """Round values to `kind`, and set the sign bits `signs` in them."""
     if kind == BF16:
-        simd.store16(address + 2 * index, _to_bf16(even, odd) | signs)
+        store_halves(address, index, to_bf16(even, odd) | signs)
     elif kind == FP16:
         both = lower_halves(simd.to_half(even), simd.to_half(odd))
-        simd.store16(address + 2 * index, both | signs)
+        store_halves(address, index, both | signs)
     else:
+        prefetch(address, FP32, index)
         even, odd = words(even) | (words(signs) << 16), words(odd) | (words(signs) & 0xFFFF0000)
         simd.store32(address + 4 * index, _zip_low(even, odd))
         simd.store32(address + 4 * index + 64, _zip_high(even, odd))
@@ -202,7 +210,7 @@ def store_some(address: int, kind: int, index: int, count: int, values: Any) -> 
     if kind == FP32:
         simd.store_first32(address + 4 * index, words(values), count)
     else:
-        bits = words(_to_bf16(values, values)) if kind == BF16 else simd.to_half(values)
+        bits = words(to_bf16(values, values)) if kind == BF16 else simd.to_half(values)
         simd.store_first16(address + 2 * index, bits, count)
 
 

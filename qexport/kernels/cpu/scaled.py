@@ -21,7 +21,7 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bit
 _MOST_BLOCKS, _TILE = 128, 2048
 # Where a block's words are in the tile's table. A store of the last one spills into the padding.
 _LIMIT, _FACTOR, _BACK, _END = (4 * (_MOST_BLOCKS + LANES) * column for column in range(4))
-_table = simd.stack(_END)
+_new_table = simd.stack(_END)
 
 
 @helper
@@ -86,7 +86,7 @@ def build(element: int, ue8m0: int, source_kind: int, out_kind: int, signature: 
     def loop(tasks: Any, amax_kind: int, scale_kind: int) -> None:
         """Quantize each task's rows. An address of 0 for the amax has it measured."""
         signature  # noqa: B018 (makes it part of the cache key)
-        table = _table()
+        table = _new_table()
         for task in tasks:
             cols, width, low = task[COLS], task[WIDTH], np.float32(task[LOW])
             source, amax, out, scales = task[SOURCE], task[AMAX], task[OUT], task[SCALES]

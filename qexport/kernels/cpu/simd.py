@@ -95,7 +95,16 @@ def maximum(left: Any, right: Any) -> Any:
     """The larger of each pair of lanes; `right` where `left` is NaN. Compiled code only."""
 
 
+def excess(left: Any, right: Any) -> Any:
+    """`left - right` for half words, or 0 where that is negative. Compiled code only."""
+
+
+def _excess(builder: Any, left: Any, right: Any) -> Any:
+    return _call(builder, "llvm.usub.sat.v32i16", left.type, left, right)
+
+
 _B = ir.IRBuilder
+_binary(excess, None, _excess)
 _binary(operator.add, _B.fadd, _B.add)
 _binary(operator.sub, _B.fsub, _B.sub)
 _binary(operator.mul, _B.fmul, None)
