@@ -1,18 +1,24 @@
 """A whole export into buckets, beside a plain copy of the same weights and beside other exporters.
 
-python -m benchmarks.export_speed [--device cuda] [--threads 1 2] [--recipes fp8 mxfp4]
+    python -m benchmarks.export_speed [--device cuda] [--shapes dense] [--recipes fp8 mxfp4]
+
+On a CPU the other exporters take nearly all of the time; `--peer-repeats 0` leaves them out.
 """
 
 import argparse
 import collections
 import copy
+import gc
 import time
+import traceback
 
 import torch
 
 import qexport
 from benchmarks import shapes
-from benchmarks.peers import COMPRESSED_TENSORS, PEERS
+from benchmarks.peers import COMPRESSED_TENSORS, PEERS, linear_layers
+
+SHAPES = {"dense": shapes.dense_8b, "experts": shapes.experts_30b}
 
 
 def best_times(runs, device, repeats):
@@ -40,56 +46,60 @@ def plain_copy(model):
     return lambda: [out.copy_(source) for out, source in pairs]
 
 
+def times_slower(make, recipe, layers, folded, ours, args):
+    """One cell for a peer. A peer that breaks on this machine does not cost the whole table."""
+    try:
+        run = args.peer_repeats and make(recipe, layers, folded)
+        if not run:
+            return "-"
+        if args.device.type == "cuda":
+            run()  # it may compile its kernels, and it fills torch's allocator
+        return f"{best_times([run], args.device, args.peer_repeats)[0] / ours:.1f}"
+    except Exception:
+        traceback.print_exc()
+        return "failed"
+
+
+def rows(model, recipe, args):
+    layers, copying = linear_layers(model), plain_copy(model)
+    for layout in ("compressed-tensors", "folded"):
+        exporting = into_buckets(qexport.export_for_rollout(model, layout=layout))
+        exporting()  # the first pass compiles the kernels and maps the buckets
+        for threads in args.threads:
+            torch.set_num_threads(threads)
+            ours, copied = best_times([exporting, copying], args.device, args.repeats)
+            peers = [
+                times_slower(make, recipe, layers, layout == "folded", ours, args)
+                for make in PEERS.values()
+            ]
+            yield [layout, str(threads), f"{ours * 1e3:.2f}", f"{ours / copied:.2f}", *peers]
+
+
 @torch.no_grad()
-def main():
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--layers", type=int, default=1, help="of 386 MB each")
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
+    parser.add_argument("--layers", type=int, default=1, help="of 386 MB, or 1,246 with experts")
+    parser.add_argument("--threads", type=int, nargs="+", help="1 and 2 on a CPU")
     parser.add_argument(
         "--recipes", nargs="+", choices=COMPRESSED_TENSORS, default=COMPRESSED_TENSORS
     )
     parser.add_argument("--repeats", type=int, default=40)
     parser.add_argument("--peer-repeats", type=int, default=1, help="0 leaves the peers out")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
+    args.threads = args.threads or ([1, 2] if args.device.type == "cpu" else [1])
 
-    base = shapes.dense_8b(args.layers, args.device)
-    print(
-        "| Recipe | Layout | Threads | ms | Copies | "
-        + " | ".join(f"{p}, times slower" for p in PEERS)
-        + " |"
-    )
-    print("|---" * (5 + len(PEERS)) + "|")
-    for recipe in args.recipes:
-        model = shapes.quantized(copy.deepcopy(base), recipe)
-        layers = [m for m in model.model.layers.modules() if isinstance(m, torch.nn.Linear)]
-        for layout in ("compressed-tensors", "folded"):
-            runs = [
-                into_buckets(qexport.export_for_rollout(model, layout=layout)),
-                plain_copy(model),
-            ]
-            peers = [
-                args.peer_repeats and make(recipe, layers, layout == "folded")
-                for make in PEERS.values()
-            ]
-            for threads in args.threads:
-                torch.set_num_threads(threads)
-                ours, copying = best_times(runs, args.device, args.repeats)
-                cells = [
-                    f"{best_times([peer], args.device, args.peer_repeats)[0] / ours:.0f}"
-                    if peer
-                    else "-"
-                    for peer in peers
-                ]
-                row = [
-                    recipe,
-                    layout,
-                    str(threads),
-                    f"{ours * 1e3:.1f}",
-                    f"{ours / copying:.2f}",
-                    *cells,
-                ]
-                print("| " + " | ".join(row) + " |", flush=True)
+    header = ["Shape", "Recipe", "Layout", "Threads", "ms", "Copies"]
+    header += [f"{peer}, times slower" for peer in PEERS]
+    print("| " + " | ".join(header) + " |")
+    print("|---" * len(header) + "|")
+    for shape in args.shapes:
+        base = SHAPES[shape](args.layers, args.device)
+        for recipe in args.recipes:
+            for row in rows(shapes.quantized(copy.deepcopy(base), recipe), recipe, args):
+                print("| " + " | ".join([shape, recipe, *row]) + " |", flush=True)
+            gc.collect()  # a quantized model has cycles, and several of them fill a GPU
 
 
 if __name__ == "__main__":

@@ -21,6 +21,20 @@ COMPRESSED_TENSORS = {
 }
 
 
+def linear_layers(model):
+    """The quantized matrices of a model. Each expert's becomes a layer that shares its memory."""
+    layers = [m for m in model.model.layers.modules() if isinstance(m, torch.nn.Linear)]
+    for experts in (m for m in model.modules() if hasattr(m, "down_proj_weight_quantizers")):
+        for name in ("gate_up_proj", "down_proj"):
+            quantizers = getattr(experts, f"{name}_weight_quantizers")
+            for weight, quantizer in zip(getattr(experts, name).data, quantizers, strict=True):
+                layer = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+                layer.weight, layer.weight_quantizer = torch.nn.Parameter(weight), quantizer
+                layer.input_quantizer = getattr(experts, f"{name}_input_quantizer")
+                layers.append(layer)
+    return layers
+
+
 @contextlib.contextmanager
 def stock_quantizers(layers):
     """ModelOpt's exporter refuses a quantizer that has a backend."""
@@ -56,6 +70,8 @@ def modelopt(recipe, layers, folded):
 
 
 def compressed_tensors(recipe, layers, folded):
+    if importlib.util.find_spec("compressed_tensors") is None:
+        return None
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.format import infer_module_format
     from compressed_tensors.quantization import preset_name_to_scheme

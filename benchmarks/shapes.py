@@ -21,6 +21,21 @@ def dense_8b(layers, device="cpu"):
     return filled(config, device)
 
 
+def experts_30b(layers, device="cpu"):
+    """Layers of Qwen3-30B-A3B: 128 experts of three 768x2048 matrices, and the attention."""
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=256,
+        hidden_size=2048,
+        moe_intermediate_size=768,
+        num_experts=128,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+    )
+    return filled(config, device)
+
+
 def many_experts(layers=48, width=128, device="cpu"):
     """The 18,867 tensors of Qwen3-30B-A3B, so narrow that their data takes next to no time."""
     config = transformers.Qwen3MoeConfig(
