@@ -89,12 +89,18 @@ class Stream:
         bucket_size: int,
         buffers: Buffers,
         counts: Counts | None = None,
+        *,
+        wait: bool = True,
     ) -> Iterator[Bucket]:
-        """In memory from `buffers`. A rank that is no receiver does its share, and gets none."""
+        """In memory from `buffers`. A rank that is no receiver does its share, and gets none.
+
+        Args:
+            wait: Until any stream or process may read a bucket. Without, the current stream may.
+        """
         routes = self.routes(ranks, receivers, bucket_size)
         sizes = [route.layout.nbytes for route in routes]
         destinations = buffers.each(sizes, bucket_size) if ranks.rank in receivers else None
-        return self._buckets(ranks, routes, destinations, counts or Counts())
+        return self._buckets(ranks, routes, destinations, counts or Counts(), wait)
 
     def tensors(self, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
         """Every rank gets every tensor, in memory of its own."""
@@ -134,6 +140,7 @@ class Stream:
         routes: list[Route],
         destinations: Iterator[Tensor] | None,
         counts: Counts,
+        wait: bool,
     ) -> Iterator[Bucket]:
         lease = scratch = spare = None
         tables = TablePass(self._tables)
@@ -161,9 +168,8 @@ class Stream:
             )
             counts.encoded += route.encoded
             if destination is not None:
-                _complete(
-                    bucket[:nbytes], destination[:nbytes], bool(route.copies or route.receives)
-                )
+                queued = bool(route.copies or (route.receives and ranks.device != bucket.device))
+                _complete(bucket[:nbytes], destination[:nbytes], queued, wait)
             if route is routes[-1]:
                 lease.release()
             if destination is not None:
@@ -227,14 +233,15 @@ class Stream:
         return clipped
 
 
-def _complete(bucket: Tensor, destination: Tensor, exchanged: bool) -> None:
-    """Once this returns, any stream or process may read `destination`.
+def _complete(bucket: Tensor, destination: Tensor, queued: bool, wait: bool) -> None:
+    """Bring the bucket to `destination`.
 
-    The encoder has waited for its own work, so a second wait is only for what came after it.
+    The encoder and the exchange have waited for their own work, so `wait` is only for copies that
+    were `queued` after them.
     """
     if copied := bucket.device != destination.device:
         destination.copy_(bucket)  # it waits if either is on the host
-    if bucket.is_cuda and destination.is_cuda and (copied or exchanged):
+    if wait and bucket.is_cuda and destination.is_cuda and (copied or queued):
         torch.cuda.current_stream(destination.device).synchronize()
 
 

@@ -54,6 +54,7 @@ class Update:
         self._options = SenderOptions(sender)
         target, self._why_full = _as_target(sender, delta)
         self._has_target = target is not None
+        self._wait = not isinstance(sender, Target)  # ours read buckets on the caller's stream
         self._is_delta = delta and self._has_target and self._why_full is None
         if self._is_delta:
             asked_device()  # a mistake in it is raised before any engine hears of the update
@@ -135,7 +136,7 @@ class Update:
         buffers = Buffers(allocate or lease.allocate, 2, self._thread.wait)
         started = time.perf_counter()
         buckets = self._state.stream.buckets(
-            self._call, self._receivers, self._bucket_size, buffers, self._counts
+            self._call, self._receivers, self._bucket_size, buffers, self._counts, wait=self._wait
         )
         for bucket in buckets:
             self._encode_seconds += time.perf_counter() - started

@@ -13,7 +13,8 @@ import qexport
 from qexport import TransferError
 from qexport.transport.group_ranks import ranks_of
 from qexport.transport.process_group import PeerBytes, ProcessGroup
-from tests.support.engines.gpu_workers import side_stream
+from tests.support.cuda import simulator
+from tests.support.engines.gpu_workers import GpuWorker, fingerprint, side_stream
 from tests.support.models import tiny
 from tests.support.ranks import run_ranks
 from tests.support.ranks_checks import Recorder, assert_same_tensors, weight_only, with_recipe
@@ -43,6 +44,30 @@ def send_from_a_side_stream(recipe):
 @pytest.mark.parametrize("recipe", ["fp8_channel", CHAIN], ids=["exchange", "gather"])
 def test_ranks_send_from_a_side_stream(recipe):
     run_ranks(2, partial(send_from_a_side_stream, recipe), backend="nccl")
+
+
+def count_a_steady_send():
+    (export, expected), ops = sharded("fp8_channel"), []
+    with (
+        GpuWorker(dist.get_rank(), lambda message: ops.append(message["op"])) as worker,
+        qexport.connect("vllm", worker) as sender,
+        side_stream(),
+    ):
+        for _ in range(2):
+            ops.clear()
+            simulator.counts.clear()
+            export.send(sender, bucket_size=BUCKET)
+        totals, lines = simulator.totals(), str(simulator.counts)
+        assert worker.state()["weights"] == {k: fingerprint(v) for k, v in expected.items()}
+    buckets = ops.count("load")
+    assert buckets >= 4
+    assert totals["sync"] <= 2 * buckets, lines
+    assert totals["d2h"] + totals["h2d"] <= 512 * buckets, lines
+
+
+@pytest.mark.simulated
+def test_each_rank_waits_twice_a_bucket_on_the_way_to_its_engine():
+    run_ranks(2, count_a_steady_send, backend="nccl")
 
 
 def lose_a_rank(when):
