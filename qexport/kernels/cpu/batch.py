@@ -36,7 +36,7 @@ _ELEMENTS = {(4, 3): pairs.E4M3, (2, 1): pairs.E2M1, 8: pairs.INT8, 4: pairs.INT
 _TASK = 1 << 18  # elements. Fewer than this cost less than waking a thread.
 
 
-class _Launch(NamedTuple):
+class _LoopCall(NamedTuple):
     """`tasks` are rows of the table, divided until each is about `_TASK` elements at most.
 
     Attributes:
@@ -60,10 +60,10 @@ def _pool() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-class CpuTable(Table[_Launch]):
+class CpuTable(Table[_LoopCall]):
     measures_blocks = True
 
-    def _prepare(self, kernel: Kernel, rows: Int64s) -> _Launch:
+    def _prepare(self, kernel: Kernel, rows: Int64s) -> _LoopCall:
         tasks, bases = rows, rows[:, BASES].copy()
         tasks[:, BASES] = 0
         tasks[:, LAST] = tasks[:, ROWS]
@@ -80,9 +80,9 @@ class CpuTable(Table[_Launch]):
             tasks[:, LAST] = np.minimum(tasks[:, FIRST] + step, tasks[:, ROWS])
             done = ((tasks[:, LAST] - tasks[:, FIRST]) * tasks[:, COLS]).cumsum()
         kinds = _KINDS.get(kernel.amax, 0), _KINDS.get(kernel.scales, 0)
-        return _Launch(_loop(kernel), kinds, tasks, bases, done)
+        return _LoopCall(_loop(kernel), kinds, tasks, bases, done)
 
-    def _launch(self, launch: _Launch, bases: Int64s, tally: Tensor) -> None:
+    def _launch(self, launch: _LoopCall, bases: Int64s, tally: Tensor) -> None:
         tasks = launch.tasks.copy()
         tasks[:, OFFSETS] += bases[launch.bases]
         threads = min(torch.get_num_threads(), int(launch.done[-1]) // _TASK)
@@ -99,7 +99,7 @@ class CpuBatch(FusedBatch):
     table_type = CpuTable
 
 
-def _share(launch: _Launch, tasks: Int64s, threads: int) -> None:
+def _share(launch: _LoopCall, tasks: Int64s, threads: int) -> None:
     """Threads take short runs of tasks in turn, so that one that starts late holds nobody up."""
     total = launch.done[-1]
     share = max(_TASK, total // (16 * threads))

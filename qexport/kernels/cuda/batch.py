@@ -18,7 +18,7 @@ _WORDS = {1: tl.uint8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 _TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
-class _Launch(NamedTuple):
+class _ProgramCall(NamedTuple):
     """A program with its table on the device.
 
     Attributes:
@@ -32,15 +32,15 @@ class _Launch(NamedTuple):
     vectors: Int64s | None
 
 
-class TritonTable(Table[_Launch]):
+class TritonTable(Table[_ProgramCall]):
     measures_blocks = False
 
-    def _prepare(self, kernel: Kernel, rows: Int64s) -> _Launch:
+    def _prepare(self, kernel: Kernel, rows: Int64s) -> _ProgramCall:
         tiles = -(-rows[:, ROWS] * rows[:, COLS] // TILE)
         owners = np.arange(len(rows), dtype=np.int32).repeat(tiles)
         source, _, out, _ = rows[:, BASES].T
         vectors = np.unique(source if kernel.op == "measure" else [source, out])
-        return _Launch(
+        return _ProgramCall(
             getattr(programs, kernel.op),
             self._to_device(np.column_stack([rows, tiles.cumsum() - tiles])),
             self._to_device(owners),
@@ -51,7 +51,7 @@ class TritonTable(Table[_Launch]):
     def _upload(self, bases: Int64s) -> tuple[Int64s, Tensor]:
         return bases, self._to_device(bases)
 
-    def _launch(self, launch: _Launch, bases: tuple[Int64s, Tensor], tally: Tensor) -> None:
+    def _launch(self, launch: _ProgramCall, bases: tuple[Int64s, Tensor], tally: Tensor) -> None:
         on_host, on_device = bases
         aligned = launch.vectors is not None and not (on_host[launch.vectors] % 16).any()
         arguments = launch.rows, launch.owners, on_device, tally
