@@ -1,0 +1,1 @@
+"""`make gpu-check`. It imports only the standard library, since it installs the rest."""
