@@ -165,6 +165,7 @@ def test_the_sign_of_a_zero_does_not_count(monkeypatch):
             out[out == 0] *= -1
         return tally
 
+    without_tables(monkeypatch)
     monkeypatch.setattr(CpuBatch, "quantize", noting)
     monkeypatch.setattr(CpuBatch, "finish", flipping)
     assert not torch.equal(dict(export)[UP].signbit(), before.signbit())
