@@ -51,7 +51,7 @@ from qexport.worker.vllm.dry_run import Destinations, find_destinations
 from qexport.worker.vllm.humming import HummingLayers
 from qexport.worker.vllm.kv_scales import KvScales
 from qexport.worker.vllm.reload import Reload
-from qexport.worker.vllm.routes import Route, Routes
+from qexport.worker.vllm.routes import BucketRoute, Routes
 
 
 @dataclass
@@ -69,7 +69,7 @@ class UpdateInfo(WeightTransferUpdateInfo):
 class _Checked(list[tuple[str, Tensor]]):
     """Tensors that passed the receiver."""
 
-    def __init__(self, tensors: list[tuple[str, Tensor]], route: Route) -> None:
+    def __init__(self, tensors: list[tuple[str, Tensor]], route: BucketRoute) -> None:
         super().__init__(tensors)
         self.route = route
 

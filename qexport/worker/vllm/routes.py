@@ -14,7 +14,7 @@ _NAME = operator.itemgetter(0)
 
 
 @dataclass(frozen=True)
-class Route:
+class BucketRoute:
     """The numbers count within the bucket.
 
     Attributes:
@@ -55,7 +55,7 @@ class Routes:
         built_last: Collection[Hashable] = (),
     ) -> None:
         self._plan = plan
-        self._routes: dict[str | None, Route] = {}  # by their first tensor
+        self._routes: dict[str | None, BucketRoute] = {}  # by their first tensor
         self._takers: dict[str, list[Hashable]] = {}
         # Some models' loaders change a norm's weight in place, and others read the same memory.
         self._copies: dict[str, torch.dtype | None] = {
@@ -73,17 +73,17 @@ class Routes:
             if layer in built_last:
                 self._copies |= names
 
-    def find(self, tensors: list[tuple[str, Tensor]]) -> Route:
+    def find(self, tensors: list[tuple[str, Tensor]]) -> BucketRoute:
         names = tuple(map(_NAME, tensors))
         first = next(iter(names), None)
         if first not in self._routes or self._routes[first].names != names:
             self._routes[first] = self._route(names)
         return self._routes[first]
 
-    def _route(self, names: tuple[str, ...]) -> Route:
+    def _route(self, names: tuple[str, ...]) -> BucketRoute:
         roles = [self._plan.by_name[name].role for name in names]
         weights = [number for number, role in enumerate(roles) if role not in ATTRIBUTE_ROLES]
-        return Route(
+        return BucketRoute(
             names,
             weights,
             attributes=[number for number, role in enumerate(roles) if role == "attr"],
