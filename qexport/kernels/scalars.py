@@ -75,7 +75,7 @@ def _read(tensors: list[Tensor], device: torch.device) -> NDArray[np.float32]:
     addresses = np.fromiter(map(Tensor.data_ptr, [*tensors, out]), np.int64)
     copyable = all(can_copy(each, torch.float32) for each in set(dtypes))
     if isinstance(batch, FusedBatch) and addresses.all() and copyable:
-        batch.run(_gathering(type(batch), device, dtypes), addresses)
+        batch.run(_gathering(device, dtypes, batch.table_type), addresses)
     else:
         out = torch.stack([each.detach().reshape(()).float() for each in tensors])
     return out.cpu().numpy()
@@ -83,9 +83,9 @@ def _read(tensors: list[Tensor], device: torch.device) -> NDArray[np.float32]:
 
 @functools.lru_cache(maxsize=8)
 def _gathering(
-    kind: type[FusedBatch], device: torch.device, dtypes: tuple[torch.dtype, ...]
+    device: torch.device, dtypes: tuple[torch.dtype, ...], kind: Callable[..., Table[Any]]
 ) -> Table[Any]:
-    table = kind.table_type(device)
+    table = kind(device)
     for index, dtype in enumerate(dtypes):
         out = Operand(len(dtypes), 4 * index, torch.float32)
         table.copy(None, Operand(index, 0, dtype), 1, out)

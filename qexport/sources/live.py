@@ -77,7 +77,7 @@ class ParamTensors:
         for param in others:
             param.require_storage()
         on_host = compress(tensors, map(attrgetter("is_cpu"), tensors))
-        await_offload(each.device for each in chain(on_host, others))
+        await_offload(map(attrgetter("device"), chain(on_host, others)))
 
 
 class LiveTensors:

@@ -29,7 +29,7 @@ class AmaxPlan:
 
     def __init__(self, model: nn.Module, outer: Any) -> None:
         chunks, refs = chunks_of(model), enabled_quantizers(model)
-        self._states = [vars(ref.quantizer) for ref in refs]
+        self._states: list[Any] = [vars(ref.quantizer) for ref in refs]
         self._settings = self._other_settings(model, outer)
         with torch.no_grad():
             self._reader = AmaxReader(model)

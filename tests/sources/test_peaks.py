@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qexport
 from qexport.sources import peaks
+from tests.support.cuda import simulator
 from tests.support.exports import Recorder, by_modelopt, calibrate, quantized
 from tests.support.megatron import to_megatron
 from tests.support.models import tiny
@@ -145,3 +146,28 @@ def test_every_rank_reports_what_one_has_seen(trainer):
         return report.outgrown, report.most_outgrown, export.verify().outgrown
 
     assert run_ranks(2, work) == [(8, "model.layers.1.mlp.down_proj.input_quantizer", 8)] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_a_send_reads_any_number_of_peaks_with_one_wait():
+    model = quantized("fp8").cuda()
+    named = {
+        name: module
+        for name, module in model.named_modules()
+        if name.endswith("input_quantizer") and module.is_enabled
+    }
+    for factor, quantizer in enumerate(named.values()):
+        peaks.watch_one(quantizer, model.device)
+        quantizer(quantizer.amax.expand(1, 32) * 2.0**factor)
+
+    def cost(count):
+        some = dict(list(named.items())[:count])
+        peaks.outgrown(some)
+        before = simulator.totals()
+        assert list(peaks.outgrown(some).values()) == [2**factor for factor in range(count)]
+        spent = simulator.totals() - before
+        return spent["launch"], spent["sync"]
+
+    assert cost(4) == cost(len(named))
+    assert cost(4)[1] == 1

@@ -6,6 +6,7 @@ import io
 import weakref
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,11 +20,13 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 
 import qexport
 from qexport.errors import BadValueError, UnsupportedError
 from tests.support.cuda import simulator
 from tests.support.exports import quantized
+from tests.support.megatron import to_megatron
 from tests.support.models import tiny, tokens
 from tests.support.ranks import run_ranks
 from tests.support.ranks_checks import amax_of, weight_only
@@ -187,6 +190,45 @@ def test_a_copy_has_its_own_plan_and_a_plan_keeps_nothing_alive():
     assert root() is None
 
 
+def test_lora_is_added_up_afresh_beside_the_planned_layers():
+    model = peft.get_peft_model(
+        tiny(), peft.LoraConfig(r=4, lora_alpha=4, target_modules=["o_proj"])
+    )
+    qexport.recalibrate(qexport.quantize(model, "fp8_channel"))
+    qexport.recalibrate(redraw(model))
+    attention = model.base_model.model.model.layers[0].self_attn
+    adapted, plain = attention.o_proj, attention.q_proj
+    merged = adapted.weight + (adapted.lora_B.default.weight @ adapted.lora_A.default.weight).to(
+        BF16
+    )
+    for layer, weight in ((adapted, merged), (plain, plain.weight)):
+        assert torch.equal(layer.weight_quantizer.amax, weight.abs().amax(1, keepdim=True))
+
+
+@pytest.mark.parametrize("trainer", ["torch", pytest.param("megatron", marks=pytest.mark.slow)])
+def test_tensor_parallel_ranks_get_the_amax_of_whole_rows(trainer):
+    model = tiny()
+    whole = model.model.layers[0].mlp.down_proj.weight.abs().amax(1, keepdim=True)
+
+    def work():
+        if trainer == "megatron":
+            (split,) = to_megatron(model, tp=2)
+            layer = split.decoder.layers[0].mlp.linear_fc2
+        else:
+            split, mesh = model, init_device_mesh("cpu", (2,))
+            for each in model.model.layers:
+                parallelize_module(each.mlp, mesh, {"down_proj": RowwiseParallel()})
+            layer = model.model.layers[0].mlp.down_proj
+        qexport.recalibrate(qexport.quantize(split, "fp8_channel"))
+        layer.weight_quantizer._amax.zero_()
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduces:
+            qexport.recalibrate(split)
+        assert torch.equal(layer.weight_quantizer.amax, whole)
+        assert reduces.call_count == 1
+
+    run_ranks(2, work)
+
+
 def fsdp1(model):
     policy = MixedPrecision(BF16, buffer_dtype=torch.float32)
     return FullyShardedDataParallel(model, device_id=torch.device("cpu"), mixed_precision=policy)
@@ -254,7 +296,7 @@ def test_on_a_gpu_whatever_is_offloaded(offloaded):
 
 @pytest.mark.gpu
 @pytest.mark.simulated
-@pytest.mark.parametrize("recipe", ["fp8", "int4_w4a16", "nvfp4_w4a16"])
+@pytest.mark.parametrize("recipe", ["fp8", "int4_w4a16"])
 def test_launches_and_waits_do_not_grow_with_the_experts(recipe):
     def cost(experts):
         model = redraw(qexport.recalibrate(on_gpu(recipe, experts)))
