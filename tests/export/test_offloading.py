@@ -160,7 +160,8 @@ def test_loras_product_is_computed_on_the_gpu():
             return func(*args, **(kwargs or {}))
 
     export, devices = qexport.export_for_rollout(model.cpu()), []
-    dict(export)  # planning looks at each part once, and keeps nothing
+    qexport.recalibrate(model)  # planning looks at each weight once, and keeps no value
+    dict(export)
     with Products():
         qexport.recalibrate(model)
         tensors = dict(export)
