@@ -229,7 +229,9 @@ def test_ipc_buffers_go_back_to_the_driver(end, export):
             if len(reserved) == 3 and end == "death":
                 worker.kill()
 
-    torch.empty(1 << 22, dtype=torch.uint8, device="cuda")  # left in the trainer's own cache
+    # Left in the trainer's own cache, which keeps small blocks apart from large ones.
+    cached = [torch.empty(n, dtype=torch.uint8, device="cuda") for n in [1 << 19] * 16 + [1 << 24]]
+    del cached
     with GpuWorker(0, tamper) as worker, connect(worker) as sender, contextlib.ExitStack() as stack:
         gc.collect()
         gc.disable()  # an engine that wakes up does not wait for the trainer's collector
