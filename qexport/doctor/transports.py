@@ -76,7 +76,7 @@ def _carry(
     transport: str, ours: torch.device, theirs: torch.device, options: DoctorOptions
 ) -> None:
     """Three buckets of noise through one buffer, so that stale bytes would show."""
-    peer, sent = _peer(theirs, options.timeout), {}
+    peer, sent = _peer(theirs, options.timeout), dict[str, str]()
     # Well within the check's own time, so that the transport's error is the one reported.
     seconds = min(options.timeout / 2, 120)
     with connect("vllm", peer, transport=transport, device=ours, timeout=seconds) as sender:
