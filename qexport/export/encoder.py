@@ -66,7 +66,7 @@ class Encoder:
     def finish(self) -> int:
         """Wait for the device, refuse NaN and infinity, and count the clipped weights."""
         tally = self.batch.finish()
-        for slot in np.flatnonzero(tally.amax_bits >= INFINITY_BITS):
+        for slot in np.flatnonzero(tally.amax_bits >= INFINITY_BITS).tolist():
             (item, part, _), infinite = self._tasks[slot], tally.amax_bits[slot] == INFINITY_BITS
             weight = item.weight
             if not (infinite and weight.kind == "buffer" and _is_mask_or_bound(part)):

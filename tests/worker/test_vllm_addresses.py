@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from qexport.worker.vllm.addresses import Addresses
+from qexport.worker.vllm.addresses import CapturedAddresses
 
 
 class Kernel:
@@ -38,7 +38,7 @@ def assert_hold(tensors, value):
 
 def test_captured_tensors_hold_each_reloads_values():
     model = loaded(1.0)
-    captured, addresses = plain_tensors(model[0]), Addresses(model)
+    captured, addresses = plain_tensors(model[0]), CapturedAddresses(model)
     for value in (5.0, 7.0):
         addresses.note()
         process_weights_after_loading(model[0], value)
@@ -50,7 +50,7 @@ def test_captured_tensors_hold_each_reloads_values():
 
 def test_a_reload_that_failed_does_not_hide_the_captured_tensors():
     model = loaded(1.0)
-    captured, addresses = plain_tensors(model[0]), Addresses(model)
+    captured, addresses = plain_tensors(model[0]), CapturedAddresses(model)
     for value in (5.0, 7.0):
         addresses.note()
         process_weights_after_loading(model[0], value)
@@ -60,7 +60,7 @@ def test_a_reload_that_failed_does_not_hide_the_captured_tensors():
 
 def test_a_tensor_of_another_shape_is_left_to_its_kernel():
     model = loaded(1.0)
-    addresses = Addresses(model)
+    addresses = CapturedAddresses(model)
     addresses.note()
     model[0].workspace = torch.zeros(9)
     addresses.restore()

@@ -72,8 +72,8 @@ class CpuTable(Table[_LoopCall]):
             # A loop that measures its own amax needs whole blocks.
             strip = tasks[:, HEIGHT] if kernel.amax is None and kernel.op == "quantize" else 1
             strip = CHUNK if kernel.op == "copy" else strip
-            step = -(-_TASK // (tasks[:, COLS] * strip)) * strip
-            counts = -(-tasks[:, ROWS] // step)
+            step: Int64s = -(-_TASK // (tasks[:, COLS] * strip)) * strip
+            counts: Int64s = -(-tasks[:, ROWS] // step)
             tasks, bases, step = (each.repeat(counts, axis=0) for each in (tasks, bases, step))
             earlier = (counts.cumsum() - counts).repeat(counts)
             tasks[:, FIRST] = (np.arange(len(tasks)) - earlier) * step

@@ -19,7 +19,7 @@ _DEEPEST = 8
 _MODULE_STATE = frozenset(vars(nn.Module()))
 
 
-class Addresses:
+class CapturedAddresses:
     """Call `note` before a reload and `restore` after it."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import materialize_meta_tensor
 
 from qexport.worker.vllm import releases
-from qexport.worker.vllm.addresses import Addresses
+from qexport.worker.vllm.addresses import CapturedAddresses
 from qexport.worker.vllm.dry_run import Destinations
 
 _MISCOUNTED = ("w13_input_scale", "w13_weight_shape")
@@ -29,7 +29,7 @@ class Reload:
 
     def __init__(self, model: nn.Module, model_config: Any, device: torch.device) -> None:
         self._model, self._config, self._device = model, model_config, device
-        self._addresses = Addresses(model)
+        self._addresses = CapturedAddresses(model)
         self._constants = [
             (layer, name)
             for layer in model.modules()
