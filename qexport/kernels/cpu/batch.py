@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -72,7 +72,7 @@ class CpuTable(Table[_LoopCall]):
             # A loop that measures its own amax needs whole blocks.
             strip = tasks[:, HEIGHT] if kernel.amax is None and kernel.op == "quantize" else 1
             strip = CHUNK if kernel.op == "copy" else strip
-            step: Int64s = -(-_TASK // (tasks[:, COLS] * strip)) * strip
+            step: Any = -(-_TASK // (tasks[:, COLS] * strip)) * strip
             counts: Int64s = -(-tasks[:, ROWS] // step)
             tasks, bases, step = (each.repeat(counts, axis=0) for each in (tasks, bases, step))
             earlier = (counts.cumsum() - counts).repeat(counts)
