@@ -103,6 +103,7 @@ def build(element: int, ue8m0: int, source_kind: int, out_kind: int, signature: 
                     if amax == 0:
                         some = floats(simd.load32(table + _LIMIT + 4 * at))
                     else:
+                        pairs.prefetch(amax, amax_kind, block + at)
                         some = pairs.load_some(amax, amax_kind, block + at, blocks - at) + 0.0
                         seen_amax = maximum(seen_amax, words(some))  # a negative one counts as NaN
                     stored = _note_factors(table + 4 * at, some, element, ue8m0, source_kind)
