@@ -66,12 +66,11 @@ def _quantize(pair: Any, kind: int, element: int, low: float, entry: int) -> Any
 
 
 @helper
-def _tile(task: Any, row: int, col: int) -> Any:
-    """The tile that begins at a row and a column of a task.
+def _tile(row: int, col: int, last: int, cols: int, height: int, width: int) -> Any:
+    """The tile that begins at a row and a column, in the rows before `last`.
 
     Returns its first block, its rows, its length, and the row and the column of the next.
     """
-    last, cols, height, width = task[LAST], task[COLS], task[HEIGHT], task[WIDTH]
     block = row // height * ((cols + width - 1) // width) + col // width
     if height == 1 and cols % width == 0:  # its blocks run on into the next row
         length = min(max(_TILE, LANES * width) // width * width, (last - row) * cols - col)
@@ -88,12 +87,13 @@ def build(element: int, ue8m0: int, source_kind: int, out_kind: int, signature: 
         signature  # noqa: B018 (makes it part of the cache key)
         table = _new_table()
         for task in tasks:
-            cols, width, low = task[COLS], task[WIDTH], np.float32(task[LOW])
+            last, cols, height, width = task[LAST], task[COLS], task[HEIGHT], task[WIDTH]
+            low = np.float32(task[LOW])
             source, amax, out, scales = task[SOURCE], task[AMAX], task[OUT], task[SCALES]
             row, col, seen_amax, peak, clipped = task[FIRST], 0, words(0), words(0), 0
-            while row < task[LAST]:
+            while row < last:
                 start = row * cols + col
-                block, rows, length, row, col = _tile(task, row, col)
+                block, rows, length, row, col = _tile(row, col, last, cols, height, width)
                 blocks = (length + width - 1) // width
                 for at in range(blocks if amax == 0 else 0):
                     left, wide = start + at * width, min(width, length - at * width)
