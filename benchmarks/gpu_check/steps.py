@@ -101,7 +101,7 @@ def _benchmarks(device, torch_device, has):
         "Finding a delta",
         "delta_speed",
         "finding --layers=4 --sizes=2e-7 --repeats=10",
-        "finding --layers=1 --sizes=2e-7 --repeats=1 --recipes=fp8",
+        "finding --layers=1 --sizes=2e-7 --repeats=3 --recipes=fp8",
     )
     training = benchmark("Fake quantization and recalibrate", "training", "", "")
     return [
