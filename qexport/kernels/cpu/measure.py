@@ -30,7 +30,8 @@ def _raise_to(typing: Any, address: Any, bits: Any) -> Any:
 def block_amax(source: int, kind: int, start: int, height: int, width: int, cols: int) -> int:
     """The fp32 bits of the largest magnitude in the block whose first element is `start`."""
     peak = words(0)
-    for left in range(start, start + height * cols, cols):
+    for row in range(height):
+        left = start + row * cols
         for index in range(left, left + width, PAIR):
             pairs.prefetch(source, kind, index)
             peak = pairs.higher(peak, pairs.peak(pairs.load_pair(source, kind, index), kind), kind)

@@ -110,7 +110,8 @@ def build(element: int, ue8m0: int, source_kind: int, out_kind: int, signature: 
                     if out_kind == CODES:
                         stored = maximum(stored, 2.0**-24) if scale_kind == FP16 else stored
                         pairs.store_some(scales, scale_kind, block + at, blocks - at, stored)
-                for left in range(start, start + rows * cols, cols):
+                for down in range(rows):
+                    left = start + down * cols
                     entry, edge = table, left + width
                     for index in range(left, left + length, PAIR):
                         if index == edge:
