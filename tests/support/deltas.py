@@ -53,7 +53,7 @@ class Trainer:
     def restart(self):
         """A new export. Its buckets are made here, since an encoder refuses bytes that are NaN."""
         self.export = export_of(self.plan, lambda spec: self.weights()[spec.name])
-        state_of(self.export).stream.buckets = lambda _, __, size, *more: self.buckets(size)
+        state_of(self.export).stream.buckets = lambda _, __, size, *more, **how: self.buckets(size)
 
     def weights(self):
         return {
