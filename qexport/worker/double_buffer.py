@@ -14,6 +14,7 @@ from qexport.transport.mapping import MappedMemory
 from qexport.wire.bucket import aligned
 from qexport.wire.index import Bytes, PlanIndex
 from qexport.wire.plan import TensorSpec
+from qexport.worker.kept_views import ReusedViews
 
 NamedTensors = list[tuple[str, Tensor]]
 Numbers = Sequence[int] | NDArray[np.int64]
@@ -39,7 +40,7 @@ class DoubleBuffer:
             self._memory.reserve(0, index.groups)
         self.bytes = self._memory.bytes
         self._sides = self.bytes[: index.groups]
-        self._views: dict[tuple[int, int], NamedTensors] = {}  # by load and side
+        self._views: dict[tuple[int, int], ReusedViews] = {}  # by load and side
         with torch.inference_mode(False):
             self._flat = torch.from_numpy(self.bytes)
 
@@ -72,7 +73,7 @@ class DoubleBuffer:
             yield spec.name, data.view(dtype_named(spec.dtype)).view(spec.shape)
 
     def views(self, load: int) -> NamedTensors:
-        """The same for one of `index.loads`. Each view is made only once."""
+        """The same for one of `index.loads`. The views are kept while they are intact."""
         groups = self.index.loads[load][0]
         sides = self._sides[groups.start : groups.stop]
         if sides.min() == sides.max():
@@ -98,8 +99,8 @@ class DoubleBuffer:
         if (load, side) not in self._views:
             groups, layout = self.index.loads[load]
             start = self._shift(side) + self.index.bounds[groups.start]
-            self._views[load, side] = layout.view_maker.named(self._flat[start:])
-        return self._views[load, side]
+            self._views[load, side] = ReusedViews(layout.view_maker, self._flat[start:])
+        return self._views[load, side].named()
 
     def _start(self, name: str) -> int:
         number = self.index.numbers[name]

@@ -14,6 +14,7 @@ from qexport.wire.digest import METHODS
 from qexport.wire.index import PlanIndex, in_parallel
 from qexport.wire.sender import Held
 from qexport.worker.double_buffer import DoubleBuffer, NamedTensors
+from qexport.worker.kept_views import ReusedViews
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,10 @@ class GpuCopy:
     def __init__(self, index: PlanIndex, device: torch.device) -> None:
         self._index = index
         self._bytes = gpu_memory.empty(index.nbytes, device)
+        self._reused = [
+            ReusedViews(layout.view_maker, self._bytes[index.bounds[groups.start] :])
+            for groups, layout in index.loads
+        ]
         self._views: list[NamedTensors] = []
         self._arrived = np.zeros(index.groups, bool)
         self._held: Held | None = None
@@ -59,10 +64,7 @@ class GpuCopy:
             self._put_bytes(start, data)
         self._note_use()
         self._arrived[:], self._as_verified = True, self._checksum()
-        self._views = self._views or [
-            layout.view_maker.named(self._bytes[self._index.bounds[groups.start] :])
-            for groups, layout in self._index.loads
-        ]
+        self._views = [each.named() for each in self._reused]
 
     def views(self) -> list[NamedTensors]:
         """For the current stream. Call `wait` on it once they have been read."""

@@ -2,35 +2,51 @@
 
 import operator
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import Tensor
 
+from qexport.wire.views import ViewMaker
 from qexport.worker.checker import CheckedLayout
 
 _DTYPE, _REQUIRES_GRAD = operator.attrgetter("dtype"), operator.attrgetter("requires_grad")
 
 
+class ReusedViews:
+    """Views of one buffer, which are made again only if a loader has changed one.
+
+    It may have transposed one in place, pointed it elsewhere or set an attribute.
+    """
+
+    def __init__(self, maker: ViewMaker, data: Tensor) -> None:
+        self._maker, self._data = maker, data
+        self._named: list[tuple[str, Tensor]] = []
+        self._views: list[Tensor] = []
+        self._twins: list[Tensor] = []  # the same views once more, which no loader sees
+
+    def named(self) -> list[tuple[str, Tensor]]:
+        """In a list of the caller's own."""
+        if not (self._views and self._are_intact()):
+            self._named = self._maker.named(self._data)
+            self._views = [view for _, view in self._named]
+        return self._named.copy()
+
+    def _are_intact(self) -> bool:
+        views = self._views
+        twins = self._twins = self._twins or self._maker.views(self._data)
+        return (
+            not any(map(vars, views))
+            and not any(map(_REQUIRES_GRAD, views))
+            and all(map(operator.is_, map(_DTYPE, views), map(_DTYPE, twins)))
+            and all(map(Tensor.is_set_to, views, twins))
+        )
+
+
 @dataclass
 class _Views:
-    """`twins` are the same views once more. No loader sees them."""
-
     storage: weakref.ref[object]
     address: int
-    named: list[tuple[str, Tensor]] = field(default_factory=list)
-    views: list[Tensor] = field(default_factory=list)
-    twins: list[Tensor] = field(default_factory=list)
-
-    def are_intact(self) -> bool:
-        """A loader may have transposed one in place, pointed it elsewhere or set an attribute."""
-        views = self.views
-        return (
-            bool(views)
-            and not any(map(vars, views))
-            and not any(map(_REQUIRES_GRAD, views))
-            and all(map(operator.is_, map(_DTYPE, views), map(_DTYPE, self.twins)))
-            and all(map(Tensor.is_set_to, views, self.twins))
-        )
+    views: ReusedViews | None = None
 
 
 class KeptViews:
@@ -55,10 +71,8 @@ class KeptViews:
         if kept is None or kept.storage() is not storage or kept.address != data.data_ptr():
             self._kept[layout] = _Views(weakref.ref(storage), data.data_ptr())
             return maker.named(data)
-        if not kept.are_intact():
-            kept.views, kept.twins = maker.views(data), kept.twins or maker.views(data)
-            kept.named = list(zip(maker.names, kept.views, strict=True))
-        return kept.named.copy()
+        kept.views = kept.views or ReusedViews(maker, data)
+        return kept.views.named()
 
     def clear(self) -> None:
         self._kept.clear()

@@ -234,3 +234,26 @@ def test_a_disk_that_fills_up_during_an_update_keeps_the_last_version(tmp_path, 
     host_copy.roll_back()
     assert host_copy.intact()
     assert same(host_copy.buffer.tensors(), trainer.history[0])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("delta", [True, False])
+def test_a_loader_that_points_its_tensors_elsewhere_gets_every_version(device, delta):
+    trainer, failures = Trainer(), []
+    engine = Engine(trainer, device)
+    load = engine._load
+
+    def load_and_rebind(tensors):
+        load(tensors)
+        tensors["up"].data = tensors["up"].data.clone()
+        if failures:
+            raise failures.pop()
+
+    engine._load = load_and_rebind
+    for _ in range(3):
+        trainer.step().send(engine, delta=delta)
+        assert same(engine.served(), trainer.weights())
+    failures.append(RuntimeError("the loader broke"))
+    with pytest.raises(qexport.TransferError, match="the loader broke"):
+        trainer.step().send(engine, delta=delta)
+    assert same(engine.served(), trainer.history[3])
