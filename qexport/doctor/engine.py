@@ -238,7 +238,7 @@ def _probe(control: ServerControl, name: str, device: torch.device, options: Doc
         deadline.restart(min(options.timeout, _PROBE_SECONDS))
         with contextlib.suppress(QExportError):
             _ask(control, messages.ProbeMessage)  # closes the workers' readers
-        group.leave()
+        group.close()
         transports.close()
 
 

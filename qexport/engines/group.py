@@ -12,7 +12,7 @@ from qexport.engines.base import Settings
 from qexport.engines.http import RefusedError, Server
 from qexport.errors import UnsupportedError
 from qexport.transport.base import Address
-from qexport.transport.broadcast import BroadcastRoot
+from qexport.transport.broadcast import BroadcastRoot, StoreServer
 from qexport.transport.deadline import Deadline
 from qexport.transport.process_group import why_no_nccl
 
@@ -37,6 +37,7 @@ class WeightUpdateGroup:
         self._settings, self._deadline, self._own_address = settings, deadline, own_address
         self._join, self._leave = join, leave
         self._root: BroadcastRoot | None = None
+        self._server: StoreServer | None = None
 
     @classmethod
     def of(cls, server: Server, settings: Settings, deadline: Deadline) -> "WeightUpdateGroup":
@@ -62,7 +63,10 @@ class WeightUpdateGroup:
         self.leave()
         address = self._settings.address or self._own_address()
         seconds = self._deadline.left("the rendezvous")
-        self._root = BroadcastRoot(address, self._settings.port, workers, device, seconds)
+        if self._server is None or self._server.address != address:
+            self.close()
+            self._server = StoreServer(address, self._settings.port, seconds)
+        self._root = BroadcastRoot(self._server, workers, device, seconds)
         with plain.nccl_advice(device):
             self._root.connect(self._deadline, self._join, probe)
 
@@ -77,6 +81,15 @@ class WeightUpdateGroup:
             root.close()
             with contextlib.suppress(RefusedError):
                 self._leave(root.name)
+
+    def close(self) -> None:
+        """Leave, and give up the port."""
+        try:
+            self.leave()
+        finally:
+            server, self._server = self._server, None
+            if server is not None:
+                server.close()
 
 
 def check_nccl(device: torch.device, workers: Iterable[Mapping[str, Any]]) -> None:

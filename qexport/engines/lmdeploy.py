@@ -145,7 +145,7 @@ class LMDeploy(EngineRoutes):
     def close(self) -> None:
         self._unanswered = None
         with contextlib.closing(self._server):
-            self._group.leave()
+            self._group.close()
 
     def _check_executor(self) -> None:
         """Only Ray's takes weights. Asked to end a group that never was, the others crash."""

@@ -48,12 +48,13 @@ def with_collective(
     return deadline.wait(answer, "the broadcast")
 
 
-class BroadcastRoot:
-    """The trainer's end, which also serves the store for the rendezvous."""
+class StoreServer:
+    """Serves the store for the rendezvous of one group after another, until it is closed.
 
-    def __init__(
-        self, address: str, port: int, workers: int, device: torch.device, seconds: float
-    ) -> None:
+    Each group is only a client of it, since a handshake that stalls keeps its store, and blocks it.
+    """
+
+    def __init__(self, address: str, port: int, seconds: float) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         try:
             # torch would listen on every interface.
@@ -63,24 +64,37 @@ class BroadcastRoot:
                 f"Cannot listen on {address}:{port} for the engine's workers: {error.strerror}."
                 " Pass another `address` or `port`."
             ) from error
-        self.name = f"qexport-{secrets.token_hex(8)}"
-        # In the words of SGLang's and LMDeploy's `/init_weights_update_group`.
-        self._rendezvous: Address = {
-            "master_address": address,
-            "master_port": listener.getsockname()[1],
-            "rank_offset": 1,
-            "world_size": workers + 1,
-            "group_name": self.name,
-            "backend": "nccl" if device.type == "cuda" else "gloo",
-        }
-        store = dist.TCPStore(
+        self.address, self.port = address, listener.getsockname()[1]
+        self._store: dist.Store | None = dist.TCPStore(
             address,
-            self._rendezvous["master_port"],
+            self.port,
             is_master=True,
             timeout=timedelta(seconds=seconds),
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
+
+    def close(self) -> None:
+        self._store = None
+
+
+class BroadcastRoot:
+    """The trainer's end."""
+
+    def __init__(
+        self, server: StoreServer, workers: int, device: torch.device, seconds: float
+    ) -> None:
+        self.name = f"qexport-{secrets.token_hex(8)}"
+        # In the words of SGLang's and LMDeploy's `/init_weights_update_group`.
+        self._rendezvous: Address = {
+            "master_address": server.address,
+            "master_port": server.port,
+            "rank_offset": 1,
+            "world_size": workers + 1,
+            "group_name": self.name,
+            "backend": "nccl" if device.type == "cuda" else "gloo",
+        }
+        store = dist.TCPStore(server.address, server.port, timeout=timedelta(seconds=seconds))
         self._group = _group_on(store, self._rendezvous, 0, device)
 
     @property

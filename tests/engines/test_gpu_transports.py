@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import socket
 import time
 
 import pytest
@@ -169,6 +170,21 @@ def test_a_group_that_stalls_leaves_time_for_the_next_transport():
         (note,) = send(sender).notes
         assert "No answer" in note
         assert list(sender.transports.values()) == ["shared-memory"]
+        assert worker.state()["weights"] == THREE
+
+
+def test_gloo_takes_over_a_fixed_port_from_a_stalled_handshake():
+    def tamper(message):
+        nccl = message.get("address", {}).get("backend") == "nccl"
+        elsewhere("cuda-ipc", "shared-memory", *["broadcast"] * nccl)(message)
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with GpuWorker(second_gpu(), tamper) as worker:
+        for version in (1, 2):  # `close` gives the port up, though that handshake goes on
+            with qexport.connect("vllm", worker, address="127.0.0.1", port=port) as sender:
+                (note,) = send(sender, version=version).notes
+                assert "(gloo)" in note
         assert worker.state()["weights"] == THREE
 
 

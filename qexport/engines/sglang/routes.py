@@ -187,7 +187,7 @@ class SGLang(EngineRoutes):
         with contextlib.closing(self._server):
             if self._checkpoints is not None:
                 self._checkpoints.close()
-            self._group.leave()
+            self._group.close()
 
     def sampler(self, request: SamplingRequest) -> Sampler:
         return sampling.sampler(self._server.within(request.timeout), request.sampling)

@@ -139,6 +139,7 @@ class PluginRoutes(EngineRoutes):
 
     def close(self) -> None:
         with contextlib.closing(self._control):
+            self._group.close()
             self._leave()
             if self._checked is not None:
                 self._ask(messages.DetachMessage)
@@ -159,8 +160,8 @@ class PluginRoutes(EngineRoutes):
                 "It is paused, asleep or half updated, so its weights may not be there to read."
                 " Wake or resume it, or send an update, first."
             )
-        if self.settings.port and self._group.is_open:
-            self._leave()  # a second group needs the port, and the next update joins again
+        if self.settings.port:
+            self._group.close()  # a second group needs the port, and the next update joins again
         return _Comparison(self._control, self.settings, self.transports, self.deadline)
 
     def _attach(self, plan: Plan) -> None:
@@ -286,6 +287,7 @@ class _Comparison(PluginRoutes):
         return found
 
     def close(self) -> None:
+        self._group.close()
         self._leave()
         if self._checked is not None:
             self._ask(messages.DetachMessage)
