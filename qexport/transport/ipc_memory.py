@@ -27,8 +27,16 @@ class IpcMemory:
     def __init__(self, nbytes: int, device: torch.device) -> None:
         with _ALLOCATOR, _plain_segments(), torch.cuda.device(device):
             self._pool = torch.cuda.MemPool()
-            with torch.cuda.use_mem_pool(self._pool):
-                self.tensor = torch.empty(nbytes, dtype=torch.uint8, device=device)
+            try:
+                self.tensor = self._allocate(nbytes, device)
+            except torch.OutOfMemoryError:
+                # A pool cannot use the cache's blocks, and older torch frees none inside one.
+                torch.cuda.empty_cache()
+                self.tensor = self._allocate(nbytes, device)
+
+    def _allocate(self, nbytes: int, device: torch.device) -> torch.Tensor:
+        with torch.cuda.use_mem_pool(self._pool):
+            return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from qexport.transport.base import WorkerInfo
 from qexport.transport.cuda_ipc import CudaIpc, CudaIpcReader
 from qexport.wire.bucket import Bucket, bucket_layouts
 from qexport.wire.digest import _digest, check_digest, digest
+from tests.support.cuda import simulator
 from tests.support.engines.workers import PLAN, Workers, send
 from tests.support.ranks import run_ranks
 
@@ -139,3 +140,16 @@ def test_another_process_maps_a_gpu_bucket():
     reader.join(120)
     transport.close()
     assert reader.exitcode == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_an_ipc_buffer_gets_the_memory_that_torch_has_cached():
+    transport, size = CudaIpc(torch.device("cuda", 0)), 1 << 20
+    torch.cuda.empty_cache()
+    with simulator.hardware(total_memory=torch.cuda.memory_reserved() + size):
+        torch.empty(size, dtype=torch.uint8, device="cuda")  # freed at once, into the cache
+        assert len(transport.allocate(size)) == size
+        with pytest.raises(torch.OutOfMemoryError):
+            transport.allocate(size)
+    transport.close()

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import math
 import os
 import sys
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.cuda.memory import Memory, accounts, storage_at
-from tests.support.cuda.state import CPU, native, resolve
+from tests.support.cuda.state import CPU, gpu, native, resolve
 
 _RAW: Any = torch._C.StorageBase
 _limbo: dict[int, Any] = {}
@@ -93,6 +94,8 @@ class _UsePool(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         assert func is torch.ops.aten.empty.memory_format, f"{func} in a pool is not simulated"
         pool, reserved = self._pool, self._pool.account.reserved
+        if reserved + math.prod(args[0]) * kwargs["dtype"].itemsize > gpu.total_memory:
+            raise torch.OutOfMemoryError("CUDA out of memory. A pool does not empty the cache.")
         result = func(*args, **kwargs)
         storage = result.untyped_storage()
         with native():
