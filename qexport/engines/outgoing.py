@@ -11,7 +11,7 @@ import torch
 
 from qexport.transport.base import Handle, Transport
 from qexport.transport.buffers import HostPool, Lease
-from qexport.wire.bucket import ALIGNMENT, Bucket, BucketLayout, layout_of, with_data
+from qexport.wire.bucket import ALIGNMENT, Bucket, BucketLayout, digest_of, layout_of, with_data
 from qexport.wire.digest import digest
 from qexport.wire.messages import LayoutRef
 from qexport.wire.plan import Plan
@@ -24,6 +24,7 @@ class OutgoingBucket:
 
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = with_data(bucket, bucket.data.detach())
+        self._digest = digest_of(bucket)
         self._made: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
@@ -35,6 +36,8 @@ class OutgoingBucket:
             return self._made[key]
 
     def digest(self, known: Collection[str] = ()) -> str:
+        if self._digest is not None and self._digest.partition(":")[0] in known:
+            return self._digest
         return self.once(("digest", *known), lambda: digest(self.bucket.data, known))
 
     def handle(self, transport: Transport, readers: int) -> Handle:

@@ -1,5 +1,6 @@
 """The trainer's copy of the version that it last sent."""
 
+import contextlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,7 +13,8 @@ from qexport.formats import FORMATS
 from qexport.formats.dtypes import dtype_named
 from qexport.transport.mapping import MappedMemory
 from qexport.wire import patch
-from qexport.wire.bucket import Bucket, bucket_layouts, with_data
+from qexport.wire.bucket import Bucket, bucket_layouts, with_data, with_digest
+from qexport.wire.digest import queue_digest
 from qexport.wire.index import (
     BLOCK_SIZE,
     SECTION_BLOCKS,
@@ -68,6 +70,10 @@ class Baseline:
             self.gpu.begin(bucket.data.device)
         blocks = self.index.blocks_of(groups)
         start, stop = self.index.bounds[groups.start], self.index.bounds[groups.stop]
+        digest = None
+        if from_gpu and bucket.data.is_cuda:  # in case it goes whole: one wait then serves both
+            with contextlib.suppress(torch.OutOfMemoryError):
+                digest = queue_digest(bucket.data.detach())
         data, counts = self.gpu.take(bucket.data.detach(), blocks)
 
         def work(run: range) -> tuple[patch.Section, int]:
@@ -83,6 +89,8 @@ class Baseline:
             changes = [section for section, _ in found]
             if listing and patch.size(changes) < _LARGEST_SHARE * len(data):
                 return patch.write(patch.Header(self.held, version, groups), changes)
+        if digest is not None:
+            return with_digest(bucket, digest())
         if bucket.data.is_cpu or from_gpu:
             return bucket
         return with_data(bucket, torch.from_numpy(self._bytes[start:stop]))

@@ -27,19 +27,17 @@ class CudaIpc(BufferTransport):
         self.device = device
         self._handles: dict[int, list[object]] = {}
 
-    def place(self, data: Tensor) -> tuple[Slot, int]:
-        """Waits only for a copy. Whoever wrote to memory from `allocate` must wait for that."""
-        slot, offset = super().place(data)
-        if self._is_spare(slot):
-            pinned.wait(self.device)
-        return slot, offset
-
     def place_and_wait(self, data: Tensor) -> tuple[Slot, int]:
-        place = super().place(data)
+        place = self.place(data)
         pinned.wait(self.device)
         return place
 
     def handle(self, place: tuple[Slot, int], readers: int) -> Handle:
+        """Call it on the stream of `place`. Who wrote to memory from `allocate` must wait for that.
+
+        A copy into the spare slot needs no wait. That slot is shared anew each time, whereby torch
+        records an event on the current stream, for which the reader's stream waits.
+        """
         slot, offset = place
         # The spare slot is freed when it must grow, so no worker may keep it mapped.
         keep, address = not self._is_spare(slot), slot.memory.data_ptr()

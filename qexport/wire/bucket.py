@@ -134,6 +134,19 @@ def with_data(bucket: Bucket, data: Tensor) -> Bucket:
     return Bucket(data, bucket.entries) if layout is None else _laid_out(data, layout)
 
 
+def with_digest(bucket: Bucket, digest: str) -> Bucket:
+    """The bucket with the hash of its bytes as they are now, so that no sender makes it again."""
+    hashed = with_data(bucket, bucket.data)
+    vars(hashed)["_digest"] = digest
+    return hashed
+
+
+def digest_of(bucket: Bucket) -> str | None:
+    """The one from `with_digest`."""
+    found: str | None = getattr(bucket, "__dict__", {}).get("_digest")
+    return found
+
+
 def same_entries(entries: object, known: list[Entry]) -> bool:
     """`entries` may be anything."""
     try:

@@ -1,6 +1,6 @@
 """The hash that travels with each bucket. It detects damage; it is not a signature."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 import xxhash
@@ -22,6 +22,14 @@ def digest(data: Tensor, known: Collection[str] = ()) -> str:
     return _digest("xxh3" if data.is_cpu else on_gpu, data)
 
 
+def queue_digest(data: Tensor) -> Callable[[], str]:
+    """Start the `mixed-sums` digest on a GPU. Call the result after a wait for the stream."""
+    word = _mixed_sums(data)
+    host = torch.empty(1, dtype=word.dtype, device="cpu", pin_memory=True)
+    host.copy_(word, non_blocking=True)
+    return lambda: _text("mixed-sums", host)
+
+
 def check_digest(data: Tensor, expected: str) -> None:
     method = expected.partition(":")[0]
     if method not in METHODS or _digest(method, data) != expected:
@@ -29,7 +37,11 @@ def check_digest(data: Tensor, expected: str) -> None:
 
 
 def _digest(method: str, data: Tensor) -> str:
-    return f"{method}:{xxhash.xxh3_64_hexdigest(METHODS[method](data).cpu().numpy().data)}"
+    return _text(method, METHODS[method](data).cpu())
+
+
+def _text(method: str, reduced: Tensor) -> str:
+    return f"{method}:{xxhash.xxh3_64_hexdigest(reduced.numpy().data)}"
 
 
 def _sums(data: Tensor) -> Tensor:

@@ -45,6 +45,7 @@ class GpuCopy:
         self._arrived[:] = False
 
     def put(self, payload: Bucket | patch.Patch) -> None:
+        """It does not wait, so a bucket on a GPU is still being read when it returns."""
         self._follow_last_use()
         try:
             if isinstance(payload, patch.Patch):
@@ -92,7 +93,6 @@ class GpuCopy:
         out = self._bytes[start : start + len(data)]
         if data.is_cuda:
             out.copy_(data)
-            pinned.wait(out.device)  # the bucket is its sender's again after this call
         else:
             pinned.upload(data, out)
 

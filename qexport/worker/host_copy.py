@@ -55,6 +55,11 @@ class HostCopy:
         else:
             self._put_bucket(payload)
 
+    def check_bucket(self, bucket: Bucket) -> None:
+        """Refuse one that is not as planned, ahead of `put`."""
+        self._require_open()
+        self._checker.check(bucket)
+
     def put_all(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Take every tensor of the plan, from a reader that has checked them against it."""
         self._require_open()

@@ -110,10 +110,14 @@ class StagedWeights:
             self._gpu_copy.begin()
 
     def put(self, payload: Bucket | Patch) -> None:
-        if host_copy := self._open().host_copy:
+        host_copy, gpu_copy = self._open().host_copy, self._gpu_copy
+        if gpu_copy is not None and not isinstance(payload, Patch) and _is_on_gpu(payload):
+            self._put_from_gpu(payload, host_copy, gpu_copy)
+            return
+        if host_copy is not None:
             host_copy.put(payload)
-        if self._gpu_copy is not None:
-            self._gpu_copy.put(payload)
+        if gpu_copy is not None:
+            gpu_copy.put(payload)
 
     def put_all(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         if host_copy := self._open().host_copy:
@@ -188,6 +192,21 @@ class StagedWeights:
         if copy is not None:
             copy.remove()
 
+    def _put_from_gpu(self, bucket: Bucket, host_copy: HostCopy | None, gpu_copy: GpuCopy) -> None:
+        """The bucket is its sender's again after one wait: the download's, if there is one."""
+        if host_copy is None:
+            gpu_copy.put(bucket)
+            gpu_copy.wait()
+            return
+        host_copy.check_bucket(bucket)
+        try:
+            gpu_copy.put(bucket)  # on the stream that then downloads it
+            host_copy.put(bucket)
+        except BaseException:
+            self._gpu_copy = None  # it has taken what the host copy refused
+            gpu_copy.wait()
+            raise
+
     def _new_copy(self, index: PlanIndex) -> _Copy:
         file = None if self._folder is None else self._folder.path / f"weights-{index.key.hex()}"
         if not self._is_writer:
@@ -211,6 +230,11 @@ class StagedWeights:
         if self._kept is None:
             raise _no_copy()
         return self._kept
+
+
+def _is_on_gpu(bucket: Bucket) -> bool:
+    """Its data may be anything, since it has not been checked."""
+    return isinstance(bucket.data, Tensor) and bucket.data.is_cuda
 
 
 def _no_copy() -> TransferError:

@@ -13,6 +13,7 @@ import qexport
 from qexport import TransferError, UnsupportedError
 from qexport.wire.bucket import Bucket, bucket_layouts
 from tests.support.cuda import ipc, simulator
+from tests.support.deltas import SMALL, Trainer, costs, plan_of
 from tests.support.engines.gpu_workers import GpuWorker, fingerprint, side_stream
 from tests.support.engines.workers import PLAN, send
 from tests.support.models import tiny
@@ -114,6 +115,27 @@ def test_a_steady_send_waits_twice_a_bucket_and_stays_on_the_gpu(transport, expo
     assert totals["sync"] <= 2 * buckets, simulator.counts
     assert totals["d2h"] + totals["h2d"] <= 512 * buckets, simulator.counts
     assert totals["nccl"] == (nbytes if transport == "broadcast" else 0)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("transport", ["cuda-ipc", "broadcast"])
+def test_a_delta_leaves_the_encoder_one_of_a_buckets_two_waits(transport):
+    trainer, whole = Trainer(plan=plan_of(SMALL), device="cuda"), []
+
+    def note(message):
+        if message["op"] == "load":
+            whole.append(bool(message["shipment"].get("layout")))
+
+    with worker_for(transport, tamper=note) as worker, connect(worker, transport) as sender:
+        trainer.send(sender)
+        whole.clear()
+        costs()
+        with side_stream():
+            trainer.step().step(1, ["down"]).send(sender)
+        assert set(whole) == {True, False}
+        assert costs()["sync"] == len(whole)
+        sent = {name: fingerprint(tensor) for name, tensor in trainer.weights().items()}
+        assert worker.state()["weights"] == sent
 
 
 @pytest.mark.simulated

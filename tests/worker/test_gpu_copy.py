@@ -143,3 +143,29 @@ def test_a_full_gpu_still_gets_its_update(asked, held, monkeypatch):
     assert same(engine.served(), trainer.weights())
     trainer.step().send(engine)
     assert same(engine.served(), trainer.weights())
+
+
+@pytest.mark.simulated
+def test_one_wait_takes_a_gpus_bucket_into_both_copies(pair):
+    trainer, engine = pair
+    trainer.device = "cuda"
+    engine.begin_update(trainer.plan, 2, engine._held)
+    for bucket in trainer.step().buckets():
+        costs()
+        engine.send(bucket)
+        assert costs()["sync"] == 1
+        with torch.cuda.stream(torch.cuda.Stream()):
+            bucket.data.zero_()  # it is the sender's again
+        torch.cuda.synchronize()
+    engine.commit_update()
+    assert same(engine.served(), trainer.weights())
+
+
+def test_a_gpus_bucket_that_the_host_copy_refuses_is_not_loaded(pair):
+    trainer, engine = pair
+    engine.begin_update(trainer.plan, 2, engine._held)
+    engine._staged.put_all(trainer.step().weights().items())
+    with pytest.raises(qexport.TransferError, match="came twice"):
+        engine.send(next(Trainer(seed=1, device="cuda").buckets()))
+    engine.commit_update()
+    assert same(engine.served(), trainer.weights())
