@@ -108,7 +108,7 @@ class Stream:
         routes = self.routes(ranks, range(ranks.size), size)
         scratch_size = max((route.scratch_size for route in routes), default=0)
         largest = max((route.layout.nbytes for route in routes), default=0)
-        tables = TablePass(self._tables)
+        tables = TablePass(self._tables, routes)
         for number, route in enumerate(routes, 1):
             label, layout, device = f"bucket {number}", route.layout, self.encoding_device(ranks)
             lease, home = self._pool.lease(device), self.device(ranks)
@@ -143,7 +143,7 @@ class Stream:
         wait: bool,
     ) -> Iterator[Bucket]:
         lease = scratch = spare = None
-        tables = TablePass(self._tables)
+        tables = TablePass(self._tables, routes)
         done = list(itertools.accumulate(route.layout.nbytes for route in routes))
         for index, route in enumerate(routes):
             destination, nbytes = (

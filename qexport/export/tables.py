@@ -53,9 +53,10 @@ class Tables:
 class TablePass:
     """One pass over the tables. It holds on to the model's tensors, so it must not be kept."""
 
-    def __init__(self, tables: Tables) -> None:
-        self._tables = tables
+    def __init__(self, tables: Tables, routes: list[Route]) -> None:
+        self._tables, self._routes = tables, routes
         self._addresses: Addresses | None = None
+        self._planned: dict[Route, _Planned] = {}
 
     def run(self, encoder: Encoder, route: Route, outputs: Int64s) -> list[int]:
         """Launch a route's table, and return the slots of the tasks that are still to be done.
@@ -66,11 +67,14 @@ class TablePass:
         batch = encoder.batch
         if not route.tasks or not isinstance(batch, FusedBatch):
             return list(range(len(route.tasks)))
-        planned, addresses = self._planned(batch, route)
-        if addresses.moved(planned.inputs):  # an iteration's caller has run between two buckets
-            self._tables.source.require_storage()
-            self._addresses = None
-            planned, addresses = self._planned(batch, route)
+        addresses = self._addresses
+        if addresses is not None and addresses.moved(self._planned[route].inputs):
+            self._tables.source.require_storage()  # an iteration's caller has run meanwhile
+            addresses = None
+        if addresses is None or addresses.device != batch.device:
+            addresses = self._addresses = self._tables.tracker.addresses(batch.device)
+            self._planned = {each: self._plan(batch, each, addresses) for each in self._routes}
+        planned = self._planned[route]
         batch.run(planned.table, np.concatenate([addresses.values, outputs]))
         return planned.rest
 
@@ -85,10 +89,9 @@ class TablePass:
         batch.run(copies.table, outputs)
         return copies.rest
 
-    def _planned(self, batch: FusedBatch, route: Route) -> tuple[_Planned, Addresses]:
-        if self._addresses is None or self._addresses.device != batch.device:
-            self._addresses = self._tables.tracker.addresses(batch.device)
-        addresses, planned = self._addresses, self._tables.planned.get(route)
+    def _plan(self, batch: FusedBatch, route: Route, addresses: Addresses) -> _Planned:
+        """Only while `addresses` are fresh: later, a weight may lie where another one was."""
+        planned = self._tables.planned.get(route)
         if planned is None or planned.layout is not addresses.layout:
             planner = _Planner(batch.new_table(), addresses, route)
             rest = [slot for slot, task in enumerate(route.tasks) if not planner.add(slot, task)]
@@ -96,7 +99,7 @@ class TablePass:
             inputs = bases[bases < len(addresses.values)]
             planned = _Planned(addresses.layout, planner.table, inputs, rest)
             self._tables.planned[route] = planned
-        return planned, addresses
+        return planned
 
 
 class _Planner:

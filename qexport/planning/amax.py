@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from qexport.errors import UnsupportedError
-from qexport.kernels.scalars import Scalars
+from qexport.kernels.addresses import Tracker
+from qexport.kernels.stack import Stack
 from qexport.layouts import FOLDED
 from qexport.planning.planner import BoundPlan, module_of
 from qexport.planning.shard_map import ShardMap
@@ -16,7 +16,7 @@ from qexport.sources.source import Part, Weight
 from qexport.transport.ranks import Ranks
 
 _NOT_HELD = torch.iinfo(torch.int64).min
-_AT_ONCE = 1 << 16  # values, so that summing them takes little memory
+_AT_ONCE = 1 << 19  # values, so that summing them takes little memory
 
 
 @torch.no_grad()
@@ -63,10 +63,11 @@ class ReplicatedAmax:
                     if box in parts:
                         self._mine.append((len(self._boxes), parts[box]))
                     self._boxes.append((weight, holders.ranks))
-        # Most are one number each, and a mixture has tens of thousands of those.
-        self._mine.sort(key=lambda each: math.prod(each[1].shape) != 1)
-        reads = [part.read for _, part in self._mine if math.prod(part.shape) == 1]
-        self._scalars, self._others = Scalars(bound.source.tensors, reads), self._mine[len(reads) :]
+        self._mine.sort(key=_size)
+        self._tracker, self._stacks = Tracker(bound.source.tensors), []
+        for size, alike in itertools.groupby(self._mine, _size):
+            while some := list(itertools.islice(alike, max(1, _AT_ONCE // max(1, size)))):
+                self._stacks.append(Stack([part.read for _, part in some], size))
         self._places = torch.tensor([index for index, _ in self._mine], device="cpu")
 
     @torch.no_grad()
@@ -77,9 +78,9 @@ class ReplicatedAmax:
         device = ranks.device
         marks = torch.full((2, len(self._boxes)), _NOT_HELD, dtype=torch.int64, device=device)
         if self._mine:
-            scalars = self._scalars.read(self._source.device()).to(device).view(torch.int32)
-            others = _checksums(part.read().to(device, torch.float32) for _, part in self._others)
-            sums, self._places = torch.cat([scalars.long(), *others]), self._places.to(device)
+            addresses = self._tracker.addresses(self._source.device())
+            sums = torch.cat([_checksums(each.read(addresses)) for each in self._stacks]).to(device)
+            self._places = self._places.to(device)
             marks[:, self._places] = torch.stack([sums, ~sums])
         largest, inverted = ranks.all_reduce("the check of replicated amax", marks)
         differing = (largest != ~inverted).nonzero().flatten().tolist()
@@ -95,15 +96,14 @@ class ReplicatedAmax:
         )
 
 
-def _checksums(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Runs of int64: the bits of each fp32 tensor, weighted by position."""
-    sums = []
-    for size, alike in itertools.groupby(tensors, lambda tensor: tensor.numel()):
-        while some := list(itertools.islice(alike, max(1, _AT_ONCE // size))):
-            words = torch.stack([tensor.reshape(-1) for tensor in some]).view(torch.int32)
-            weights = torch.arange(1, 2 * size, 2, device=words.device)
-            sums.append((words * weights).sum(dim=1))
-    return sums
+def _size(box: tuple[int, Part]) -> int:
+    return math.prod(box[1].shape)
+
+
+def _checksums(rows: Tensor) -> Tensor:
+    """int64: the bits of each fp32 row, weighted by position."""
+    weights = torch.arange(1, 2 * rows.shape[1], 2, device=rows.device)
+    return (rows.view(torch.int32) * weights).sum(dim=1)
 
 
 def _spans_shards(attribute: Weight, weight: Weight | None, shard_map: ShardMap) -> bool:

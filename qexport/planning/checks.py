@@ -6,7 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from qexport.errors import BadValueError, UnsupportedError
-from qexport.kernels.scalars import Scalars
+from qexport.kernels.addresses import Tracker
+from qexport.kernels.stack import Stack
 from qexport.planning.amax import ReplicatedAmax, all_reduce_dynamic_amax
 from qexport.planning.planner import BoundPlan
 from qexport.planning.shard_map import ShardMap
@@ -69,13 +70,14 @@ class _SharedScales:
         sizes = np.array([len(group) for group in groups], np.int64)
         self._firsts = (sizes.cumsum() - sizes).repeat(sizes)  # of each weight's group
         reads = [functools.partial(_amax_of, weight) for weight in self._weights]
-        self._amax = Scalars(bound.source.tensors, reads)
+        self._tracker, self._amax = Tracker(bound.source.tensors), Stack(reads, 1)
 
     def require_equal(self) -> None:
         """One wait for the device, however many layers there are."""
         if not self._weights:
             return
-        weights, values = self._weights, self._amax.read(self._source.device()).cpu().numpy()
+        amax = self._amax.read(self._tracker.addresses(self._source.device()))
+        weights, values = self._weights, amax.cpu().numpy()[:, 0]
         for bad in np.flatnonzero(~((values >= 0) & (values < np.inf)))[:1]:
             raise BadValueError(
                 f"The amax of {weights[bad].name} is {values[bad]}. Recalibrate the model."

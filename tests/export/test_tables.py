@@ -94,6 +94,19 @@ def test_weights_that_move_between_two_buckets_are_read_where_they_are():
     assert_serves(first | rest, model)
 
 
+def test_weights_that_trade_places_during_the_first_pass_spoil_no_table():
+    model = small("int8_w8a8")
+    export, mlp = qexport.export_for_rollout(model), model.model.layers[0].mlp
+    buckets = export.buckets(1)
+    next(buckets)
+    gate, up = mlp.gate_proj.weight.data, mlp.up_proj.weight.data
+    kept = gate.clone()
+    mlp.up_proj.weight.data, mlp.gate_proj.weight.data = gate.copy_(up), up.copy_(kept)
+    list(buckets)
+    sent = {name: it.clone() for bucket in export.buckets(1) for name, it in bucket.tensors()}
+    assert_serves(sent, model)
+
+
 def test_weights_that_are_freed_between_two_buckets_are_refused():
     model = small("int8_w8a8")
     export = qexport.export_for_rollout(model)

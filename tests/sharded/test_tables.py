@@ -20,7 +20,11 @@ def assert_reads_no_part(model, **options):
         with mock.patch("qexport.export.tables._Planner.add", return_value=False):
             expected = dict(qexport.export_for_rollout(model, layout=layout, **options))
         dict(export)
-        with mock.patch.object(Encoder, "encode", None), mock.patch("torch._foreach_copy_", None):
+        with (
+            mock.patch.object(Encoder, "encode", None),
+            mock.patch("qexport.sources.quantizers.attribute", None),
+            mock.patch("torch._foreach_copy_", None),
+        ):
             assert_same_tensors(dict(export), expected)
 
 
@@ -35,11 +39,13 @@ def test_fsdp_with_fp32_masters(recipe):
     run_ranks(2, work)
 
 
-@pytest.mark.parametrize("sizes", [{"tp": 2}, {"ep": 2}], ids=str)
-def test_megatron(sizes):
+@pytest.mark.parametrize(
+    ("recipe", "sizes"), [("fp8_channel", {"tp": 2}), ("nvfp4_w4a16", {"ep": 2})], ids=str
+)
+def test_megatron(recipe, sizes):
     def work():
         model = tiny("qwen3_moe", num_hidden_layers=1)
-        chunks = qexport.quantize(to_megatron(model, **sizes), "nvfp4_w4a16")
+        chunks = qexport.quantize(to_megatron(model, **sizes), recipe)
         assert_reads_no_part(chunks, hf_config=model.config)
 
     run_ranks(2, work)

@@ -246,9 +246,8 @@ def quantize(
     if FORMAT == "mx":
         folded, code, stored = _mx(values, _floats(block_amax), BITS)
     elif FORMAT == "nvfp4":
-        static_amax = _load(_operand(row, bases, _AMAX, AMAX, False) + chunk * 0, inside)
-        scale = static_amax * _constant(_PER_NVFP4_SPAN, static_amax)
-        folded, code, stored = _nvfp4(values, _floats(block_amax), scale)
+        static_amax = _load(_operand(row, bases, _AMAX, AMAX, False), tile >= 0)
+        folded, code, stored = _nvfp4(values, _floats(block_amax), static_amax * _PER_NVFP4_SPAN)
     else:
         block, leader = _blocks(row, chunk, WIDTH)
         static_amax = _load(_operand(row, bases, _AMAX, AMAX, False) + block, inside)
@@ -305,7 +304,8 @@ def measure(
     chunk, inside, index = _chunks(row, tile, WIDTH, TILE // WIDTH)
     values = _read(_operand(row, bases, _SOURCE, SOURCE, ALIGNED) + index, inside, AS_BF16)
     sizes = tl.max(_bits(values) & 0x7FFFFFFF, axis=1, keep_dims=True)
-    out, (block, _) = _operand(row, bases, _OUT, OUT, False), _blocks(row, chunk, WIDTH)
+    out = _operand(row, bases, _OUT, OUT, False)
+    block, _ = _blocks(row, chunk, WIDTH)
     # Atomics on one address take turns. A tile of rows or of a tensor has few blocks, so its lowest
     # and its highest get one each.
     lowest = tl.min(tl.where(inside, block, 0x7FFFFFFF))
