@@ -8,6 +8,7 @@ each bucket. Times are per weight.
 
 import argparse
 import functools
+import statistics
 import time
 
 import torch
@@ -57,7 +58,9 @@ def main():
                 send = functools.partial(export.send, Nowhere(), bucket_size=size)
                 runs = [send, lambda o=outs, w=weights: list(map(torch.Tensor.copy_, o, w))]
                 first = best_times([send], args.device, 1)
-                times = (planning, *first, *best_times(runs, args.device, 10))
+                # The mean, since the best would hide the garbage collector's pauses.
+                steady = zip(*(best_times(runs, args.device, 1) for _ in range(10)), strict=True)
+                times = (planning, *first, *map(statistics.mean, steady))
                 cells = " | ".join(f"{seconds / len(weights) * 1e6:.1f}" for seconds in times)
                 sent = len(export.plan.tensors)
                 print(

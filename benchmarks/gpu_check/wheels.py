@@ -9,7 +9,7 @@ from pathlib import Path
 
 REQUIREMENTS = (
     "nvidia-modelopt",
-    "omegaconf",
+    "omegaconf>=2.4",  # earlier releases need ANTLR
     "pulp<4",
     "pydantic",
     "zstandard",

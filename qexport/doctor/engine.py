@@ -137,7 +137,10 @@ def transport(options: DoctorOptions, url: str) -> CheckResult:
                 if told.on_this_host
                 else "Repair NCCL: see the check above, and run both sides with NCCL_DEBUG=INFO.",
             )
-    raise TransferError(f"No transport reaches it. {' '.join(problems)}")
+    detail = f"No transport reaches it. {' '.join(problems)}"
+    if options.transport in ("cuda-ipc", "shared-memory"):
+        return failed(detail, _SAME_HOST)
+    raise TransferError(detail)
 
 
 def _describe(side: Environment) -> str:

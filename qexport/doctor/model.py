@@ -21,6 +21,7 @@ from qexport.doctor.findings import (
 from qexport.doctor.machine import chosen_device, why_no_trainer
 from qexport.errors import InputError, UnsupportedError
 from qexport.formats import FORMATS
+from qexport.kernels import selfcheck
 
 _PACKED = ("compressed-tensors", "modelopt")
 _DEFAULT_RECIPE = "fp8_channel"
@@ -70,7 +71,7 @@ def nvcc(options: DoctorOptions) -> CheckResult:
 
 @_for_trainers
 def kernels(options: DoctorOptions, recipe: str) -> CheckResult:
-    """`verify` compares with ModelOpt. A kernel that fails its self-check only warns."""
+    """`verify` compares with ModelOpt. A failed self-check shows only as a Python warning."""
     device = chosen_device(options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -85,6 +86,10 @@ def kernels(options: DoctorOptions, recipe: str) -> CheckResult:
         if wrong := next((it for it in checks if not it.ok), None):
             return failed(f"In {layout}, {wrong.name}: {wrong.problem}.", _TESTED_RELEASES)
     if said := [str(it.message) for it in caught if "qexport's kernel" in str(it.message)]:
+        if all(selfcheck.NO_FUSED_KERNEL in each for each in said):
+            return warning(
+                said[0], "For the fused kernel, train on compute capability 8.9 or later."
+            )
         return failed(said[0], _TESTED_RELEASES)
     schemes, folded = exports["folded"].plan.schemes, reports["folded"]
     references = {it.reference for it in folded.layers if it.name in schemes}

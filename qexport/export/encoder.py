@@ -16,6 +16,8 @@ from qexport.kernels.batch import INFINITY_BITS, store, tensor_amax
 from qexport.planning.planner import WriteItem
 from qexport.sources.source import Part, Unquantized, Weight
 
+_LARGE_BITS = 0x47000000  # 2 ** 15, where the top binade of fp16 begins
+
 
 def fuses(item: WriteItem, part: Part, device: torch.device) -> bool | None:
     """Whether an `Encoder` runs a fused kernel on a part. `None` if it asks the trainer's."""
@@ -71,6 +73,9 @@ class Encoder:
             weight = item.weight
             if not (infinite and weight.kind == "buffer" and _is_mask_or_bound(part)):
                 raise bad_value(weight, infinite)
+        for slot in np.flatnonzero(tally.amax_bits >= _LARGE_BITS).tolist():
+            if _folds_to_infinity(self._tasks[slot].item, int(tally.amax_bits[slot])):
+                raise bad_value(self._tasks[slot].item.weight, True)
         return int(tally.clipped.sum())
 
     def _copy(self, slot: int, values: Tensor, out: Tensor) -> None:
@@ -120,6 +125,15 @@ class Encoder:
 @functools.lru_cache(maxsize=256)
 def shape_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor(shape, dtype=dtype, device=device)
+
+
+def _folds_to_infinity(item: WriteItem, amax_bits: int) -> bool:
+    """MX rounds its scale up, so a finite weight can be folded beyond its dtype's range."""
+    scheme = item.weight.scheme
+    if item.action != "values" or scheme is None or FORMATS[scheme.format].kernel != "mx":
+        return False
+    largest = torch.tensor([[amax_bits]], dtype=torch.int32, device="cpu").view(torch.float32)
+    return bool(codec.fold(largest, scheme, None).to(item.weight.dtype).isinf())
 
 
 def _is_mask_or_bound(part: Part) -> bool:

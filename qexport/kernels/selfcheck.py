@@ -20,6 +20,11 @@ _MANTISSAS = range(128, 256)
 _TELLING = (196, 138, 147, 184, 192, 240, 245, 252)
 """Those for which `448 / amax` and `448 * (1 / amax)` round bf16 weights differently."""
 
+NO_FUSED_KERNEL = (
+    "repeats ModelOpt's Triton kernel, and this trainer rounds with its CUDA extension, as it does"
+    " below compute capability 8.9"
+)
+
 _verdicts: dict[tuple[torch.device, Scheme, torch.dtype], bool] = {}
 
 
@@ -42,10 +47,7 @@ def problem(
 ) -> str | None:
     """What the kernel does otherwise than `reference`, if anything."""
     if scheme.extension and FORMATS[scheme.format].has_global_scale:
-        return (
-            "repeats ModelOpt's Triton kernel, and this trainer rounds with its CUDA extension, as"
-            " it does below compute capability 8.9"
-        )
+        return NO_FUSED_KERNEL
     try:
         cases = [_hard_case(scheme, dtype), *_amax_cases(scheme, dtype)]
         moved = [(it.to(device), None if scheme.dynamic else amax.to(device)) for it, amax in cases]

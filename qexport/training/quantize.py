@@ -171,6 +171,7 @@ def _recalibrate(
         return model
     loop = _loop(model, bare, calibration, tokenizer)
     watch_passes(model)  # for a model that ModelOpt quantized or restored
+    follow(bare)
     peaks.watch(bare)
     if not is_megatron(bare):
         fsdp1_hooks.install(bare)

@@ -148,7 +148,8 @@ def test_a_broadcast_that_damages(monkeypatch):
 @pytest.mark.parametrize("name", ["device", "nvcc", "kernels for nvfp4", "update", "CUDA IPC"])
 def test_a_sound_gpu(name):
     found = finding(name)
-    assert found.status == "passed", found
+    unfused = "nvfp4" in name and torch.cuda.get_device_capability() < (8, 9)
+    assert found.status == ("warning" if unfused else "passed"), found
 
 
 @pytest.mark.gpu
@@ -180,3 +181,16 @@ def test_missing_nvcc_fails_only_the_recipes_that_need_it(monkeypatch):
     assert finding("nvcc", recipe="fp8").status == "passed"
     assert finding("nvcc").status == "warning"
     assert finding("kernels for mxfp4").status == "not run"
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_nvfp4_without_its_fused_kernel_is_only_a_warning(monkeypatch):
+    from modelopt.torch.quantization import tensor_quant
+
+    from tests.support.cuda import simulator
+
+    monkeypatch.setattr(tensor_quant, "DISABLE_TRITON_KERNEL", True)
+    with simulator.hardware(capability=(8, 0)):
+        found = finding("kernels for nvfp4")
+    assert (found.status, "8.9" in found.remedy) == ("warning", True)

@@ -1,6 +1,7 @@
 """The export holds the numbers that the trainer's forward pass uses."""
 
 import copy
+from contextlib import nullcontext
 
 import modelopt.torch.quantization as mtq
 import pytest
@@ -291,3 +292,17 @@ def test_on_a_gpu_the_export_is_what_modelopts_kernels_give(recipe):
         on_device = [bucket.data.cpu() for bucket in export.buckets(100_000)]
         on_host = [bucket.data.clone() for bucket in export.buckets(100_000, device="cpu")]
         assert all(map(torch.equal, on_device, on_host))
+
+
+@pytest.mark.parametrize(("weight", "refused"), [(60000, True), (50000, False)])
+def test_a_weight_that_mx_folds_beyond_fp16_is_refused(weight, refused):
+    model = qexport.quantize(tiny(num_hidden_layers=1).half(), "mxfp4")
+    layer = model.get_submodule(Q_PROJ)
+    layer.weight.data[0, 0] = weight
+    assert layer.weight_quantizer(layer.weight).isinf().any() == refused
+    with (
+        pytest.raises(qexport.BadValueError, match=r"q_proj.* infinity")
+        if refused
+        else nullcontext()
+    ):
+        dict(qexport.export_for_rollout(model))

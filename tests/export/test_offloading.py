@@ -205,3 +205,10 @@ def test_a_compiled_pass_is_seen_and_not_compiled_again():
         with torch.compiler.set_stance(stance):
             compiled(input_ids=tokens(1, 2), use_cache=False)
         assert last.device == torch.device("cpu")
+
+
+@gpu
+def test_recalibrating_on_a_gpu_shows_where_a_model_trains():
+    model = qexport.quantize(tiny(**SMALL), "int4_w4a16").cuda()
+    qexport.recalibrate(model)
+    assert training_device.training_device(model.cpu()).type == "cuda"

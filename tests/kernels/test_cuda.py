@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -78,6 +83,14 @@ def test_programs_compile(number, compiling):
     for ptx in listings:
         assert "fma.rn.f32" not in ptx
         assert "ld.global.v4.b32" in ptx  # 16 bytes at a time, although addresses are loaded
+
+
+def test_modelopts_kernel_in_the_interpreter():
+    # Triton reads the switch when it is imported, so this needs a process of its own.
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("interpreted.py")]
+    env = {**os.environ, "TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:]
 
 
 @pytest.mark.gpu

@@ -1,14 +1,10 @@
 """The Triton programs against the formats' plain definitions."""
 
-import importlib
-import inspect
-
 import modelopt.torch.quantization as mtq
 import pytest
 import torch
 
 import qexport
-from qexport.compat.releases import release
 from qexport.formats import ExtensionScheme, Scheme, codec
 from qexport.kernels import new_batch
 from qexport.kernels.batch import INFINITY_BITS
@@ -99,39 +95,6 @@ def test_copy_is_exact(dtype):
     batch.copy(0, source, out)
     batch.finish()
     assert same_bits(out, source)
-
-
-def test_the_nvfp4_definition_rounds_as_modelopts_triton_code():
-    import triton
-    import triton.language as tl
-
-    theirs = pytest.importorskip("modelopt.torch.kernels.quantization.common.nvfp4_quant")
-    globals().update(tl=tl, fp4_round_magnitude=theirs.fp4_round_magnitude)
-
-    @triton.jit
-    def rounded(source, out):
-        index = tl.arange(0, 512)
-        tl.store(out + index, fp4_round_magnitude(tl.load(source + index)))  # noqa: F821
-
-    values, expected = torch.arange(512).cuda() / 64, torch.empty(512).cuda()
-    rounded[(1,)](values, expected)
-    levels = codec.FORMATS["nvfp4"].levels(values, values.new_ones(()), False)
-    assert torch.equal(levels, expected)
-
-
-def test_which_releases_of_modelopts_nvfp4_kernel_drop_small_blocks():
-    from modelopt.torch.quantization.tensor_quant import triton_kernel
-
-    from qexport.compat.modelopt import KERNEL_HAS_SCALE_FLOOR
-
-    kernel = importlib.import_module(f"{triton_kernel.__name__}.fp4_kernel_hopper")
-    if "tl.make_block_ptr(" in inspect.getsource(kernel) and release("triton") >= (3, 9):
-        pytest.skip("this ModelOpt's kernel needs block pointers, which Triton 3.9 removed")
-    matrix = torch.tensor([[2.0**-6], [2.0**-16]]).repeat(1, 64).cuda()
-    large, small = kernel.fp4_fake_quant_block(matrix, matrix.max())
-    assert large.all()
-    assert small.any() != KERNEL_HAS_SCALE_FLOOR
-    assert codec.fold(matrix, Scheme("nvfp4", (1, 16)), matrix.max()).all()
 
 
 @pytest.mark.parametrize("layout", ["folded", "compressed-tensors"])

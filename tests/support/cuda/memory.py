@@ -116,5 +116,8 @@ def storage_at(pointer: int) -> Any:
 def resize(storage: Any, nbytes: int) -> Any:
     """`UntypedStorage.resize_`, with which FSDP2 and offloading trainers free memory."""
     if hasattr(storage, "mark"):
+        if not nbytes:
+            storage.mark._free()
+            storage.mark.uses.clear()
         storage.mark.resize(nbytes)
     return _RAW.resize_(storage, nbytes)
