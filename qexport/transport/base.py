@@ -71,7 +71,7 @@ class BufferTransport(Transport):
 
     def place(self, data: Tensor) -> tuple[Slot, int]:
         """The slot that holds `data`, and the offset in it. A spare one takes other data."""
-        for slot in list(self._slots.values()):
+        for slot in self.slots():
             offset = data.data_ptr() - slot.memory.data_ptr()
             if slot.memory.device == data.device and 0 <= offset <= len(slot.memory) - len(data):
                 return slot, offset
@@ -81,6 +81,10 @@ class BufferTransport(Transport):
         else:
             slot.memory[: len(data)].copy_(data)
         return slot, 0
+
+    def slots(self) -> list[Slot]:
+        """All that a reader may have mapped."""
+        return list(self._slots.values())
 
     def release(self) -> None:
         self._allocated = 0

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import gc
+import json
 import socket
+import threading
 import time
 
 import pytest
@@ -295,3 +297,36 @@ def test_ipc_buffers_go_back_to_the_driver(end, export):
             state = worker.state()
             assert state["mapped"] == 0
             assert 2 <= state["opened"] <= 4  # the probe, two buckets and an oversize one
+
+
+@pytest.mark.parametrize("end", ["answer", "update", "close"])
+def test_ipc_buffers_stay_while_a_slow_worker_may_map_them(end):
+    go_on, ops, replies = threading.Event(), [], []
+
+    def tamper(message):
+        ops.append(message["op"])
+        if ops.count("load") == 2 and message["op"] == "load":
+            sender.limit_waits(300 if end == "answer" else 1)  # for the cancel
+            go_on.wait(message["seconds"] + 0.3 if end == "answer" else 60)
+            replies.append(worker._ask(json.dumps(message)))
+
+    with GpuWorker(0, tamper) as worker, connect(worker, "cuda-ipc") as sender:
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        sender.begin(PLAN, 1)
+        first, second, _ = bucket_layouts(PLAN.tensors, 4096)
+        buckets = [it.bucket(torch.ones(4096, dtype=torch.uint8)) for it in (first, second)]
+        sender.send(buckets[0])
+        sender.limit_waits(0.5)
+        with pytest.raises(TransferError, match="No answer") as failure:
+            sender.send(buckets[1])
+        sender.abort(failure.value)
+        assert torch.cuda.memory_allocated() - before == (0 if end == "answer" else 4096)
+        go_on.set()
+        sender.limit_waits(60)
+        if end == "update":
+            send(sender, version=2)
+        elif end == "close":
+            sender.close()
+        assert "error" not in replies[0]
+        assert torch.cuda.memory_allocated() == before

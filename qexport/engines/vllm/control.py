@@ -272,7 +272,7 @@ class LlmControl:
         except QExportError:
             raise
         except Exception as error:
-            raise TransferError(f"{name} failed: {type(error).__name__}: {error}") from error
+            raise RefusedError(f"{name} failed: {type(error).__name__}: {error}") from error
 
 
 def has_encoder(plan: Plan) -> bool:

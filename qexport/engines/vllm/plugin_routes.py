@@ -11,11 +11,12 @@ import torch
 from qexport.engines import plain
 from qexport.engines.base import EngineReader, EngineRoutes, Settings, Status
 from qexport.engines.group import WeightUpdateGroup, check_nccl, through_the_host
+from qexport.engines.http import RefusedError
 from qexport.engines.outgoing import LayoutRefs, OutgoingBucket, Transports
 from qexport.engines.sampling import Sampler, SamplingRequest
 from qexport.engines.vllm.control import Control, LlmControl
 from qexport.errors import QExportError, TransferError, UnsupportedError
-from qexport.transport.base import Address, Transport
+from qexport.transport.base import Address, Slot, Transport
 from qexport.transport.cuda_ipc import CudaIpc
 from qexport.transport.deadline import Deadline
 from qexport.transport.direct import Direct
@@ -33,6 +34,7 @@ from qexport.worker.vllm import LABEL_METHOD, VERIFY_METHOD, WORKER_METHOD
 log = logging.getLogger(__name__)
 
 START_WITH_PLUGIN = """Start it with weight_transfer_config {"backend": "qexport"}"""
+_UNMAPPING = (messages.CancelMessage, messages.UndoMessage, messages.DetachMessage)
 
 
 class PluginRoutes(EngineRoutes):
@@ -57,6 +59,7 @@ class PluginRoutes(EngineRoutes):
         )
         self._readers = 0
         self._slower: list[str] = []
+        self._unanswered: list[Slot] = []  # GPU buffers that a slow worker may still map
 
     def status(self) -> Status:
         try:
@@ -74,6 +77,7 @@ class PluginRoutes(EngineRoutes):
         return Status(status.version, status.halted or mixed, host_copy)
 
     def prepare(self, plan: Plan) -> list[str]:
+        self._unanswered.clear()  # every worker has answered `status` since
         self._control.check(plan)
         known = all(reply["known"] for reply in self._workers)
         if not (self._checked and self._layouts and self._checked[0] is plan and known):
@@ -138,7 +142,8 @@ class PluginRoutes(EngineRoutes):
         return not any(reply["written"] for reply in self._ask(messages.CancelMessage))
 
     def close(self) -> None:
-        with contextlib.closing(self._control):
+        with contextlib.closing(self._control), contextlib.ExitStack() as stack:
+            stack.callback(self._unanswered.clear)
             self._group.close()
             self._leave()
             if self._checked is not None:
@@ -162,7 +167,7 @@ class PluginRoutes(EngineRoutes):
             )
         if self.settings.port:
             self._group.close()  # a second group needs the port, and the next update joins again
-        return _Comparison(self._control, self.settings, self.transports, self.deadline)
+        return _Comparison(self._control, self, self._unanswered)
 
     def _attach(self, plan: Plan) -> None:
         """Take the first transport through which every worker can read."""
@@ -251,9 +256,16 @@ class PluginRoutes(EngineRoutes):
         )
 
     def _ask(self, kind: type[Message], **fields: Any) -> list[Reply]:
-        seconds = self.deadline.left(kind.model_fields["op"].default)
-        message = kind(sender=self._sender, update=self._update, seconds=seconds, **fields)
-        replies: list[Reply] = self._control.call_workers(self._method, message.to_json())
+        try:
+            seconds = self.deadline.left(kind.model_fields["op"].default)
+            message = kind(sender=self._sender, update=self._update, seconds=seconds, **fields)
+            replies: list[Reply] = self._control.call_workers(self._method, message.to_json())
+        except TransferError as failure:
+            if isinstance(self.transport, CudaIpc) and not isinstance(failure, RefusedError):
+                self._unanswered += self.transport.slots()
+            raise
+        if kind in _UNMAPPING:
+            self._unanswered.clear()
         for rank, reply in enumerate(replies):
             if "error" in reply:
                 worker = f"Worker {rank}: " if len(replies) > 1 else ""
@@ -266,6 +278,10 @@ class _Comparison(PluginRoutes):
     """The same messages, to the workers' handler that compares and never writes."""
 
     _method = VERIFY_METHOD
+
+    def __init__(self, control: Control, parent: PluginRoutes, unanswered: list[Slot]) -> None:
+        super().__init__(control, parent.settings, parent.transports, parent.deadline)
+        self._unanswered = unanswered  # the parent's, since the buffers must outlive a comparison
 
     def begin(self, plan: Plan) -> None:
         self._version = self.status().version
