@@ -31,8 +31,14 @@ class Entry(TypedDict):
     nbytes: int
 
 
-@dataclass(frozen=True, eq=False)
-class Bucket:
+class _Known:
+    """What qexport may know of a bucket that it made. These are no fields of the public class."""
+
+    __slots__ = ("_digest", "_layout")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Bucket(_Known):
     """Tensors laid end to end in `data`, a flat `uint8` tensor. The gaps between them are zero."""
 
     data: Tensor
@@ -51,13 +57,11 @@ class Bucket:
 
         def __getattr__(self, name: str) -> list[Entry]:
             """A layout's bucket gets its entries when they are first read."""
-            state = vars(self)
-            if name != "entries" or "_layout" not in state:
+            if name != "entries":
                 raise AttributeError(f"A Bucket has no attribute {name!r}.")
-            return state.setdefault(name, state["_layout"].entries())
-
-    def __getstate__(self) -> dict[str, object]:
-        return {"data": self.data, "entries": self.entries}
+            entries = self._layout.entries()
+            object.__setattr__(self, name, entries)
+            return entries
 
     def __repr__(self) -> str:
         layout = layout_of(self)
@@ -121,11 +125,12 @@ class BucketLayout:
 
 def layout_of(bucket: Bucket) -> BucketLayout | None:
     """The layout that made the bucket, unless its entries have been changed since."""
-    state = getattr(bucket, "__dict__", {})
-    layout: BucketLayout | None = state.get("_layout")
-    if layout is None or ("entries" in state and not layout.has_entries(state["entries"])):
-        return None
-    return layout
+    layout: BucketLayout | None = getattr(bucket, "_layout", None)
+    try:
+        entries = object.__getattribute__(bucket, "entries")  # this does not make them
+    except AttributeError:
+        return layout
+    return layout if layout is not None and layout.has_entries(entries) else None
 
 
 def with_data(bucket: Bucket, data: Tensor) -> Bucket:
@@ -137,13 +142,13 @@ def with_data(bucket: Bucket, data: Tensor) -> Bucket:
 def with_digest(bucket: Bucket, digest: str) -> Bucket:
     """The bucket with the hash of its bytes as they are now, so that no sender makes it again."""
     hashed = with_data(bucket, bucket.data)
-    vars(hashed)["_digest"] = digest
+    object.__setattr__(hashed, "_digest", digest)
     return hashed
 
 
 def digest_of(bucket: Bucket) -> str | None:
     """The one from `with_digest`."""
-    found: str | None = getattr(bucket, "__dict__", {}).get("_digest")
+    found: str | None = getattr(bucket, "_digest", None)
     return found
 
 
@@ -157,7 +162,8 @@ def same_entries(entries: object, known: list[Entry]) -> bool:
 
 def _laid_out(data: Tensor, layout: BucketLayout) -> Bucket:
     bucket = object.__new__(Bucket)
-    vars(bucket).update(data=data, _layout=layout)
+    object.__setattr__(bucket, "data", data)
+    object.__setattr__(bucket, "_layout", layout)
     return bucket
 
 
