@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qexport import kernels
 from qexport.errors import BadValueError
-from qexport.export.route import Task
+from qexport.export.route import Route
 from qexport.formats import FORMATS, Scheme, codec
 from qexport.kernels import new_batch, selfcheck
 from qexport.kernels.batch import INFINITY_BITS, store, tensor_amax
@@ -34,12 +34,12 @@ def fuses(item: WriteItem, part: Part, device: torch.device) -> bool | None:
 class Encoder:
     """Encodes parts on one device. The outputs are ready once `finish` returns.
 
-    Args:
-        tasks: All that it may be asked to do. A task's index is its slot in `batch`.
+    A task's slot is its index in the route's `slots`.
     """
 
-    def __init__(self, device: torch.device, tasks: Sequence[Task]) -> None:
-        self.batch, self._device, self._tasks = new_batch(device, len(tasks)), device, tasks
+    def __init__(self, device: torch.device, route: Route) -> None:
+        self._device, self._route, self._tasks = device, route, route.slots
+        self.batch = new_batch(device, len(route.slots))
 
     def encode(self, slot: int, outs: Sequence[Tensor]) -> None:
         """Read a task's part, and write it into contiguous outputs, each the size of its region."""
@@ -73,7 +73,8 @@ class Encoder:
             weight = item.weight
             if not (infinite and weight.kind == "buffer" and _is_mask_or_bound(part)):
                 raise bad_value(weight, infinite)
-        for slot in np.flatnonzero(tally.amax_bits >= _LARGE_BITS).tolist():
+        mx = self._route.mx_slots
+        for slot in mx[tally.amax_bits[mx] >= _LARGE_BITS].tolist():
             if _folds_to_infinity(self._tasks[slot].item, int(tally.amax_bits[slot])):
                 raise bad_value(self._tasks[slot].item.weight, True)
         return int(tally.clipped.sum())
@@ -130,8 +131,7 @@ def shape_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devic
 def _folds_to_infinity(item: WriteItem, amax_bits: int) -> bool:
     """MX rounds its scale up, so a finite weight can be folded beyond its dtype's range."""
     scheme = item.weight.scheme
-    if item.action != "values" or scheme is None or FORMATS[scheme.format].kernel != "mx":
-        return False
+    assert scheme is not None
     largest = torch.tensor([[amax_bits]], dtype=torch.int32, device="cpu").view(torch.float32)
     return bool(codec.fold(largest, scheme, None).to(item.weight.dtype).isinf())
 

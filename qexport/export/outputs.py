@@ -47,7 +47,7 @@ def in_bucket(layout: BucketLayout, bucket: Tensor, scratch: Tensor) -> Outputs:
             found.append(flat.as_strided(shape, strides, start + offset))
         return found
 
-    addresses = np.append(np.array(layout.offsets) + bucket.data_ptr(), scratch.data_ptr())
+    addresses = np.append(layout.offset_array + bucket.data_ptr(), scratch.data_ptr())
     return Outputs(bucket.device, addresses, views)
 
 

@@ -13,9 +13,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from qexport.formats import FORMATS
 from qexport.formats.dtypes import dtype_named
 from qexport.planning.planner import WriteItem
 from qexport.planning.shard_map import Extent, Holders, ShardMap
@@ -139,6 +142,16 @@ class Route:
     def slots(self) -> list[Task]:
         """Its own tasks, and then those of each step."""
         return [*self.tasks, *(task for step in self.steps for task in step.tasks)]
+
+    @functools.cached_property
+    def mx_slots(self) -> NDArray[np.int64]:
+        """Those that fold an MX format."""
+        schemes = [
+            it.item.weight.scheme if it.item.action == "values" else None for it in self.slots
+        ]
+        return np.flatnonzero(
+            [it is not None and FORMATS[it.format].kernel == "mx" for it in schemes]
+        )
 
 
 _Path = tuple[int, tuple[int, ...]]

@@ -6,6 +6,7 @@ from typing import Any
 
 from qexport.export.baselines import Baselines
 from qexport.export.stream import Stream
+from qexport.kernels.addresses import Addresses, Tracker
 from qexport.planning.checks import Preflight
 from qexport.planning.planner import BoundPlan
 from qexport.planning.shard_map import assemble
@@ -56,18 +57,21 @@ class ExportState:
             self._plan(self.ranks)
         return self.stream.bound
 
-    def check(self, call: Ranks, options: str = "", value: Any = None) -> list[Any]:
+    def check(
+        self, call: Ranks, options: str = "", value: Any = None
+    ) -> tuple[list[Any], Addresses | None]:
         """Before a pass: plan again if any rank's model has changed, and check the live values.
 
-        All ranks must give the same `options`. Returns each one's `value`, which is JSON.
+        All ranks must give the same `options`. Returns each one's `value`, which is JSON, and the
+        addresses of the model's tensors if the checks looked them up.
         """
         label = f"plan {self.stream.bound.plan.fingerprint[:8]} ({options})"
         changed, values = zip(*call.barrier(label, [self._changed(), value]), strict=True)
         if any(changed):
             self._plan(call)
-        self._preflight.run(call, self.refuses_bypasses)
+        addresses = self._preflight.run(call, self.refuses_bypasses)
         self._warn_if_no_pass_is_seen()
-        return list(values)
+        return list(values), addresses
 
     def forward_passes(self, call: Ranks) -> PassesSeen:
         """The same on every rank: what was seen on the one that knows least."""
@@ -95,5 +99,7 @@ class ExportState:
         self._unplanned = True  # if this fails, the next call tries again
         source, shard_map = assemble(call, f"the plan ({self._options})", self._read())
         bound = self._bind(source)
-        self._preflight, self.stream = Preflight(bound, shard_map), Stream(bound, shard_map)
+        tracker = Tracker(bound.source.tensors)
+        self._preflight = Preflight(bound, shard_map, tracker)
+        self.stream = Stream(bound, shard_map, tracker)
         self._unplanned = False

@@ -18,6 +18,7 @@ from qexport.export.outputs import Outputs, in_bucket, in_tensors, require_room
 from qexport.export.route import Route, Router, Span, Step
 from qexport.export.tables import TablePass, Tables
 from qexport.formats.dtypes import dtype_named
+from qexport.kernels.addresses import Addresses, Tracker
 from qexport.planning.planner import BoundPlan
 from qexport.planning.shard_map import ShardMap
 from qexport.sources.devices import computing_on
@@ -42,10 +43,10 @@ class Counts:
 class Stream:
     """Passes over a plan's tensors. Every rank makes the same pass, whether it receives or not."""
 
-    def __init__(self, bound: BoundPlan, shard_map: ShardMap) -> None:
+    def __init__(self, bound: BoundPlan, shard_map: ShardMap, tracker: Tracker) -> None:
         self.bound, self.shard_map = bound, shard_map
         self._routes: dict[tuple[int, tuple[int, ...]], list[Route]] = {}
-        self._pool, self._tables = HostPool(), Tables(bound.source)
+        self._pool, self._tables = HostPool(), Tables(bound.source, tracker)
 
     @functools.cached_property
     def static_activations(self) -> dict[str, Any]:
@@ -91,16 +92,19 @@ class Stream:
         counts: Counts | None = None,
         *,
         wait: bool = True,
+        addresses: Addresses | None = None,
     ) -> Iterator[Bucket]:
         """In memory from `buffers`. A rank that is no receiver does its share, and gets none.
 
         Args:
             wait: Until any stream or process may read a bucket. Without, the current stream may.
+            addresses: The model's, if this call has looked them up already.
         """
         routes = self.routes(ranks, receivers, bucket_size)
         sizes = [route.layout.nbytes for route in routes]
         destinations = buffers.each(sizes, bucket_size) if ranks.rank in receivers else None
-        return self._buckets(ranks, routes, destinations, counts or Counts(), wait)
+        tables = TablePass(self._tables, routes, addresses)
+        return self._buckets(ranks, tables, routes, destinations, counts or Counts(), wait)
 
     def tensors(self, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
         """Every rank gets every tensor, in memory of its own."""
@@ -137,13 +141,13 @@ class Stream:
     def _buckets(
         self,
         ranks: Ranks,
+        tables: TablePass,
         routes: list[Route],
         destinations: Iterator[Tensor] | None,
         counts: Counts,
         wait: bool,
     ) -> Iterator[Bucket]:
         lease = scratch = spare = None
-        tables = TablePass(self._tables, routes)
         done = list(itertools.accumulate(route.layout.nbytes for route in routes))
         for index, route in enumerate(routes):
             destination, nbytes = (
@@ -209,7 +213,7 @@ class Stream:
     ) -> int:
         """Encode, exchange, and put in place what is in the scratch buffer. Returns the clipped."""
         device, addresses, views = outputs
-        encoder, tasks = Encoder(device, route.slots), route.slots
+        encoder, tasks = Encoder(device, route), route.slots
 
         def encode(slots: Sequence[int]) -> None:
             # All views first: that is quicker than making each between two kernels.

@@ -44,19 +44,25 @@ class _Copies(NamedTuple):
 class Tables:
     """Those of one plan, for as long as their routes are kept."""
 
-    def __init__(self, source: Source) -> None:
-        self.source, self.tracker = source, Tracker(source.tensors)
+    def __init__(self, source: Source, tracker: Tracker) -> None:
+        self.source, self.tracker = source, tracker
         self.planned: weakref.WeakKeyDictionary[Route, _Planned] = weakref.WeakKeyDictionary()
         self.copies: weakref.WeakKeyDictionary[Route, _Copies] = weakref.WeakKeyDictionary()
 
 
 class TablePass:
-    """One pass over the tables. It holds on to the model's tensors, so it must not be kept."""
+    """One pass over the tables. It holds on to the model's tensors, so it must not be kept.
 
-    def __init__(self, tables: Tables, routes: list[Route]) -> None:
+    Args:
+        known: A lookup from earlier in the same call. It saves one, if no table must be planned.
+    """
+
+    def __init__(self, tables: Tables, routes: list[Route], known: Addresses | None = None) -> None:
         self._tables, self._routes = tables, routes
         self._addresses: Addresses | None = None
-        self._planned: dict[Route, _Planned] = {}
+        self._planned = {each: tables.planned[each] for each in routes if each in tables.planned}
+        if known and sum(it.layout is known.layout for it in self._planned.values()) == len(routes):
+            self._addresses = known
 
     def run(self, encoder: Encoder, route: Route, outputs: Int64s) -> list[int]:
         """Launch a route's table, and return the slots of the tasks that are still to be done.
@@ -69,7 +75,7 @@ class TablePass:
             return list(range(len(route.tasks)))
         addresses = self._addresses
         if addresses is not None and addresses.moved(self._planned[route].inputs):
-            self._tables.source.require_storage()  # an iteration's caller has run meanwhile
+            self._tables.source.require_storage()  # a sender or an iteration's caller has run
             addresses = None
         if addresses is None or addresses.device != batch.device:
             addresses = self._addresses = self._tables.tracker.addresses(batch.device)

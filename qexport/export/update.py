@@ -114,7 +114,7 @@ class Update:
         state, asked = self._state, self._asked_version
         last = max(state.version, self._options.version()) if asked is None else None
         options = f"bucket_size={self._bucket_size}, version={asked}"
-        values = state.check(self._call, options, [self._has_target, last])
+        values, self._addresses = state.check(self._call, options, [self._has_target, last])
         self._receivers = [rank for rank, (has_target, _) in enumerate(values) if has_target]
         if not self._receivers:
             raise InputError(f"No rank passed a sender to send, and at least one must. {_MAKE_ONE}")
@@ -136,8 +136,15 @@ class Update:
         buffers = Buffers(allocate or lease.allocate, 2, self._thread.wait)
         started = time.perf_counter()
         buckets = self._state.stream.buckets(
-            self._call, self._receivers, self._bucket_size, buffers, self._counts, wait=self._wait
+            self._call,
+            self._receivers,
+            self._bucket_size,
+            buffers,
+            self._counts,
+            wait=self._wait,
+            addresses=self._addresses,
         )
+        self._addresses = None  # they keep the model's tensors alive
         for bucket in buckets:
             self._encode_seconds += time.perf_counter() - started
             yield bucket

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from qexport.kernels.table import Int64s, Operand
 
-_ADDRESS, _CONTIGUOUS = operator.methodcaller("data_ptr"), operator.methodcaller("is_contiguous")
-_NBYTES, _DTYPE, _DEVICE = map(operator.attrgetter, ("nbytes", "dtype", "device"))
+_NBYTES, _DTYPE, _IS_CPU = map(operator.attrgetter, ("nbytes", "dtype", "is_cpu"))
+_CACHED = 256  # tensors whose headers stay in a CPU's cache while each property is read in turn
 
 
 class Addresses:
@@ -24,11 +25,16 @@ class Addresses:
 
     def __init__(self, tensors: list[Tensor], device: torch.device) -> None:
         self._tensors, self.device, count = tensors, device, len(tensors)
-        self._all = np.fromiter(map(_ADDRESS, tensors), np.int64, count)
-        usable = np.fromiter(map(device.__eq__, map(_DEVICE, tensors)), np.bool_, count)
-        usable &= np.fromiter(map(_CONTIGUOUS, tensors), np.bool_, count)
-        self.values: Int64s = self._all * usable
-        sizes = np.fromiter(map(_NBYTES, tensors), np.int64, count) * (self.values != 0)
+        place, here = (_IS_CPU, True) if device.type == "cpu" else (Tensor.get_device, device.index)
+        readers = Tensor.data_ptr, _NBYTES, Tensor.is_contiguous, place, _DTYPE
+        columns: list[list[Any]] = [[] for _ in readers]
+        for first in range(0, count, _CACHED):
+            some = tensors[first : first + _CACHED]
+            for column, read in zip(columns, readers, strict=True):
+                column += map(read, some)
+        self._all, sizes, dense, places = (np.fromiter(it, np.int64, count) for it in columns[:4])
+        self.values: Int64s = self._all * dense * (places == here)
+        sizes *= self.values != 0
 
         # Tensors that overlap cannot be told apart by address, so they must keep their distances.
         self._order = np.argsort(self.values, kind="stable")
@@ -42,7 +48,7 @@ class Addresses:
         )
         self.layout: object = (
             device,
-            list(map(_DTYPE, tensors)),
+            columns[4],
             sizes.tobytes(),
             distances.tobytes(),
         )
@@ -61,7 +67,7 @@ class Addresses:
     def moved(self, bases: Int64s) -> bool:
         """Whether one of these tensors has been given other memory since."""
         tensors = map(self._tensors.__getitem__, bases.tolist())
-        return list(map(_ADDRESS, tensors)) != self._all[bases].tolist()
+        return list(map(Tensor.data_ptr, tensors)) != self._all[bases].tolist()
 
     @functools.cached_property
     def _furthest(self) -> list[int]:
@@ -74,12 +80,12 @@ class Tracker:
 
     def __init__(self, tensors: Callable[[], list[Tensor]]) -> None:
         self._tensors = tensors
-        self._layout: object = None
+        self._layouts: dict[torch.device, object] = {}
 
     def addresses(self, device: torch.device) -> Addresses:
-        """If their layout equals the last one's, it is the same object: compare with `is`."""
+        """If their layout equals the last one on `device`, it is the same object: compare with `is`."""
         found = Addresses(self._tensors(), device)
-        if found.layout == self._layout:
-            found.layout = self._layout
-        self._layout = found.layout
+        if found.layout == (last := self._layouts.get(device)):
+            found.layout = last
+        self._layouts[device] = found.layout
         return found

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qexport.errors import UnsupportedError
-from qexport.kernels.addresses import Tracker
+from qexport.kernels.addresses import Addresses
 from qexport.kernels.stack import Stack
 from qexport.layouts import FOLDED
 from qexport.planning.planner import BoundPlan, module_of
@@ -40,9 +40,8 @@ class ReplicatedAmax:
     """The attributes that several ranks hold, and of which the engine gets one."""
 
     def __init__(self, bound: BoundPlan, shard_map: ShardMap) -> None:
-        self._boxes: list[tuple[Weight, list[int]]] = []
+        self.boxes: list[tuple[Weight, list[int]]] = []
         self._mine: list[tuple[int, Part]] = []
-        self._source = bound.source
         if not shard_map.weights:
             return
         sent = {item.weight.name for item in bound.items}
@@ -61,24 +60,23 @@ class ReplicatedAmax:
             for box, holders in shard_map.weights[weight.name].items():
                 if len(holders.ranks) > 1:
                     if box in parts:
-                        self._mine.append((len(self._boxes), parts[box]))
-                    self._boxes.append((weight, holders.ranks))
+                        self._mine.append((len(self.boxes), parts[box]))
+                    self.boxes.append((weight, holders.ranks))
         self._mine.sort(key=_size)
-        self._tracker, self._stacks = Tracker(bound.source.tensors), []
+        self._stacks = []
         for size, alike in itertools.groupby(self._mine, _size):
             while some := list(itertools.islice(alike, max(1, _AT_ONCE // max(1, size)))):
                 self._stacks.append(Stack([part.read for _, part in some], size))
         self._places = torch.tensor([index for index, _ in self._mine], device="cpu")
 
     @torch.no_grad()
-    def require_equal(self, ranks: Ranks) -> None:
+    def require_equal(self, ranks: Ranks, addresses: Addresses) -> None:
         """One reduction and one wait for the device, however many there are."""
-        if not self._boxes:
+        if not self.boxes:
             return
         device = ranks.device
-        marks = torch.full((2, len(self._boxes)), _NOT_HELD, dtype=torch.int64, device=device)
+        marks = torch.full((2, len(self.boxes)), _NOT_HELD, dtype=torch.int64, device=device)
         if self._mine:
-            addresses = self._tracker.addresses(self._source.device())
             sums = torch.cat([_checksums(each.read(addresses)) for each in self._stacks]).to(device)
             self._places = self._places.to(device)
             marks[:, self._places] = torch.stack([sums, ~sums])
@@ -86,7 +84,7 @@ class ReplicatedAmax:
         differing = (largest != ~inverted).nonzero().flatten().tolist()
         if not differing:
             return
-        weight, holders = self._boxes[differing[0]]
+        weight, holders = self.boxes[differing[0]]
         way_out = f'layout="{FOLDED}"' + (" and keep_attrs=False" if weight.kind == "attr" else "")
         raise UnsupportedError(
             f"{weight.name} differs between {ranks.name(holders)}, and the engine has one for"

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from qexport.errors import BadValueError, UnsupportedError
-from qexport.kernels.addresses import Tracker
+from qexport.kernels.addresses import Addresses, Tracker
 from qexport.kernels.stack import Stack
 from qexport.planning.amax import ReplicatedAmax, all_reduce_dynamic_amax
 from qexport.planning.planner import BoundPlan
@@ -18,12 +18,13 @@ from qexport.transport.ranks import Ranks
 class Preflight:
     """Made once for a plan, and run by every rank before each pass."""
 
-    def __init__(self, bound: BoundPlan, shard_map: ShardMap) -> None:
-        self._bound, self._shard_map = bound, shard_map
+    def __init__(self, bound: BoundPlan, shard_map: ShardMap, tracker: Tracker) -> None:
+        self._bound, self._shard_map, self._tracker = bound, shard_map, tracker
         self._replicated_amax = ReplicatedAmax(bound, shard_map)
         self._shared_scales = _SharedScales(bound)
 
-    def run(self, ranks: Ranks, refuse_bypasses: bool = True) -> None:
+    def run(self, ranks: Ranks, refuse_bypasses: bool = True) -> Addresses | None:
+        """Returns the addresses of the model's tensors, if a check needed them."""
         self._bound.source.prepare()
         if (passes := self._bound.source.passes) is not None:
             passes.watch_next()
@@ -31,9 +32,13 @@ class Preflight:
                 passes.reported()
                 raise _bypass_error(bypasses)
         all_reduce_dynamic_amax(ranks, self._bound, self._shard_map)
-        self._shared_scales.require_equal()
-        self._replicated_amax.require_equal(ranks)
+        addresses = None
+        if self._shared_scales.weights or self._replicated_amax.boxes:
+            addresses = self._tracker.addresses(self._bound.source.device())
+            self._shared_scales.require_equal(addresses)
+            self._replicated_amax.require_equal(ranks, addresses)
         ranks.barrier("the checks")
+        return addresses
 
 
 def _bypass_error(bypasses: list[Bypass]) -> UnsupportedError:
@@ -66,18 +71,17 @@ class _SharedScales:
 
     def __init__(self, bound: BoundPlan) -> None:
         groups = [[weight for weight in group if weight.parts] for group in bound.shared_scales]
-        self._source, self._weights = bound.source, [it for group in groups for it in group]
+        self.weights = [it for group in groups for it in group]
         sizes = np.array([len(group) for group in groups], np.int64)
         self._firsts = (sizes.cumsum() - sizes).repeat(sizes)  # of each weight's group
-        reads = [functools.partial(_amax_of, weight) for weight in self._weights]
-        self._tracker, self._amax = Tracker(bound.source.tensors), Stack(reads, 1)
+        reads = [functools.partial(_amax_of, weight) for weight in self.weights]
+        self._amax = Stack(reads, 1)
 
-    def require_equal(self) -> None:
+    def require_equal(self, addresses: Addresses) -> None:
         """One wait for the device, however many layers there are."""
-        if not self._weights:
+        if not self.weights:
             return
-        amax = self._amax.read(self._tracker.addresses(self._source.device()))
-        weights, values = self._weights, amax.cpu().numpy()[:, 0]
+        weights, values = self.weights, self._amax.read(addresses).cpu().numpy()[:, 0]
         for bad in np.flatnonzero(~((values >= 0) & (values < np.inf)))[:1]:
             raise BadValueError(
                 f"The amax of {weights[bad].name} is {values[bad]}. Recalibrate the model."

@@ -8,8 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypedDict
 
+import numpy as np
 import torch
 import xxhash
+from numpy.typing import NDArray
 from torch import Tensor
 
 from qexport.formats.dtypes import dtype_named
@@ -80,6 +82,10 @@ class BucketLayout:
         ends = map(operator.add, self.offsets, self._sizes)
         tails = [end // ALIGNMENT for end in ends if end % ALIGNMENT]
         self._tails = {_HOST: torch.tensor(tails, dtype=torch.int64, device=_HOST)}
+
+    @functools.cached_property
+    def offset_array(self) -> NDArray[np.int64]:
+        return np.array(self.offsets, np.int64)
 
     @functools.cached_property
     def view_maker(self) -> ViewMaker:

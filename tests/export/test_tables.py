@@ -8,6 +8,7 @@ from qexport.export.encoder import Encoder
 from tests.support.cuda import simulator
 from tests.support.exports import quantized
 from tests.support.models import tiny
+from tests.support.numbers import same_bits
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -178,3 +179,23 @@ def test_launches_and_waits_do_not_grow_with_the_experts(recipe, layout):
     few = counts(4)
     assert few == counts(64)
     assert min(few) > 0
+
+
+def test_weights_that_a_senders_begin_moves_are_read_where_they_are():
+    model = small("fp8")
+    export, sent = qexport.export_for_rollout(model, layout="compressed-tensors"), {}
+    receiver = qexport.Receiver(
+        export.plan, lambda new: sent.update((n, t.clone()) for n, t in new)
+    )
+    export.send(receiver)
+    before, begin = dict(sent), receiver.begin
+
+    def move_and_begin(*arguments):
+        for weight in model.parameters():
+            old, weight.data = weight.data, weight.data.clone()
+            old.zero_()
+        return begin(*arguments)
+
+    receiver.begin = move_and_begin
+    export.send(receiver)
+    assert all(same_bits(sent[name], before[name]) for name in export.plan.by_name)
