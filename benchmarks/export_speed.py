@@ -28,6 +28,8 @@ def best_times(runs, device, repeats):
         for index, run in enumerate(runs):
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
+            elif torch.get_num_threads() > 1:
+                time.sleep(0.02)  # torch's threads spin for a while after a copy, on the same cores
             start = time.perf_counter()
             run()
             if device.type == "cuda":

@@ -83,7 +83,7 @@ class Tracker:
         self._layouts: dict[torch.device, object] = {}
 
     def addresses(self, device: torch.device) -> Addresses:
-        """If their layout equals the last one on `device`, it is the same object: compare with `is`."""
+        """A layout that equals the last one on `device` is that object, so compare with `is`."""
         found = Addresses(self._tensors(), device)
         if found.layout == (last := self._layouts.get(device)):
             found.layout = last
