@@ -20,6 +20,7 @@ import torch
 
 import qexport
 from benchmarks import shapes
+from benchmarks.many_tensors import Nowhere
 from qexport.engines import checks
 from qexport.engines.sglang import routes
 from qexport.engines.sglang.routes import SGLang
@@ -83,13 +84,6 @@ def watched_pass(model, repeats):
         watch.watch_next()
         rows.append([timeit(run, number=1), timeit(run, number=1)])
     return map(statistics.median, zip(*rows[4:], strict=True))
-
-
-class Nowhere:
-    def begin(self, plan, version): ...
-    def send(self, bucket): ...
-    def commit(self): ...
-    def abort(self, error): ...
 
 
 def main():

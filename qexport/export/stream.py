@@ -22,6 +22,7 @@ from qexport.kernels.addresses import Addresses, Tracker
 from qexport.planning.planner import BoundPlan
 from qexport.planning.shard_map import ShardMap
 from qexport.sources.devices import computing_on
+from qexport.transport import pinned
 from qexport.transport.buffers import Buffers, HostPool
 from qexport.transport.process_group import PeerBytes
 from qexport.transport.ranks import Ranks
@@ -246,7 +247,7 @@ def _complete(bucket: Tensor, destination: Tensor, queued: bool, wait: bool) -> 
     if copied := bucket.device != destination.device:
         destination.copy_(bucket)  # it waits if either is on the host
     if wait and bucket.is_cuda and destination.is_cuda and (copied or queued):
-        torch.cuda.current_stream(destination.device).synchronize()
+        pinned.wait(destination.device)
 
 
 def _exchange(

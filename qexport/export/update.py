@@ -69,7 +69,7 @@ class Update:
         stream, check_seconds = state.stream, time.perf_counter() - started
         plan = stream.bound.plan
         self._options.before_begin(self._timeout, stream.bound.source.tokenizer_files)
-        on_gpu = stream.encoding_device(call, None).type == "cuda"
+        on_gpu = stream.encoding_device(call).type == "cuda"
         lease = state.pool.lease(self._bucket_device(), pinned=on_gpu)
         try:
             thread.start("begin", "the start of the update", self._begin, plan)
@@ -127,7 +127,7 @@ class Update:
     def _bucket_device(self) -> torch.device:
         stream, asked = self._state.stream, self._options.device()
         if self._is_delta:  # the baseline brings to the host what is needed there
-            return stream.encoding_device(self._call, None)
+            return stream.encoding_device(self._call)
         return stream.device(self._call) if asked is None else usable_device(asked)
 
     def _buckets(self, lease: Lease) -> Iterator[Bucket]:

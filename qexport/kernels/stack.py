@@ -24,7 +24,7 @@ class Stack:
         self._reads, self._size = reads, size
         self._layout: object = None
         self._table: Table[Any] | None = None
-        self._rest = list(range(len(reads)))
+        self._rest: list[int] = []
 
     def read(self, addresses: Addresses) -> Tensor:
         """fp32 [len(reads), size], on the device of `addresses`, which a `Tracker` just gave."""

@@ -82,12 +82,13 @@ class _SharedScales:
         if not self.weights:
             return
         weights, values = self.weights, self._amax.read(addresses).cpu().numpy()[:, 0]
-        for bad in np.flatnonzero(~((values >= 0) & (values < np.inf)))[:1]:
+        if not (sound := (values >= 0) & (values < np.inf)).all():
+            bad = sound.argmin()
             raise BadValueError(
                 f"The amax of {weights[bad].name} is {values[bad]}. Recalibrate the model."
             )
-        for first in self._firsts[values != values[self._firsts]][:1]:
-            group = np.flatnonzero(self._firsts == first)
+        if (differs := values != values[self._firsts]).any():
+            group = np.flatnonzero(self._firsts == self._firsts[differs.argmax()])
             listed = ", ".join(f"{weights[each].name} has {values[each]:g}" for each in group)
             raise UnsupportedError(
                 f"Engines fuse these layers under one scale, but their amax differs: {listed}."
