@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from qexport.errors import InputError
 from qexport.export.baselines import Baselines
 from qexport.export.stream import Stream
 from qexport.kernels.addresses import Addresses, Tracker
@@ -13,6 +14,9 @@ from qexport.planning.shard_map import assemble
 from qexport.sources.source import PassesSeen, Source
 from qexport.transport.buffers import HostPool
 from qexport.transport.ranks import Ranks
+
+if TYPE_CHECKING:
+    from qexport.export.recipe import RecipeReader
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +28,7 @@ class ExportState:
         read: Reads what this rank holds of the model.
         bind: Plans the whole model.
         options: Words for what `read` and `bind` were given, which all ranks must agree on.
+        recipe: Set where it is `read`, for a trainer that has no quantizers.
 
     Attributes:
         timeout: For every call but `send`.
@@ -39,8 +44,9 @@ class ExportState:
         bind: Callable[[Source], BoundPlan],
         options: str,
         timeout: float,
+        recipe: "RecipeReader | None" = None,
     ) -> None:
-        self.ranks, self.timeout = ranks, timeout
+        self.ranks, self.timeout, self.recipe = ranks, timeout, recipe
         self.version, self.refuses_bypasses = 0, True
         self._has_looked = False
         self.pool, self.baselines = HostPool(), Baselines()
@@ -66,12 +72,25 @@ class ExportState:
         addresses of the model's tensors if the checks looked them up.
         """
         label = f"plan {self.stream.bound.plan.fingerprint[:8]} ({options})"
-        changed, values = zip(*call.barrier(label, [self._changed(), value]), strict=True)
+        is_due = self.recipe is not None and self.recipe.is_due()
+        mine = [is_due or self._changed(), value]
+        changed, values = zip(*call.barrier(label, mine), strict=True)
         if any(changed):
             self._plan(call)
         addresses = self._preflight.run(call, self.refuses_bypasses)
         self._warn_if_no_pass_is_seen()
         return list(values), addresses
+
+    def recalibrate(self, calibration: Any, tokenizer: Any) -> None:
+        if self.recipe is None:
+            raise InputError(
+                "This export has no recipe=, so any quantizers are the model's own. Call"
+                " qexport.recalibrate(model, calibration=...)."
+            )
+        with self.ranks.collective("recalibrate", self.timeout) as call:
+            with self.recipe.using(calibration, tokenizer):
+                self._plan(call)
+            call.barrier("the end")
 
     def forward_passes(self, call: Ranks) -> PassesSeen:
         """The same on every rank: what was seen on the one that knows least."""
@@ -97,6 +116,8 @@ class ExportState:
 
     def _plan(self, call: Ranks) -> None:
         self._unplanned = True  # if this fails, the next call tries again
+        if self.recipe is not None:  # calibration waits for every rank, without a deadline
+            call.barrier(f"the calibration ({self._options})")
         source, shard_map = assemble(call, f"the plan ({self._options})", self._read())
         bound = self._bind(source)
         tracker = Tracker(bound.source.tensors)

@@ -120,11 +120,17 @@ class ActivationCheck:
 
 @dataclass(frozen=True)
 class Verification:
-    """The result of `Export.verify`. It is true if `ok` is."""
+    """The result of `Export.verify`. It is true if `ok` is.
+
+    Attributes:
+        recipe: The name of the export's `recipe=`. The trainer does not compute in that format, so
+            the reference is its weights as ModelOpt rounds them.
+    """
 
     layers: tuple[LayerCheck, ...]
     activations: tuple[ActivationCheck, ...] = ()
     passes: PassesSeen | None = None
+    recipe: str | None = None
 
     @property
     def forward_pass(self) -> str | None:
@@ -157,11 +163,15 @@ class Verification:
         wrong = [layer for layer in self.layers if not layer.ok]
         kernels = [check for check in self.activations if not check.ok]
         whose = "trainer's" if any(layer.reference for layer in self.layers) else "export's"
+        if self.recipe is not None:
+            whose = f"trainer's weights as {self.recipe} rounds them"
         verdict = f"all equal the {whose}."
         if wrong:
             verdict = f"{len(wrong):,} differ from the {whose}, {wrong[0].name} first."
         elif kernels:
-            verdict = f"all equal the trainer's, but {len(kernels):,} activation quantizers differ."
+            verdict = f"all equal the {whose}, but {len(kernels):,} activation quantizers differ."
+        if self.recipe is not None:
+            verdict += " The trainer computes unquantized, so the engine's outputs differ from its."
         lines = [f"{len(self.layers):,} tensors checked: {verdict}{self._unseen()}"]
         checks: Sequence[LayerCheck | ActivationCheck] = (*wrong, *kernels)
         lines += _rows([f"{check.name}: {check.problem}" for check in checks])

@@ -15,7 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qexport.compat.torch import fsdp2_modules, fsdp_owners, fsdp_parameters, unsharded_spec
+from qexport.compat.torch import (
+    fsdp2_modules,
+    fsdp_owners,
+    fsdp_parameters,
+    own_parameters,
+    unsharded_spec,
+)
 from qexport.errors import UnsupportedError
 from qexport.sources import flat
 from qexport.sources.flat import FlatShard
@@ -110,15 +116,16 @@ class ShardFinder:
     def __init__(self, model: nn.Module) -> None:
         self._flats = flat.find(model)
         self._dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+        # By the dict of parameters, which a module's twin shares.
         self._managed: dict[tuple[int, str], tuple[Any, torch.dtype | None]] = {
-            (id(owner), attr): (parameter, dtype)
+            (id(own_parameters(owner)), attr): (parameter, dtype)
             for module in fsdp2_modules(model)
             for parameter, dtype in fsdp_parameters(module)
             for owner, attr in fsdp_owners(parameter)
         }
 
     def is_sharded(self, module: nn.Module, slots: dict[str, Any], attr: str) -> bool:
-        managed = (id(module), attr) in self._managed or attr in self._flats.get(module, ())
+        managed = (id(slots), attr) in self._managed or attr in self._flats.get(module, ())
         return managed or isinstance(slots[attr], self._dtensor)
 
     def find(self, name: str, module: nn.Module, slots: dict[str, Any], attr: str) -> LocalShard:
@@ -130,7 +137,7 @@ class ShardFinder:
                 name, slots, attr, None, runs, (first,), (last - first,), flattened.dtype, None,
                 flattened,
             )  # fmt: skip
-        fsdp, dtype = self._managed.get((id(module), attr), (None, None))
+        fsdp, dtype = self._managed.get((id(slots), attr), (None, None))
         tensor = _sharded(slots, attr, fsdp)
         spec = getattr(tensor, "_spec", None) if fsdp is None else unsharded_spec(fsdp)
         runs = _unsharded_runs(name, tuple(tensor.shape), spec)

@@ -92,9 +92,13 @@ FlatShards = dict[nn.Module, dict[str, FlatShard]]
 
 def find(model: nn.Module) -> FlatShards:
     found: FlatShards = {}
-    for unit in fsdp1_units(model):
+    units = fsdp1_units(model)
+    # FSDP1 knows the trainer's modules. Those of a twin have the same dicts of parameters.
+    own = {id(it._parameters): it for it in (model.modules() if units else ())}
+    for unit in units:
         if unit._handle is not None:
-            for module, attr, flat in _fsdp1(unit._handle):
+            for known_as, attr, flat in _fsdp1(unit._handle):
+                module = own.get(id(known_as._parameters), known_as)
                 found.setdefault(module, {})[attr] = flat
     if "deepspeed" in sys.modules and any(map(is_partitioned, model.parameters())):
         known: dict[Tensor, FlatShard] = {}

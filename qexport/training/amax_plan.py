@@ -47,6 +47,10 @@ class AmaxPlan:
             return None
         if any(map(Structure.changed, self._structures, chunks)):
             return None
+        return self.located(model, outer)
+
+    def located(self, model: nn.Module, outer: Any) -> Callable[[], None] | None:
+        """`fitted`, for a caller who knows that the model's structure is the same."""
         weights, stored = self._reader.locate(), self._writer.locate()
         if not (weights and stored) or self._other_settings(model, outer) != self._settings:
             return None

@@ -120,6 +120,11 @@ def watch_next(entries: list[nn.Module]) -> None:
             schedule.sound.clear()
 
 
+def forget(model: nn.Module) -> None:
+    for module in model.modules():
+        _schedules.pop(module, None)
+
+
 def _stack() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
     while frame is not None:

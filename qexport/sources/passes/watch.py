@@ -20,6 +20,9 @@ from qexport.sources.walk import UNQUANTIZED
 
 log = logging.getLogger(__name__)
 
+TWIN = "_qexport_twin"
+"""On the modules of a `qexport.training.twin.Twin`."""
+
 _settled: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
@@ -30,6 +33,13 @@ def watch_passes(model: Any) -> None:
         hooks.install(root, found)
         if isinstance(model, nn.Module):
             lora.expect_autocast(found.modules, wrappers.autocast_dtype(model))
+
+
+def forget(models: list[nn.Module]) -> None:
+    """They have lost their quantizers."""
+    for model in models:
+        _settled.discard(wrappers.unwrap(model))
+        hooks.forget(model)
 
 
 def settle_unquantized(model: Any) -> list[Bypass]:
@@ -67,6 +77,9 @@ class Watch:
         self._histories = [(it, it.history) for it in self._weights]
         self._unquantized: set[WatchedWeight] = set()
         if not self._weights or is_megatron(model):
+            return
+        if TWIN in vars(root):  # its trainer was probed, and it cannot run
+            self._mark(set(), set())
             return
         _settled.add(root)
         self._autocast = _autocast(model, dtype)
