@@ -43,6 +43,9 @@ from qexport.wire.sender import Report, Sender
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
+    from qexport.training.loaders.recipes import RecipeLike
+    from qexport.training.types import Calibration, Tokenizer
+
 
 @validated
 def export_for_rollout(
@@ -50,6 +53,9 @@ def export_for_rollout(
     keep_attrs: Flag = True,
     *,
     layout: str = FOLDED,
+    recipe: "RecipeLike | None" = None,
+    calibration: "Calibration | None" = None,
+    tokenizer: "Tokenizer | None" = None,
     weight_attrs: Flag = True,
     hf_config: "PretrainedConfig | Mapping[str, Any] | str | os.PathLike[str] | None" = None,
     bridge: Any = None,
@@ -65,6 +71,10 @@ def export_for_rollout(
         keep_attrs: In the folded layout, send the quantizers' attributes so that the engine can
             quantize activations as the trainer does. Otherwise the export is a plain checkpoint.
         layout: `"folded"`, `"compressed-tensors"`, `"modelopt"` or `"fp8"`.
+        recipe: For a model without quantizers: anything that `quantize` takes. Each pass then
+            quantizes the current weights on their way out, and the model stays as it is.
+        calibration: With `recipe`, the data for a static amax of activations, as for `quantize`.
+        tokenizer: For texts in `calibration`. By default, the one saved beside the model.
         weight_attrs: With `keep_attrs`, also send the weight quantizers' amax, which the folded
             weights already reflect. ModelOpt's fake-quant vLLM server and NeMo RL's need False.
         hf_config: The Transformers config of a Megatron model, which must agree with it. By
@@ -86,12 +96,24 @@ def export_for_rollout(
     request = ReadOptions(
         absorb, dtype, hf_config, layout != FOLDED, bridge, tuple(ranks.global_ranks)
     )
-    read = functools.partial(_read_and_watch, model, request)
+    reader = None
+    if recipe is not None:
+        from qexport.export.recipe import RecipeReader  # it loads ModelOpt
+
+        reader = RecipeReader(model, request, recipe, calibration, tokenizer)
+    elif calibration is not None or tokenizer is not None:
+        raise InputError(
+            "calibration= and tokenizer= are for recipe=. For a model that has quantizers, pass"
+            " them to qexport.recalibrate."
+        )
+    read = reader or functools.partial(_read_and_watch, model, request)
     bind = functools.partial(
         bind_plan, layout=layout, keep_attrs=keep_attrs, weight_attrs=weight_attrs
     )
     options = f"{layout=}, {keep_attrs=}, {weight_attrs=}, {dtype=}"
-    return Export(ExportState(ranks, read, bind, options, timeout))
+    if reader is not None:
+        options += f", recipe={reader.name!r}"
+    return Export(ExportState(ranks, read, bind, options, timeout, reader))
 
 
 class Export:
@@ -196,6 +218,18 @@ class Export:
         with state.ranks.collective("send", timeout_or(timeout, state.timeout)) as call:
             return Update(state, call, sender, bucket_size, timeout, version, delta).run(started)
 
+    def recalibrate(
+        self, calibration: "Calibration | None" = None, *, tokenizer: "Tokenizer | None" = None
+    ) -> None:
+        """With `recipe=`, measure the static amax of activations afresh, on the current weights.
+
+        That of the weights needs no call, since every pass measures it.
+
+        Args:
+            calibration: By default, the data that was last given.
+        """
+        self._state.recalibrate(calibration, tokenizer)
+
     def as_weight_source(self) -> WeightSource:
         """The export as vLLM's `WeightSource`. Each pass reads the weights as they are then.
 
@@ -223,7 +257,8 @@ class Export:
             routes = state.stream.routes(call, everyone, DEFAULT_BUCKET_SIZE)
             buckets = self._buckets(call, everyone, DEFAULT_BUCKET_SIZE, None)
             report = verify(call, state.stream, routes, buckets, engine, state.timeout)
-            return dataclasses.replace(report, passes=state.forward_passes(call))
+            recipe = None if state.recipe is None else state.recipe.name
+            return dataclasses.replace(report, passes=state.forward_passes(call), recipe=recipe)
 
     def _buckets(
         self,
