@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qexport.export import encoder, route
 from qexport.export.verification import ActivationCheck
-from qexport.formats import FORMATS, Encoded, Scheme, codec
+from qexport.formats import FORMATS, Encoded, Scheme, StoredScheme, codec
 from qexport.kernels import amax as amax_kernel
 from qexport.kernels import batch
 from qexport.kernels.selfcheck import hard_matrix
@@ -93,7 +93,8 @@ def check_activation(
 
 def _reference(item: WriteItem, part: Part, uses: list[Use], device: torch.device) -> str:
     defined = [use for use in uses if use.reference == "definition"]
-    if not defined:
+    source = part.unquantized
+    if not defined and not (source and isinstance(source.scheme_on(device), StoredScheme)):
         quantized = item.weight.quantized
         return "modelopt" if uses else "backend" if quantized else "tensor"
     fused = encoder.fuses(item, part, device)
@@ -151,7 +152,10 @@ def _check_packed(item: WriteItem, part: Part, trained: Tensor, boxes: list[Tens
     wrong_scales, stored_global = 0, None
     if expected.global_scale is not None:
         inverted, exact = item.fields[2].inverted, expected.global_scale
-        wrong_scales = _differing(boxes[2], exact.reciprocal() if inverted else exact)
+        sent = exact.reciprocal() if inverted else exact
+        if isinstance(scheme, StoredScheme):
+            sent = boxes[2].new_full((), scheme.tensor_scale(inverted))
+        wrong_scales = _differing(boxes[2], sent)
         stored_global = (boxes[2].reciprocal() if inverted else boxes[2]).reshape(())
     if FORMATS[scheme.format].scale_dtype is None:
         exact = codec.exact_values(codes, matrix, scheme, amax)

@@ -2,6 +2,7 @@
 
 from qexport.formats.base import WHOLE, ExtensionScheme, Format, Scheme
 from qexport.formats.codec import FORMATS, Encoded, decode, encode, fold
+from qexport.formats.stored import StoredScheme
 
 __all__ = [
     "FORMATS",
@@ -10,6 +11,7 @@ __all__ = [
     "ExtensionScheme",
     "Format",
     "Scheme",
+    "StoredScheme",
     "decode",
     "encode",
     "fold",

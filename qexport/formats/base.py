@@ -43,6 +43,14 @@ class Scheme:
         height, width = self.block
         return -(-rows // height) if height else 1, -(-cols // width) if width else 1
 
+    def at_row(self, row: int) -> "Scheme":
+        """The scheme of the checkpoint's tensor that begins at this row of the matrix."""
+        return self
+
+    def plain(self) -> "Scheme":
+        """As a plan holds it."""
+        return Scheme(self.format, self.block, self.dynamic, self.narrow)
+
     def __str__(self) -> str:
         extent = {
             "tensor": "per tensor",

@@ -1,17 +1,20 @@
 """Fold, encode and decode a matrix in any format, in plain torch.
 
 `amax` is the static amax: one number per block in row-major order, or one for the tensor where
-the format has a global scale. With `None`, it is measured on the matrix.
+the format has a global scale. With `None`, it is measured on the matrix. For a
+`StoredScheme` it holds the block scales.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qexport.formats.base import Format, Scales, Scheme
+from qexport.formats import stored as given
+from qexport.formats.base import WHOLE, Format, Scales, Scheme
 from qexport.formats.fp8 import Fp8
 from qexport.formats.fp8_ue8m0 import Fp8Ue8m0
 from qexport.formats.int4 import Int4
@@ -19,6 +22,7 @@ from qexport.formats.int8 import Int8
 from qexport.formats.mxfp4 import Mxfp4
 from qexport.formats.mxfp8 import Mxfp8
 from qexport.formats.nvfp4 import Nvfp4
+from qexport.formats.stored import StoredScheme
 
 FORMATS: dict[str, Format] = {
     each.name: each for each in (Fp8(), Fp8Ue8m0(), Int8(), Int4(), Nvfp4(), Mxfp4(), Mxfp8())
@@ -41,6 +45,9 @@ class Encoded(NamedTuple):
 
 def fold(matrix: Tensor, scheme: Scheme, amax: Tensor | None) -> Tensor:
     """The fake-quantized matrix, in fp32."""
+    if isinstance(scheme, StoredScheme):
+        assert amax is not None
+        return by_runs(_fold_stored, matrix, scheme, amax)
     number, blocks = FORMATS[scheme.format], _to_blocks(matrix, scheme)
     factor = _scales(blocks, scheme, amax)[0].factor
     levels = number.levels(blocks, factor, scheme.narrow)
@@ -50,7 +57,11 @@ def fold(matrix: Tensor, scheme: Scheme, amax: Tensor | None) -> Tensor:
 def encode(matrix: Tensor, scheme: Scheme, amax: Tensor | None) -> Encoded:
     number, blocks = FORMATS[scheme.format], _to_blocks(matrix, scheme)
     scales, global_scale = _scales(blocks, scheme, amax)
-    levels = _from_blocks(number.levels(blocks, scales.factor, scheme.narrow), matrix.shape)
+    if isinstance(scheme, StoredScheme):
+        levels = given.levels(number, blocks, scales.factor)
+    else:
+        levels = number.levels(blocks, scales.factor, scheme.narrow)
+    levels = _from_blocks(levels, matrix.shape)
     return Encoded(number.to_codes(levels), scales.stored[:, 0, :, 0], global_scale)
 
 
@@ -61,6 +72,8 @@ def encode_trained(matrix: Tensor, scheme: Scheme, amax: Tensor | None, trained:
     trainer computes in doubles is ours only to fp32's last bits. So of our scale and its two
     neighbours, the one of least error is stored.
     """
+    if isinstance(scheme, StoredScheme):  # no other quantizer has these
+        return encode(matrix, scheme, amax)
     number, target = FORMATS[scheme.format], _to_blocks(trained, scheme)
     (factor, stored), global_scale = _scales(_to_blocks(matrix, scheme), scheme, amax)
 
@@ -95,7 +108,36 @@ def exact_values(codes: Tensor, matrix: Tensor, scheme: Scheme, amax: Tensor | N
     number = FORMATS[scheme.format]
     factor = _scales(_to_blocks(matrix, scheme), scheme, amax)[0].factor
     levels = _to_blocks(_levels(codes, scheme), scheme)
-    return _from_blocks(number.values(levels, factor), matrix.shape)
+    values = levels * factor if isinstance(scheme, StoredScheme) else number.values(levels, factor)
+    return _from_blocks(values, matrix.shape)
+
+
+def by_runs(
+    function: Callable[[Tensor, StoredScheme, Tensor], Tensor],
+    matrix: Tensor,
+    scheme: StoredScheme,
+    scales: Tensor,
+) -> Tensor:
+    """Apply a function that knows one tensor scale to the rows under each."""
+    if len(scheme.tensor_scales) == 1:
+        return function(matrix, scheme, scales)
+    return torch.cat(
+        [
+            function(matrix[rows], own, scheme.scales_of(scales, rows, len(matrix)))
+            for rows, own in scheme.runs(len(matrix))
+        ]
+    )
+
+
+def amax_grid(scheme: Scheme, rows: int, cols: int) -> tuple[int, int]:
+    """How many values a matrix's static amax has, down and across."""
+    return Scheme(scheme.format, amax_block(scheme)).grid(rows, cols)
+
+
+def amax_block(scheme: Scheme) -> tuple[int, int]:
+    """The rows and columns that one value of a static amax covers."""
+    for_tensor = FORMATS[scheme.format].has_global_scale and not isinstance(scheme, StoredScheme)
+    return (WHOLE, WHOLE) if for_tensor else scheme.block
 
 
 def narrow_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -112,8 +154,18 @@ def block_amax(matrix: Tensor, scheme: Scheme) -> Tensor:
 
 def count_clipped(matrix: Tensor, scheme: Scheme, amax: Tensor) -> Tensor:
     """The number of elements beyond their static amax, as a 0-d tensor."""
-    blocks, limit = _to_blocks(matrix, scheme), FORMATS[scheme.format].rounded_amax(amax)
+    number, blocks = FORMATS[scheme.format], _to_blocks(matrix, scheme)
+    if isinstance(scheme, StoredScheme):
+        limit = amax.float() * scheme.tensor_scale() * given.REACH[number.num_bits]
+    else:
+        limit = number.rounded_amax(amax)
     return (blocks.abs() > _per_block(limit, blocks)).sum()
+
+
+def _fold_stored(matrix: Tensor, scheme: StoredScheme, scales: Tensor) -> Tensor:
+    blocks = _to_blocks(matrix, scheme)
+    scale = _per_block(scales, blocks) * scheme.tensor_scale()
+    return _from_blocks(given.levels(FORMATS[scheme.format], blocks, scale) * scale, matrix.shape)
 
 
 def _levels(codes: Tensor, scheme: Scheme) -> Tensor:
@@ -136,6 +188,11 @@ def _level_table(number: str, device: torch.device) -> Tensor:
 
 def _scales(blocks: Tensor, scheme: Scheme, amax: Tensor | None) -> tuple[Scales, Tensor | None]:
     number = FORMATS[scheme.format]
+    if isinstance(scheme, StoredScheme):
+        assert amax is not None
+        own, scale = _per_block(amax, blocks), scheme.tensor_scale()
+        found = Scales(own * scale, given.on_the_wire(number, own, scale))
+        return found, own.new_full((), scale) if number.has_global_scale else None
     if amax is None or number.scale_dtype is not None:
         largest = blocks.abs().amax(dim=(1, 3), keepdim=True)
     else:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qexport.formats import FORMATS, Scheme, codec
+from qexport.formats import FORMATS, Scheme, StoredScheme, codec
 from qexport.formats.dtypes import COMPUTE_DTYPES
 
 INFINITY_BITS = 0x7F800000
@@ -85,6 +85,15 @@ class Batch:
         scale = FORMATS[number].tensor_scale(amax)
         out.view(1).copy_(scale.reciprocal() if invert else scale)
         self._note_amax(slot, torch.cat([amax, out.view(1)]))
+
+    def global_scale(
+        self, slot: int, scheme: Scheme, amax: Tensor, out: Tensor, invert: bool
+    ) -> None:
+        """`tensor_scale` for a weight whose format has a global scale."""
+        if isinstance(scheme, StoredScheme):
+            out.fill_(scheme.tensor_scale(invert))
+        else:
+            self.tensor_scale(slot, scheme.format, amax, out, invert)
 
     def flush(self) -> None:
         """Let go of the sources given so far."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qexport.formats import Scheme, codec
+from qexport.formats import Scheme, StoredScheme, codec
 from qexport.kernels import new_batch
 from qexport.kernels.batch import INFINITY_BITS
 
@@ -19,11 +19,20 @@ def fake_quantize(tensor: Tensor, scheme: Scheme, amax: Tensor | None) -> Tensor
     amax = None if amax is None else amax.detach().to(matrix.device)
     if not matrix.is_cpu:
         folded = codec.fold(matrix, scheme, amax).to(tensor.dtype)
+    elif isinstance(scheme, StoredScheme):
+        assert amax is not None
+        folded = codec.by_runs(_fold_stored, matrix, scheme, amax)
     elif torch.compiler.is_compiling():
         folded = _opaque_fold(matrix, amax, scheme.format, *scheme.block, scheme.narrow)
     else:
         folded = _fold_on_cpu(matrix, scheme, amax)
     return folded.reshape(tensor.shape)
+
+
+def _fold_stored(matrix: Tensor, scheme: StoredScheme, scales: Tensor) -> Tensor:
+    # Not compiled, since a compiler may divide otherwise.
+    fold = torch.compiler.disable(_fold_on_cpu) if torch.compiler.is_compiling() else _fold_on_cpu
+    return fold(matrix, scheme, scales)
 
 
 def _fold_on_cpu(matrix: Tensor, scheme: Scheme, amax: Tensor | None) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from qexport.formats import FORMATS, Scheme, codec, integer
+from qexport.formats import FORMATS, Scheme, StoredScheme, codec, integer, stored
 from qexport.kernels import new_batch
 
 Reference = Callable[[Tensor, Tensor | None], Tensor]
@@ -30,7 +30,8 @@ _verdicts: dict[tuple[torch.device, Scheme, torch.dtype], bool] = {}
 
 def agrees(device: torch.device, scheme: Scheme, dtype: torch.dtype, reference: Reference) -> bool:
     """Whether folding and packing on `device` give what `reference` gives. Warns, once, if not."""
-    key = (device, scheme, dtype)
+    is_stored = isinstance(scheme, StoredScheme)  # each layer's has a tensor scale of its own
+    key = (device, StoredScheme(scheme.format, scheme.block) if is_stored else scheme, dtype)
     if key not in _verdicts:
         if found := problem(device, scheme, dtype, reference):
             warnings.warn(
@@ -50,6 +51,8 @@ def problem(
         return NO_FUSED_KERNEL
     try:
         cases = [_hard_case(scheme, dtype), *_amax_cases(scheme, dtype)]
+        if isinstance(scheme, StoredScheme):
+            cases = [(matrix, _scales_for(matrix, scheme)) for matrix, _ in cases[:2]]
         moved = [(it.to(device), None if scheme.dynamic else amax.to(device)) for it, amax in cases]
         return _compare(device, scheme, reference, moved)
     except Exception as error:  # noqa: BLE001  (the trainer's quantizer still works)
@@ -81,6 +84,12 @@ def _hard_case(scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if number.is_integer:
         amax[-1, -1] = integer.SMALLEST_AMAX  # all zeros in Python, and not in the extension
     return matrix, amax
+
+
+def _scales_for(matrix: Tensor, scheme: StoredScheme) -> Tensor:
+    """Block scales under which some of the matrix is clipped."""
+    amax = codec.block_amax(matrix, scheme) * 0.75
+    return stored.measured(FORMATS[scheme.format], amax, scheme.tensor_scale())
 
 
 def _amax_cases(scheme: Scheme, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:

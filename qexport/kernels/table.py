@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from qexport.formats import FORMATS, WHOLE, Scheme
+from qexport.formats import FORMATS, WHOLE, Scheme, StoredScheme, codec
 from qexport.formats.dtypes import COMPUTE_DTYPES
 
 Int64s = NDArray[np.int64]
@@ -22,7 +22,8 @@ NO_SLOT = 0
 """The row of a tally that nobody reads. Slot `n` is row `n + 1`."""
 
 # The columns of a table. A tensor has `ROWS` x `COLS` elements in blocks of `HEIGHT` x `WIDTH`, and
-# `LOW` is the lowest integer level. Then come four offsets in bytes, and the base of each.
+# `LOW` is the lowest integer level, or the bits of a `StoredScheme`'s tensor scale. Then come four
+# offsets in bytes, and the base of each.
 SLOT, ROWS, COLS, HEIGHT, WIDTH, LOW, SOURCE, AMAX, OUT, SCALES = range(10)
 OFFSETS, BASES = slice(SOURCE, SCALES + 1), slice(SCALES + 1, SCALES + 5)
 
@@ -60,6 +61,7 @@ class Kernel(NamedTuple):
     aligned: bool
     format: str
     extension: bool
+    stored: bool
 
 
 Launch = TypeVar("Launch")
@@ -133,13 +135,16 @@ class Table(ABC, Generic[Launch]):
         `amax` has `amax_size` elements. Returns it, or the one that is measured beforehand.
         """
         number = FORMATS[scheme.format]
-        block = (WHOLE, WHOLE) if number.has_global_scale else scheme.block
+        block = codec.amax_block(scheme)
         by_blocks = number.scale_dtype is None and not self.measures_blocks
         if amax is None and (block == (WHOLE, WHOLE) or by_blocks):
             amax = self._temporary("amax", amax_size(shape, scheme))
             self.measure(None, source, shape, block, dtype, amax)
-        sizes = (*shape, *scheme.block_in(*shape), -int(number.span) - (not scheme.narrow))
-        arithmetic = scheme.format, scheme.extension
+        low = -int(number.span) - (not scheme.narrow)
+        if isinstance(scheme, StoredScheme):
+            low = int(np.float32(scheme.tensor_scale()).view(np.int32))
+        sizes = (*shape, *scheme.block_in(*shape), low)
+        arithmetic = scheme.format, scheme.extension, isinstance(scheme, StoredScheme)
         self._add(_MAIN, "quantize", dtype, slot, sizes, (source, amax, out, scales), arithmetic)
         return amax
 
@@ -151,6 +156,16 @@ class Table(ABC, Generic[Launch]):
         self._scale_bases[number, invert] = scale.base
         self._copy(_MAIN, slot, amax, 1, scale)
         self._copy(_AFTER, slot, scale, 1, out)
+
+    def global_scale(
+        self, slot: int, scheme: Scheme, amax: Operand, out: Operand, invert: bool
+    ) -> None:
+        """`tensor_scale` for a weight whose format has a global scale."""
+        if not isinstance(scheme, StoredScheme):
+            self.tensor_scale(slot, scheme.format, amax, out, invert)
+            return
+        scale = torch.full((1,), scheme.tensor_scale(invert), dtype=out.dtype, device=self.device)
+        self._copy(_MAIN, slot, self.keep(scale), 1, out)
 
     @property
     def bases(self) -> Int64s:
@@ -211,7 +226,7 @@ class Table(ABC, Generic[Launch]):
         slot: int | None,
         sizes: tuple[int, ...],
         operands: tuple[Operand, Operand | None, Operand | None, Operand | None],
-        arithmetic: tuple[str, bool] = ("", False),
+        arithmetic: tuple[str, bool, bool] = ("", False, False),
     ) -> None:
         if not sizes[0] * sizes[1]:
             return
@@ -278,7 +293,7 @@ def can_quantize(
 
 
 def amax_size(shape: tuple[int, ...], scheme: Scheme) -> int:
-    return 1 if FORMATS[scheme.format].has_global_scale else math.prod(scheme.grid(*shape))
+    return math.prod(codec.amax_grid(scheme, *shape))
 
 
 def _rounds(source: torch.dtype, dtype: torch.dtype) -> bool:

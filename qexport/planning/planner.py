@@ -88,7 +88,9 @@ def bind_plan(
     if packing.config is not None:
         config["quantization_config"] = packing.config
         config |= PACKED[layout].model_settings(config)
-    schemes: dict[str, Scheme | None] = {w.name: w.scheme for w in source.weights if w.quantized}
+    schemes: dict[str, Scheme | None] = {
+        w.name: w.scheme and w.scheme.plain() for w in source.weights if w.quantized
+    }
     plan = Plan(
         layout=layout,
         keep_attrs=keep_attrs and layout == FOLDED,

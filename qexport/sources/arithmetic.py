@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qexport import kernels
-from qexport.formats import FORMATS, Scheme, codec
+from qexport.formats import FORMATS, Scheme, StoredScheme, codec
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
 
@@ -48,7 +48,8 @@ def _round(uses: list[Use], inputs: Tensor, quantizer: Quantizer) -> Tensor:
     if found is not None:
         matrix, scheme, amax = found
         needs_gpu = FORMATS[scheme.format].scale_bits is not None and not inputs.is_cuda
-        if needs_gpu or (ours and quantizers.loses_small_blocks(quantizer)):
+        only_ours = isinstance(scheme, StoredScheme) or quantizers.loses_small_blocks(quantizer)
+        if needs_gpu or (ours and only_ours):
             fused = matrix.is_cpu and kernels.fuses(matrix, scheme, matrix.dtype, matrix.dtype)
             uses.append(Use("definition", ours, ours and fused))
             return codec.fold(matrix, scheme, amax).to(inputs.dtype).view(inputs.shape)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qexport.compat import modelopt as compat
-from qexport.formats import FORMATS, ExtensionScheme, Scheme
+from qexport.formats import FORMATS, ExtensionScheme, Scheme, StoredScheme, codec
 from qexport.formats.nvfp4 import Nvfp4
 from qexport.kernels.selfcheck import Reference
 from qexport.sources import quantizers
@@ -26,6 +26,8 @@ def scheme_by_device(layer: LayerWeight, scheme: Scheme) -> Callable[[torch.devi
 
 def reference_of(layer: LayerWeight, scheme: Scheme) -> Reference:
     """The layer's quantizer, which rounds a part of the layer as it rounds the whole."""
+    if isinstance(scheme, StoredScheme):
+        return functools.partial(_under_stored_scales, scheme)
     reference = quantizers.reference(layer.weight_quantizer)
     if _has_flat_amax(layer, scheme):
         return reference
@@ -82,6 +84,11 @@ def _on(scheme: Scheme, eligible: bool, device: torch.device) -> Scheme:
     else:  # the MX formats have no other arithmetic to tell it from
         used = number.has_global_scale and not compat.has_nvfp4_triton_kernel()
     return _as_extension(scheme) if used else scheme
+
+
+def _under_stored_scales(scheme: StoredScheme, matrix: Tensor, scales: Tensor | None) -> Tensor:
+    """The definition, which the backend is held to. A part has the tensor scale of its own rows."""
+    return codec.fold(matrix, scheme, scales).to(matrix.dtype)
 
 
 def _in_two_dimensions(

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from qexport.compat import modelopt as compat
 from qexport.errors import UnsupportedError
-from qexport.formats import FORMATS, WHOLE, Scheme, codec
+from qexport.formats import FORMATS, WHOLE, Scheme, StoredScheme, codec
+from qexport.formats.dtypes import dtype_name, dtype_named
 from qexport.formats.nvfp4 import Nvfp4
 from qexport.kernels.selfcheck import Reference
 
@@ -30,6 +31,14 @@ GROUP_SIZE = "group_size"
 """In `backend_extra_args`: measure an amax per this many columns, or per token if it is 0."""
 SCALE_FMT = "scale_fmt"
 """In `backend_extra_args`: a format's `scale_fmt`. ModelOpt has no setting for it."""
+
+STORED = "stored"
+"""In `backend_extra_args`: the scales are a checkpoint's. It has the fields of a `StoredScheme`."""
+STORED_VERSION = 1
+STORED_SCALE, DOUBLINGS = "_stored_scale", "_stored_doublings"
+"""Such a quantizer's buffers: the bits of its block scales, which as integers no cast of the model
+rounds, and for NVFP4 a copy of `StoredScheme.doublings`, so that a state dict is complete."""
+_BITS = {2: torch.int16, 4: torch.int32}
 
 ARITHMETIC: ContextVar[Callable[[Tensor, Quantizer], Tensor] | None] = ContextVar(
     "arithmetic", default=None
@@ -97,10 +106,66 @@ def is_real(quantizer: Quantizer) -> bool:
 
 
 def stored_amax(quantizer: Quantizer) -> Tensor | None:
-    """The static amax that the forward pass uses, or `None` if the quantizer is dynamic."""
+    """The static amax that the forward pass uses, or `None` if the quantizer is dynamic.
+
+    For a `StoredScheme`, its block scales.
+    """
+    if STORED_SCALE in quantizer._buffers:
+        dtype = dtype_named(quantizer.backend_extra_args[STORED]["dtype"])
+        return quantizer._buffers[STORED_SCALE].view(dtype)
     if quantizer._use_constant_amax:
         return torch.tensor(torch.finfo(torch.float8_e4m3fn).max)
     return None if quantizer.is_mx_format else attribute(quantizer, AMAX)
+
+
+def stored_scheme(quantizer: Quantizer) -> StoredScheme | None:
+    """Set for one stage that rounds under a checkpoint's scales."""
+    fields = _extra_args(quantizer).get(STORED) if is_stage(quantizer) else None
+    if fields is None:
+        return None
+    if fields["version"] != STORED_VERSION:
+        raise UnsupportedError("A newer release of qexport quantized this model. Upgrade qexport.")
+    rows, cols = fields["block"]
+    scales = tuple((first, scale) for first, scale in fields["tensor_scales"])
+    rest = scales, fields["inverted"], fields["doublings"]
+    return StoredScheme(fields["format"], (rows, cols), False, False, *rest)
+
+
+def has_stored_scales(stage: Quantizer) -> bool:
+    return STORED_SCALE in stage._buffers
+
+
+def set_stored_scales(quantizer: Quantizer, scheme: StoredScheme, scales: Tensor) -> None:
+    """The scheme is kept as plain data, which ModelOpt saves with the quantizer's settings."""
+    fields = {
+        "version": STORED_VERSION,
+        "format": scheme.format,
+        "block": list(scheme.block),
+        "tensor_scales": [list(each) for each in scheme.tensor_scales],
+        "inverted": scheme.inverted,
+        "doublings": 0,
+        "dtype": dtype_name(scales.dtype),
+    }
+    extra = {**_extra_args(quantizer), STORED: fields}
+    quantizer.set_from_attribute_config({"backend": BACKEND, "backend_extra_args": extra})
+    quantizer._buffers[STORED_SCALE] = scales.view(_BITS[scales.element_size()])
+    if FORMATS[scheme.format].has_global_scale:
+        quantizer._buffers[DOUBLINGS] = torch.zeros((), dtype=torch.int32, device=scales.device)
+        set_doublings(quantizer, 0)
+
+
+def set_doublings(quantizer: Quantizer, count: int) -> None:
+    # New dicts, since those who watch for changes hold the old ones.
+    extra = quantizer.backend_extra_args
+    quantizer.backend_extra_args = {**extra, STORED: {**extra[STORED], "doublings": count}}
+    quantizer._buffers[DOUBLINGS].fill_(count)
+    if _after_load not in quantizer._load_state_dict_post_hooks.values():
+        quantizer.register_load_state_dict_post_hook(_after_load)
+
+
+def _after_load(quantizer: Quantizer, _: object) -> None:
+    if (count := quantizer._buffers.get(DOUBLINGS)) is not None and not count.is_meta:
+        set_doublings(quantizer, int(count))
 
 
 def attribute(quantizer: Quantizer, name: str) -> Tensor | None:
@@ -124,7 +189,7 @@ def attribute_names(quantizer: Quantizer) -> list[str]:
     names = [
         name
         for name, value in (*quantizer._buffers.items(), *quantizer._parameters.items())
-        if value is not None
+        if value is not None and name not in (STORED_SCALE, DOUBLINGS)
     ]
     if low_rank(quantizer) is not None:
         names += [name for name in (LOW_RANK_A, LOW_RANK_B) if name not in names]
@@ -154,6 +219,8 @@ def weight_scheme(quantizer: Quantizer) -> Scheme | str:
         return found
     if pre_quant_scale(quantizer) is not None:
         return "it scales the weight before it quantizes it"
+    if (stored := stored_scheme(quantizer)) is not None:
+        return stored
     number, block = found
     if block is None:
         axis = quantizer._axis
@@ -279,7 +346,7 @@ def check_extra_args(quantizer: Quantizer) -> None:
     """Refuse settings for qexport's backend that it would ignore."""
     extra, found = _extra_args(quantizer), _format_and_block(quantizer)
     applied = None if isinstance(found, str) else FORMATS[found[0]].scale_fmt
-    if extra.keys() - {GROUP_SIZE, SCALE_FMT} or extra.get(SCALE_FMT) != applied:
+    if extra.keys() - {GROUP_SIZE, SCALE_FMT, STORED} or extra.get(SCALE_FMT) != applied:
         raise UnsupportedError(
             f"qexport's backend cannot apply backend_extra_args={extra} to a quantizer with"
             f" num_bits={quantizer._num_bits}. It takes {{{SCALE_FMT}: ue8m0}}, for FP8 (e4m3)"
@@ -299,7 +366,7 @@ def rounded_amax(quantizer: Quantizer, amax: Tensor) -> Tensor:
 
 def needs_backend(quantizer: Quantizer) -> bool:
     """Whether ModelOpt alone would compute something else."""
-    return GROUP_SIZE in quantizer.backend_extra_args
+    return GROUP_SIZE in quantizer.backend_extra_args or STORED in quantizer.backend_extra_args
 
 
 def loses_small_blocks(quantizer: Quantizer) -> bool:
@@ -322,6 +389,10 @@ def as_matrix(quantizer: Quantizer, inputs: Tensor) -> tuple[Tensor, Scheme, Ten
         return None
     number, block = found
     axis, shape = quantizer._axis, inputs.shape
+    if (stored := stored_scheme(quantizer)) is not None:
+        cols = shape[-2] * shape[-1] if stored.granularity == "block" else shape[-1]
+        scales: Any = stored_amax(quantizer)
+        return inputs.reshape(-1, cols), stored, scales.to(inputs.device)
     axes = sorted(each % inputs.ndim for each in ((axis,) if isinstance(axis, int) else axis or ()))
     if block is not None and (needs_backend(quantizer) or number not in _PLAIN_FORMATS.values()):
         cols = shape[-1]
@@ -363,7 +434,8 @@ def calibrates(quantizer: Quantizer) -> bool:
     """Whether calibration gives it an amax."""
     fixed = compat.has_constant_amax(quantizer)
     learnt = quantizer.__dict__.get("_lsq", False)
-    return not (quantizer._dynamic or quantizer.is_mx_format or fixed or learnt)
+    stored = STORED in (quantizer.backend_extra_args or ())
+    return not (quantizer._dynamic or quantizer.is_mx_format or fixed or learnt or stored)
 
 
 def fixed_amax(states: list[dict[str, Any]]) -> list[object]:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qexport.formats import FORMATS, WHOLE, Scheme
+from qexport.formats import FORMATS, WHOLE, Scheme, codec
 from qexport.kernels.batch import tensor_amax
 from qexport.sources import quantizers
 from qexport.sources.devices import onloaded
@@ -89,7 +89,7 @@ def _at_block_boundary(first: int, last: int, height: int) -> list[tuple[int, in
 
 
 def _grid(scheme: Scheme, layer: LayerWeight) -> tuple[int, int]:
-    return (1, 1) if FORMATS[scheme.format].has_global_scale else scheme.grid(*layer.shape)
+    return codec.amax_grid(scheme, *layer.shape)
 
 
 def _blocks(scheme: Scheme, layer: LayerWeight, box: LocalBox) -> tuple[slice, ...]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from qexport.compat.modelopt_modes import after_every_conversion
 from qexport.compat.transformers import keep_experts_quantized
 from qexport.errors import UnsupportedError
-from qexport.formats import Scheme
+from qexport.formats import Scheme, StoredScheme
 from qexport.kernels.fake import fake_quantize
 from qexport.sources import quantizers
 from qexport.sources.extensions import missing_kernel_of
@@ -64,7 +64,8 @@ def _fake_quantize(inputs: Tensor, quantizer: Quantizer) -> Tensor:
     matrix, scheme, amax = found
     if torch.is_grad_enabled() and inputs.requires_grad:
         inside = None
-        if amax is not None and not quantizers.passes_gradient(quantizer):
+        clips = not quantizers.passes_gradient(quantizer) and not isinstance(scheme, StoredScheme)
+        if amax is not None and clips:
             inside = inputs.detach().abs() <= amax
         return _StraightThrough.apply(inputs, matrix.detach(), scheme, amax, inside)
     return fake_quantize(matrix, scheme, amax).view(inputs.shape)

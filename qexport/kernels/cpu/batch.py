@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qexport.formats import FORMATS
-from qexport.kernels.cpu import measure, microscaled, pairs, plain, scaled, scatter
+from qexport.kernels.cpu import measure, microscaled, pairs, plain, scaled, scatter, stored
 from qexport.kernels.cpu.loops import CLIPPED, FIRST, LAST, SEEN, Loop, compiled
 from qexport.kernels.fused import FusedBatch
 from qexport.kernels.table import (
@@ -33,6 +33,11 @@ _KINDS: dict[torch.dtype | None, int] = {
     torch.float32: pairs.FP32,
 }
 _ELEMENTS = {(4, 3): pairs.E4M3, (2, 1): pairs.E2M1, 8: pairs.INT8, 4: pairs.INT4}
+_SCALE_FORMS: dict[torch.dtype | None, int] = {
+    torch.float8_e4m3fn: stored.E4M3_BYTE,
+    torch.float8_e8m0fnu: stored.E8M0_BYTE,
+    torch.uint8: stored.E8M0_BYTE,
+}
 _TASK = 1 << 18  # elements. Fewer than this cost less than waking a thread.
 
 
@@ -131,6 +136,10 @@ def _loop(kernel: Kernel) -> Loop:
         return compiled(plain.build, kind, out_kind)
     number = FORMATS[kernel.format]
     element = _ELEMENTS[number.num_bits]
+    if kernel.stored:
+        narrow = 16 if number.block_size == 16 else 0
+        form = _SCALE_FORMS.get(kernel.scales, stored.FLOAT)
+        return compiled(stored.build, element, narrow, form, kind, out_kind)
     if number.block_size:
         return compiled(microscaled.build, element, number.block_size, kind, out_kind)
     return compiled(scaled.build, element, int(number.scale_fmt is not None), kind, out_kind)

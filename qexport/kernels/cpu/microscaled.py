@@ -102,7 +102,7 @@ def _mx_scales(block_amax: Any, element: int) -> Any:
 
 
 @helper
-def _of_pair(address: int, width: int) -> Any:
+def of_pair(address: int, width: int) -> Any:
     """From a word for each block, the word for each lane of a pair."""
     first = simd.load_one(address)
     return _side_by_side(first, simd.load_one(address + 4)) if width == 16 else first
@@ -114,7 +114,7 @@ def _quantize(entry: int, pair: Any, kind: int, element: int, width: int) -> Any
 
     The compiler drops whichever is not used.
     """
-    factor, extra = floats(_of_pair(entry + _FACTORS, width)), _of_pair(entry + _EXTRAS, width)
+    factor, extra = floats(of_pair(entry + _FACTORS, width)), of_pair(entry + _EXTRAS, width)
     (even, odd), negatives = pairs.sizes(pair, kind), pairs.negatives(pair, kind)
     if width == 16:
         even, odd = minimum(even / factor, 6.0), minimum(odd / factor, 6.0)

@@ -14,14 +14,14 @@ from qexport.kernels.cpu.simd import LANES, floats, halves, maximum, minimum, wh
 from qexport.kernels.table import AMAX, COLS, HEIGHT, LOW, OUT, SCALES, SOURCE, WIDTH
 
 _FP8_FLOOR, _INT_FLOOR = fp8.SMALLEST_AMAX, integer.SMALLEST_AMAX
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
 
 # A *tile* is the blocks, side by side, whose factors are found together. Where blocks are one row
 # high it is about `_TILE` elements, so that the memory does not fall idle meanwhile.
 _MOST_BLOCKS, _TILE = 128, 2048
 # Where a block's words are in the tile's table. A store of the last one spills into the padding.
-_LIMIT, _FACTOR, _BACK, _END = (4 * (_MOST_BLOCKS + LANES) * column for column in range(4))
-_new_table = simd.stack(_END)
+LIMIT, FACTOR, BACK, _END = (4 * (_MOST_BLOCKS + LANES) * column for column in range(4))
+new_table = simd.stack(_END)
 
 
 @helper
@@ -39,9 +39,9 @@ def _note_factors(entry: int, amax: Any, element: int, ue8m0: int, kind: int) ->
         top, dead = 127.0 if element == INT8 else 7.0, amax <= _INT_FLOOR
         factor = where(dead, 0.0, floats(top) / amax)
         back, stored = where(dead, 1.0, factor), where(dead, 1.0, amax / top)
-    simd.store32(entry + _LIMIT, pairs.as_limit(words(amax), kind))
-    simd.store32(entry + _FACTOR, words(factor))
-    simd.store32(entry + _BACK, words(back))
+    simd.store32(entry + LIMIT, pairs.as_limit(words(amax), kind))
+    simd.store32(entry + FACTOR, words(factor))
+    simd.store32(entry + BACK, words(back))
     return stored
 
 
@@ -51,14 +51,14 @@ def _quantize(pair: Any, kind: int, element: int, low: float, entry: int) -> Any
 
     The compiler drops whichever is not used.
     """
-    factor, back = floats(simd.load_one(entry + _FACTOR)), floats(simd.load_one(entry + _BACK))
+    factor, back = floats(simd.load_one(entry + FACTOR)), floats(simd.load_one(entry + BACK))
     if element == E4M3:
         even, odd = pairs.sizes(pair, kind)
         even, odd = minimum(even * factor, 448.0), minimum(odd * factor, 448.0)
         codes = pairs.small_codes(even, odd, E4M3)
         even, odd = pairs.small_levels(even, E4M3), pairs.small_levels(odd, E4M3)
         return even * back, odd * back, codes, pair.upper & 0x8000
-    top, rounder = (127.0, _ROUNDER) if element == INT8 else (7.0, _ROUNDER + 8)
+    top, rounder = (127.0, ROUNDER) if element == INT8 else (7.0, ROUNDER + 8)
     even = maximum(minimum(pair.even * factor, top), low)
     odd = maximum(minimum(pair.odd * factor, top), low)
     codes = pairs.lower_halves(even + rounder, odd + rounder)
@@ -66,7 +66,7 @@ def _quantize(pair: Any, kind: int, element: int, low: float, entry: int) -> Any
 
 
 @helper
-def _tile(row: int, col: int, last: int, cols: int, height: int, width: int) -> Any:
+def tile(row: int, col: int, last: int, cols: int, height: int, width: int) -> Any:
     """The tile that begins at a row and a column, in the rows before `last`.
 
     Returns its first block, its rows, its length, and the row and the column of the next.
@@ -85,7 +85,7 @@ def build(element: int, ue8m0: int, source_kind: int, out_kind: int, signature: 
     def loop(tasks: Any, amax_kind: int, scale_kind: int) -> None:
         """Quantize each task's rows. An address of 0 for the amax has it measured."""
         signature  # noqa: B018 (makes it part of the cache key)
-        table = _new_table()
+        table = new_table()
         for task in tasks:
             last, cols, height, width = task[LAST], task[COLS], task[HEIGHT], task[WIDTH]
             low = np.float32(task[LOW])
@@ -93,15 +93,15 @@ def build(element: int, ue8m0: int, source_kind: int, out_kind: int, signature: 
             row, col, seen_amax, peak, clipped = task[FIRST], 0, words(0), words(0), 0
             while row < last:
                 start = row * cols + col
-                block, rows, length, row, col = _tile(row, col, last, cols, height, width)
+                block, rows, length, row, col = tile(row, col, last, cols, height, width)
                 blocks = (length + width - 1) // width
                 for at in range(blocks if amax == 0 else 0):
                     left, wide = start + at * width, min(width, length - at * width)
                     found = block_amax(source, source_kind, left, rows, wide, cols)
-                    simd.store32(table + _LIMIT + 4 * at, words(found))
+                    simd.store32(table + LIMIT + 4 * at, words(found))
                 for at in range(0, blocks, LANES):
                     if amax == 0:
-                        some = floats(simd.load32(table + _LIMIT + 4 * at))
+                        some = floats(simd.load32(table + LIMIT + 4 * at))
                     else:
                         pairs.prefetch(amax, amax_kind, block + at)
                         some = pairs.load_some(amax, amax_kind, block + at, blocks - at) + 0.0
@@ -119,7 +119,7 @@ def build(element: int, ue8m0: int, source_kind: int, out_kind: int, signature: 
                         pairs.prefetch(source, source_kind, index)
                         pair = pairs.load_pair(source, source_kind, index)
                         peak = pairs.higher(peak, pairs.peak(pair, source_kind), source_kind)
-                        limit = simd.load_one(entry + _LIMIT)
+                        limit = simd.load_one(entry + LIMIT)
                         clipped += pairs.count_beyond(pair, source_kind, limit)
                         even, odd, codes, signs = _quantize(pair, source_kind, element, low, entry)
                         if out_kind == CODES:

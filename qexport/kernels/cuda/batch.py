@@ -91,11 +91,18 @@ def _constants(kernel: Kernel, rows: Int64s) -> dict[str, Any]:
     return constants | {
         "AMAX": _type(kernel.amax),
         "SCALES": _type(kernel.scales),
-        "FORMAT": number.kernel,
+        "FORMAT": _stored_branch(kernel) if kernel.stored else number.kernel,
         "BITS": number.bits,
         "EXTENSION": kernel.extension,
         "WIDTH": number.block_size or CHUNK,
     }
+
+
+def _stored_branch(kernel: Kernel) -> str:
+    number = FORMATS[kernel.format]
+    if number.has_global_scale:
+        return "stored_nvfp4"
+    return "stored_integer" if number.is_integer else "stored_float"
 
 
 def _type(dtype: torch.dtype | None) -> Any:

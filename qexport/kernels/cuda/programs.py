@@ -11,12 +11,16 @@ import triton
 import triton.language as tl
 
 from qexport.formats import fp8, fp8_ue8m0, integer, nvfp4
+from qexport.formats.stored import REACH
 from qexport.kernels import table
 
 _FP8_FLOOR = tl.constexpr(fp8.SMALLEST_AMAX)
 _INT_FLOOR = tl.constexpr(integer.SMALLEST_AMAX)
 _UE8M0_FLOOR = tl.constexpr(fp8_ue8m0.SMALLEST_AMAX)
 _CARRY, _MANTISSA = tl.constexpr(fp8_ue8m0.CARRY), tl.constexpr(fp8_ue8m0.MANTISSA)
+_REACH_E4M3, _REACH_E2M1, _REACH_INT8, _REACH_INT4 = (
+    tl.constexpr(REACH[bits]) for bits in ((4, 3), (2, 1), 8, 4)
+)
 _SMALLEST_POWER = tl.constexpr(1 << 22)
 # ModelOpt divides NVFP4's amax by a Python number, so torch multiplies by its fp32 reciprocal.
 _PER_NVFP4_SPAN = tl.constexpr(float(np.float32(1) / np.float32(nvfp4.Nvfp4.span)))
@@ -159,6 +163,25 @@ def _mx(
 
 
 @triton.jit
+def _given(
+    values: tl.tensor, scale: tl.tensor, INTEGER: tl.constexpr, BITS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Under a stored scale. The last result is the magnitude beyond which a value is clipped."""
+    divisor = tl.broadcast_to(tl.where(scale == 0, 1.0, scale), values.shape)
+    scaled = tl.where(scale == 0, 0.0, tl.div_rn(values, divisor))
+    if INTEGER:
+        TOP: tl.constexpr = 127.0 if BITS == 8 else 7.0
+        level = (tl.maximum(tl.minimum(scaled, TOP), -TOP - 1) + 12582912.0) - 12582912.0
+        code = level.to(tl.int32) & 0xFF if BITS == 8 else level.to(tl.int32) + 8
+        folded, limit = level * scale, scale * (_REACH_INT8 if BITS == 8 else _REACH_INT4)
+    else:
+        level, code = _small_float(tl.abs(scaled), BITS)
+        folded, code = _signed(level * scale, code, _bits(values) < 0, BITS)
+        limit = scale * (_REACH_E4M3 if BITS == 8 else _REACH_E2M1)
+    return folded, code, limit
+
+
+@triton.jit
 def _task(rows: tl.tensor, owners: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """This program's row of the table, and which of that row's tiles it works on."""
     row = rows + tl.load(owners + tl.program_id(0)).to(tl.int64) * (_FIRST_TILE + 1)
@@ -255,6 +278,10 @@ def quantize(
             static_amax = _ue8m0_amax(static_amax)
         if FORMAT == "fp8" or FORMAT == "fp8_ue8m0":
             folded, code, stored = _fp8(values, static_amax, EXTENSION)
+        elif FORMAT != "integer":
+            scale = static_amax * _floats(_size(row, _LOW))
+            stored = static_amax if FORMAT == "stored_nvfp4" else scale
+            folded, code, static_amax = _given(values, scale, FORMAT == "stored_integer", BITS)
         else:
             low = _size(row, _LOW).to(tl.float32)
             folded, code, stored = _integer(values, static_amax, low, BITS, EXTENSION)
@@ -272,6 +299,11 @@ def quantize(
         scales = _operand(row, bases, _SCALES, SCALES, False)
         if FORMAT == "mx" or FORMAT == "nvfp4":
             tl.store(scales + chunk, stored.to(tl.uint8), mask=inside)
+        elif FORMAT == "stored_nvfp4":
+            _, byte_code = _small_float(stored, 8)
+            tl.store(scales + chunk, byte_code.to(tl.uint8), mask=inside)
+        elif scales.dtype.element_ty == tl.uint8:
+            tl.store(scales + block, (_bits(stored) >> 23).to(tl.uint8), mask=inside & leader)
         else:
             if scales.dtype.element_ty == tl.float16:
                 stored = tl.maximum(stored, _INT_FLOOR)
