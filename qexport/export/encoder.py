@@ -97,7 +97,7 @@ class Encoder:
         batch, (matrix, amax) = self.batch, self._inputs(source)
         if FORMATS[scheme.format].has_global_scale:
             amax = tensor_amax(matrix, source.dtype) if amax is None else amax
-            batch.tensor_scale(slot, scheme.format, amax, outs[2], item.fields[2].inverted)
+            batch.global_scale(slot, scheme, amax, outs[2], item.fields[2].inverted)
         if item.fields[-1].role == "shape":
             outs[-1].copy_(shape_tensor(item.weight.shape, outs[-1].dtype, self._device))
         if selfcheck.agrees(self._device, scheme, source.dtype, source.reference):

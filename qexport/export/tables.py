@@ -150,7 +150,7 @@ class _Planner:
         scales = outs[1] if packs else None
         amax = self.table.quantize(slot, matrix, shape, scheme, dtype, amax, outs[0], scales)
         if packs and amax is not None and FORMATS[scheme.format].has_global_scale:
-            self.table.tensor_scale(slot, scheme.format, amax, outs[2], item.fields[2].inverted)
+            self.table.global_scale(slot, scheme, amax, outs[2], item.fields[2].inverted)
         if packs and item.fields[-1].role == "shape":
             constant = shape_tensor(item.weight.shape, outs[-1].dtype, device)
             self.table.scatter(self.table.keep(constant), 1, constant.nbytes, outs[-1], 0)

@@ -15,7 +15,7 @@ from modelopt.torch.quantization.utils import (
 from torch import Tensor, nn
 
 from qexport.errors import BadValueError
-from qexport.formats import FORMATS, Scheme
+from qexport.formats import FORMATS, Scheme, StoredScheme
 from qexport.kernels.addresses import Addresses
 from qexport.kernels.amax import measure_amax
 from qexport.kernels.table import Int64s
@@ -186,6 +186,8 @@ def with_addresses(addresses: Addresses, *tensors: Tensor) -> Int64s:
 
 def measure(quantizer: Quantizer, weight: Tensor) -> Tensor:
     scheme = quantizers.weight_scheme(quantizer)
+    if isinstance(scheme, StoredScheme):
+        return measure_amax(weight.flatten(0, -2), scheme)
     if not isinstance(scheme, Scheme) or weight.ndim != 2:
         return quantizers.measure(quantizer, weight)
     per_tensor = FORMATS[scheme.format].has_global_scale

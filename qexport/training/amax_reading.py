@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qexport.compat.torch import own_modules, own_parameters
-from qexport.formats import FORMATS, WHOLE, Scheme
+from qexport.formats import FORMATS, Scheme, StoredScheme, codec
 from qexport.kernels import new_batch
 from qexport.kernels.addresses import Addresses
 from qexport.kernels.amax import measure_amax
@@ -61,11 +61,17 @@ class _Finish(NamedTuple):
 class AmaxReader:
     """Making one is no collective, so ranks need not plan at the same time.
 
+    Args:
+        wanted: Which of the enabled weight quantizers to measure for.
+
     Attributes:
         spans: Where each quantizer's amax is in what `read` returns.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(
+        self, model: nn.Module, wanted: Callable[[Quantizer], bool] = amax.is_static
+    ) -> None:
+        self._wanted = wanted
         shards = sharded.quantized_params(model)
         modules = _with_enabled_quantizers(model, shards)
         shards = [each for each in shards if _stages(each)]
@@ -151,7 +157,7 @@ class AmaxReader:
     ) -> None:
         found = []
         for _, weight, stage in seen:
-            if amax.is_static(stage):
+            if self._wanted(stage):
                 shape, group = tuple(weight.shape), amax.tensor_parallel_group(module, stage)
                 groups = () if group is None else (group,)
                 self._finishes[stage] = _Finish(groups, _rounding(stage, shape, weight.dtype))
@@ -166,7 +172,7 @@ class AmaxReader:
     def _add_shard(self, param: ShardedParam, addresses: Addresses) -> None:
         """Every rank must decide alike whether it is gathered."""
         shape = param.shard.shape_of(0 if param.stacked else None)
-        static = [(expert, it) for expert, it in _stages(param) if amax.is_static(it)]
+        static = [(expert, it) for expert, it in _stages(param) if self._wanted(it)]
         if not static:
             return
         blocks = [_block(stage, shape) for _, stage in static]
@@ -231,7 +237,7 @@ def _block(stage: Quantizer, shape: tuple[int, ...]) -> tuple[int, int] | None:
     scheme, stored = quantizers.weight_scheme(stage), quantizers.stored_amax(stage)
     if not isinstance(scheme, Scheme) or len(shape) != 2 or stored is None:
         return None
-    block = (WHOLE, WHOLE) if FORMATS[scheme.format].has_global_scale else scheme.block
+    block = codec.amax_block(scheme)
     return block if math.prod(Scheme("", block).grid(*shape)) == stored.numel() else None
 
 
@@ -241,7 +247,9 @@ def _rounding(
     if quantizers.scale_fmt(stage) is None or len(shape) != 2:
         return None
     scheme = quantizers.weight_scheme(stage)
-    return (scheme.format, dtype) if isinstance(scheme, Scheme) else None
+    if not isinstance(scheme, Scheme) or isinstance(scheme, StoredScheme):
+        return None
+    return scheme.format, dtype
 
 
 def _lay_out(
