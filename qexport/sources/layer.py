@@ -1,7 +1,7 @@
 """A layer's weight as its forward pass uses it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -47,6 +47,16 @@ class LayerWeight:
         """Whether the weight meets a quantized input, and its adapter the unquantized one."""
         inputs = self.input_quantizer
         return self.added is not None and inputs is not None and quantizers.is_active(inputs)
+
+    def swapped(self) -> "LayerWeight":
+        """A matrix that is stored as [input, output], read through transposed views."""
+        master, added = self.master, self.added
+        return replace(
+            self,
+            shape=self.shape[::-1],
+            master=lambda: master().mT,
+            added=None if added is None else lambda: added().mT,
+        )
 
     def absorbs(self) -> bool:
         """Whether it has a pre-quant scale or a low-rank term."""

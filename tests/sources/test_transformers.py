@@ -147,7 +147,7 @@ def test_a_vision_tower_stays_unquantized(family, tmp_path):
     torch.testing.assert_close(logits(loaded), logits(model), atol=0.05, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gpt2"])
 def test_weights_stored_transposed_are_refused_for_packing(family):
     with pytest.raises(qexport.UnsupportedError, match='layout="folded"'):
         qexport.export_for_rollout(qexport.quantize(build(family), "int4_w4a16"), layout=CT)

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.core_model_loading import revert_weight_conversion
 
 from qexport.sources.transformers.spelling import names_among, true_names
+from qexport.sources.transformers.stacks import ExpertStack, stack_of
 from qexport.sources.walk import Param, QuantizerRef, join, was_conv1d
 
 
@@ -32,11 +33,16 @@ class StridedView(NamedTuple):
 
 
 class RowSpan(NamedTuple):
-    """Whole rows of a tensor, or of one matrix of a stack."""
+    """Whole rows of a tensor, or of one matrix of a stack.
+
+    Attributes:
+        transposed: They are rows of that matrix's transpose.
+    """
 
     expert: int | None
     first: int
     last: int
+    transposed: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,12 +88,14 @@ class CheckpointTensor:
 
 
 def checkpoint_tensors(
-    model: Any, params: list[Param], known: Collection[str] | None = None
+    model: Any, params: list[Param], known: Collection[str] | None = None, per_expert: bool = False
 ) -> list[CheckpointTensor]:
     """The checkpoint's tensors, in the order of `params`.
 
     Args:
         known: The names of an export that the model is to load. By default, the maker's are used.
+        per_expert: Name each expert's matrices as quantized releases do, also where the
+            checkpoint keeps them stacked. Otherwise that is done where `known` has such names.
     """
     with torch.inference_mode(False), torch.no_grad():
         blanks = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in params]
@@ -111,7 +119,48 @@ def checkpoint_tensors(
                 CheckpointTensor(names[name], shape, origins, view, span, name),
             )
         )
-    return [each for _, each in sorted(found, key=lambda pair: pair[0])]
+    tensors = [each for _, each in sorted(found, key=lambda pair: pair[0])]
+    return _unstacked(tensors, None if per_expert else set(known or ()))
+
+
+def _unstacked(tensors: list[CheckpointTensor], known: set[str] | None) -> list[CheckpointTensor]:
+    """With each stack replaced by its experts' matrices, unless `known` lacks those."""
+    found, done = [], set()
+    for saved in tensors:
+        param = saved.params[0]
+        if param in done:  # the checkpoint has it as several stacks
+            continue
+        stack = stack_of(param) if len(saved.shape) == 3 and len(saved.params) == 1 else None
+        if stack is not None:
+            first = f"{_experts_name(saved)}.0.{stack.projections[0]}.weight"
+            if known is None or first in known:
+                found += expert_tensors(saved, stack)
+                done.add(param)
+                continue
+        found.append(saved)
+    return found
+
+
+def expert_tensors(saved: CheckpointTensor, stack: ExpertStack) -> list[CheckpointTensor]:
+    """Each projection of each expert in the parameter behind `saved`, as [output, input]."""
+    experts, rows, cols = saved.params[0].shape
+    strides = (1, cols) if stack.transposed else (cols, 1)
+    outputs, inputs = (cols, rows) if stack.transposed else (rows, cols)
+    height, module = outputs // len(stack.projections), _experts_name(saved)
+    found = []
+    for expert in range(experts):
+        for first, projection in zip(range(0, outputs, height), stack.projections, strict=True):
+            name, shape = f"{module}.{expert}.{projection}.weight", (height, inputs)
+            view = StridedView(shape, strides, expert * rows * cols + first * strides[0])
+            span = RowSpan(expert, first, first + height, stack.transposed)
+            found.append(CheckpointTensor(name, shape, saved.params, view, span, name))
+    return found
+
+
+def _experts_name(saved: CheckpointTensor) -> str:
+    """`mlp.experts` for `mlp.experts.down_proj`, and `moe.experts` for `moe.down_proj.weight`."""
+    module = saved.name.removesuffix(".weight").rpartition(".")[0]
+    return module if module.endswith("experts") else f"{module}.experts"
 
 
 def module_renames(found: list[CheckpointTensor]) -> dict[str, str]:

@@ -6,9 +6,11 @@ compute, on the unsharded tensor, is marked to be gathered first.
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 from qexport.errors import InputError, UnsupportedError
+from qexport.sources.dtensor import LocalBox
 from qexport.sources.flat_parts import flat_parts
 from qexport.sources.layer import LayerWeight
 from qexport.sources.shard_parts import local_parts
@@ -16,6 +18,7 @@ from qexport.sources.sharded import ShardedParam
 from qexport.sources.source import Source, Weight
 from qexport.sources.split import Run, Split, row_alignment
 from qexport.sources.transformers.names import CheckpointTensor, RowSpan
+from qexport.sources.transformers.stacks import expert_layer
 
 
 class LayerSplit(NamedTuple):
@@ -23,11 +26,13 @@ class LayerSplit(NamedTuple):
 
     Attributes:
         expert: Its index among this rank's experts, if the parameter is a stack.
+        transposed: The layer is the transpose of what the parameter stores.
     """
 
     expert: int | None
     layer: LayerWeight
     split: Split
+    transposed: bool = False
 
 
 def layer_split(param: ShardedParam, span: RowSpan, shape: tuple[int, ...]) -> LayerSplit | None:
@@ -37,7 +42,7 @@ def layer_split(param: ShardedParam, span: RowSpan, shape: tuple[int, ...]) -> L
         experts = _overlap(runs[0], span.expert, span.expert + 1)
         if not experts:
             return None
-        expert, runs = experts[0].local, runs[1:]
+        expert, runs = experts[0].local, runs[:0:-1] if span.transposed else runs[1:]
     if any(len(each) > 1 for each in runs[1:]):
         raise UnsupportedError(
             f"{param.name} is sharded in interleaved columns, which qexport cannot place. Shard"
@@ -46,29 +51,35 @@ def layer_split(param: ShardedParam, span: RowSpan, shape: tuple[int, ...]) -> L
     rows = _overlap(runs[0], span.first, span.last)
     if not rows or not all(runs):
         return None
-    local_shape, height = param.shard.shape_of(expert), span.last - span.first
-    if param.stacked == (expert is not None):
-        layer = param.layer(expert or 0)
+    if expert is None and not param.stacked:
+        layer = param.layer()
+    elif expert is not None and param.weight_refs:
+        layer = expert_layer(param, expert, span.transposed)
     else:
         master = functools.partial(param.unsharded, expert)
-        layer = LayerWeight(param.name, local_shape, param.dtype, master)
+        layer = LayerWeight(param.name, param.shard.shape_of(expert), param.dtype, master)
+        layer = layer.swapped() if span.transposed else layer
+    local_shape, height = layer.shape, span.last - span.first
     offset = tuple(each[0].whole for each in runs[1:])
     shared = (sum(run.length for run in rows) < height, local_shape[1:] != shape[1:])
     columns = row_alignment(runs[1], local_shape[1], shape[1]) if len(local_shape) == 2 else 0
     alignment = (row_alignment(rows, local_shape[0], height), columns)
-    return LayerSplit(expert, layer, Split(shape, rows, offset, shared, alignment))
+    return LayerSplit(expert, layer, Split(shape, rows, offset, shared, alignment), span.transposed)
 
 
 def with_local_parts(weight: Weight, param: ShardedParam, of: LayerSplit, absorb: bool) -> Weight:
     """Narrow the weight's parts to this rank's FSDP shard, or else mark them to be gathered."""
-    expert, layer, split = of
+    expert, layer, split, transposed = of
     shard, key, sharding = param.shard, param.shard.key(expert), param.sharding
     if param.factors:
         parts = None
-    elif shard.flat is not None:
-        parts = flat_parts(weight, layer, split, shard.flat.expert(expert), absorb, sharding, key)
+    elif shard.flat is None:
+        box = _swapped(shard.box(expert)) if transposed else shard.box(expert)
+        parts = local_parts(weight, layer, split, box, absorb, sharding, key)
+    elif transposed and 0 < shard.box(expert).shape[0] < math.prod(layer.shape):
+        parts = None  # a run of the flattened matrix is no whole rows of its transpose
     else:
-        parts = local_parts(weight, layer, split, shard.box(expert), absorb, sharding, key)
+        parts = flat_parts(weight, layer, split, shard.flat.expert(expert), absorb, sharding, key)
     if parts is None:
         return _needing(weight, param.request_gather(expert))
     return dataclasses.replace(weight, parts=parts)
@@ -106,6 +117,10 @@ def _overlap(runs: tuple[Run, ...], first: int, last: int) -> tuple[Run, ...]:
         if low < high:
             found.append(Run(run.local + low - run.whole, low - first, high - low))
     return tuple(found)
+
+
+def _swapped(box: LocalBox) -> LocalBox:
+    return LocalBox(box.start[::-1], box.shape[::-1], lambda: box.read().mT)
 
 
 def _needing(weight: Weight, needs: tuple[str, ...]) -> Weight:

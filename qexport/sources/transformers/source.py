@@ -30,6 +30,7 @@ from qexport.sources.transformers.names import (
     module_renames,
 )
 from qexport.sources.transformers.sharded import LayerSplit
+from qexport.sources.transformers.stacks import expert_layer, stack_of, why_not_by_expert
 from qexport.sources.walk import Param, QuantizerRef, join
 from qexport.sources.wrappers import autocast_dtype, unwrap
 from qexport.wire.settings import UNCHECKED
@@ -54,7 +55,9 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         collector.skip_extra_state(param.module, param.name.rpartition(".")[0])
     _require_placements(model, params)
     dtype, dtype_of = config.wire_dtypes(model, params, request.dtype or autocast_dtype(wrapped))
-    tensors = checkpoint_tensors(model, params)
+    # All stacks or none: engines' loaders read every expert after the first stack as a stack.
+    per_expert = request.packs and any(stack_of(it) and it.changes(absorb=False) for it in params)
+    tensors = checkpoint_tensors(model, params, per_expert=per_expert)
     renames = module_renames(tensors)
     by_name = {each.name: each for each in params}
     ties, untied = _ties(model, by_name, request.absorb)
@@ -65,7 +68,7 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         if isinstance(entry, QuantizerRef):
             module = renames.get(entry.module_name, entry.module_name)
             collector.add_activation_quantizer(entry, join(module, entry.path))
-        elif (span := _as_rows(entry, request.absorb)) is not None:
+        elif (span := _as_rows(entry, request)) is not None:
             _add_rows(collector, entry, span, dtype_of(entry.params[0]))
         else:
             _add_rearranged(collector, model, entry, dtype_of(entry.params[0]))
@@ -133,12 +136,13 @@ def _in_model_order(
     return entries
 
 
-def _as_rows(saved: CheckpointTensor, absorb: bool) -> RowSpan | None:
+def _as_rows(saved: CheckpointTensor, request: ReadOptions) -> RowSpan | None:
     """Its span, if it can be read as rows of one layer."""
     param, span = saved.params[0], saved.span
     if span is None or not param.shape:
         return None
-    one_layer = param.stacked == (span.expert is not None)
+    absorb, by_expert = request.absorb, param.stacked or (request.packs and bool(param.weight_refs))
+    one_layer = not param.stacked if span.expert is None else by_expert
     # A sharded stack that no quantizer changes can be sliced anywhere, and need not be gathered.
     plain_shard = isinstance(param, ShardedParam) and not one_layer and not _differs(param, absorb)
     return span if one_layer or plain_shard else None
@@ -147,28 +151,41 @@ def _as_rows(saved: CheckpointTensor, absorb: bool) -> RowSpan | None:
 def _add_rows(
     collector: Collector, saved: CheckpointTensor, span: RowSpan, dtype: torch.dtype
 ) -> None:
-    param, absorb = saved.params[0], collector.absorb
-    if isinstance(param, ShardedParam):
-        found = sharded.layer_split(param, span, saved.shape)
-    else:
-        split = Split.whole(saved.shape, span.first)
-        found = LayerSplit(span.expert, param.layer(span.expert or 0), split)
-    if found is None:
+    param = saved.params[0]
+    if (found := _layer_split(saved, span)) is None:
         return
-    expert, layer, split = found
-    is_linear = saved.name.endswith(".weight") and not isinstance(param.module, nn.Embedding)
-    weight = split_weight(
-        layer, split, saved.name, dtype, absorb, kind=param.kind, is_linear=is_linear
-    )
-    if isinstance(param, ShardedParam):
-        weight = sharded.with_local_parts(weight, param, found, absorb)
-    collector.add(weight)
+    expert, layer, split, _ = found
+    collector.add(_rows_weight(saved, found, dtype, collector.absorb))
     if layer.weight_quantizer is not None:
-        name = saved.quantizer_name(param.weight_refs[expert or 0])
+        name = saved.quantizer_name(param.weight_refs[(expert or 0) if param.stacked else 0])
         collector.add_weight_quantizer(layer, split, name)
     if param.input_ref is not None:
         features = Features.of_input(layer, split) if param.is_linear and split.offset else None
         _add_input_quantizer(collector, saved, param, features)
+
+
+def _layer_split(saved: CheckpointTensor, span: RowSpan) -> LayerSplit | None:
+    param = saved.params[0]
+    if isinstance(param, ShardedParam):
+        return sharded.layer_split(param, span, saved.shape)
+    expert, transposed = span.expert, span.transposed
+    layer = param.layer() if expert is None else expert_layer(param, expert, transposed)
+    return LayerSplit(expert, layer, Split.whole(saved.shape, span.first), transposed)
+
+
+def _rows_weight(
+    saved: CheckpointTensor, found: LayerSplit, dtype: torch.dtype, absorb: bool
+) -> Weight:
+    param = saved.params[0]
+    is_linear = saved.name.endswith(".weight") and not isinstance(param.module, nn.Embedding)
+    weight = split_weight(
+        found.layer, found.split, saved.name, dtype, absorb, kind=param.kind, is_linear=is_linear
+    )
+    if found.expert is not None and (reason := why_not_by_expert(param)):
+        return dataclasses.replace(weight, unpackable_reason=reason)
+    if isinstance(param, ShardedParam):
+        return sharded.with_local_parts(weight, param, found, absorb)
+    return weight
 
 
 def _add_rearranged(
@@ -230,7 +247,8 @@ def _extract(model: nn.Module, saved: CheckpointTensor, absorb: bool) -> Tensor:
 
     param, span = saved.params[0], saved.span
     if span is not None and span.expert is not None and not _differs(param, absorb):
-        return param.tensor()[span.expert, span.first : span.last]
+        matrix = param.tensor()[span.expert]
+        return (matrix.mT if span.transposed else matrix)[span.first : span.last]
     return saved.extract(model, values)
 
 
