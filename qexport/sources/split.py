@@ -121,6 +121,7 @@ def _packing(layer: LayerWeight, split: Split, absorb: bool) -> tuple[Scheme | N
     scheme = layer.scheme(absorb)
     if isinstance(scheme, str):
         return None, scheme
+    scheme = scheme.at_row(split.runs[0].local if split.runs else 0)
     inside_block = _ends_inside_block(layer, scheme, split)
     return (None if inside_block else scheme), _shards_misfit(layer, scheme, split) or inside_block
 

@@ -12,6 +12,7 @@ from qexport.compat.modelopt_experts import expert_quantizer, stack_axes
 from qexport.formats import FORMATS, WHOLE
 from qexport.sources import quantizers
 from qexport.sources.layer import EXPORT_FOLDED, LayerWeight
+from qexport.sources.quantizers import Quantizer
 from qexport.sources.sharded import ShardedParam
 from qexport.sources.walk import Param
 
@@ -66,11 +67,23 @@ def by_expert(param: Param) -> Param:
 def expert_layer(param: Param, expert: int, transposed: bool) -> LayerWeight:
     """One expert as an [output, input] matrix, with a quantizer of its own."""
     layer = by_expert(param).layer(expert)
+    layer = layer.swapped() if transposed else layer
     if not param.stacked and quantizers.is_stage(layer.weight_quantizer):
         shape = param.shard.unsharded_shape if isinstance(param, ShardedParam) else param.shape
         own = expert_quantizer(layer.weight_quantizer, expert, shape[0])
+        _keep_tensor_scales(own, expert * layer.shape[0], layer.shape[0])
         layer = dataclasses.replace(layer, weight_quantizer=own)
-    return layer.swapped() if transposed else layer
+    return layer
+
+
+def _keep_tensor_scales(own: Quantizer, first: int, rows: int) -> None:
+    """Of the per-tensor scales that a checkpoint gave a stack, those of one expert's rows."""
+    if (stored := quantizers.stored_scheme(own)) is None:
+        return
+    later = [(row - first, it) for row, it in stored.tensor_scales if first < row < first + rows]
+    extra, scales = own.backend_extra_args, [*stored.at_row(first).tensor_scales, *later]
+    fields = {**extra[quantizers.STORED], "tensor_scales": scales}
+    own.backend_extra_args = {**extra, quantizers.STORED: fields}
 
 
 def why_not_by_expert(param: Param) -> str | None:
