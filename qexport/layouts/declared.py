@@ -95,6 +95,11 @@ def _modelopt(config: Config) -> Describe:
     return describe
 
 
+def _mxfp4(config: Config) -> Describe:
+    """Engines pack every expert and no other layer, whatever the config lists."""
+    return lambda module: "MXFP4" if ".experts." in module else None
+
+
 def _compressed_tensors(config: Config) -> Describe:
     ignored = _matcher(config.get("ignore"), parents=False)
     groups = [
@@ -210,5 +215,6 @@ def _tails(name: str) -> list[str]:
 _READERS: dict[str, Callable[[Config], Describe]] = {
     "fp8": _fp8,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
     "compressed-tensors": _compressed_tensors,
 }
