@@ -64,10 +64,11 @@ def make_trainer(
     trainer_options=None,
     config=None,
     kind=GRPOTrainer,
+    export_options=None,
     **changes,
 ):
     config = config or make_config(folder, **changes)
-    export = qexport.export_for_rollout(model, layout=layout)
+    export = qexport.export_for_rollout(model, **{"layout": layout, **(export_options or {})})
     start = export.save(folder / "start")
     engine = qexport.LocalEngine(start) if config.process_index == 0 else None
     data = Dataset.from_dict({"prompt": prompts})
