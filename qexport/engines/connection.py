@@ -14,7 +14,7 @@ from qexport.engines.base import EngineReader, EngineRoutes
 from qexport.engines.distribution import Sampling
 from qexport.engines.outgoing import OutgoingBucket, Transports
 from qexport.engines.replica import Replica, State
-from qexport.engines.sampling import Completion, SamplingRequest, complete_in_turn
+from qexport.engines.sampling import Answer, SamplingRequest, complete_in_turn
 from qexport.engines.tracebacks import drop_frames
 from qexport.errors import InputError, QExportError, TransferError, UnsupportedError
 from qexport.transport.base import BufferTransport
@@ -99,7 +99,7 @@ class Connection(Target):
 
     def complete(
         self, prompts: list[list[int]], request: SamplingRequest
-    ) -> tuple[list[Completion], Sampling]:
+    ) -> tuple[list[Answer], Sampling]:
         samplers = [replica.routes.sampler(request) for replica in self._replicas]
         return complete_in_turn(samplers, prompts, request)
 

@@ -16,6 +16,19 @@ class Completion(NamedTuple):
     logprobs: list[float]
 
 
+class Answer(NamedTuple):
+    """A completion as its engine gave it.
+
+    Attributes:
+        finish_reason: "stop" after a stop token. Anything else, such as "length" or "abort", means
+            that it was cut off.
+    """
+
+    tokens: list[int]
+    logprobs: list[float]
+    finish_reason: str
+
+
 class SamplingRequest(NamedTuple):
     max_tokens: int
     samples: int
@@ -36,7 +49,7 @@ class SamplingEngine(Protocol):
 
     def complete(
         self, prompts: list[list[int]], request: SamplingRequest
-    ) -> tuple[list[Completion], Sampling]:
+    ) -> tuple[list[Answer], Sampling]:
         """Each prompt's completions, and the settings that their log-probs reflect."""
 
     def versions(self) -> dict[str, int | None]: ...
@@ -46,19 +59,19 @@ class Sampler(NamedTuple):
     """One server. `scoring` is what its log-probs reflect of the settings that it samples with."""
 
     name: str
-    ask: Callable[[list[int], SamplingRequest], list[Completion]]
+    ask: Callable[[list[int], SamplingRequest], list[Answer]]
     scoring: Sampling
 
 
 def complete_in_turn(
     samplers: Sequence[Sampler], prompts: list[list[int]], request: SamplingRequest
-) -> tuple[list[Completion], Sampling]:
+) -> tuple[list[Answer], Sampling]:
     if len({sampler.scoring for sampler in samplers}) > 1:
         raise UnsupportedError(
             "The replicas' log-probs mean different things. Give them one --logprobs-mode."
         )
 
-    def one(index: int) -> list[Completion]:
+    def one(index: int) -> list[Answer]:
         name, ask, _ = samplers[index % len(samplers)]
         # vLLM counts its samples' seeds up from the request's.
         own = request._replace(seed=request.seed + index * request.samples)
@@ -68,7 +81,7 @@ def complete_in_turn(
             raise TransferError(f"Sampling from {name} failed: {error}") from None
         except (LookupError, TypeError):
             found = []
-        if len(found) != request.samples or not all(map(_is_whole, found)):
+        if len(found) != request.samples or not all(map(_is_usable, found)):
             raise TransferError(
                 f"{name} did not return tokens with their log-probs for prompt {index}."
                 " An update may have aborted the request."
@@ -80,6 +93,7 @@ def complete_in_turn(
     return completions, samplers[0].scoring
 
 
-def _is_whole(completion: Completion) -> bool:
-    tokens, logprobs = completion
-    return bool(tokens and logprobs) and len(tokens) == len(logprobs) and None not in logprobs
+def _is_usable(answer: Answer) -> bool:
+    tokens, logprobs, reason = answer
+    filled = bool(tokens and logprobs and reason)
+    return filled and len(tokens) == len(logprobs) and None not in logprobs

@@ -25,6 +25,7 @@ from qexport.mismatch.sampling import sample, token_lists
 from qexport.sources import read_source
 from qexport.sources.megatron.chunks import is_megatron
 from qexport.sources.source import ReadOptions, Source
+from qexport.sources.wrappers import unwrap
 from qexport.training import megatron, megatron_forward
 from qexport.training.guards import evaluating
 from qexport.transport.ranks import Ranks
@@ -167,20 +168,20 @@ def _first_answer(
 
 def _score(model: Any, rollouts: Rollouts, source: Source) -> tuple[float, float, str] | None:
     """The KL, the largest gap, and the dtype of the trainer's logits."""
-    rollouts, options = rollouts.to(source.device()), {}
+    rollouts = rollouts.to(source.device())
     module, forward = megatron.as_module(model), model
     is_module = isinstance(module, nn.Module)
     if is_megatron(model):
         vocabulary = (source.config.get("text_config") or source.config).get("vocab_size")
         forward = functools.partial(megatron_forward.logits, model, vocabulary=vocabulary)
-    elif is_module and "logits_to_keep" in inspect.signature(model.forward).parameters:
-        options = {"logits_to_keep": rollouts.width, "use_cache": False}
+    elif is_module:
+        forward = functools.partial(_call_module, model, rollouts.width)
     scores = []
     mode = evaluating(module) if is_module else contextlib.nullcontext()
     with megatron.student_alone(model), mode, torch.no_grad():
         for start in range(0, len(rollouts), _ROWS_AT_ONCE):
             some = rollouts[start : start + _ROWS_AT_ONCE]
-            output = forward(some.inputs, **options)
+            output = forward(some.inputs)
             if output is not None:
                 logits = getattr(output, "logits", output)
                 scores.append(some.to(logits.device).score(logits).to(source.device()))
@@ -189,6 +190,15 @@ def _score(model: Any, rollouts: Rollouts, source: Source) -> tuple[float, float
     ours = torch.cat(scores)
     gap = (ours - rollouts.logprobs).abs().max()
     return float(rollouts.kl(ours)), float(gap), dtype_name(logits.dtype)
+
+
+def _call_module(model: Any, width: int, ids: Tensor) -> Any:
+    """By keyword where it can be, since some models take their pixels first."""
+    parameters = inspect.signature(unwrap(model).forward).parameters
+    options = (
+        {"logits_to_keep": width, "use_cache": False} if "logits_to_keep" in parameters else {}
+    )
+    return model(input_ids=ids, **options) if "input_ids" in parameters else model(ids, **options)
 
 
 def _compare(export: Export, engine: Any) -> Any:

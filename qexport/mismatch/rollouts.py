@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qexport.engines.distribution import Sampling
-from qexport.engines.sampling import Completion
+from qexport.engines.sampling import Answer, Completion
 from qexport.errors import InputError
 
 _UNALTERED = Sampling()
@@ -24,18 +24,21 @@ class Rollouts:
         mask: bool [rows, width]. Which of the last `width` tokens the engine sampled.
         logprobs: fp32 [rows, width]. The engine's, and 0 outside the mask.
         scoring: The sampling settings that the engine's log-probs reflect, as `score` will.
+        finish_reasons: For each row, "stop" if it ends in a stop token, "length" if `max_tokens` or
+            the engine's context cut it off, or "abort". Empty unless an engine gave the rows.
     """
 
     tokens: Tensor
     mask: Tensor
     logprobs: Tensor
     scoring: Sampling = _UNALTERED
+    finish_reasons: tuple[str, ...] = ()
 
     @classmethod
     def of(
         cls,
         prompts: Sequence[list[int]],
-        completions: Sequence[Completion],
+        completions: Sequence[Completion | Answer],
         scoring: Sampling = _UNALTERED,
     ) -> Self:
         pairs = list(zip(prompts, completions, strict=True))
@@ -49,7 +52,8 @@ class Rollouts:
             tokens[row, :end] = tokens.new_tensor(prompt + completion.tokens)
             logprobs[row, start - first : end - first] = logprobs.new_tensor(completion.logprobs)
             mask[row, start - first : end - first] = True
-        return cls(tokens, mask, logprobs, scoring)
+        reasons = tuple(it.finish_reason for it in completions if isinstance(it, Answer))
+        return cls(tokens, mask, logprobs, scoring, reasons)
 
     @property
     def inputs(self) -> Tensor:
@@ -65,6 +69,13 @@ class Rollouts:
     def completions(self) -> list[list[int]]:
         return [row.tokens for row in self.rows()]
 
+    @property
+    def truncated(self) -> Tensor:
+        """bool [rows]. Which completions were cut off before a stop token."""
+        if len(self.finish_reasons) != len(self):
+            raise InputError("These rollouts have no finish reasons. Those of `sample` do.")
+        return self.mask.new_tensor([reason != "stop" for reason in self.finish_reasons])
+
     def rows(self) -> list[Completion]:
         """Each row's sampled tokens and their log-probs, as lists."""
         tails, logprobs = self.tokens[:, -self.width :].cpu(), self.logprobs.cpu()
@@ -77,7 +88,14 @@ class Rollouts:
         return len(self.tokens)
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
-        return type(self)(self.tokens[rows], self.mask[rows], self.logprobs[rows], self.scoring)
+        tokens, mask, logprobs = self.tokens[rows], self.mask[rows], self.logprobs[rows]
+        reasons = self.finish_reasons
+        if isinstance(rows, slice):
+            reasons = reasons[rows]
+        elif reasons:
+            chosen = torch.arange(len(self), device="cpu")[torch.as_tensor(rows, device="cpu")]
+            reasons = tuple(reasons[row] for row in chosen.flatten().tolist())
+        return type(self)(tokens, mask, logprobs, self.scoring, reasons)
 
     def to(self, device: torch.device | str) -> Self:
         tokens, mask, logprobs = (it.to(device) for it in (self.tokens, self.mask, self.logprobs))

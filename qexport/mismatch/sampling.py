@@ -1,5 +1,6 @@
 """`sample`: completions and their log-probs, from whatever takes an export."""
 
+import logging
 import secrets
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from qexport.arguments import DEFAULT_TIMEOUT, Count, MustBe, Timeout, validated
 from qexport.engines.distribution import MinP, Penalty, Sampling, Temperature, TopK, TopP
-from qexport.engines.sampling import SamplingEngine, SamplingRequest
+from qexport.engines.sampling import Answer, SamplingEngine, SamplingRequest
 from qexport.errors import InputError
 from qexport.mismatch.rollouts import Rollouts
+
+log = logging.getLogger(__name__)
 
 Seed = Annotated[
     Annotated[int, Field(ge=0, lt=1 << 62)] | None, MustBe("a whole number from 0 up, or None")
@@ -19,6 +22,10 @@ Seed = Annotated[
 TokenIds = Annotated[
     list[NonNegativeInt] | tuple[NonNegativeInt, ...], MustBe("a list of token ids")
 ]
+_EARLY_ENDS = {
+    "length": "they reached the engine's context length, or its own limit on new tokens",
+    "abort": "the engine aborted them, as it may for an update",
+}
 
 
 @validated
@@ -58,8 +65,21 @@ def sample(
         seed = secrets.randbits(31)
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
     request = SamplingRequest(max_tokens, samples, seed, timeout, sampling, list(stop_token_ids))
-    completions, scoring = engine.complete(rows, request)
-    return Rollouts.of([row for row in rows for _ in range(samples)], completions, scoring)
+    answers, scoring = engine.complete(rows, request)
+    _warn_of_early_ends(answers, max_tokens)
+    return Rollouts.of([row for row in rows for _ in range(samples)], answers, scoring)
+
+
+def _warn_of_early_ends(answers: list[Answer], max_tokens: int) -> None:
+    cut = [it for it in answers if it.finish_reason != "stop" and len(it.tokens) < max_tokens]
+    for reason in sorted({it.finish_reason for it in cut}):
+        lengths = [len(it.tokens) for it in cut if it.finish_reason == reason]
+        log.warning(
+            "%d of %d completions were cut off, one after %d of %d tokens: %s. Rollouts.truncated"
+            " marks them.",
+            *(len(lengths), len(answers), min(lengths), max_tokens),
+            _EARLY_ENDS.get(reason, f"the engine's finish reason is {reason!r}"),
+        )
 
 
 def token_lists(prompts: Any) -> list[list[int]]:

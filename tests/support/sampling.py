@@ -23,3 +23,6 @@ def assert_samples_as_asked(engine, model, tolerance, **more):
     first = rollouts.completions[0][0]
     stopped = qexport.sample(engine, PROMPTS[:1], **options, top_k=1, stop_token_ids=[first])
     assert stopped.completions == [[first]] * 6
+    assert stopped.finish_reasons == ("stop",) * 6
+    short = qexport.sample(engine, PROMPTS[:1], **options | {"max_tokens": 1}, top_k=1)
+    assert short.finish_reasons == ("length",) * 6

@@ -16,7 +16,7 @@ from qexport.engines.distribution import Sampling
 from qexport.engines.local.in_process import InProcessEngine
 from qexport.engines.local.model import LocalModel
 from qexport.engines.local.sampling import generate
-from qexport.engines.sampling import Completion, SamplingRequest
+from qexport.engines.sampling import Answer, SamplingRequest
 from qexport.wire import checkpoint
 from qexport.wire.bucket import Bucket
 from qexport.wire.comparison import Readings
@@ -67,7 +67,7 @@ class LocalEngine(InProcessEngine):
 
     def complete(
         self, prompts: list[list[int]], request: SamplingRequest
-    ) -> tuple[list[Completion], Sampling]:
+    ) -> tuple[list[Answer], Sampling]:
         with self._serving():
             return generate(self.model, prompts, request), Sampling(request.sampling.temperature)
 

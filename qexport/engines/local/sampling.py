@@ -1,5 +1,7 @@
 """Sampling from a Transformers model through its own `generate`."""
 
+import itertools
+import sys
 from typing import Any
 
 import torch
@@ -8,20 +10,61 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from qexport.compat.transformers import cache_name
 from qexport.engines.distribution import Sampling
-from qexport.engines.sampling import Completion, SamplingRequest
+from qexport.engines.sampling import Answer, SamplingRequest
 from qexport.errors import InputError
 
 
 @torch.no_grad()
 def generate(
     model: PreTrainedModel, prompts: list[list[int]], request: SamplingRequest
-) -> list[Completion]:
+) -> list[Answer]:
     """The caller must have the model to itself."""
     known = model.get_input_embeddings().num_embeddings
     if (largest := max(map(max, prompts))) >= known:
         raise InputError(
             f"A prompt has the token {largest}, and the model knows {known}. Use its tokenizer."
         )
+    # A batch runs until its last row ends, so rows with less room than the rest run apart.
+    batches: dict[int, list[int]] = {}
+    context = context_length(model.config)
+    for index, prompt in enumerate(prompts):
+        if len(prompt) >= context:
+            raise InputError(
+                f"Prompt {index} has {len(prompt)} tokens, and the model's context holds {context}"
+                " with the completion. Shorten it."
+            )
+        batches.setdefault(min(request.max_tokens, context - len(prompt)), []).append(index)
+
+    generator, answers = torch.Generator(model.device).manual_seed(request.seed), {}
+    for room, indices in batches.items():
+        batch = [prompts[index] for index in indices]
+        rows = itertools.product(indices, range(request.samples))
+        found = _generate(model, batch, request._replace(max_tokens=room), generator)
+        answers.update(zip(rows, found, strict=True))
+    return [answers[row] for row in sorted(answers)]
+
+
+def context_length(config: Any) -> int:
+    """How many tokens a prompt and its completion may have together."""
+    text = config.get_text_config()
+    length = getattr(text, "max_position_embeddings", None)
+    if not length:  # a recurrent model, or one with ALiBi
+        return sys.maxsize
+    rope = getattr(text, "rope_parameters", None) or {}
+    for each in (rope, *(it for it in rope.values() if isinstance(it, dict))):
+        # A config may state the length from before the scaling, as Qwen's advise for YaRN.
+        if each.get("rope_type") in ("linear", "dynamic", "yarn") and each.get("factor"):
+            trained = each.get("original_max_position_embeddings") or text.max_position_embeddings
+            length = max(length, int(trained * each["factor"]))
+    return int(length)
+
+
+def _generate(
+    model: PreTrainedModel,
+    prompts: list[list[int]],
+    request: SamplingRequest,
+    generator: torch.Generator,
+) -> list[Answer]:
     device, longest = model.device, max(map(len, prompts))
     # A repetition penalty counts each token once, so a row is padded with one that it has.
     ids = torch.tensor([row[-1:] * (longest - len(row)) + row for row in prompts], device=device)
@@ -32,7 +75,7 @@ def generate(
     own = model.generation_config
     ends = [] if own.eos_token_id is None else ids.new_tensor(own.eos_token_id).flatten().tolist()
     stops = {*ends, *request.stop_token_ids}
-    draw = _Draw(request.sampling, torch.Generator(device).manual_seed(request.seed))
+    draw = _Draw(request.sampling, generator)
     # `generate` takes whatever a call leaves unset from here, such as the checkpoint's penalty.
     model.generation_config = GenerationConfig(
         max_new_tokens=request.max_tokens, eos_token_id=sorted(stops) or None, pad_token_id=0
@@ -49,11 +92,12 @@ def generate(
     finally:
         model.generation_config = own
 
-    completions = []
+    answers = []
     for tokens, logprobs in zip(out[:, longest:].tolist(), draw.logprobs(), strict=True):
         length = next((at + 1 for at, token in enumerate(tokens) if token in stops), len(tokens))
-        completions.append(Completion(tokens[:length], logprobs[:length]))
-    return completions
+        reason = "stop" if tokens[length - 1] in stops else "length"
+        answers.append(Answer(tokens[:length], logprobs[:length], reason))
+    return answers
 
 
 def _prefill(model: PreTrainedModel, ids: Tensor, mask: Tensor, rows: Tensor) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from qexport.engines.distribution import Sampling
 from qexport.engines.http import Server
-from qexport.engines.sampling import Completion, Sampler, SamplingRequest
+from qexport.engines.sampling import Answer, Sampler, SamplingRequest
 from qexport.errors import UnsupportedError
 
 
@@ -14,7 +14,7 @@ def sampler(server: Server, logprobs_mode: str, sampling: Sampling) -> Sampler:
             " --logprobs-mode processed_logprobs."
         )
 
-    def ask(prompt: list[int], request: SamplingRequest) -> list[Completion]:
+    def ask(prompt: list[int], request: SamplingRequest) -> list[Answer]:
         body = {
             **request.server_settings(),
             "prompt": prompt,
@@ -26,6 +26,9 @@ def sampler(server: Server, logprobs_mode: str, sampling: Sampling) -> Sampler:
             "return_tokens_as_token_ids": True,  # a server without a tokenizer can name no token
         }
         choices = server.post("/v1/completions", body)["choices"]
-        return [Completion(it["token_ids"], it["logprobs"]["token_logprobs"]) for it in choices]
+        return [
+            Answer(it["token_ids"], it["logprobs"]["token_logprobs"], it["finish_reason"])
+            for it in choices
+        ]
 
     return Sampler(server.name, ask, scoring)
