@@ -24,7 +24,7 @@ def _choices(*values: str) -> Any:
     return enum.StrEnum("Choice", {value: value for value in values})
 
 
-Layout = _choices("folded", "compressed-tensors", "modelopt", "fp8")
+Layout = _choices("folded", "compressed-tensors", "modelopt", "fp8", "mxfp4")
 Dtype = _choices("bfloat16", "float16", "float32")
 Engine = _choices("vllm", "sglang", "lmdeploy", "ms-swift")
 InFlight = _choices("wait", "abort", "keep")

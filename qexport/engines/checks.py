@@ -147,4 +147,6 @@ _RULES: dict[tuple[str, str], Callable[[Plan], str | None]] = {
     ("ms-swift", "compressed-tensors"): _swift_packed,
     ("ms-swift", "modelopt"): _swift_packed,
     ("ms-swift", "fp8"): _swift_packed,
+    ("ms-swift", "mxfp4"): _swift_packed,
+    ("LMDeploy", "mxfp4"): lambda plan: 'it has not been tried with it. Use layout="folded"',
 }

@@ -70,7 +70,7 @@ def export_for_rollout(
             virtual-pipeline chunks.
         keep_attrs: In the folded layout, send the quantizers' attributes so that the engine can
             quantize activations as the trainer does. Otherwise the export is a plain checkpoint.
-        layout: `"folded"`, `"compressed-tensors"`, `"modelopt"` or `"fp8"`.
+        layout: `"folded"`, `"compressed-tensors"`, `"modelopt"`, `"fp8"` or `"mxfp4"`.
         recipe: For a model without quantizers: anything that `quantize` takes. Each pass then
             quantizes the current weights on their way out, and the model stays as it is.
         calibration: With `recipe`, the data for a static amax of activations, as for `quantize`.
@@ -94,7 +94,7 @@ def export_for_rollout(
     absorb = layout == FOLDED and not keep_attrs
     ranks = ranks_of(group)
     request = ReadOptions(
-        absorb, dtype, hf_config, layout != FOLDED, bridge, tuple(ranks.global_ranks)
+        absorb, dtype, hf_config, layout != FOLDED, bridge, tuple(ranks.global_ranks), layout
     )
     reader = None
     if recipe is not None:

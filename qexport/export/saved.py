@@ -74,7 +74,9 @@ def verify_saved(directory: Path, model: Any) -> Verification:
 
     plan = checkpoint.read_plan(directory)
     absorb = plan.layout == FOLDED and not plan.keep_attrs
-    options = ReadOptions(absorb, dtype_named(plan.dtype), packs=plan.layout != FOLDED)
+    options = ReadOptions(
+        absorb, dtype_named(plan.dtype), packs=plan.layout != FOLDED, layout=plan.layout
+    )
     source = read_source(model, options)
     baked = any(spec.role == "baked" for spec in plan.tensors)
     bound = bind_plan(source, plan.layout, plan.keep_attrs, weight_attrs=baked)

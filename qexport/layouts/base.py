@@ -90,6 +90,8 @@ class Layout(ABC):
 
     name: str
     mixes_methods = True
+    stacks_of: tuple[str, ...] = ()
+    """Set if it packs only whole stacks of experts: the families whose engines take those."""
     kv_scale_suffix = "{0}_scale"
     """Below the attention module, with `k` or `v` filled in."""
 

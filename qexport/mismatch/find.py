@@ -207,7 +207,8 @@ def _compare(export: Export, engine: Any) -> Any:
         for _ in export:
             pass
         return None
-    held = read_source(engine.model, ReadOptions())
+    known = frozenset(spec.weight for spec in export.plan.tensors)
+    held = read_source(engine.model, ReadOptions(known=known))
     with contextlib.closing(iter(export)) as exported:  # type: ignore[type-var]
         differences = tensors.compare(export.plan, exported, held)
     # As planned just now: a quantizer respells its settings in its first pass, as the engine's has.

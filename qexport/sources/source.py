@@ -87,6 +87,7 @@ class Weight:
         scheme: Set where qexport's formats give exactly what the trainer's quantizer gives.
         unpackable_reason: Set where it is quantized and cannot be packed: the cause and remedy.
         wire_shape: The shape that it is sent in, if its parts are slices of another view of it.
+            A stack that is packed whole has all its experts' rows in `shape`.
     """
 
     name: str
@@ -112,6 +113,8 @@ class ReadOptions:
         absorb: Fold pre-quant scales and low-rank terms into the weights.
         packs: The weights are for a packed layout.
         ranks: The global ranks that take part in the export, if the trainer is distributed.
+        layout: The name of that layout. Only one that packs whole stacks of experts needs it.
+        known: The names of an export that the model has loaded, to read it under those.
     """
 
     absorb: bool = False
@@ -120,6 +123,8 @@ class ReadOptions:
     packs: bool = False
     bridge: Any = None
     ranks: tuple[int, ...] | None = None
+    layout: str | None = None
+    known: frozenset[str] | None = None
 
 
 @dataclass(slots=True)

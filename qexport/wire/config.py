@@ -75,7 +75,8 @@ def check_stored(plan: Plan, names: Iterable[str]) -> None:
 def check_quantization(plan: Plan, method: str | None) -> None:
     """`method` is the engine's name for how it quantizes. It may have been a flag."""
     ours = (plan.config.get("quantization_config") or {}).get("quant_method")
-    method = "fp8" if method == "deepseek_v4_fp8" else method  # vLLM's name, for that family
+    # vLLM's names, for those families.
+    method = {"deepseek_v4_fp8": "fp8", "gpt_oss_mxfp4": "mxfp4"}.get(str(method), method)
     # Engines spell out ModelOpt's algorithm, and SGLang gives two of them other names.
     modelopt = ours == "modelopt" and str(method).startswith(("modelopt", "mxfp8"))
     if ours != method and not modelopt:

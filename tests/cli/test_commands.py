@@ -64,7 +64,7 @@ def test_every_command_has_examples_and_every_layout_is_offered(run):
 
 
 def test_recipes(run):
-    assert run("recipes --json").keys() == PACKED_LAYOUTS.keys()
+    assert run("recipes --json").keys() == {*PACKED_LAYOUTS, "mxfp4_experts"}
 
 
 def test_export_gives_what_the_library_gives(run, tmp_path):

@@ -14,7 +14,7 @@ class PolicyOptions(pydantic.BaseModel, frozen=True, extra="forbid"):
     """docs/frameworks.md describes them."""
 
     recipe: str
-    layout: Literal["folded", "compressed-tensors", "modelopt", "fp8"] = "folded"
+    layout: Literal["folded", "compressed-tensors", "modelopt", "fp8", "mxfp4"] = "folded"
     keep_attrs: bool = True
     calibration: str | None = None
     save_export: bool = True

@@ -18,7 +18,7 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
     """Each is `PLACE.PREFIX<name>`. docs/verl.md describes them."""
 
     recipe: str | None
-    layout: Literal["folded", "compressed-tensors", "modelopt", "fp8"] = "folded"
+    layout: Literal["folded", "compressed-tensors", "modelopt", "fp8", "mxfp4"] = "folded"
     keep_attrs: bool = True
     delta: bool = False
     calibration: str | None = None
