@@ -47,15 +47,16 @@ def regions(item: WriteItem, start: tuple[int, ...], shape: tuple[int, ...]) -> 
     """
     weight = item.weight
     found = [Region(spec.shape, ()) for spec in item.specs]
-    if shape == weight.shape:
+    if shape == weight.shape and not (item.action == "pack" and weight.wire_shape):
         return found
     box = tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
     if item.action == "values":
         found[0] = Region(weight.shape, box)
     elif item.action == "pack":
         assert weight.scheme is not None
-        per_element = weight.shape[1] // item.specs[0].shape[1]
-        found[0] = Region(item.specs[0].shape, _coarser(box, (1, per_element)))
+        rows, cols = weight.shape
+        elements = math.prod(item.specs[0].shape) // rows
+        found[0] = Region((rows, elements), _coarser(box, (1, cols // elements)))
         block = weight.scheme.block_in(*weight.shape)
         found[1] = Region(weight.scheme.grid(*weight.shape), _coarser(box, block))
     return found

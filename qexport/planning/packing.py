@@ -52,6 +52,8 @@ def arrange(source: Source, layout: Layout) -> Packing:
         for weight in source.weights
         if weight.quantized or (weight.name.endswith(".weight") and len(weight.shape) == 2)
     }
+    if layout.stacks_of:
+        _require_stacks(source, layout)
     methods = {
         module: _method(source, layout, module, weight)
         for module, weight in matrices.items()
@@ -61,7 +63,7 @@ def arrange(source: Source, layout: Layout) -> Packing:
         weight = matrices[module]
         rows, cols = weight.shape
         fields = layout.weight_fields(method.weight, rows, cols, source.dtype)
-        packing.weights[weight.name] = tuple(fields)
+        packing.weights[weight.name] = tuple(_placed(each, weight) for each in fields)
         if method.inputs is not None and not method.inputs.dynamic:
             scale = Scale(layout.input_field(method.inputs), method.inputs.format)
             packing.scales[module + _INPUT + _AMAX] = scale
@@ -75,9 +77,7 @@ def arrange(source: Source, layout: Layout) -> Packing:
     if methods or kv_scales:
         tied = [name.removesuffix(".weight") for name in source.aliases]
         stacks = [
-            weight.name.rpartition(".")[0]
-            for weight in source.weights
-            if weight.kind == "parameter" and len(weight.shape) == 3 and "experts" in weight.name
+            weight.name.rpartition(".")[0] for weight in source.weights if _is_plain_stack(weight)
         ]
         plain = [module for module in (*matrices, *tied) if module not in methods]
         contents = Contents(
@@ -85,6 +85,37 @@ def arrange(source: Source, layout: Layout) -> Packing:
         )
         packing.config = layout.quantization_config(contents)
     return packing
+
+
+def _placed(field: Field, weight: Weight) -> Field:
+    """A stack's tensors are named after its parameter, and have an axis for the experts."""
+    if weight.wire_shape is None:
+        return field
+    suffix = f"{weight.name.rpartition('.')[2]}_{field.suffix}"
+    return field._replace(suffix=suffix, shape=(*weight.wire_shape[:2], *field.shape[1:]))
+
+
+def _require_stacks(source: Source, layout: Layout) -> None:
+    """For a layout whose engines pack all of a model's experts, and nothing else."""
+    if not (quantized := [weight for weight in source.weights if weight.quantized]):
+        return
+    if source.config.get("model_type") not in layout.stacks_of:
+        cause = f"engines read it for {' and '.join(layout.stacks_of)} only"
+        raise _refusal(quantized[0].name, layout, f'{cause}. Use layout="compressed-tensors"')
+    remedy = f"Quantize with the recipe mxfp4_experts, {_OR_FOLDED}"
+    for weight in source.weights:
+        if weight.quantized and weight.wire_shape is None:
+            cause = "engines keep all but a Transformers model's stacks of experts in 16 bits"
+            raise _refusal(weight.name.removesuffix(".weight"), layout, f"{cause}. {remedy}")
+        if _is_plain_stack(weight):
+            cause = "it is not quantized, and engines pack the experts of every layer"
+            raise _refusal(weight.name, layout, f"{cause}. {remedy}")
+    if name := next(iter(source.activations), None):
+        raise _refusal(name, layout, f"it has no place for quantized activations. {remedy}")
+
+
+def _is_plain_stack(weight: Weight) -> bool:
+    return weight.kind == "parameter" and len(weight.shape) == 3 and "experts" in weight.name
 
 
 def _refusal(name: str, layout: Layout, cause: str) -> UnsupportedError:
@@ -101,7 +132,8 @@ def _method(source: Source, layout: Layout, module: str, weight: Weight) -> Meth
         raise _refusal(module, layout, cause)
     method = Method.of(scheme, activation.scheme if activation else None)
     if not layout.holds(method):
-        works = [FOLDED, *(name for name, other in PACKED.items() if other.holds(method))]
+        general = (it for it in PACKED.values() if not it.stacks_of)
+        works = [FOLDED, *(other.name for other in general if other.holds(method))]
         cause = f"it has {method}. Layouts that work: {', '.join(works)}"
         if method.inputs is not None and method.inputs.dynamic and has_tensor_scale(method.inputs):
             cause += ". If its input was meant to have a static amax, calibration never reached it"

@@ -15,6 +15,8 @@ def decode_weight(plan: Plan, name: str, tensors: Mapping[Role, Tensor]) -> Tens
 
     A packed weight comes back in fp32. So does the amax behind a scale of activations.
     """
+    if "codes" in tensors and PACKED[plan.layout].stacks_of:
+        return _unpack_stack(plan, name, tensors)
     if "codes" in tensors:
         return _unpack(plan, name, tensors)
     ((role, tensor),) = tensors.items()
@@ -25,6 +27,13 @@ def decode_weight(plan: Plan, name: str, tensors: Mapping[Role, Tensor]) -> Tens
     inverted = role == "input_scale" and PACKED[plan.layout].input_field(scheme).inverted
     span = FORMATS[scheme.format].span
     return (span / tensor.double() if inverted else tensor.double() * span).float().reshape(())
+
+
+def _unpack_stack(plan: Plan, name: str, tensors: Mapping[Role, Tensor]) -> Tensor:
+    """[experts, input, output], as GPT-OSS has it in 16 bits."""
+    experts, rows = tensors["codes"].shape[:2]
+    matrix = {role: tensor.reshape(experts * rows, -1) for role, tensor in tensors.items()}
+    return _unpack(plan, name, matrix).view(experts, rows, -1).mT
 
 
 def _unpack(plan: Plan, name: str, tensors: Mapping[Role, Tensor]) -> Tensor:

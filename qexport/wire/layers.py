@@ -126,7 +126,7 @@ def _why_not_plain(plan: Plan, modules: Iterable[str]) -> str | None:
     methods = packed_methods(plan)
     if (module := next((it for it in modules if it in methods), None)) is None:
         return None
-    specs = (spec for spec in plan.tensors if spec.weight == f"{module}.weight")
+    specs = (spec for spec in plan.tensors if spec.weight in (f"{module}.weight", module))
     own = next(specs).source.removesuffix(".weight").split(".")
     rule = f"{{quantizer_name: '*{'.'.join(own[-2:])}.*', enable: false}}"
     return (

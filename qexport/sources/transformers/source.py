@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from qexport.compat import fsdp1_hooks
 from qexport.errors import UnsupportedError
+from qexport.layouts import PACKED
 from qexport.layouts.fusion import DECLARED
 from qexport.sources import deferred, flat, quantizers
 from qexport.sources.attributes import Features
@@ -27,10 +28,16 @@ from qexport.sources.transformers.names import (
     CheckpointTensor,
     RowSpan,
     checkpoint_tensors,
+    expert_tensors,
     module_renames,
 )
 from qexport.sources.transformers.sharded import LayerSplit
-from qexport.sources.transformers.stacks import expert_layer, stack_of, why_not_by_expert
+from qexport.sources.transformers.stacks import (
+    ExpertStack,
+    expert_layer,
+    stack_of,
+    why_not_by_expert,
+)
 from qexport.sources.walk import Param, QuantizerRef, join
 from qexport.sources.wrappers import autocast_dtype, unwrap
 from qexport.wire.settings import UNCHECKED
@@ -55,9 +62,10 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         collector.skip_extra_state(param.module, param.name.rpartition(".")[0])
     _require_placements(model, params)
     dtype, dtype_of = config.wire_dtypes(model, params, request.dtype or autocast_dtype(wrapped))
+    whole_stacks = request.layout in PACKED and bool(PACKED[request.layout].stacks_of)
     # All stacks or none: engines' loaders read every expert after the first stack as a stack.
     per_expert = request.packs and any(stack_of(it) and it.changes(absorb=False) for it in params)
-    tensors = checkpoint_tensors(model, params, per_expert=per_expert)
+    tensors = checkpoint_tensors(model, params, request.known, per_expert and not whole_stacks)
     renames = module_renames(tensors)
     by_name = {each.name: each for each in params}
     ties, untied = _ties(model, by_name, request.absorb)
@@ -68,6 +76,8 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         if isinstance(entry, QuantizerRef):
             module = renames.get(entry.module_name, entry.module_name)
             collector.add_activation_quantizer(entry, join(module, entry.path))
+        elif whole_stacks and (stack := _quantized_stack(entry)):
+            _add_stack(collector, entry, stack, dtype_of(entry.params[0]))
         elif (span := _as_rows(entry, request)) is not None:
             _add_rows(collector, entry, span, dtype_of(entry.params[0]))
         else:
@@ -162,6 +172,40 @@ def _add_rows(
     if param.input_ref is not None:
         features = Features.of_input(layer, split) if param.is_linear and split.offset else None
         _add_input_quantizer(collector, saved, param, features)
+
+
+def _quantized_stack(saved: CheckpointTensor) -> ExpertStack | None:
+    param = saved.params[0]
+    return stack_of(param) if saved.is_whole and param.changes(absorb=False) else None
+
+
+def _add_stack(
+    collector: Collector, saved: CheckpointTensor, stack: ExpertStack, dtype: torch.dtype
+) -> None:
+    """A stack that is packed whole: one matrix with the rows of each expert in turn."""
+    param, experts = saved.params[0], []
+    for each in expert_tensors(saved, stack._replace(projections=(param.attr,))):
+        if each.span and (found := _layer_split(each, each.span)):
+            experts.append((each.span.expert or 0, _rows_weight(each, found, dtype, absorb=False)))
+    if not experts:
+        return
+    first = experts[0][1]
+    (rows, cols), count = first.shape, param.shape[0]
+    parts = tuple(
+        dataclasses.replace(part, start=(expert * rows + part.start[0], part.start[1]))
+        for expert, weight in experts
+        for part in weight.parts
+    )
+    reason = first.unpackable_reason
+    if len({it.scheme and it.scheme.plain() for _, it in experts}) > 1:
+        reason = f"its experts are not quantized alike. {USE_FOLDED}"
+    shape, stacked = (count * rows, cols), (count, rows, cols)
+    collector.add(
+        Weight(
+            saved.name, param.name, shape, dtype, parts, param.kind, first.scheme, reason, stacked
+        )
+    )
+    _add_input_quantizer(collector, saved, param, None)
 
 
 def _layer_split(saved: CheckpointTensor, span: RowSpan) -> LayerSplit | None:

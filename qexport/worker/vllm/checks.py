@@ -196,7 +196,9 @@ def _plain(scheme: Scheme | None) -> Scheme | None:
 
 
 def _module(plan: Plan, name: str) -> str:
-    return plan.by_name[name].weight.rpartition(".")[0]
+    """As `packed_methods` calls it."""
+    weight = plan.by_name[name].weight
+    return weight.removesuffix(".weight") if weight in plan.schemes else weight.rpartition(".")[0]
 
 
 def _modules(plan: Plan, names: Iterable[str]) -> list[str]:
