@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qexport.formats import FORMATS
-from qexport.layouts.base import FP8_BLOCK
+from qexport.formats import FORMATS, Encoded, decode
+from qexport.layouts.base import FP8_BLOCK, MXFP4
 from qexport.wire.comparison import Gap, Reading
 from qexport.worker.vllm.kernels import kernel_of
 from qexport.worker.vllm.linear import Sent
@@ -22,6 +22,9 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
 }
+_INTERLEAVED = "swigluoai"
+"""GPT-OSS's activation, for which gate and up take turns row by row."""
+_ALPHA, _LIMIT = 1.702, 7.0
 _TOKENS = 16
 _NOISE = {16: 0.03, 8: 0.1, 4: 0.3}
 """What rounding alone may move an expert's outputs by, from the bits of its activations."""
@@ -32,6 +35,7 @@ _SAME_ORDER = 0.9
 class ExpertMatrix(NamedTuple):
     sent: Sent
     weight: Tensor
+    bias: Tensor | None = None
 
 
 class Experts:
@@ -52,43 +56,46 @@ class Experts:
         parts = self._waiting.setdefault((layer, expert, local), {})
         parts[shard] = ExpertMatrix(sent, share.to("cpu", copy=True))
         if len(parts) == (3 if config.is_act_and_mul else 2):
-            yield from self._read(layer, expert, local, self._waiting.pop((layer, expert, local)))
+            del self._waiting[layer, expert, local]
+            here = {
+                key: it._replace(weight=it.weight.to(self._device)) for key, it in parts.items()
+            }
+            yield from read_expert(layer, expert, local, here)
 
     def unfinished(self) -> Iterator[Reading]:
         for parts in self._waiting.values():
             for part in parts.values():
                 yield Reading(part.sent.name, "none", detail="the rest of its expert never came")
 
-    def _read(
-        self, layer: Any, expert: int, local: int, parts: dict[str, ExpertMatrix]
-    ) -> Iterator[Reading]:
-        parts = {
-            key: ExpertMatrix(it.sent, it.weight.to(self._device)) for key, it in parts.items()
-        }
-        found = {key: _by_tensors(layer, local, key, part) for key, part in parts.items()}
-        explained = any(reading and reading.wrong_values for reading, _ in found.values())
-        try:
-            error, why_not = _output_error(layer, expert, parts), ""
-        except Exception as failure:  # noqa: BLE001  (the tensors may still tell)
-            error, why_not = None, f"its kernel could not be run alone: {failure!s:.200}"
-        inputs = parts["w2"].sent.inputs
-        noise = _NOISE[FORMATS[inputs.format].bits if inputs else 16]
-        # That moves outputs by less than the noise, and on Blackwell the scales are repacked.
-        kernel = kernel_of(layer, inputs) if parts["w2"].sent.scheme == FP8_BLOCK else None
-        for key, (reading, in_order) in found.items():
-            name, size = parts[key].sent.name, parts[key].weight.numel()
-            if reading is None and kernel is not None and kernel.requantizes:
-                detail = "DeepGEMM has rounded it again, to scales that are powers of two"
-                yield Reading(name, "outputs", size, size, detail)
-            elif error is not None and not error <= noise and not explained:
-                detail = f"its expert's outputs are off by {error:.0%}"
-                yield Reading(name, "outputs", size, size, detail)
-            elif reading and (in_order or reading.wrong_values or error is not None):
-                yield reading
-            elif error is None:
-                yield Reading(name, "none", detail=f"it is repacked, and {why_not}")
-            else:
-                yield Reading(name, "outputs", size)
+
+def read_expert(
+    layer: Any, expert: int, local: int, parts: dict[str, ExpertMatrix]
+) -> Iterator[Reading]:
+    """`parts` are this worker's share of `w1`, `w3` and `w2`."""
+    found = {key: _by_tensors(layer, local, key, part) for key, part in parts.items()}
+    explained = any(reading and reading.wrong_values for reading, _ in found.values())
+    try:
+        error, why_not = _output_error(layer, expert, parts), ""
+    except Exception as failure:  # noqa: BLE001  (the tensors may still tell)
+        error, why_not = None, f"its kernel could not be run alone: {failure!s:.200}"
+    inputs = parts["w2"].sent.inputs
+    noise = _NOISE[FORMATS[inputs.format].bits if inputs else 16]
+    # That moves outputs by less than the noise, and on Blackwell the scales are repacked.
+    kernel = kernel_of(layer, inputs) if parts["w2"].sent.scheme == FP8_BLOCK else None
+    for key, (reading, in_order) in found.items():
+        name, size = parts[key].sent.name, parts[key].weight.numel()
+        if reading is None and kernel is not None and kernel.requantizes:
+            detail = "DeepGEMM has rounded it again, to scales that are powers of two"
+            yield Reading(name, "outputs", size, size, detail)
+        elif error is not None and not error <= noise and not explained:
+            detail = f"its expert's outputs are off by {error:.0%}"
+            yield Reading(name, "outputs", size, size, detail)
+        elif reading and (in_order or reading.wrong_values or error is not None):
+            yield reading
+        elif error is None:
+            yield Reading(name, "none", detail=f"it is repacked, and {why_not}")
+        else:
+            yield Reading(name, "outputs", size)
 
 
 def _by_tensors(
@@ -100,6 +107,8 @@ def _by_tensors(
         return None, False
     rows, cols = weight.shape
     first = len(held) // 2 if shard == "w3" else 0
+    if shard != "w2" and _activation(layer) == _INTERLEAVED:
+        held, first = held[int(shard == "w3") :: 2], 0
     mine = held[first : first + rows, :cols] if held.ndim == 2 else held
     if mine.shape == weight.shape:
         reading = Gap(2.0**-20 * part.sent.packed).add(mine, weight).reading(name, "tensor")
@@ -108,13 +117,13 @@ def _by_tensors(
             return reading, True
     if part.sent.packed:
         return None, False
-    missing = _missing(weight, held)
+    missing = missing_values(weight, held)
     detail = "values that were sent are missing" if missing else ""
     return Reading(name, "tensor", weight.numel(), missing, detail), False
 
 
 def _decoded(layer: Any, local: int, shard: str) -> Tensor | None:
-    """An expert's `w13` or `w2`, if it is plain floats, or bytes with fp32 scales."""
+    """An expert's `w13` or `w2`, if it is plain floats, MXFP4, or bytes with fp32 scales."""
     stem = "w2_weight" if shard == "w2" else "w13_weight"
     stack = getattr(layer, stem, None)
     if not isinstance(stack, Tensor) or stack.ndim < 3:
@@ -123,6 +132,10 @@ def _decoded(layer: Any, local: int, shard: str) -> Tensor | None:
     if codes.is_floating_point() and codes.element_size() > 1:
         return codes
     scales = getattr(layer, f"{stem}_scale_inv", getattr(layer, f"{stem}_scale", None))
+    if isinstance(scales, Tensor) and codes.dtype == scales.dtype == torch.uint8:
+        scales = scales.data[local]
+        fits = codes.ndim == 2 and scales.shape == MXFP4.grid(len(codes), 2 * codes.shape[1])
+        return decode(Encoded(codes, scales, None), MXFP4).nan_to_num(0, 0, 0) if fits else None
     has_bytes = codes.is_floating_point() or codes.dtype == torch.int8
     if not has_bytes or codes.ndim != 2 or scales is None or scales.dtype != torch.float32:
         return None
@@ -136,7 +149,7 @@ def _decoded(layer: Any, local: int, shard: str) -> Tensor | None:
     return (blocks * scales[:, None, :, None]).reshape(codes.shape)
 
 
-def _missing(sent: Tensor, held: Tensor) -> int:
+def missing_values(sent: Tensor, held: Tensor) -> int:
     """How many of the values in `sent` are nowhere in `held`, each counted as often as it comes."""
     values, counts = sent.float().unique(return_counts=True)
     ordered = held.float().flatten().sort().values
@@ -146,9 +159,10 @@ def _missing(sent: Tensor, held: Tensor) -> int:
 
 def _output_error(layer: Any, expert: int, parts: dict[str, ExpertMatrix]) -> float:
     """How far the kernel's outputs for random signs are from those of the sent weights."""
-    activation = _ACTIVATIONS.get(getattr(layer.activation, "value", layer.activation))
-    plain = getattr(layer, "swiglu_limit", None) is None and not layer.moe_config.has_bias
-    if activation is None or not plain or "w3" not in parts:
+    activation, biased = _activation(layer), parts["w2"].bias is not None
+    unclamped = activation in _ACTIVATIONS and getattr(layer, "swiglu_limit", None) is None
+    known = unclamped or activation == _INTERLEAVED
+    if not known or biased != layer.moe_config.has_bias or "w3" not in parts:
         raise UnreadableLayerError("it has a bias, or an activation that qexport does not know")
     gate, up, down = parts["w1"], parts["w3"], parts["w2"]
     width, device = gate.weight.shape[1], gate.weight.device
@@ -156,10 +170,25 @@ def _output_error(layer: Any, expert: int, parts: dict[str, ExpertMatrix]) -> fl
     signs = torch.randint(2, (_TOKENS, width), generator=generator, device="cpu") * 2 - 1
     inputs = (signs * gate.sent.level).to(device, layer.params_dtype)
     rows = gate.sent.quantized(inputs)
-    hidden = activation(rows @ gate.weight.float().T) * (rows @ up.weight.float().T)
-    expected = down.sent.quantized(hidden.to(inputs.dtype)) @ down.weight.float().T
+    hidden = _gated(activation, _product(rows, gate), _product(rows, up))
+    expected = _product(down.sent.quantized(hidden.to(inputs.dtype)), down)
     outputs = _run(layer, expert, F.pad(inputs, (0, layer.hidden_size - width)))
     return Gap().add(outputs[:, :width], expected).error
+
+
+def _activation(layer: Any) -> str:
+    return getattr(layer.activation, "value", layer.activation)
+
+
+def _product(rows: Tensor, part: ExpertMatrix) -> Tensor:
+    return F.linear(rows, part.weight.float(), None if part.bias is None else part.bias.float())
+
+
+def _gated(activation: str, gate: Tensor, up: Tensor) -> Tensor:
+    if activation != _INTERLEAVED:
+        return _ACTIVATIONS[activation](gate) * up
+    gate = gate.clamp(max=_LIMIT)
+    return gate * torch.sigmoid(_ALPHA * gate) * (up.clamp(-_LIMIT, _LIMIT) + 1)
 
 
 def _run(layer: Any, expert: int, inputs: Tensor) -> Tensor:

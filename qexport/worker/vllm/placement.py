@@ -46,6 +46,11 @@ class Place(NamedTuple):
         self.loader(parameter, self.loaded, *self.args, **self.kwargs)
         return parameter.data
 
+    @property
+    def is_stack(self) -> bool:
+        """Whether it is all of this worker's experts at once, as GPT-OSS's loader gives them."""
+        return self.kwargs.get("expert_id", 0) is None
+
     def expert(self) -> tuple[str, int, int]:
         """In a layer of experts: the projection, the expert, and its local number or -1."""
         named = dict(zip(("weight_name", "shard_id", "expert_id"), self.args, strict=False))
@@ -117,7 +122,8 @@ class Twin:
         @functools.wraps(loader)
         def note(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool:
             place = Place(layer, attr, parameter, loaded_weight, loader, args, kwargs)
-            is_here = not isinstance(layer, RoutedExperts) or place.expert()[2] != -1
+            by_expert = isinstance(layer, RoutedExperts) and not place.is_stack
+            is_here = not by_expert or place.expert()[2] != -1
             if is_here:
                 self._places.append(place)
             return is_here

@@ -75,13 +75,14 @@ class DequantMxfp4Kernel(Anywhere, linear.MxFp4LinearKernel):
         pass
 
     def apply_weights(self, layer, x, bias=None):
-        magnitudes = torch.tensor(E2M1_MAGNITUDES)
-        values = torch.cat([magnitudes, -magnitudes])
-        packed = layer.weight.long()
-        codes = torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(1)
-        scales = 2.0 ** (layer.weight_scale.float() - 127)
-        weight = values[codes] * scales.repeat_interleave(MXFP4_GROUP, dim=1)
-        return F.linear(x, weight.to(x.dtype), bias)
+        return F.linear(x, mxfp4_values(layer.weight, layer.weight_scale).to(x.dtype), bias)
+
+
+def mxfp4_values(packed, exponents):
+    magnitudes = torch.tensor(E2M1_MAGNITUDES)
+    values = torch.cat([magnitudes, -magnitudes])
+    codes = torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(1).long()
+    return values[codes] * 2.0 ** (exponents.float() - 127).repeat_interleave(MXFP4_GROUP, dim=1)
 
 
 def int4_gemm(input, q_weight, scales, zeros, bias, **ignored):
