@@ -27,6 +27,7 @@ from qexport.worker.vllm.experts import Experts
 from qexport.worker.vllm.kernels import absorbed_layers
 from qexport.worker.vllm.linear import Sent, local_weight, read_absorbed, read_linear
 from qexport.worker.vllm.placement import Place, Twin, UnreadableLayerError
+from qexport.worker.vllm.stacks import Stacks
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +94,7 @@ class Comparison:
 
     def open(self) -> None:
         self._readings: list[Reading] = []
-        self._experts = Experts(self._device)
+        self._experts, self._stacks = Experts(self._device), Stacks(self._device)
 
     @torch.inference_mode()
     def load(self, tensors: list[tuple[str, Tensor]]) -> None:
@@ -117,7 +118,7 @@ class Comparison:
             self._readings += found
 
     def seal(self) -> None:
-        self.finished = [*self._readings, *self._experts.unfinished()]
+        self.finished = [*self._readings, *self._experts.unfinished(), *self._stacks.unfinished()]
         self.open()
 
     def _read(
@@ -135,6 +136,11 @@ class Comparison:
         tensors = {key: tensor.to(device) for key, tensor in tensors.items()}
         wire_name, raw = self._names[name, role], tensors[role]
         places, sent = self._twin.places(wire_name, raw), Sent(name, packed=role == "codes")
+        if places and places[0].is_stack:
+            for key, tensor in tensors.items():
+                for place in self._twin.places(self._names[name, key], tensor):
+                    yield from self._stacks.read(place, name)
+            return
         if sent.packed and places:
             sent, values = self._described(sent, weights), decode_weight(plan, name, tensors)
             if all(_is_unchanged(place.loaded, raw) for place in places):
