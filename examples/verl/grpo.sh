@@ -15,6 +15,14 @@ QEXPORT=(
     +actor_rollout_ref.model.override_config.qexport_layout="$LAYOUT"
 )
 
+# The actor stays in bf16, and verl corrects for the rollouts' other policy.
+if [[ -n ${ROLLOUT_ONLY:-} ]]; then
+    QEXPORT+=(
+        +actor_rollout_ref.model.override_config.qexport_rollout_only=True
+        algorithm.rollout_correction.rollout_is=token
+    )
+fi
+
 if [[ ${TRAINER:-fsdp2} == megatron ]]; then
     ACTOR=(
         model_engine=megatron

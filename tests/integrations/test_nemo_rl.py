@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import qexport
 from qexport import InputError, TransferError, UnsupportedError
 from qexport.integrations.nemo_rl import GENERATION_WORKER, POLICY_WORKER
 from tests.sources.test_megatron_trainer import distribute, step
@@ -175,6 +176,27 @@ def test_a_refit_and_a_checkpoint_have_the_step_that_is_not_gathered_yet(tmp_pat
             served, trained = updated().logprobs(), policy.get_logprobs()
             assert gap(trained, before) > 0.1
             assert gap(served, trained) < 1e-5 or dist.get_rank() == 1
+
+    with trainer.in_process(monkeypatch, start) as engine:
+        generation = new_worker(GENERATION_WORKER, cfg["generation"], lambda **_: engine)
+        run_ranks(2, work)
+
+
+@pytest.mark.slow
+def test_only_the_rollouts_are_quantized(tmp_path, monkeypatch):
+    model = trainer.in_fp32("qwen3")
+    cfg = config(generation__model_name="the/original", qexport__rollout_only=True)
+    start = qexport.export_for_rollout(model, recipe="int4_w4a16").save(tmp_path / "start")
+
+    def work():
+        expected = trainer.plain_and_quantized(lambda: to_megatron(model, tp=2), "int4_w4a16")
+        policy = new_worker(POLICY_WORKER, cfg, lambda: trainer.build(model, tp=2), model.config)
+        for plain, quantized in expected:
+            nemo_rl.refit(policy, generation, colocated=True)
+            assert dist.get_rank() or gap(engine.logprobs(), quantized) < 1e-4
+            assert torch.equal(policy.get_logprobs(), plain)
+            assert torch.equal(policy.get_reference_policy_logprobs(), expected[0][0])
+            policy.train()
 
     with trainer.in_process(monkeypatch, start) as engine:
         generation = new_worker(GENERATION_WORKER, cfg["generation"], lambda **_: engine)

@@ -18,6 +18,7 @@ from tests.support.engines import serve_sglang
 from tests.support.engines.cases import needs
 from tests.support.frameworks import install, ray, slime, trainer
 from tests.support.frameworks.trainer import gap
+from tests.support.megatron import to_megatron
 from tests.support.models import tiny
 from tests.support.ranks import run_ranks
 from tests.support.sweeps import slow_but
@@ -148,6 +149,34 @@ def test_sglang_serves_the_actor(colocate, packed, tmp_path):
         colocate=colocate,
         offload_train=colocate,
     )
+
+
+def test_only_the_rollouts_are_quantized(tmp_path, monkeypatch):
+    """The engine serves what a quantized actor computes, and this actor stays a plain one."""
+    model, settings = trainer.in_fp32("qwen3"), INT4 | {"layout": "compressed-tensors"}
+    start = start_folder(model, settings, tmp_path)
+
+    def work():
+        args = slime.arguments(
+            qexport=settings | {"rollout_only": True},
+            hf_checkpoint=start,
+            save=tmp_path / "saved",
+            build=lambda: trainer.build(model, pp=2),
+            engines=[(None, 1, 0)],
+            colocate=True,
+            offload_train=True,
+        )
+        expected = trainer.plain_and_quantized(lambda: to_megatron(model, pp=2), "int4_w4a16")
+        actor = new_actor(args, with_ref=True)
+        for plain, quantized in expected:
+            actor.update_weights()
+            assert dist.get_rank() or gap(engine.logprobs(), quantized) < 1e-4
+            assert torch.equal(actor.train()[0]["actor"], plain)
+        actor.save_model(1)
+        assert (args.save / "quantized/iter_0000001/config.json").is_file()
+
+    with trainer.in_process(monkeypatch, start) as engine:
+        run_ranks(2, work)
 
 
 def test_slimes_own_transport_gets_the_folded_weights(tmp_path):

@@ -8,6 +8,7 @@ import trl
 from accelerate.state import AcceleratorState
 from packaging.version import Version
 from peft import LoraConfig, PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, chat_template_utils
 
@@ -216,6 +217,44 @@ def test_peft_config(tmp_path, model, layout):
     assert first < 1e-9 < 1e-4 < second
     assert max(logged(trainer, "qexport/mismatch_kl")) < 1e-9
     assert (logits(engine.model) - start).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_only_the_rollouts_are_quantized(tmp_path, lora):
+    tiny(dtype=torch.float32).save_pretrained(tmp_path / "base")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    names, start = model.state_dict().keys(), logits(model)
+    adapter = {"peft_config": LoraConfig(target_modules="all-linear")} if lora else {}
+    options = {"export_options": {"recipe": "int4_w4a16"}, "trainer_options": adapter}
+    trainer, engine = make_trainer(
+        tmp_path, model, beta=0.04, vllm_importance_sampling_mode="token_truncate", **options
+    )
+    trainer.train()
+    assert logged(trainer, "kl")[0] < 1e-9
+    assert min(logged(trainer, "qexport/mismatch_kl")) > 1e-3
+    assert min(logged(trainer, GAP)) > 0.05
+    assert not [name for name, _ in trainer.model.named_modules() if "quantizer" in name]
+
+    trainer.rollout_func(PROMPTS[:1], trainer)
+    plain = trainer.model.merge_and_unload() if lora else model
+    plain.save_pretrained(tmp_path / "saved")
+    assert load_file(tmp_path / "saved/model.safetensors").keys() == names
+    assert not (tmp_path / "saved/modelopt_state.pth").exists()
+    assert (logits(plain.eval()) - start).abs().max() > 0.01
+    expected = logits(qexport.quantize(plain, "int4_w4a16"))
+    assert (logits(engine.model) - expected).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("corrects", [False, True])
+def test_quantized_rollouts_without_the_correction_bring_a_warning(tmp_path, caplog, corrects):
+    trainer, _ = make_trainer(
+        tmp_path,
+        tiny(dtype=torch.float32),
+        export_options={"recipe": "fp8_channel"},
+        vllm_importance_sampling_correction=corrects,
+    )
+    trainer.rollout_func(PROMPTS[:1], trainer)
+    assert ("off-policy" in caplog.text) != corrects
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -59,7 +59,7 @@ def under_fsdp(version):
     return Trainer
 
 
-def start(folder, sharding, recipe="int4_w4a16", lora=False, **changes):
+def start(folder, sharding, recipe="int4_w4a16", lora=False, export_options=None, **changes):
     """In the order of a user's script, in which ZeRO-3 partitions each model as it is loaded."""
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     rank = str(dist.get_rank())
@@ -77,7 +77,14 @@ def start(folder, sharding, recipe="int4_w4a16", lora=False, **changes):
         qexport.quantize(model, recipe, calibration=[tokens()])
     kind = GRPOTrainer if sharding == "ZeRO-3" else under_fsdp(int(sharding[-1]))
     options = {"peft_config": LoraConfig(target_modules=["q_proj", "down_proj"])} if lora else {}
-    return make_trainer(folder, model, config=config, kind=kind, trainer_options=options)
+    return make_trainer(
+        folder,
+        model,
+        config=config,
+        kind=kind,
+        trainer_options=options,
+        export_options=export_options,
+    )
 
 
 def train(trainer, checkpoint=None, mismatch=1e-9):
@@ -136,6 +143,23 @@ def test_bf16(tmp_path, sharding, lora):
         train(trainer, mismatch=1e-3)
 
     run_ranks(2, work)
+
+
+@each("FSDP2")
+def test_only_the_rollouts_are_quantized(tmp_path, sharding):
+    base().save_pretrained(tmp_path / "base")
+
+    def work():
+        trainer, engine = start(tmp_path, sharding, None, export_options={"recipe": "int4_w4a16"})
+        train(trainer, mismatch=0.1)
+        trainer.rollout_func(["13 14"], trainer)
+        trainer.save_model(tmp_path / "saved")
+        return engine and logits_of(engine.model)
+
+    served, _ = run_ranks(2, work)
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    assert (served - logits_of(saved)).abs().max() > 0.01
+    assert (served - logits_of(qexport.quantize(saved, "int4_w4a16"))).abs().max() < 1e-4
 
 
 @each("FSDP1")

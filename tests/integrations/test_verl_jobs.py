@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import qexport
 from tests.support.models import smollm_folder
@@ -43,6 +44,24 @@ def update_routes(folder):
 def weights(checkpoints, step):
     (file,) = (checkpoints / f"global_step_{step}/actor/quantized").glob("model*.safetensors")
     return file
+
+
+def example(**variables):
+    """The arguments that the example gives verl."""
+    script = Path(__file__).parents[2] / "examples/verl/grpo.sh"
+    environment = {**os.environ, **variables, "PYTHON": "echo"}
+    printed = subprocess.check_output(script, env=environment, text=True)
+    assert printed.startswith("-m verl.trainer.main_ppo ")
+    return printed.split()[2:]
+
+
+def merge(checkpoint, folder):
+    command = ["-m", "verl.model_merger", "merge", "--backend", "fsdp", "--target_dir", folder]
+    subprocess.run([VERL / "bin/python", *command, "--local_dir", checkpoint], check=True)
+
+
+def stored(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
 
 
 def test_two_steps(tmp_path):
@@ -128,10 +147,50 @@ def test_a_reference_policy_offloading_and_resuming(strategy, tmp_path):
         assert engine.model(torch.tensor([[1, 2]])).logits.isfinite().all()
 
     # verl's own merger gives the unquantized model.
-    merge = ["-m", "verl.model_merger", "merge", "--backend", "fsdp", "--target_dir", tmp_path]
-    subprocess.run([VERL / "bin/python", *merge, "--local_dir", before.parents[1]], check=True)
+    merge(before.parents[1], tmp_path)
     original = load_file(tmp_path / "whole/task/model/model.safetensors")
     assert load_file(tmp_path / "model.safetensors").keys() == original.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("strategy", "recipe", "layout"),
+    [
+        ("fsdp2", "fp8_block", "fp8"),
+        ("fsdp", "fp8", "folded"),
+        ("megatron", "int4_w4a16", "compressed-tensors"),
+    ],
+)
+def test_only_the_rollouts_are_quantized(strategy, recipe, layout, tmp_path):
+    saved, data = tmp_path / "checkpoints", tmp_path / "task/prompts.parquet"
+    overrides = {
+        **plugin(calibration=data),
+        f"{ACTOR}.use_kl_loss": True,
+        "trainer.save_freq": 2,
+        "trainer.default_local_dir": saved,
+    }
+    arguments = example(ROLLOUT_ONLY="1", RECIPE=recipe, LAYOUT=layout)
+    ours = [each for each in arguments if "qexport" in each or "correction" in each]
+    steps = run_job(tmp_path, overrides, steps=2, strategy=strategy, before=ours)
+    show(f"rollout-only-{strategy}", steps)
+    # Above bf16's own mismatch, and below that of an engine that is a step behind.
+    first, second = column(steps, KL)
+    assert 3 * SMALL < first < 0.3
+    assert second < 2 * first
+    assert min(column(steps, "rollout_corr/rollout_is_max")) > 1.1
+    assert steps[0]["actor/kl_loss"] < 1e-6 < steps[1]["actor/kl_loss"]
+
+    # verl's checkpoint is the plain model, and its export is that model quantized.
+    export = weights(saved, 2)
+    merged = export.parents[1] / "model/huggingface"
+    if strategy != "megatron":
+        merge(export.parents[1], merged := tmp_path / "merged")
+    model = AutoModelForCausalLM.from_pretrained(merged)
+    assert stored(merged).keys() == stored(tmp_path / "task/model").keys()
+    qexport.quantize(model, recipe, calibration=[torch.tensor([[1, 2]])])
+    found = load_file(export)
+    for name, tensor in qexport.export_for_rollout(model, False, layout=layout):
+        assert found[name].view(torch.uint8).equal(tensor.view(torch.uint8)), name
 
 
 @pytest.mark.slow
@@ -206,9 +265,6 @@ def test_what_is_refused_at_the_start(overrides, remedy, tmp_path):
 
 @pytest.mark.slow
 def test_the_example_with_a_real_model(tmp_path):
-    script = Path(__file__).parents[2] / "examples/verl/grpo.sh"
-    printed = subprocess.check_output(script, env={**os.environ, "PYTHON": "echo"}, text=True)
-    assert printed.startswith("-m verl.trainer.main_ppo ")
     smaller = {
         f"{MODEL}.path": smollm_folder(),
         f"{ACTOR}.optim.lr": 1e-6,
@@ -219,7 +275,7 @@ def test_the_example_with_a_real_model(tmp_path):
         f"{ACTOR}.ppo_mini_batch_size": 4,
         "trainer.save_freq": -1,
     }
-    arguments = printed.split()[2:]
+    arguments = example()
     options = {"steps": 2, "ranks": 1, "tp": 1}
     steps = run_job(tmp_path / "int4", smaller, before=arguments, **options)
     without = [each for each in arguments if "qexport" not in each]

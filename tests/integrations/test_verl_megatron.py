@@ -83,6 +83,7 @@ def jobs(tmp_path_factory):
         "pp": pp | plugin(quantize_reference=False) | REFERENCE,
         "pp-resumed": pp | resuming(folder / "pp"),
         "unquantized": plugin(recipe="null") | PP,
+        "rollout-only": pp | plugin(rollout_only=True) | REFERENCE | OFFLOAD,
         "fused-head": plugin(recipe=folder / "head.yaml") | PP | fused,
         **{name: INT4 | given for name, (given, _) in REFUSED.items()},
     }
@@ -145,6 +146,18 @@ def test_the_actor_is_quantized(jobs):
     assert distance(quantized[0], plain[0]) > FAR
 
 
+def test_only_the_rollout_can_be_quantized(jobs):
+    """The actor is that of an unquantized job, and the rollout starts as a quantized job's does."""
+    job = jobs / "rollout-only"
+    trained, served = updates(job, "trained"), updates(job, "served")
+    assert torch.equal(torch.stack(trained), torch.stack(updates(jobs / "unquantized", "trained")))
+    assert megatron_result(job)["reference"].equal(trained[0])
+    assert served[0].equal(updates(jobs / "pp", "served")[0])
+    for step, each in enumerate(served):
+        distances = [distance(each, it) for it in trained]
+        assert NEAR < distances[step] == min(distances)
+
+
 def test_an_update_loads_offloaded_weights(jobs):
     assert all(updates(jobs / "tp", "freed"))
 
@@ -182,7 +195,7 @@ def test_a_checkpoint_serves_the_other_kind_of_job(more_jobs, job, source):
     assert saved < min(before, after)
 
 
-@pytest.mark.parametrize("job", ["tp", "pp"])
+@pytest.mark.parametrize("job", ["tp", "pp", "rollout-only"])
 def test_a_checkpoint_holds_the_plain_model(jobs, job):
     files = (jobs / job / "checkpoint/model").rglob("*.safetensors")
     names = {name for file in files for name in load_file(file)}

@@ -29,6 +29,10 @@ def test_other_keys_are_the_models(read):
         ({"qexport_recipy": "fp8"}, "qexport_recipy is no setting. Did you mean qexport_recipe"),
         ({"qexport_layout": "fp8"}, r"names no recipe. Add \+actor_rollout_ref"),
         ({"qexport_recipe": "fp8", "qexport_layout": "awq"}, "qexport_layout is 'awq'.*folded"),
+        (
+            {"qexport_recipe": "fp8", "qexport_rollout_only": 1, "qexport_quantize_reference": 1},
+            "Leave .*qexport_quantize_reference out",
+        ),
         ({"qexport_recipe": "fp8", "qexport_timeout": 0}, "qexport_timeout is 0"),
         ({"qexport_recipe": "fp8", "qexport_bucket_size": "1GB"}, "qexport_bucket_size is '1GB'"),
     ],

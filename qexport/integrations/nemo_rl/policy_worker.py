@@ -26,7 +26,8 @@ class QuantizedPolicyWorkerImpl(MegatronPolicyWorkerImpl):
             [self.model], self._options, self.tokenizer, bridge=self.megatron_bridge
         )
         plan = self._policy.export.plan
-        if config["megatron_cfg"].get("use_fused_linear_logprobs"):
+        is_fused = config["megatron_cfg"].get("use_fused_linear_logprobs")
+        if is_fused and not self._options.rollout_only:
             require_unquantized_head(plan, "policy.megatron_cfg.use_fused_linear_logprobs")
         if plan.activations and not config["generation"].get(START_FROM):
             raise start_from_an_export(self._options)

@@ -1,1 +1,1 @@
-"""What the plug-ins for slime and NeMo RL share: a Megatron policy, quantized once it is loaded."""
+"""What the plug-ins share: their settings, and a Megatron policy, quantized once it is loaded."""

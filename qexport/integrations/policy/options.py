@@ -1,26 +1,46 @@
 """qexport's settings: one mapping in the framework's config."""
 
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import pydantic
 
 from qexport.arguments import DEFAULT_TIMEOUT, did_you_mean
 from qexport.errors import InputError, UnsupportedError
+from qexport.layouts import FOLDED, LAYOUTS
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
 
 
-class PolicyOptions(pydantic.BaseModel, frozen=True, extra="forbid"):
-    """docs/frameworks.md describes them."""
+class PluginOptions(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """Those of every plug-in. docs/frameworks.md describes them."""
 
-    recipe: str
-    layout: Literal["folded", "compressed-tensors", "modelopt", "fp8", "mxfp4"] = "folded"
+    recipe: str | None
+    rollout_only: bool = False
+    layout: Literal[LAYOUTS] = FOLDED  # type: ignore[valid-type]
     keep_attrs: bool = True
     calibration: str | None = None
     save_export: bool = True
     transport: Literal["auto", "cuda-ipc", "shared-memory", "broadcast"] = "auto"
     bucket_size: pydantic.PositiveInt = DEFAULT_BUCKET_SIZE
     timeout: float = pydantic.Field(DEFAULT_TIMEOUT, gt=0, allow_inf_nan=False)
+
+    @property
+    def training_recipe(self) -> str | None:
+        """The recipe that the trainer is quantized with, if it is."""
+        return None if self.rollout_only else self.recipe
+
+    def export_arguments(self, calibration: Any, tokenizer: Any) -> dict[str, Any]:
+        """For `export_for_rollout`. The data is for a trainer without quantizers."""
+        arguments = self.model_dump(include={"keep_attrs", "layout", "timeout"})
+        if self.rollout_only and self.recipe is not None:
+            arguments |= {"recipe": self.recipe, "calibration": calibration, "tokenizer": tokenizer}
+        return arguments
+
+
+class PolicyOptions(PluginOptions, frozen=True):
+    """slime's and NeMo RL's."""
+
+    recipe: str
 
     @classmethod
     def read(cls, given: object, place: str) -> Self:
@@ -50,6 +70,8 @@ class PolicyOptions(pydantic.BaseModel, frozen=True, extra="forbid"):
     def require_max_calibration(self) -> None:
         from qexport.training.loaders.recipes import load_recipe  # an engine has no ModelOpt
 
+        if self.rollout_only:  # the export refuses those that would change a weight
+            return
         if others := [name for name in load_recipe(self.recipe).methods if name != "max"]:
             raise UnsupportedError(
                 f"{self.recipe} is calibrated by {others[0]}, whose result neither the optimizer's"

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class QuantizedPolicy:
-    """Quantizes chunks that hold their weights. Every rank makes every call.
+    """Quantizes chunks that hold their weights, or only their export. Every rank makes every call.
 
     Args:
         hf_config: As `export_for_rollout` takes it.
@@ -43,21 +43,18 @@ class QuantizedPolicy:
         self._chunks, self._options = chunks, options
         self._hf_config, self._bridge = hf_config, bridge
         self._connection: Connection | None = None
+        self._conversion: Conversion | None = None
         data = {"calibration": options.calibration, "tokenizer": tokenizer}
-        self._conversion = Conversion(
-            chunks, lambda: qexport.quantize(chunks, options.recipe, bridge=self._bridge, **data)
-        )
+        self._arguments = options.export_arguments(**data)
+        if (recipe := options.training_recipe) is not None:
+            self._conversion = Conversion(
+                chunks, lambda: qexport.quantize(chunks, recipe, bridge=bridge, **data)
+            )
 
     @functools.cached_property
     def export(self) -> Export:
-        options = self._options
         return qexport.export_for_rollout(
-            self._chunks,
-            options.keep_attrs,
-            layout=options.layout,
-            timeout=options.timeout,
-            hf_config=self._hf_config,
-            bridge=self._bridge,
+            self._chunks, hf_config=self._hf_config, bridge=self._bridge, **self._arguments
         )
 
     def drop_export(self) -> None:
@@ -66,10 +63,10 @@ class QuantizedPolicy:
 
     def unquantized(self) -> contextlib.AbstractContextManager[None]:
         """For a reference policy's forward pass, and for saving a checkpoint."""
-        return self._conversion.undone()
+        return contextlib.nullcontext() if self._conversion is None else self._conversion.undone()
 
     def recalibrate(self) -> None:
-        if not self._conversion.is_undone:
+        if self._conversion is not None and not self._conversion.is_undone:
             qexport.recalibrate(self._chunks)
 
     def connect(

@@ -1,4 +1,4 @@
-"""Quantization-aware training with TRL's `GRPOTrainer`."""
+"""Quantized rollouts and quantization-aware training with TRL's `GRPOTrainer`."""
 
 from qexport.integrations.trl.checkpoints import enable_checkpointing
 from qexport.integrations.trl.rollouts import EngineRollouts

@@ -36,10 +36,10 @@ class EngineRollouts:
 
     Args:
         export: Of the model that the trainer gets. With several processes, make it after
-            `GRPOConfig`, which starts their group.
+            `GRPOConfig`, which starts their group. With `recipe=`, only the rollouts are quantized.
         engine: A `LocalEngine`, or a connection to vLLM or SGLang servers. `None` on every process
             but the main one.
-        refresh_ranges: Call `recalibrate` before each send.
+        refresh_ranges: Call `recalibrate` on a quantized trainer before each send.
         measure_kl: Score the rollouts with the trainer, which costs one more forward pass.
         send_options: For `Export.send`.
 
@@ -68,6 +68,7 @@ class EngineRollouts:
         # Now, since a packed export has no plan between the trainer's adding LoRA and `_attach`.
         plan = export.plan
         self._holds_added_lora = plan.layout == FOLDED and not plan.activations
+        self._is_quantized, self._trains_quantized = bool(plan.schemes or plan.activations), False
         self._step: int | None = None
         self._calls = 0
         self._warned = False
@@ -92,6 +93,9 @@ class EngineRollouts:
         """TRL calls nothing of a `rollout_func` before the first rollout."""
         settings.check(trainer)
         settings.drop_unusable_correction(trainer)
+        self._trains_quantized = models.is_quantized(trainer.model)
+        if self._is_quantized and not self._trains_quantized:
+            settings.advise_correction(trainer)
         if not self._holds_added_lora:
             models.quantize_adapters(trainer.model)
         if trainer.args.cast_lm_head_to_fp32:
@@ -108,7 +112,7 @@ class EngineRollouts:
     def _update(self, trainer: Any) -> None:
         if trainer.state.global_step == self._step:
             return
-        if self._refresh_ranges and self._export.plan.schemes:
+        if self._refresh_ranges and self._trains_quantized and self._export.plan.schemes:
             recalibrate(trainer.model)
             reference = models.reference_of(trainer)
             if reference is not None and (self._step is None or trainer.args.sync_ref_model):

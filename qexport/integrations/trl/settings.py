@@ -67,6 +67,15 @@ def drop_unusable_correction(trainer: Any) -> None:
         )
 
 
+def advise_correction(trainer: Any) -> None:
+    if not corrects(trainer):
+        log.warning(
+            "The rollouts are quantized and the trainer is not, so they are off-policy. Set"
+            " vllm_importance_sampling_correction=True and"
+            " vllm_importance_sampling_mode='token_truncate'."
+        )
+
+
 def corrects(trainer: Any) -> bool:
     return bool(trainer.vllm_importance_sampling_correction)
 

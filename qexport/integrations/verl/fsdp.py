@@ -1,5 +1,6 @@
 """verl's FSDP trainer, with quantizers. It is the actor, and the reference policy too."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,10 +20,10 @@ class FsdpEngine(QuantizedTrainer, FSDPEngineWithLMHead):
             )
         if self._is_lora and not model_config.lora.get("merge"):
             raise UnsupportedError(
-                "The trainer quantizes the base weight and its LoRA adapter together, so vLLM must"
+                "The base weight and its LoRA adapter are quantized together, so vLLM must"
                 " get them merged. Set actor_rollout_ref.model.lora.merge=True."
             )
-        if self._is_lora and not self.options.quantize_reference:
+        if self._is_lora and not (self.options.quantize_reference or self.options.rollout_only):
             raise UnsupportedError(
                 "With LoRA, verl's reference policy is the actor without its adapters, so it is"
                 " quantized. Leave qexport_quantize_reference at True."
@@ -30,15 +31,26 @@ class FsdpEngine(QuantizedTrainer, FSDPEngineWithLMHead):
 
     def _build_fsdp_module(self, module: Any) -> Any:
         """Quantizes after sharding. Before it, only rank 0 has weights, and on the host."""
-        module, options = super()._build_fsdp_module(module), self.options
-        is_actor = not self.engine_config.forward_only
-        if options.recipe is not None and (is_actor or options.quantize_reference):
-            data = {"calibration": options.calibration, "tokenizer": self.model_config.tokenizer}
-            with module.register_forward_pre_hook(self._as_verl_calls, with_kwargs=True):
-                qexport.quantize(module, options.recipe, **data)
-        if is_actor:
-            self._become_actor(module)
+        module, recipe = super()._build_fsdp_module(module), self._own_recipe()
+        if recipe is not None:
+            qexport.quantize(module, recipe, calibration=self._calibration(module))
+        if not self.engine_config.forward_only:
+            self._become_actor(module, self._calibration(module) if recipe is None else None)
         return module
+
+    def _calibration(self, module: Any) -> Callable[[Any], None] | None:
+        from qexport.training.calibration import forward_loop  # only trainers need ModelOpt
+
+        if self.options.recipe is None or self.options.calibration is None:
+            return None
+        loop = forward_loop(module, self.options.calibration, self.model_config.tokenizer)
+
+        def run(model: Any) -> None:
+            assert loop is not None
+            with module.register_forward_pre_hook(self._as_verl_calls, with_kwargs=True):
+                loop(model)
+
+        return run
 
     def _as_verl_calls(self, module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Adds what verl's own forward functions need to a calibration pass."""

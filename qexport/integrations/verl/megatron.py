@@ -20,8 +20,8 @@ class MegatronEngine(QuantizedTrainer, MegatronEngineWithLMHead):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._refuse_what_cannot_be_exported()
-        if self.options.recipe is not None:
-            _require_max_calibration(self.options.recipe)
+        if self.options.training_recipe is not None:
+            _require_max_calibration(self.options.training_recipe)
 
     def _refuse_what_cannot_be_exported(self) -> None:
         config = self.engine_config
@@ -48,19 +48,20 @@ class MegatronEngine(QuantizedTrainer, MegatronEngineWithLMHead):
     def _build_megatron_module(self) -> Any:
         """verl has then loaded the weights, and has neither offloaded them nor an optimizer."""
         chunks, options = super()._build_megatron_module(), self.options
-        is_actor = not self.engine_config.forward_only
-        if (recipe := options.recipe) is not None and (is_actor or options.quantize_reference):
+        if (recipe := self._own_recipe()) is not None:
             data = {"calibration": options.calibration, "tokenizer": self.model_config.tokenizer}
             self._conversion = Conversion(
                 chunks, lambda: qexport.quantize(chunks, recipe, bridge=self.bridge, **data)
             )
-        if is_actor:
-            self._become_actor(chunks, hf_config=self.model_config.hf_config, bridge=self.bridge)
+        if not self.engine_config.forward_only:
+            source = {"hf_config": self.model_config.hf_config, "bridge": self.bridge}
+            self._become_actor(chunks, options.calibration, **source)
         return chunks
 
     def _maybe_enable_fused_kernels(self) -> None:
         super()._maybe_enable_fused_kernels()
-        if self.engine_config.use_fused_kernels and QuantizedTrainer.actor is self:
+        is_quantized_actor = QuantizedTrainer.actor is self and self._conversion is not None
+        if self.engine_config.use_fused_kernels and is_quantized_actor:
             require_unquantized_head(self.export.plan, "actor_rollout_ref.model.use_fused_kernels")
 
     def save_checkpoint(self, local_path: str, *args: Any, **kwargs: Any) -> None:

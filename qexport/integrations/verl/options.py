@@ -1,32 +1,24 @@
 """qexport's settings in verl's config."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import pydantic
 
-from qexport.arguments import DEFAULT_TIMEOUT, did_you_mean
+from qexport.arguments import did_you_mean
 from qexport.errors import InputError
-from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
+from qexport.integrations.policy.options import PluginOptions
 
 PREFIX = "qexport_"
 # The one free-form part of verl's config that a trainer, a reference policy and a server all get.
 PLACE = "actor_rollout_ref.model.override_config"
 
 
-class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
+class Options(PluginOptions, frozen=True):
     """Each is `PLACE.PREFIX<name>`. docs/verl.md describes them."""
 
-    recipe: str | None
-    layout: Literal["folded", "compressed-tensors", "modelopt", "fp8", "mxfp4"] = "folded"
-    keep_attrs: bool = True
     delta: bool = False
-    calibration: str | None = None
     quantize_reference: bool = True
-    save_export: bool = True
-    transport: Literal["auto", "cuda-ipc", "shared-memory", "broadcast"] = "auto"
-    bucket_size: pydantic.PositiveInt = DEFAULT_BUCKET_SIZE
-    timeout: float = pydantic.Field(DEFAULT_TIMEOUT, gt=0, allow_inf_nan=False)
 
 
 def read_options(override_config: Mapping[str, Any]) -> Options:
@@ -46,9 +38,15 @@ def read_options(override_config: Mapping[str, Any]) -> Options:
             " to send unquantized weights."
         )
     try:
-        return Options(**given)
+        options = Options(**given)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise InputError(
             f"{PLACE}.{PREFIX}{first['loc'][0]} is {first['input']!r:.100}. {first['msg']}."
         ) from None
+    if options.rollout_only and options.quantize_reference and "quantize_reference" in given:
+        raise InputError(
+            f"With {PREFIX}rollout_only, neither the actor nor its reference policy is quantized."
+            f" Leave {PLACE}.{PREFIX}quantize_reference out."
+        )
+    return options

@@ -70,12 +70,15 @@ class QuantizedTrainer(BaseEngine):
             outputs["metrics"].update(self._metrics)
         return outputs
 
-    def _become_actor(self, module: Any, **source: Any) -> None:
+    def _own_recipe(self) -> str | None:
+        """The one that this engine's model is quantized with, as actor or as reference policy."""
+        is_plain = self.engine_config.forward_only and not self.options.quantize_reference
+        return None if is_plain else self.options.training_recipe
+
+    def _become_actor(self, module: Any, calibration: Any, **source: Any) -> None:
         """`source` has the arguments of `export_for_rollout` that describe the model."""
-        options = self.options
-        self.export = qexport.export_for_rollout(
-            module, options.keep_attrs, layout=options.layout, timeout=options.timeout, **source
-        )
+        arguments = self.options.export_arguments(calibration, self.model_config.tokenizer)
+        self.export = qexport.export_for_rollout(module, **arguments, **source)
         QuantizedTrainer.actor = self
 
     def _save_export(self, checkpoint: str) -> None:
@@ -87,7 +90,7 @@ class QuantizedTrainer(BaseEngine):
         """Put the weights where the forward pass has them, and measure their amax there."""
         if self.is_param_offload_enabled:
             self.to(get_device_name(), model=True, optimizer=False, grad=False)
-        if self.options.recipe is not None:
+        if self.options.training_recipe is not None:
             qexport.recalibrate(self.module)
 
 

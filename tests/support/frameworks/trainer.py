@@ -52,6 +52,17 @@ def step(chunks):
             parameter.mul_(1.25).add_(0.01 * (1000 * parameter).sin())
 
 
+def plain_and_quantized(build, recipe):
+    """The log-probs of two models, one of them quantized, before and after a step."""
+    both = build(), qexport.quantize(build(), recipe)
+    before = list(map(forward, both))
+    assert gap(*before) > 0.02
+    for chunks in both:
+        step(chunks)
+    qexport.recalibrate(both[1])
+    return before, list(map(forward, both))
+
+
 def save(chunks, folder):
     """As Megatron-LM and Megatron-Bridge do, which add ModelOpt's state if there is any."""
     Path(folder).mkdir(parents=True, exist_ok=True)
