@@ -5,7 +5,7 @@ import json
 import statistics
 from pathlib import Path
 
-from rl.journal import plot
+from rl.plot import plot
 
 LAST_STEPS = 5
 
@@ -31,10 +31,12 @@ def main(folders: list[Path], picture: Path | None) -> None:
 
 
 def label(options: dict) -> str:
-    words = [options["recipe"] or "no quantization"]
-    words += ["full-precision trainer"] * options.get("full_precision_trainer", False)
-    words += [options["engine"]] * (options["engine"] != "local")
-    return ", ".join(words)
+    alone = options.get("rollouts_only") or options.get("full_precision_trainer")
+    if options["recipe"]:
+        name = f"{options['recipe']}, {'rollouts only' if alone else 'QAT'}"
+    else:
+        name = {"torch.bfloat16": "bf16", "torch.float32": "fp32"}[options["dtype"]]
+    return name if options["engine"] == "local" else f"{name} ({options['engine']})"
 
 
 if __name__ == "__main__":

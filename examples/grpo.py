@@ -1,62 +1,50 @@
-"""Quantization-aware GRPO in one process: python examples/grpo.py"""
-
-import contextlib
+"""GRPO with quantized rollouts: python examples/grpo.py, or under torchrun for FSDP2"""
 
 import torch
-from rl import cli, objective, rollouts, task
+from rl import cli, objective, policy, rollouts
+from rl.checkpoints import Checkpoints
 from rl.journal import Journal
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from rl.task import Task
 
 import qexport
 
 
 def main(options) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    model.to(options.device)
-    if options.recipe:
-        qexport.quantize(model, options.recipe, calibration=task.CALIBRATION, tokenizer=tokenizer)
+    task, model = Task(options), policy.load(options)
+    recipe = {"recipe": options.recipe, "calibration": task.calibration}
+    qat = options.recipe and not options.rollouts_only
+    if qat:
+        qexport.quantize(model, **recipe)
     optimizer = objective.optimizer(model, options.lr)
-    autocast = torch.autocast(options.device.type, torch.bfloat16, options.dtype == torch.bfloat16)
 
-    # Both are views of the live model. Planning the second now refuses early what cannot be packed.
-    export = qexport.export_for_rollout(model, layout=options.layout, dtype=options.dtype)
-    final = qexport.export_for_rollout(model, layout=options.packed_layout, dtype=torch.bfloat16)
+    # Both are views of the live model. With `recipe=`, they quantize its weights on their way out.
+    arguments = {"tokenizer": task.tokenizer} | recipe if options.rollouts_only else {}
+    export = qexport.export_for_rollout(
+        model, layout=options.layout, dtype=options.dtype, **arguments
+    )
+    final = policy.final_export(model, options, **arguments)
 
-    with rollouts.engine(export, options) as engine, Journal(engine, tokenizer, options) as journal:
-        for step in range(options.steps):
-            batch, rewards = rollouts.collect(engine, tokenizer, options, step)
-            with autocast, unquantized(model, options.full_precision_trainer):
-                logprobs = objective.logprobs(model, batch)
-            objective.loss(logprobs, batch, objective.advantages(rewards)).backward()
+    checkpoints = Checkpoints(model, optimizer, task, options)
+    first_step = checkpoints.restore()
+    with (
+        rollouts.engine(export, task, options) as engine,
+        Journal(engine, task, options, first_step) as journal,
+    ):
+        for step in range(first_step, options.steps):
+            batch, rewards = rollouts.collect(engine, task, options, step)
+            logprobs = objective.backward(model, batch, objective.advantages(rewards), options)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
 
-            if options.recipe:
+            if qat:
                 qexport.recalibrate(model)  # so that weights that grew are not clipped
             report = export.send(engine, delta=options.delta)
-            journal.record(step, rewards, batch.kl(logprobs), report, rollouts.gap(batch, logprobs))
+            journal.record(step, rewards, report, **rollouts.measures(batch, logprobs))
+            checkpoints.save_if_due(step + 1)
 
-    journal.score(final.save(options.out / "final"))
-
-
-@contextlib.contextmanager
-def unquantized(model, wanted: bool):
-    """For comparison only: the trainer ignores the quantization that the engine applies."""
-    from modelopt.torch.quantization.nn import TensorQuantizer
-
-    with contextlib.ExitStack() as undo:
-        for module in model.modules() if wanted else ():
-            if isinstance(module, TensorQuantizer) and module.is_enabled:
-                module.disable()
-                undo.callback(module.enable)
-        yield
+        journal.finish(final)
 
 
 if __name__ == "__main__":
-    parser = cli.parser(__doc__)
-    parser.add_argument(
-        "--full-precision-trainer", action="store_true", help="quantize only the engine's weights"
-    )
-    cli.run(main, parser)
+    cli.run(main, cli.with_trainer_options(cli.parser(__doc__)))

@@ -11,30 +11,30 @@ from megatron.core.distributed import (
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
-from rl import cli, megatron_model, objective, rollouts, task
+from rl import cli, megatron_model, objective, policy, rollouts
 from rl.journal import Journal
-from transformers import AutoTokenizer
+from rl.task import Task
 
 import qexport
 
 
 def main(options) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = megatron_model.load(options)
+    task, model = Task(options), megatron_model.load(options)
     if options.recipe:
-        qexport.quantize(model, options.recipe, calibration=task.CALIBRATION, tokenizer=tokenizer)
+        qexport.quantize(model, options.recipe, calibration=task.calibration)
     model, optimizer = distribute(model, options.lr)
 
     # Every rank makes every qexport call. The engine's names and config follow from the model.
     export = qexport.export_for_rollout(model, keep_attrs=True, layout=options.layout)
     # Megatron holds no tokenizer. `hf_config` brings it, for the checkpoint that people will use.
-    final = qexport.export_for_rollout(
-        model, layout=options.packed_layout, hf_config=options.model, dtype=torch.bfloat16
-    )
+    final = policy.final_export(model, options, hf_config=options.model)
 
-    with rollouts.engine(export, options) as engine, Journal(engine, tokenizer, options) as journal:
+    with (
+        rollouts.engine(export, task, options) as engine,
+        Journal(engine, task, options) as journal,
+    ):
         for step in range(options.steps):
-            batch, rewards = rollouts.collect(engine, tokenizer, options, step)
+            batch, rewards = rollouts.collect(engine, task, options, step)
             model.zero_grad_buffer()
             optimizer.zero_grad()
             logprobs = forward_backward(model, batch, objective.advantages(rewards))
@@ -43,9 +43,9 @@ def main(options) -> None:
             if options.recipe:
                 qexport.recalibrate(model)
             report = export.send(engine, delta=options.delta)
-            journal.record(step, rewards, batch.kl(logprobs), report, rollouts.gap(batch, logprobs))
+            journal.record(step, rewards, report, **rollouts.measures(batch, logprobs))
 
-    journal.score(final.save(options.out / "final"))
+        journal.finish(final)
 
 
 def distribute(model, lr: float):

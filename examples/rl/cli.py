@@ -2,7 +2,9 @@
 
 import argparse
 import atexit
+import json
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Callable
@@ -13,14 +15,15 @@ import torch.distributed as dist
 from transformers import AutoConfig
 
 import qexport
-from rl import task
+from rl import checkpoints
 
 
 def parser(description: str) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    add = made.add_argument
+    made.set_defaults(resume=False, rollouts_only=False)
+    add = made.add_argument_group("model and quantization").add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--recipe", default="nvfp4_w4a16", help="a recipe's name or path, or 'none'")
     add(
@@ -29,16 +32,55 @@ def parser(description: str) -> argparse.ArgumentParser:
         choices=["folded", "compressed-tensors", "modelopt", "fp8"],
         help="how weights travel to the engine",
     )
+    add(
+        "--dtype",
+        choices=["bfloat16", "float32"],
+        help="what both sides compute in; bfloat16, but for the local engine on a CPU",
+    )
+
+    add = made.add_argument_group("task").add_argument
+    add("--data", type=_file, help="prompts as JSON Lines or Parquet, for the built-in ones")
+    add("--held-out", type=_file, help="prompts to evaluate on, for a part of --data")
+    add("--prompt-column", default="prompt", help="the column with a text or chat messages")
+    add("--reward", metavar="FILE.py:FUNCTION", help="takes a completion, and columns by name")
+    add("--max-tokens", type=at_least(1), default=24, help="the longest completion")
+    add("--max-prompt-tokens", type=at_least(1), default=1024, help="longer prompts are left out")
+    add("--no-chat-template", action="store_true", help="give the model the prompts as they are")
+    add("--template-options", type=_object, default={}, help="JSON, for the chat template")
+
+    add = made.add_argument_group("engine").add_argument
     add("--engine", default="local", choices=["local", "vllm", "sglang"], help="what samples")
     add("--url", nargs="+", help="the server, or several replicas")
-    add("--serve", action="store_true", help="start a small server for this run, in place of --url")
+    add("--serve", action="store_true", help="start a server for this run, in place of --url")
+    add("--server-gpus", metavar="6,7", help="the GPUs that it is split over, or else the first")
+    add("--server-memory", type=float, default=0.3, help="its share of each GPU's memory")
+    add("--server-options", type=_object, default={}, help="JSON, more of the server's flags")
     add("--delta", action="store_true", help="send only what changed")
+
+    add = made.add_argument_group("run").add_argument
     add("--steps", type=at_least(1), default=20, help="optimizer steps, each with one update")
-    add("--prompts", type=at_least(1), default=6, help="prompts in a step")
-    add("--samples", type=at_least(2), default=8, help="completions for each prompt")
-    add("--lr", type=float, default=2e-5, help="AdamW's learning rate")
+    add("--prompts", type=at_least(1), default=8, help="prompts in a step")
+    add("--samples", type=at_least(2), default=4, help="completions for each prompt")
+    add("--lr", type=float, default=1e-5, help="AdamW's learning rate")
     add("--seed", type=at_least(0), default=0, help="picks the prompts and the samples")
     add("--out", type=Path, default=Path("runs/grpo"), help="for metrics, plot and checkpoints")
+    add("--overwrite", action="store_true", help="delete an earlier run in --out")
+    return made
+
+
+def with_trainer_options(made: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Those of grpo.py's own loop. Megatron and TRL have theirs."""
+    add = made.add_argument_group("trainer").add_argument
+    add(
+        "--rollouts-only",
+        "--full-precision-trainer",
+        action="store_true",
+        help="quantize the engine's weights, and not the trainer's",
+    )
+    add("--micro-batch", type=at_least(1), default=16, help="completions in a rank's forward pass")
+    add("--gradient-checkpointing", action="store_true", help="recompute activations")
+    add("--save-every", type=at_least(0), default=10, help="steps between checkpoints; 0 for none")
+    add("--resume", action="store_true", help="go on from the checkpoint in --out, if there is one")
     return made
 
 
@@ -48,45 +90,51 @@ def run(main: Callable, parser: argparse.ArgumentParser, *, distributed: bool = 
     # Both warn at length about GPU libraries that a CPU run does not need.
     if options.device.type == "cpu":
         warnings.filterwarnings("ignore", category=UserWarning, module="megatron|modelopt")
-    if distributed and not dist.is_initialized():
-        if "RANK" not in os.environ:
-            parser.error(f"start it with torchrun --nproc-per-node 2 {sys.argv[0]}")
+    if "RANK" in os.environ and not dist.is_initialized():
         dist.init_process_group("nccl" if options.device.type == "cuda" else "gloo")
         atexit.register(dist.destroy_process_group)
+    if distributed and not dist.is_initialized():
+        parser.error(f"start it with torchrun --nproc-per-node 2 {sys.argv[0]}")
+    # A scheduler's SIGTERM then stops the server and frees its shared memory, as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        main(options)
+        with checkpoints.claimed(options):
+            done = options.resume and checkpoints.latest(options.out) == options.steps
+            if done and (options.out / "summary.json").is_file():
+                print(f"{options.out} has had its {options.steps} steps. Raise --steps for more.")
+            else:
+                main(options)
     except qexport.QExportError as error:
         sys.exit(f"error: {error}")
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
-    """The options, and three that follow from them.
-
-    Those are this process's `device`, the `dtype` that trainer and engine compute in, and the
-    `packed_layout` of the final checkpoint.
-    """
+    """The options, with this process's `device`, and `dtype` as torch's."""
     options = parser.parse_args()
     if bool(options.url) + options.serve != (options.engine != "local"):
         parser.error("--engine vllm and sglang need either --url or --serve; local takes neither")
-    if not 0 < options.lr < 1:
-        parser.error("--lr must lie between 0 and 1")
+    if not options.serve and (options.server_gpus or options.server_options):
+        parser.error("--server-gpus and --server-options are for --serve")
+    if not 0 < options.lr < 1 or not 0 < options.server_memory < 1:
+        parser.error("--lr and --server-memory must lie between 0 and 1")
     if options.out.exists() and not options.out.is_dir():
         parser.error(f"--out must be a folder, and {options.out} is a file")
-    if options.prompts > len(task.TRAIN):
-        parser.error(f"--prompts must be at most the task's {len(task.TRAIN)}")
+    if options.resume and options.overwrite:
+        parser.error("give either --resume or --overwrite")
     try:
         AutoConfig.from_pretrained(options.model)
     except (OSError, ValueError) as error:
         parser.error(f"--model cannot be loaded: {str(error).splitlines()[0]}")
     options.recipe = None if options.recipe == "none" else options.recipe
-    packs = options.recipe and options.layout == "folded"
-    options.packed_layout = "compressed-tensors" if packs else options.layout
+    options.rollouts_only &= bool(options.recipe)
     options.device = torch.device("cpu")
     if torch.cuda.is_available():
         options.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(options.device)
     on_laptop = options.device.type == "cpu" and options.engine == "local"
-    options.dtype = torch.float32 if on_laptop else torch.bfloat16
+    options.dtype = getattr(torch, options.dtype or ("float32" if on_laptop else "bfloat16"))
     return options
 
 
@@ -97,3 +145,16 @@ def at_least(smallest: int):
         return int(text)
 
     return count
+
+
+def _file(text: str) -> Path:
+    if not (path := Path(text).expanduser()).is_file():
+        raise argparse.ArgumentTypeError(f"{text} is no file")
+    return path
+
+
+def _object(text: str) -> dict:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError('must be a JSON object, as {"name": false}') from None

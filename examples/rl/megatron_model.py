@@ -10,9 +10,9 @@ from megatron.core.enums import ModelType
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
-from transformers import AutoModelForCausalLM
 
 import qexport
+from rl import policy
 
 FAMILIES = ("llama", "qwen2", "qwen3")
 
@@ -25,7 +25,7 @@ def load(options) -> GPTModel:
         from tests.support import megatron_cpu
 
         megatron_cpu.enable()
-    source = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+    source = policy.pretrained(options.model, options.dtype)
     hf = source.config
     _check(hf, options.tp, options.pp, options.prompts * options.samples)
     parallel_state.initialize_model_parallel(options.tp, options.pp)

@@ -2,96 +2,21 @@
 
 import contextlib
 import json
-import runpy
 import socket
-import sys
-from pathlib import Path
+from argparse import Namespace
 
 import pytest
 import torch
 import transformers
 import trl.trainer.grpo_trainer  # noqa: F401  imported once, before the ranks fork
-from safetensors.torch import load_file
 
 import qexport
+from qexport.engines.sampling import Completion
 from tests.support import engines, megatron_cpu
-from tests.support.models import smollm_folder, tiny
-from tests.support.ranks import run_ranks
+from tests.support.examples import EXAMPLES, column, command, digit_model, movement, run, train
 from tests.support.sweeps import slow
 
 megatron_cpu.load_modelopt_plugin()
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-KEYS = ["step", "reward", "mismatch_kl", "logprob_gap", "sync_seconds", "bytes_sent"]
-MODEL = {"vocab_size": 49152, "hidden_size": 64, "tie_word_embeddings": True}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def importable():
-    """As for a script in that folder."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(EXAMPLES)
-        patch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
-        import rl.journal  # noqa: F401
-
-        yield
-
-
-def digit_model(folder, family):
-    """It answers with digits, so that some rollouts earn a reward and there is a gradient."""
-    from rl import task
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm_folder())
-    model = tiny(family, torch.float32, **MODEL)
-    ids = torch.tensor(tokenizer(task.CALIBRATION[:8]).input_ids)
-    optimizer = torch.optim.Adam(model.parameters(), lr=2e-2)
-    for _ in range(12):
-        logits = model(ids[:, :-1], logits_to_keep=2).logits
-        torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, -2:].flatten()).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory, importable):
-    return digit_model(tmp_path_factory.mktemp("model"), "qwen3")
-
-
-def run(script, *arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", [script, *map(str, arguments)])
-        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
-
-
-def train(script, model, out, *arguments, ranks=0, steps=2):
-    """Returns the metrics. With `ranks`, in that many processes of one group."""
-    line = (script, "--model", model, "--out", out, "--steps", steps, "--lr", 1e-3, *arguments)
-    if ranks:
-        run_ranks(ranks, lambda: run(*line), timeout=400)
-    else:
-        run(*line)
-    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    assert [list(row) for row in rows] == [KEYS] * steps
-    assert [row["step"] for row in rows] == [*range(steps)]
-    assert (out / "metrics.png").read_bytes().startswith(b"\x89PNG")
-    assert 0 < json.loads((out / "summary.json").read_text())["held_out_after"] < 1
-    return rows
-
-
-def column(rows, key):
-    return [row[key] for row in rows]
-
-
-def movement(model, out):
-    """How training changed the tensors that are not quantized."""
-    start, final = load_file(model / "model.safetensors"), {}
-    for file in (out / "final").glob("model*.safetensors"):
-        final |= load_file(file)
-    names = sorted(start.keys() & final.keys())
-    return torch.cat([(final[it].float() - start[it].bfloat16()).flatten() for it in names])
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +37,7 @@ def test_one_process(model, alone):
 @pytest.mark.parametrize(
     ("script", "arguments"),
     [
-        ("grpo_fsdp.py", ()),
+        ("grpo_fsdp.py", ("--micro-batch=6", "--gradient-checkpointing")),
         ("grpo_megatron.py", ()),
         ("grpo_megatron.py", ("--pp=1",)),
         pytest.param("grpo_megatron.py", ("--tp=2", "--pp=1"), marks=pytest.mark.slow),
@@ -146,16 +71,91 @@ def test_packed_deltas(model, alone, tmp_path):
     assert rows[1]["bytes_sent"] < alone[1][1]["bytes_sent"] / 4
 
 
+def test_micro_batches_add_up_to_the_batchs_gradient(model):
+    """The reference is each completion on its own, with no padding."""
+    from rl import objective
+
+    policy = transformers.AutoModelForCausalLM.from_pretrained(model)
+    prompts = [[5, 6, 7, 8], [9], [10, 11], [12], [13, 14, 15]]
+    answers = [[20], [21, 22, 23], [24, 25], [26], [27, 28, 29, 30]]
+    batch = qexport.Rollouts.of(prompts, [Completion(it, [-99.0] * len(it)) for it in answers])
+    advantages, expected = torch.tensor([1.0, -2.0, 0.5, 3.0, -1.0]), []
+    for prompt, answer, advantage in zip(prompts, answers, advantages, strict=True):
+        logprobs = policy(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+        expected.append(logprobs.log_softmax(-1)[range(len(answer)), answer])
+        (-objective.LARGEST_RATIO * advantage * expected[-1].sum() / len(prompts)).backward()
+    gradients = [it.grad for it in policy.parameters()]
+    policy.zero_grad()
+
+    options = Namespace(micro_batch=2, dtype=torch.float32, device=torch.device("cpu"))
+    logprobs = objective.backward(policy, batch, advantages, options)
+    torch.testing.assert_close(logprobs[batch.mask], torch.cat(expected))
+    found = [it.grad for it in policy.parameters()]
+    torch.testing.assert_close(found, gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_gradient_checkpointing_recomputes_and_leaves_dropout_off(model):
+    from rl import policy
+
+    options = Namespace(model=model, gradient_checkpointing=True, device="cpu")
+    loaded, calls = policy.load(options), []
+    attention = loaded.model.layers[0].self_attn
+    attention.register_forward_pre_hook(lambda module, _: calls.append(module.training))
+    loaded(torch.tensor([[1, 2]]), use_cache=False).logits.sum().backward()
+    assert calls == [False, False]
+
+
+def test_a_run_goes_on_from_anothers_final_checkpoint(model, alone, tmp_path):
+    final = alone[0] / "final"
+    train("grpo.py", model, tmp_path, "--model", final, "--recipe=none", "--save-every=0", steps=1)
+    started = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "start").state_dict()
+    trained = transformers.AutoModelForCausalLM.from_pretrained(
+        final, quantization_config=transformers.CompressedTensorsConfig(run_compressed=False)
+    )
+    for name, weight in started.items():
+        torch.testing.assert_close(weight.bfloat16(), trained.state_dict()[name], atol=0, rtol=0.01)
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_a_recipe_that_only_folds_ends_folded(model, tmp_path, capsys):
+    recipe = tmp_path / "int3.yaml"
+    recipe.write_text(
+        "algorithm: max\nquant_cfg:\n- {quantizer_name: '*', enable: false}\n"
+        "- {quantizer_name: '*mlp*weight_quantizer', cfg: {num_bits: 3, axis: 0}}\n"
+    )
+    rows = train("grpo.py", model, tmp_path, "--recipe", recipe, "--layout=folded", steps=1)
+    assert rows[0]["mismatch_kl"] < 1e-9
+    assert "final/ will be folded" in capsys.readouterr().out
+    final = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "final")
+    assert max(len(row.unique()) for row in final.model.layers[0].mlp.up_proj.weight) == 7
+
+
+def test_the_servers_flags_on_gpus():
+    from rl import servers
+
+    options = Namespace(engine="vllm", server_gpus="6,7", server_memory=0.8)
+    options.device, options.server_options = torch.device("cuda"), {"--max-num-seqs": 512}
+    flags = engines.servers.VLLM_OPTIONS | servers.flags(options, longest=4096)
+    assert {name: value for name, value in flags.items() if value is not None} == {
+        "max_model_len": 4096,
+        "max_num_seqs": 512,
+        "gpu_memory_utilization": 0.8,
+        "tensor_parallel_size": 2,
+        "skip_tokenizer_init": True,
+        "weight_transfer_config": {"backend": "qexport"},
+    }
+
+
 def test_the_comparison(model, alone, tmp_path, capsys):
     full = train("grpo.py", model, tmp_path / "full", "--full-precision-trainer")
     plain = train("grpo.py", model, tmp_path / "plain", "--recipe=none")
-    assert max(column(plain, "mismatch_kl")) < 1e-9 < 1e-5 < min(column(full, "mismatch_kl"))
+    assert max(column(plain, "mismatch_kl")) < 1e-9 < 1e-6 < min(column(full, "mismatch_kl"))
     capsys.readouterr()
     run("compare.py", alone[0], tmp_path / "full", tmp_path / "plain", "--plot", tmp_path / "a.png")
     assert [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines()[2:]] == [
-        "| nvfp4_w4a16",
-        "| nvfp4_w4a16, full-precision trainer",
-        "| no quantization",
+        "| nvfp4_w4a16, QAT",
+        "| nvfp4_w4a16, rollouts only",
+        "| fp32",
     ]
     assert (tmp_path / "a.png").stat().st_size > 1000
 
@@ -170,36 +170,29 @@ def test_the_comparison(model, alone, tmp_path, capsys):
         ("grpo.py", ["--recipe=nvfp5"], "nvfp5"),
         ("grpo.py", ["--layout=fp8"], "cannot be packed"),
         ("grpo.py", [f"--model={EXAMPLES}"], "--model"),
+        ("grpo.py", ["--resume", "--overwrite"], "either --resume or --overwrite"),
+        ("grpo.py", ["--server-gpus=1"], "are for --serve"),
+        ("grpo.py", ["--template-options=[1]"], "JSON object"),
+        ("grpo.py", ["--data=nothing.jsonl"], "is no file"),
         ("grpo_fsdp.py", [], "torchrun"),
     ],
 )
 def test_mistakes_end_in_one_line(model, tmp_path, capsys, script, arguments, message):
     with pytest.raises(SystemExit) as ended:
-        run(script, "--model", model, "--out", tmp_path, *arguments)
+        run(*command(script, model, tmp_path), *arguments)
     assert message in f"{ended.value.code} {capsys.readouterr().err.splitlines()[-1:]}"
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
 def test_without_a_server_it_says_how_to_start_one(model, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("rl.rollouts.SERVER_WAIT_SECONDS", 0)
+    monkeypatch.setattr("rl.servers.WAIT_SECONDS", 0)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
         with pytest.raises(SystemExit, match="Cannot connect"):
-            run("grpo.py", "--model", model, "--out", tmp_path, "--engine=vllm", "--url", url)
+            run(*command("grpo.py", model, tmp_path), "--engine=vllm", "--url", url)
     assert f"vllm serve {tmp_path / 'start'} --host 127.0.0.1" in capsys.readouterr().out
     assert (tmp_path / "start/config.json").is_file()
-
-
-def test_no_held_out_pair_is_trained_on():
-    from rl import task
-
-    def pairs(problems):
-        return {frozenset(problem.prompt[4:-2].split(",")) for problem in problems}
-
-    assert len(pairs(task.HELD_OUT)) == 32
-    assert not pairs(task.HELD_OUT) & pairs(task.TRAIN)
-    assert [task.reward(text, "82") for text in ("82", "87", " 82", "")] == [1, 0.5, 0, 0]
 
 
 @pytest.mark.engine
@@ -212,8 +205,8 @@ def test_vllm_follows_megatron(model, tmp_path, monkeypatch, split):
         pytest.skip(reason)
     collect = rollouts.collect
 
-    def collect_and_keep(engine, tokenizer, options, step):
-        batch, rewards = collect(engine, tokenizer, options, step)
+    def collect_and_keep(engine, task, options, step):
+        batch, rewards = collect(engine, task, options, step)
         if engine is not None:
             torch.save(batch, tmp_path / f"batch{step}")
         return batch, rewards
