@@ -2,9 +2,9 @@
 
 import torch
 from datasets import Dataset
-from rl import cli, rollouts, task
+from rl import cli, policy, rollouts
 from rl.journal import Journal
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from rl.task import Task
 from trl import GRPOConfig, GRPOTrainer
 
 import qexport
@@ -17,7 +17,8 @@ def main(options) -> None:
         max_steps=options.steps,
         num_generations=options.samples,
         per_device_train_batch_size=options.prompts * options.samples,
-        max_completion_length=task.MAX_TOKENS,
+        max_completion_length=options.max_tokens,
+        chat_template_kwargs=options.template_options,
         learning_rate=options.lr,
         lr_scheduler_type="constant",
         seed=options.seed,
@@ -28,36 +29,39 @@ def main(options) -> None:
         report_to="none",
         disable_tqdm=True,
     )
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    model.to(options.device)
+    task, model = Task(options), policy.pretrained(options.model, torch.float32).to(options.device)
     if options.recipe:
-        qexport.quantize(model, options.recipe, calibration=task.CALIBRATION, tokenizer=tokenizer)
+        qexport.quantize(model, options.recipe, calibration=task.calibration)
     export = qexport.export_for_rollout(model, layout=options.layout, dtype=options.dtype)
-    final = qexport.export_for_rollout(model, layout=options.packed_layout, dtype=torch.bfloat16)
+    final = policy.final_export(model, options)
 
-    with rollouts.engine(export, options) as engine, Journal(engine, tokenizer, options) as journal:
+    with (
+        rollouts.engine(export, task, options) as engine,
+        Journal(engine, task, options) as journal,
+    ):
         from_engine = EngineRollouts(export, engine, delta=options.delta)
 
-        def reward(completions, answer, trainer_state, **_):
-            rewards = list(map(task.reward, completions, answer))
+        def reward(completion_ids, index, trainer_state, **_):
+            rewards = list(map(task.reward, [task.train[it] for it in index], completion_ids))
             step = trainer_state.global_step
-            journal.record(step, torch.tensor(rewards), from_engine.kl, from_engine.report)
+            journal.record(step, torch.tensor(rewards), from_engine.report, from_engine.kl)
             return rewards
 
+        rows = [{"prompt": it.prompt, "index": index} for index, it in enumerate(task.train)]
         trainer = GRPOTrainer(
             model,
             reward,
             config,
-            Dataset.from_list([problem._asdict() for problem in task.TRAIN]),
-            processing_class=tokenizer,
+            Dataset.from_list(rows),
+            processing_class=task.tokenizer,
             rollout_func=from_engine,
         )
         trainer.train()
 
-    if options.recipe:
-        qexport.recalibrate(model)
-    journal.score(final.save(options.out / "final"))
+        if options.recipe:
+            qexport.recalibrate(model)
+        export.send(engine, delta=options.delta)  # TRL asks for no rollouts after its last step
+        journal.finish(final)
 
 
 if __name__ == "__main__":
