@@ -7,6 +7,7 @@ import torch
 from qexport.formats import FORMATS, Scheme
 from qexport.layouts import base
 from qexport.layouts.base import Contents, Field, Layout, Method
+from qexport.layouts.declared import declares_kv_cache
 
 QUANT_CONFIG_FILE = "hf_quant_config.json"
 
@@ -69,12 +70,16 @@ class ModelOptLayout(Layout):
 
     def config_files(self, config: dict[str, Any]) -> dict[str, Any]:
         """TensorRT-LLM reads this file, and so does SGLang for a mixture of formats."""
+        config = config.get("quantization") or config
+        ignore = config.get("ignore", config.get("exclude_modules")) or []
         quantization: dict[str, Any] = {
-            "quant_algo": None if _EVERY_LAYER in config["ignore"] else config["quant_algo"],
-            "kv_cache_quant_algo": "FP8" if config.get("kv_cache_scheme") else None,
+            "quant_algo": None if _EVERY_LAYER in ignore else config.get("quant_algo"),
+            "kv_cache_quant_algo": declares_kv_cache(config),
             **{key: config[key] for key in ("group_size", "quantized_layers") if key in config},
-            "exclude_modules": config["ignore"],
+            "exclude_modules": ignore,
         }
+        if "NVFP4" in str(quantization["quant_algo"]):  # a maker's config.json leaves it out
+            quantization.setdefault("group_size", base.NVFP4.block[1])
         # Readers tell the file's kind by its producer.
         producer = {"name": "modelopt", "exporter": "qexport"}
         return {QUANT_CONFIG_FILE: {"producer": producer, "quantization": quantization}}

@@ -10,10 +10,12 @@ from qexport.formats.dtypes import dtype_name
 from qexport.layouts import FOLDED, PACKED
 from qexport.layouts.base import Field
 from qexport.layouts.fusion import fusion_key
+from qexport.planning.like import conform, require_same_methods, stored_scheme_of
 from qexport.planning.packing import Packing, SharedScale, arrange
 from qexport.sources.source import MTP, Source, Weight
-from qexport.wire.layers import has_kv_scales, why_no_server_holds
+from qexport.wire.layers import has_kv_scales, has_tensor_scale, why_no_server_holds
 from qexport.wire.plan import ATTRIBUTE_ROLES, Plan, TensorSpec
+from qexport.wire.quantized import QuantizedCheckpoint
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +56,15 @@ class BoundPlan:
 
 
 def bind_plan(
-    source: Source, layout: str, keep_attrs: bool, weight_attrs: bool = True
+    source: Source,
+    layout: str,
+    keep_attrs: bool,
+    weight_attrs: bool = True,
+    like: QuantizedCheckpoint | None = None,
 ) -> BoundPlan:
+    """With `like`, `layout` is that checkpoint's."""
+    if like is not None:
+        require_same_methods(source, like)
     packing = Packing() if layout == FOLDED else arrange(source, PACKED[layout])
     if layout != FOLDED and packing.config is None:
         logger.warning(
@@ -88,6 +97,8 @@ def bind_plan(
     if packing.config is not None:
         config["quantization_config"] = packing.config
         config |= PACKED[layout].model_settings(config)
+    if like is not None:
+        items = conform(items, config, like)
     schemes: dict[str, Scheme | None] = {
         w.name: w.scheme and w.scheme.plain() for w in source.weights if w.quantized
     }
@@ -104,7 +115,30 @@ def bind_plan(
     )
     plan.require_unique_names()
     _warn_about_servers(plan)
-    return BoundPlan(source, plan, items, packing.shared_scales)
+    _warn_about_fused_scales(items)
+    # A checkpoint's tensor scales are no amax, and are sent even where they differ.
+    shared = [it for it in packing.shared_scales if not any(map(stored_scheme_of, it))]
+    return BoundPlan(source, plan, items, shared)
+
+
+def _warn_about_fused_scales(items: list[WriteItem]) -> None:
+    leaders: dict[int, tuple[str, float]] = {}
+    for item in items:
+        scheme = stored_scheme_of(item.weight) if item.action == "pack" else None
+        if scheme is None or not has_tensor_scale(scheme):
+            continue
+        first, scale = leaders.setdefault(
+            item.specs[0].group, (item.weight.name, scheme.tensor_scale())
+        )
+        if scale != scheme.tensor_scale():
+            logger.warning(
+                "The checkpoint gives %s and %s different per-tensor scales, and vLLM and SGLang"
+                " keep one for both. They round these weights as they do when they load that"
+                " checkpoint, and so differ a little from the trainer.",
+                first,
+                item.weight.name,
+            )
+            return
 
 
 def _warn_about_servers(plan: Plan) -> None:

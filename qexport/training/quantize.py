@@ -1,6 +1,7 @@
 """Quantizing a model for training, and refreshing its amax."""
 
 import contextlib
+import logging
 import sys
 import traceback
 import warnings
@@ -32,6 +33,7 @@ from qexport.training import (
     backend,
     dataflow,
     flattened,
+    from_checkpoint,
     megatron,
     megatron_experts,
     requantize,
@@ -43,8 +45,12 @@ from qexport.training.calibration import forward_loop
 from qexport.training.guards import evaluating, undone_on_error
 from qexport.training.loaders.recipes import Recipe, RecipeLike, load_recipe
 from qexport.training.quiet import quiet
+from qexport.training.renamed_rules import Matches
+from qexport.training.stored_scales import StoredScales
 from qexport.training.types import AnyModel, Calibration, ForwardLoop, Model, Tokenizer
 from qexport.training.weights import quantized_weights
+
+logger = logging.getLogger(__name__)
 
 
 def quantize(
@@ -66,6 +72,8 @@ def quantize(
 
     Args:
         recipe: The name of one of qexport's or ModelOpt's recipes, a YAML path, or an `mtq` config.
+            Or a quantized checkpoint, as a folder or a name on the hub, whose formats, skipped
+            layers and scales become the quantizers'. It needs no data.
         calibration: A JSON Lines or Parquet file, a data set, a data frame, texts, tensors of token
             ids, or a `forward_loop(model)`. Only recipes with a static activation amax or a
             search read it.
@@ -93,6 +101,10 @@ def _quantize(
         raise InputError("The model has no weights to measure; load them before quantize().")
     megatron.require_support(bare, loaded)
     flattened.require_support(bare, loaded)
+    if loaded.checkpoint is not None:
+        _quantize_as_checkpoint(bare, loaded)
+        watch_passes(model)
+        return model
     loop = _loop(model, bare, calibration, tokenizer)
     if _resume(bare, loaded, loop):
         watch_passes(model)
@@ -144,8 +156,34 @@ def quantize_on_meta(model: Model, recipe: RecipeLike) -> Model:
     if "svdquant" in loaded.methods:
         raise UnsupportedError(f"{loaded.name}: SVDQuant cannot be planned without the weights.")
     with undone_on_error(bare), evaluating(bare):
-        _insert_placeholders(bare, loaded, _insert(bare, loaded))
+        if loaded.checkpoint is None:
+            _insert_placeholders(bare, loaded, _insert(bare, loaded))
+        else:
+            amax.share_fused(bare, _insert(bare, loaded, with_scales=False))
     return model
+
+
+def _quantize_as_checkpoint(model: nn.Module, recipe: Recipe) -> None:
+    waits = not is_megatron(model) and unloaded.must_wait(model, can_wait=True)
+    if not waits:
+        sharded.reshard(model)
+    with undone_on_error(model), evaluating(model):
+        refs, device = _insert(model, recipe), compute_device(model)
+        activations = [ref for ref in refs if not ref.is_weight]
+        backend.require_kernels(recipe.name, activations, device)
+        amax.share_fused(model, refs)
+        if waits:
+            unloaded.DeferredCalibration(model, None, _measure)
+            return
+        amax.move(refs, device)
+        if grown := StoredScales(model).refresh(model):
+            logger.warning(
+                "%d of the model's weights do not fit the scales of %s, so some scales were raised."
+                " That is right for a model that has been trained on; otherwise load it with"
+                " qexport.load_dequantized, or check that the two belong together.",
+                grown,
+                recipe.name,
+            )
 
 
 def recalibrate(
@@ -153,6 +191,7 @@ def recalibrate(
 ) -> Model:
     """Set each static weight amax to that of the current weight, and return the model.
 
+    A checkpoint's scale is kept until a weight has outgrown it.
     With `calibration`, the static amax of activations and of the KV cache is measured afresh too.
     If the call fails, no amax changes.
     """
@@ -222,6 +261,7 @@ def _measure(model: nn.Module, loop: ForwardLoop | None, keep_weights: bool = Fa
     megatron.route_as_engines(model, calibrating=False)
     amax.store(measured)
     amax.share_fused(model, refs)
+    StoredScales(model).refresh(model)
 
 
 def _quantize_unloaded(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> None:
@@ -281,8 +321,10 @@ def _loop(
     return run
 
 
-def _insert(model: nn.Module, recipe: Recipe, bridge: Any = None) -> list[QuantizerRef]:
-    """Convert the model's layers and set up their quantizers, which have no amax yet."""
+def _insert(
+    model: nn.Module, recipe: Recipe, bridge: Any = None, with_scales: bool = True
+) -> list[QuantizerRef]:
+    """Convert the model's layers and set up their quantizers. Only a checkpoint gives them amax."""
     requantize.require_no_scales(model)
     if recipe.scales_inputs and any(map(wrappers.is_lora_layer, model.modules())):
         raise UnsupportedError(
@@ -294,7 +336,11 @@ def _insert(model: nn.Module, recipe: Recipe, bridge: Any = None) -> list[Quanti
         with quiet(), warnings.catch_warnings(), flattened.as_built(model) as built:
             # Its default, every rank as a replica, is right for an amax that FSDP2 and DDP share.
             warnings.filterwarnings("ignore", "Distributed training is initialized but no parallel")
-            if is_megatron(model):
+            if recipe.checkpoint is not None:
+                from_checkpoint.insert(built, recipe, with_scales)
+                matches = Matches({"*"}, set())
+                fsdp1_hooks.install(built)
+            elif is_megatron(model):
                 matches = megatron.insert(built, recipe, bridge)
             else:
                 apply_quantize(built, recipe.config)

@@ -74,8 +74,9 @@ class DeferredCalibration:
         refs = [ref for ref in enabled_quantizers(model) if _amax(ref.quantizer) is not None]
         self._quantizers = {ref: ref.quantizer for ref in refs}
         self._handles, self._finished = [], False
+        on_meta = is_on_meta(model)
         for quantizer in self._quantizers.values():
-            if not is_on_meta(model):
+            if not on_meta:
                 _materialize(quantizer, torch.device("cpu"))
             quantizer.__dict__["_apply"] = functools.partial(_apply, quantizer)
             self._handles.append(quantizer.register_load_state_dict_pre_hook(_before_load))
@@ -188,26 +189,30 @@ def _outside_inference(calibrate: DeferredCalibration, module: nn.Module) -> Non
 
 
 def _amax(quantizer: Quantizer) -> Any:
+    if quantizers.has_stored_scales(quantizer):
+        return quantizers.stored_amax(quantizer)
     return quantizers.attribute(quantizer, AMAX) if quantizers.calibrates(quantizer) else None
 
 
 def _materialize(quantizer: Quantizer, device: torch.device) -> None:
-    if (blank := _amax(quantizer)).is_meta:
+    if (blank := _amax(quantizer)).is_meta and not quantizers.has_stored_scales(quantizer):
         quantizers.set_attribute(quantizer, AMAX, torch.full_like(blank, torch.nan, device=device))
 
 
 def _apply(quantizer: Quantizer, function: Any, recurse: bool = True) -> Quantizer:
-    """`Module._apply`, through which both `to` and `to_empty` go."""
+    """`Module._apply`, through which both `to` and `to_empty` go. The values stay."""
     _materialize(quantizer, torch.device("cpu"))
-    unset = bool(_amax(quantizer).isnan().any())
+    before = dict(quantizer.named_buffers())
     type(quantizer)._apply(quantizer, function, recurse)  # noqa: SLF001
-    if unset:
-        _amax(quantizer).fill_(torch.nan)
+    for name, buffer in quantizer.named_buffers():
+        if buffer is not before[name] and not before[name].is_meta:
+            buffer.copy_(before[name])
     return quantizer
 
 
 def _before_load(quantizer: Quantizer, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A checkpoint of the unquantized model is complete, and loads with `strict=True`."""
     _materialize(quantizer, torch.device("cpu"))
-    state.setdefault(prefix + AMAX, _amax(quantizer))
+    for name, buffer in quantizer.named_buffers():
+        state.setdefault(prefix + name, buffer)
     state.pop(prefix + GLOBAL_AMAX, None)  # ModelOpt's integer formats save one and never read it

@@ -21,6 +21,9 @@ FORMAT_VERSION = 1
 
 ATTRIBUTE_ROLES = ("attr", "baked")
 
+LARGEST_INPUT_SCALE = "qexport_largest_input_scale"
+"""In a config: layers that get one input have scales that differ. The largest counts."""
+
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:

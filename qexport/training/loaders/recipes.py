@@ -3,9 +3,9 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pydantic
 import yaml
@@ -16,12 +16,15 @@ from qexport.training.loaders import recipe_files
 from qexport.training.loaders.recipe_errors import check_bits, check_sections, explain
 from qexport.training.loaders.textfiles import files_beside
 
+if TYPE_CHECKING:
+    from qexport.wire.quantized import QuantizedCheckpoint
+
 _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel has the recipes inside the package, and a checkout has them beside it.
 FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | pydantic.BaseModel
-"""A name, a path, an `mtq` config, or what `modelopt.recipe.load_recipe` returns."""
+"""A name, a path, a checkpoint, an `mtq` config, or what `modelopt.recipe.load_recipe` returns."""
 
 _ON_WEIGHTS_ALONE = (None, "max", "mse", "lsq")
 
@@ -34,11 +37,13 @@ class Recipe:
         name: What to call it in a message.
         rules: ModelOpt's `QuantizerCfgEntry` list. A later rule overrides an earlier one.
         algorithm: As `mtq.calibrate` takes it.
+        checkpoint: If set, it has the formats and scales, and the rules only switch all off.
     """
 
     name: str
     rules: list[Any]
     algorithm: Any
+    checkpoint: "QuantizedCheckpoint | None" = None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -80,9 +85,14 @@ def shipped_recipes() -> dict[str, str]:
 
 
 def load_recipe(recipe: RecipeLike) -> Recipe:
-    """A shipped recipe's name, a YAML path, a ModelOpt recipe's name or an `mtq` config."""
+    """A shipped recipe's name, a YAML path, a ModelOpt recipe's name or an `mtq` config.
+
+    Or a quantized checkpoint, as a folder or a name on the hub.
+    """
     if isinstance(recipe, str | os.PathLike):
         name = os.fspath(recipe)
+        if _is_checkpoint(name):
+            return _of_checkpoint(name)
         return _checked(name, _load_file(name, _locate(name)))
     if kind := recipe_files.other_kind(key for key, value in _fields(recipe) if value is not None):
         raise _other_kind("the recipe", kind)
@@ -105,17 +115,43 @@ def _other_kind(name: str, kind: str) -> UnsupportedError:
     )
 
 
-def _locate(name: str) -> Path:
-    shipped = {path.stem: path for path in FOLDER.glob("*.yaml")}
-    found = (
-        shipped.get(name)
+def _is_checkpoint(name: str) -> bool:
+    from qexport.wire.quantized_files import CONFIG_FILE, is_hub_name
+
+    path = Path(name).expanduser()
+    if name in _shipped() or path.suffix.lower() in recipe_files.SUFFIXES:
+        return False
+    if name and path.is_dir():
+        return (path / CONFIG_FILE).exists() or any(path.glob("*.safetensors"))
+    modelopts = (recipe_files.modelopt_folder() / name.partition("/")[0]).is_dir()
+    return is_hub_name(name) and not modelopts and _find(name) is None
+
+
+def _of_checkpoint(name: str) -> Recipe:
+    from qexport.wire.quantized import open_checkpoint
+
+    checkpoint = open_checkpoint(name)
+    rules = [{"quantizer_name": "*", "enable": False}]
+    return replace(_checked(name, {"quant_cfg": rules, "algorithm": None}), checkpoint=checkpoint)
+
+
+def _shipped() -> dict[str, Path]:
+    return {path.stem: path for path in FOLDER.glob("*.yaml")}
+
+
+def _find(name: str) -> Path | None:
+    return (
+        _shipped().get(name)
         or recipe_files.find(name, [Path()])
         or recipe_files.find_modelopts(name)
         or recipe_files.find(name, [recipe_files.modelopt_folder() / "general" / "ptq"])
     )
-    if found is not None:
+
+
+def _locate(name: str) -> Path:
+    if (found := _find(name)) is not None:
         return found
-    path = Path(name).expanduser()
+    shipped, path = _shipped(), Path(name).expanduser()
     is_file_name = path.suffix.lower() in recipe_files.SUFFIXES
     hint = (
         did_you_mean(name, files_beside(path, "*.[yY]*[lL]") if is_file_name else [])
