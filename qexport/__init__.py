@@ -8,6 +8,7 @@ from qexport.compat.torchscript import keep_modelopt_importable
 if TYPE_CHECKING:
     from qexport.engines.connect import connect
     from qexport.engines.connection import Connection
+    from qexport.engines.local.checkpoint import load_dequantized
     from qexport.engines.local.engine import LocalEngine
     from qexport.errors import (
         BadValueError,
@@ -58,6 +59,7 @@ __all__ = [
     "fold_weights",
     "folded",
     "list_versions",
+    "load_dequantized",
     "prune_versions",
     "quantize",
     "rebuild_version",
@@ -71,6 +73,7 @@ _NAMES = {
     "versions.directory": ("VersionDirectory",),
     "versions.history": ("list_versions", "prune_versions", "rebuild_version"),
     "engines.connect": ("connect",),
+    "engines.local.checkpoint": ("load_dequantized",),
     "engines.local.engine": ("LocalEngine",),
     "errors": ("BadValueError", "InputError", "QExportError", "TransferError", "UnsupportedError"),
     "export.export": ("Export", "export_for_rollout"),

@@ -38,6 +38,7 @@ from qexport.transport.ranks import Ranks
 from qexport.wire import checkpoint
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket
 from qexport.wire.plan import Plan
+from qexport.wire.quantized import QuantizedCheckpoint, open_checkpoint
 from qexport.wire.sender import Report, Sender
 
 if TYPE_CHECKING:
@@ -47,12 +48,20 @@ if TYPE_CHECKING:
     from qexport.training.types import Calibration, Tokenizer
 
 
+class _Default(str):
+    """Tells an argument that was left out from the same text given."""
+
+
+_DEFAULT_LAYOUT = _Default(FOLDED)
+
+
 @validated
 def export_for_rollout(
     model: nn.Module | Sequence[nn.Module],
     keep_attrs: Flag = True,
     *,
-    layout: str = FOLDED,
+    layout: str = _DEFAULT_LAYOUT,
+    like: "str | os.PathLike[str] | None" = None,
     recipe: "RecipeLike | None" = None,
     calibration: "Calibration | None" = None,
     tokenizer: "Tokenizer | None" = None,
@@ -71,6 +80,9 @@ def export_for_rollout(
         keep_attrs: In the folded layout, send the quantizers' attributes so that the engine can
             quantize activations as the trainer does. Otherwise the export is a plain checkpoint.
         layout: `"folded"`, `"compressed-tensors"`, `"modelopt"`, `"fp8"` or `"mxfp4"`.
+        like: A quantized checkpoint, as a folder or a name on the hub. The layout, names, dtypes
+            and `quantization_config` are then its own. For a model without quantizers it is the
+            `recipe` too.
         recipe: For a model without quantizers: anything that `quantize` takes. Each pass then
             quantizes the current weights on their way out, and the model stays as it is.
         calibration: With `recipe`, the data for a static amax of activations, as for `quantize`.
@@ -91,6 +103,14 @@ def export_for_rollout(
     check_choice("layout", layout, LAYOUTS)
     if dtype is not None and dtype not in COMPUTE_DTYPES:
         raise InputError(f"dtype must be one of {COMPUTE_DTYPES}, not {dtype!r}.")
+    release = None if like is None else open_checkpoint(like)
+    if release is not None:
+        layout, dtype = _layout_and_dtype(release, layout, dtype)
+        if recipe is None:
+            from qexport.export.recipe import has_quantizers  # it loads ModelOpt
+
+            recipe = None if has_quantizers(model) else like
+    layout = str(layout)
     absorb = layout == FOLDED and not keep_attrs
     ranks = ranks_of(group)
     request = ReadOptions(
@@ -108,9 +128,11 @@ def export_for_rollout(
         )
     read = reader or functools.partial(_read_and_watch, model, request)
     bind = functools.partial(
-        bind_plan, layout=layout, keep_attrs=keep_attrs, weight_attrs=weight_attrs
+        bind_plan, layout=layout, keep_attrs=keep_attrs, weight_attrs=weight_attrs, like=release
     )
     options = f"{layout=}, {keep_attrs=}, {weight_attrs=}, {dtype=}"
+    if release is not None:
+        options += f", like={release.folder.name!r}"
     if reader is not None:
         options += f", recipe={reader.name!r}"
     return Export(ExportState(ranks, read, bind, options, timeout, reader))
@@ -279,6 +301,17 @@ class Export:
             lease.release()
 
         return then_release()
+
+
+def _layout_and_dtype(
+    like: QuantizedCheckpoint, layout: str, dtype: torch.dtype | None
+) -> tuple[str, torch.dtype | None]:
+    if layout is not _DEFAULT_LAYOUT and layout != like.layout:
+        raise InputError(
+            f'layout="{layout}" contradicts like={like.name!r}, whose layout is "{like.layout}".'
+            " Leave one of them out."
+        )
+    return like.layout, dtype or like.dtype
 
 
 def state_of(export: Export) -> ExportState:

@@ -38,6 +38,7 @@ class RecipeReader:
 
     Attributes:
         name: The recipe's.
+        is_stale: Measuring has changed a checkpoint's global scale, which the plan has built in.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class RecipeReader:
         self.name, self._model, self._request, self._recipe = loaded.name, model, request, recipe
         self._searches = any(method in _SEARCHES for method in loaded.methods)
         self._calibration, self._tokenizer = _repeatable(calibration), tokenizer
-        self._is_due = True
+        self._is_due, self.is_stale = True, False
 
     @contextlib.contextmanager
     def using(self, calibration: Calibration | None, tokenizer: Tokenizer | None) -> Iterator[None]:
@@ -92,7 +93,7 @@ class RecipeReader:
             source = read_source(quantized, request)
         measure = _WeightAmax(quantized, source.device)
         structures = list(map(Structure, roots))
-        self._is_due = not is_loaded
+        self._is_due, self.is_stale = not is_loaded, False
 
         def changed() -> bool:
             if any(map(Structure.changed, structures, _roots(model))) or not twin.is_attached():
@@ -109,7 +110,7 @@ class RecipeReader:
             if self._searches:
                 self._is_due = True
             else:
-                measure()
+                self.is_stale = measure()
 
         return dataclasses.replace(
             source,
@@ -137,7 +138,8 @@ class _WeightAmax:
         self._twin, self._bare, self._device = twin, megatron.as_module(twin), device
         self._plan: amax_plan.AmaxPlan | None = None
 
-    def __call__(self) -> None:
+    def __call__(self) -> bool:
+        """Whether a checkpoint's global scale has changed."""
         with megatron.student_alone(self._twin):
             run = None if self._plan is None else self._plan.located(self._bare, self._twin)
             if run is None:
@@ -146,7 +148,12 @@ class _WeightAmax:
                     self._plan = amax_plan.AmaxPlan(self._bare, self._twin)
                 run = self._plan.located(self._bare, self._twin)
             assert run is not None
+            assert self._plan is not None
+            stored = self._plan.stored_scales
+            before = stored.doublings()
+            stored.restart()
             run()
+            return stored.doublings() != before
 
 
 def _repeatable(calibration: Any) -> Any:

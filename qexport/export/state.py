@@ -78,6 +78,9 @@ class ExportState:
         if any(changed):
             self._plan(call)
         addresses = self._preflight.run(call, self.refuses_bypasses)
+        if self.recipe is not None and self.recipe.is_stale:  # all ranks have measured the same
+            self._plan(call)
+            addresses = self._preflight.run(call, self.refuses_bypasses)
         self._warn_if_no_pass_is_seen()
         return list(values), addresses
 

@@ -14,6 +14,7 @@ from qexport.sources.wrappers import autocast_dtype
 from qexport.training.amax_reading import AmaxReader
 from qexport.training.amax_storing import AmaxWriter
 from qexport.training.megatron import chunks_of
+from qexport.training.stored_scales import StoredScales
 
 _KEY = "_qexport_amax_plan"
 
@@ -34,6 +35,7 @@ class AmaxPlan:
         with torch.no_grad():
             self._reader = AmaxReader(model)
             self._writer = AmaxWriter(model, refs, self._reader.spans)
+        self.stored_scales = StoredScales(model)
         self._structures = list(map(Structure, chunks))  # last: peft reorders what it has read
         self.is_empty = not refs
 
@@ -57,6 +59,7 @@ class AmaxPlan:
 
         @torch.no_grad()
         def run() -> None:
+            self.stored_scales.refresh(model)
             self._writer.write(self._reader.read(model, weights), stored)
 
         return run

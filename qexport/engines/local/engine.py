@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +12,11 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from qexport.arguments import usable_device
 from qexport.engines.distribution import Sampling
+from qexport.engines.local.checkpoint import read_start
 from qexport.engines.local.in_process import InProcessEngine
 from qexport.engines.local.model import LocalModel
 from qexport.engines.local.sampling import generate
 from qexport.engines.sampling import Answer, SamplingRequest
-from qexport.wire import checkpoint
 from qexport.wire.bucket import Bucket
 from qexport.wire.comparison import Readings
 from qexport.wire.config import check_same_plan
@@ -25,7 +24,7 @@ from qexport.wire.plan import Plan
 
 
 class LocalEngine(InProcessEngine):
-    """A `Sender` that holds a Transformers model, loaded from a saved export.
+    """A `Sender` that holds a Transformers model, from a saved export or a maker's checkpoint.
 
     It decodes packed weights and computes in the export's dtype. It keeps a copy of the export in
     host memory, where an update or a delta is put together while the model goes on serving. That
@@ -41,11 +40,10 @@ class LocalEngine(InProcessEngine):
     def __init__(
         self, directory: str | os.PathLike[str], *, device: torch.device | str = "cpu"
     ) -> None:
-        folder = Path(directory).expanduser()
-        plan = checkpoint.read_plan(folder)
+        folder, plan, tensors = read_start(directory)
         self.device = usable_device(device)
         self._local = LocalModel(plan, self.device)
-        super().__init__(plan, checkpoint.read_tensors(folder, plan), self.device)
+        super().__init__(plan, tensors, self.device)
 
         self.model: PreTrainedModel = self._local.model
         self.model.forward = self._between_updates(self.model.forward)

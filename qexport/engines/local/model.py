@@ -25,7 +25,7 @@ from qexport.training import backend
 from qexport.wire.comparison import Reading, by_weight, compare_exactly
 from qexport.wire.decode import decode_weight
 from qexport.wire.draft import is_draft
-from qexport.wire.plan import Plan, Role
+from qexport.wire.plan import LARGEST_INPUT_SCALE, Plan, Role
 
 _QUANTIZER_ROLES = ("attr", "input_scale", "kv_scale")
 
@@ -66,7 +66,8 @@ class LocalModel:
         for name, (ref, attr) in self._attributes.items():
             value = self._decode(name, tensors, torch.device("cpu"))  # no wait for each expert
             other, held = first.setdefault((id(ref.owner), ref.attr, attr), (name, value))
-            if held is not value and not torch.equal(held, value):
+            shares = held is not value and not self._plan.config.get(LARGEST_INPUT_SCALE)
+            if shares and not torch.equal(held, value):
                 raise UnsupportedError(
                     f"{name} differs from {other}, and a Transformers model has one quantizer for"
                     " the inputs of all its experts. Give the experts one amax."
@@ -81,8 +82,13 @@ class LocalModel:
                 saved.view.of(saved.params[0].tensor()).copy_(values)
             else:
                 self._scatter(saved, values)
+        loaded: dict[tuple[object, str], Tensor] = {}
         for name, (ref, attr) in self._attributes.items():
-            quantizers.set_attribute(ref.quantizer, attr, self._decode(name, tensors).clone())
+            value = self._decode(name, tensors).clone()
+            if (earlier := loaded.get((ref.quantizer, attr))) is not None:
+                value = torch.maximum(earlier, value)  # of experts' inputs, as servers take it
+            loaded[ref.quantizer, attr] = value
+            quantizers.set_attribute(ref.quantizer, attr, value)
 
     @torch.no_grad()
     def compare(self, tensors: Mapping[str, Tensor]) -> Iterator[Reading]:
@@ -91,6 +97,8 @@ class LocalModel:
             sent, held = self._decode(name, tensors), self._held(name)
             if "codes" in self._weights[name]:  # it is rounded once, to what the model computes in
                 sent = sent.to(dtype_named(self._plan.dtype))
+            if self._plan.config.get(LARGEST_INPUT_SCALE) and "input_scale" in self._weights[name]:
+                sent = sent if held is None else torch.maximum(sent, held)
             yield compare_exactly(name, torch.empty(0) if held is None else held, sent)
 
     def _held(self, name: str) -> Tensor | None:
