@@ -61,7 +61,7 @@ def apply_rules(
         likely = [it for it, own in zip(rules, words, strict=True) if all(w in text for w in own)]
         hits = [[it for it in likely if matches(it["quantizer_name"], n)] for n in layers]
         matched |= {rule["quantizer_name"] for each in hits for rule in each}
-        chosen = [[rule for rule in each if _fits(rule, parent)] for each in hits]
+        chosen = [[rule for rule in each if fits(rule, parent)] for each in hits]
         effects = list(map(_effect, chosen))
         if other := next((i for i, it in enumerate(effects) if it != effects[0]), None):
             conflict = conflict or listed([layers[0][0], layers[other][0]])
@@ -78,7 +78,7 @@ def conflict_message(recipe: str, conflict: str) -> str:
     )
 
 
-def _fits(rule: Any, parent: nn.Module) -> bool:
+def fits(rule: Any, parent: nn.Module) -> bool:
     kind = rule.get("parent_class")
     if kind and kind not in QuantModuleRegistry:
         raise ValueError(f"parent_class {kind!r} not found in QuantModuleRegistry")

@@ -20,6 +20,7 @@ from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.transformers.names import checkpoint_tensors
 from qexport.sources.walk import Param, QuantizerRef, join, walk
+from qexport.training.exclusions import exclude_by_kind
 from qexport.training.loaders.recipes import FOLDER, Recipe
 from qexport.training.messages import listed
 from qexport.training.quiet import quiet
@@ -51,7 +52,14 @@ def needs_data(recipe: Recipe) -> bool:
 
 
 def with_checkpoint_names(recipe: Recipe, model: nn.Module) -> Matches:
-    """The matches in a model that ModelOpt has applied the rules to.
+    """Finish applying the rules, which ModelOpt has matched against the modules' own names."""
+    matches, named = _by_checkpoint_names(recipe, model)
+    exclude_by_kind(recipe.rules, model, lambda: named or _named_quantizers(model, {}))
+    return matches
+
+
+def _by_checkpoint_names(recipe: Recipe, model: nn.Module) -> tuple[Matches, list[NamedQuantizer]]:
+    """The matches, and the quantizers under the checkpoint's names too if a rule may use those.
 
     Transformers has other names for some layers than their checkpoint, as for stacked experts. If
     a rule matches only the checkpoint's, the rules are applied again, that one by those names.
@@ -61,8 +69,8 @@ def with_checkpoint_names(recipe: Recipe, model: nn.Module) -> Matches:
     matched = {pattern for pattern in _patterns(recipe) if fnmatch.filter(names, pattern)}
     idle = [pattern for pattern in _patterns(recipe) if pattern not in matched]
     if not idle or not isinstance(model, PreTrainedModel):
-        return Matches(matched, names)
-    named = _named_quantizers(model)
+        return Matches(matched, names), []
+    named = _named_quantizers(model, _checkpoint_names(model))
     saved = {name for each in named for layer in each.layers for name in layer}
     if any(fnmatch.filter(saved, pattern) for pattern in idle):
         outcomes: list[Applied] = []
@@ -77,7 +85,7 @@ def with_checkpoint_names(recipe: Recipe, model: nn.Module) -> Matches:
         matched, conflict = outcomes[0]
         if conflict:
             raise UnsupportedError(conflict_message(recipe.name, conflict))
-    return Matches(matched, names)
+    return Matches(matched, names), named
 
 
 def check_matches(recipe: Recipe, model: nn.Module, matches: Matches, enabled: bool) -> None:
@@ -129,7 +137,7 @@ def _patterns(recipe: Recipe) -> list[str]:
     return list(dict.fromkeys(rule["quantizer_name"] for rule in meant))
 
 
-def _named_quantizers(model: nn.Module) -> list[NamedQuantizer]:
+def _checkpoint_names(model: nn.Module) -> dict[Quantizer, list[str]]:
     saved: dict[Quantizer, list[str]] = defaultdict(list)
     for tensor in checkpoint_tensors(model, [it for it in walk(model) if isinstance(it, Param)]):
         expert = tensor.span and tensor.span.expert
@@ -140,14 +148,17 @@ def _named_quantizers(model: nn.Module) -> list[NamedQuantizer]:
             )
             for ref in filter(None, (*weights, param.input_ref)):
                 saved[ref.quantizer].append(tensor.quantizer_name(ref))
+    return saved
+
+
+def _named_quantizers(model: nn.Module, saved: dict[Quantizer, list[str]]) -> list[NamedQuantizer]:
     found = []
     for path, parent in model.named_modules():
         for attr, child in () if quantizers.is_quantizer(parent) else parent.named_children():
             if quantizers.is_quantizer(child):
                 own = [join(path, attr), _EXPERT_INDEX.sub(r"\1", join(path, attr))]
-                found.append(
-                    NamedQuantizer(parent, attr, [[it, *own] for it in saved[child]] or [own])
-                )
+                layers = [[it, *own] for it in saved.get(child, ())]
+                found.append(NamedQuantizer(parent, attr, layers or [own]))
     return found
 
 
