@@ -1,13 +1,23 @@
 """LoRA's `BA`, computed as the trainer's forward pass computes it."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from qexport.compat.torch import has_pre_hook
+from qexport.sources import wrappers
 from qexport.sources.devices import onloaded
+
+View = Literal["merged", "base", "apart"]
+"""How a walk takes adapters: into their weights, not at all, or as tensors of their own."""
+
+FACTORS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
+
+VIEW: ContextVar[View] = ContextVar("qexport_lora_view", default="merged")
 
 _AUTOCAST = "_qexport_autocast"
 """On a quantized LoRA layer: the autocast of its last `training` pass, of its `last` pass of any
@@ -23,6 +33,22 @@ class LoraFactors(NamedTuple):
     @property
     def scaling(self) -> dict[str, float]:
         return self.layer.scaling
+
+
+@contextlib.contextmanager
+def viewed(view: View) -> Iterator[None]:
+    """For the walks inside. The model stays as it is."""
+    token = VIEW.set(view)
+    try:
+        yield
+    finally:
+        VIEW.reset(token)
+
+
+def adapts_parameter(layer: Any) -> bool:
+    """Whether it is peft's `ParamWrapper`, which puts `W + BA` in the place of `W` for a call."""
+    layer = _peft_layer(layer)
+    return wrappers.is_lora_layer(layer) and "parameter_name" in vars(layer)
 
 
 def lora_factors(layer: Any, adapter: str) -> tuple[Tensor, Tensor]:
@@ -47,6 +73,38 @@ def merged_as_trained(layer: Any, adapters: list[str], weight: Tensor) -> Tensor
             weight = onloaded(weight)
             weight = weight + (b @ a).to(weight.device, weight.dtype)
     return weight
+
+
+def merged_parameter(
+    layer: Any, adapters: list[str], weight: Tensor, expert: int | None = None
+) -> Tensor:
+    """`W + BA`, rounded as a `ParamWrapper` rounds it. With `expert`, `weight` is that one's."""
+    wrapper, weight = _peft_layer(layer), onloaded(weight)
+    factors = [map(onloaded, lora_factors(layer, adapter)) for adapter in adapters]
+    pairs = [_by_expert(wrapper, *pair, expert) for pair in factors]
+    if weight.is_meta or pairs[0][0].is_meta:
+        return weight
+    stack, device = weight.reshape(-1, *weight.shape[-2:]), weight.device
+    if len(pairs) == 1 and _sums_in_one_kernel(wrapper):
+        left, right = (each.to(device, weight.dtype) for each in pairs[0])
+        with torch.autocast(device.type, enabled=False):
+            total = torch.baddbmm(stack, left, right, alpha=layer.scaling[adapters[0]])
+        return total.view(weight.shape)
+    terms, autocast = [], _autocast_of(layer, device)
+    for adapter, (left, right) in zip(adapters, pairs, strict=True):
+        widens = wrapper.num_experts == 1 and left.is_cpu and left.dtype.itemsize == 2
+        dtype = autocast or (torch.float32 if widens else left.dtype)
+        with torch.autocast(device.type, enabled=False):
+            term = (left.to(dtype) @ right.to(dtype)) * layer.scaling[adapter]
+        terms.append(term.to(left.dtype if widens else dtype).to(device, weight.dtype))
+    return (stack + sum(terms[1:], terms[0])).view(weight.shape)
+
+
+def split_by_expert(factor: Tensor, experts: int, side: int) -> Tensor:
+    """peft's A as [experts, rank, input], or on `side` 1 its B as [experts, output, rank]."""
+    if side:
+        return factor.unflatten(1, (-1, experts)).permute(2, 0, 1)
+    return factor.unflatten(0, (experts, -1))
 
 
 def lora_term(layer: Any, adapters: list[str], transposed: bool) -> Tensor:
@@ -78,6 +136,27 @@ def current_autocast(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if enabled else None
 
 
+def _peft_layer(layer: Any) -> Any:
+    while isinstance(layer, LoraFactors):
+        layer = layer.layer
+    return layer
+
+
+def _by_expert(wrapper: Any, a: Tensor, b: Tensor, expert: int | None) -> tuple[Tensor, Tensor]:
+    """Two stacks whose product has the parameter's orientation."""
+    a, b = (split_by_expert(it, wrapper.num_experts, side) for side, it in enumerate((a, b)))
+    if expert is not None:
+        a, b = a[expert : expert + 1], b[expert : expert + 1]
+    transposed = getattr(wrapper.get_base_layer(), "is_transposed", False)
+    return (a.mT, b.mT) if transposed and wrapper.num_experts > 1 else (b, a)
+
+
+def _sums_in_one_kernel(wrapper: Any) -> bool:
+    """peft does from 0.21. ModelOpt does not, for a stack under one quantizer."""
+    alone = hasattr(wrapper.get_base_layer(), f"{wrapper.parameter_name}_weight_quantizer")
+    return wrapper.num_experts > 1 and hasattr(wrapper, "get_delta_factors") and not alone
+
+
 def _note_autocast(layer: Any, args: tuple[Any, ...]) -> None:
     if args:
         known, dtype = layer.__dict__[_AUTOCAST], current_autocast(args[0].device)
@@ -89,9 +168,7 @@ def _note_autocast(layer: Any, args: tuple[Any, ...]) -> None:
 
 def _autocast_of(layer: Any, device: torch.device) -> torch.dtype | None:
     """What training was seen to use counts most, and what is only expected least."""
-    while isinstance(layer, LoraFactors):
-        layer = layer.layer
-    known = vars(layer).get(_AUTOCAST, {})
+    known = vars(_peft_layer(layer)).get(_AUTOCAST, {})
     last, told = known.get("last"), current_autocast(device) or known.get("expected")
     if "training" not in known:
         return last or told

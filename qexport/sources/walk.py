@@ -5,7 +5,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from string import digits
 from typing import Any
@@ -80,6 +80,7 @@ class Param:
     Attributes:
         weight_refs: Its weight quantizer, or one for each expert if `stacked`.
         input_ref: The quantizer of its layer's input.
+        stacked: It is read one expert at a time, since each has a quantizer or an adapter.
         adapter: The peft layer around it, and `adapters` the names of the live LoRA adapters.
         adapted_first: The weight quantizer sees `W + BA` rather than `W`.
         flat: Set where FSDP1 or ZeRO-3 has flattened it. The module's own tensor is then not read.
@@ -158,13 +159,10 @@ class Param:
         quantizer = self.weight_refs[expert].quantizer if self.weight_refs else None
         if self.stacked:
             origin, shape = f"{self.name}[{expert}]", self.shape[1:]
-            return LayerWeight(
-                origin, shape, self.dtype, lambda: self.tensor()[expert], quantizer, inputs
-            )
-        master, added, adapters = self.tensor, None, list(self.adapters)
-        if self.adapted_first:
-            master = lambda: lora.merged_as_trained(self.adapter, adapters, self.tensor())  # noqa: E731
-        elif adapters:
+            master = self.merged(lambda: self.tensor()[expert], expert)
+            return LayerWeight(origin, shape, self.dtype, master, quantizer, inputs)
+        master, added, adapters = self.merged(self.tensor), None, list(self.adapters)
+        if adapters and not self.adapted_first:
             rows_are_inputs = isinstance(self.module, nn.Embedding) or _is_conv1d(self.module)
             added = functools.partial(lora.lora_term, self.adapter, adapters, rows_are_inputs)
         # ModelOpt's rule for a stack under one quantizer, as GPT-OSS and Llama 4 have.
@@ -174,9 +172,17 @@ class Param:
         )
 
     def layers(self) -> list[LayerWeight]:
-        return [
-            self.layer(expert) for expert in range(len(self.weight_refs) if self.stacked else 1)
-        ]
+        count = (len(self.weight_refs) or self.shape[0]) if self.stacked else 1
+        return [self.layer(expert) for expert in range(count)]
+
+    def merged(self, read: Callable[[], Tensor], expert: int | None = None) -> Callable[[], Tensor]:
+        """`read` gives the tensor, or that expert of it. This adds `BA` if a quantizer sees it."""
+        layer, adapters = self.adapter, list(self.adapters)
+        if not self.adapted_first:
+            return read
+        if lora.adapts_parameter(layer):
+            return lambda: lora.merged_parameter(layer, adapters, read().to(self.dtype), expert)
+        return lambda: lora.merged_as_trained(layer, adapters, read())
 
 
 def with_storage(name: str, tensor: Tensor) -> Tensor:
@@ -204,18 +210,24 @@ def _walk(
     model: nn.Module, prefix: str, flats: FlatShards, root: nn.Module
 ) -> Iterator[Param | QuantizerRef]:
     module: Any = wrappers.unwrap(model)
-    adapter, adapters = None, []
-    if wrappers.is_peft_layer(module):
-        require_plain_lora(module, prefix, root)
-        adapter, adapters = module, wrappers.live_adapters(module)
+    view, around = lora.VIEW.get(), dict[str, Any]()  # the peft layer around each tensor
+    while wrappers.is_peft_layer(module):
+        if view != "apart" or not wrappers.is_lora_layer(module):
+            require_plain_lora(module, prefix, root)
+        around[module.parameter_name if lora.adapts_parameter(module) else "weight"] = module
         module = wrappers.unwrap(module.base_layer)
-    adapted_first = bool(adapters) and "weight_quantizer" in adapter._modules  # type: ignore[union-attr]
-    owner: Any = adapter if adapted_first else module
+    live = {attr: wrappers.live_adapters(it) for attr, it in around.items() if view == "merged"}
+    quantizes_sum = live.get("weight") and "weight_quantizer" in around["weight"]._modules
+    owner: Any = around["weight"] if quantizes_sum else module
 
     claimed = set()
     flattened = flats.get(module, {})
     tensors: list[tuple[str, Tensor | FlatShard, bool]] = [(*it, False) for it in flattened.items()]
     tensors += [it for it in persistent_tensors(module) if it[0] not in flattened]
+    if view == "apart":
+        for attr, layer in around.items():
+            for kind in lora.FACTORS:
+                yield from _walk(layer._modules[kind], join(prefix, f"{attr}.{kind}"), flats, root)
     for attr, tensor, is_buffer in tensors:
         weight_refs, stacked = _weight_refs(prefix, owner, attr)
         lead = "" if attr.rstrip(digits) == "weight" else f"{attr}_"
@@ -226,13 +238,14 @@ def _walk(
             claimed |= {
                 f"{lead}{kind}_quantizer{s}" for kind in ("weight", "input") for s in ("", "s")
             }
-        adapted = tuple(adapters) if attr == "weight" else ()
+        adapter, adapted = around.get(attr, around.get("weight")), tuple(live.get(attr, ()))
         if attr in vars(module).get(UNQUANTIZED, ()):
             weight_refs, stacked, input_ref, adapted = (), False, None, ()
+        adapted_first = bool(adapted) and (owner is adapter or lora.adapts_parameter(adapter))
+        stacked = stacked or (adapted_first and len(tensor.shape) == 3 and not weight_refs)
         yield Param(
             join(prefix, attr), module, attr, is_buffer, tuple(tensor.shape), tensor.dtype,
-            weight_refs, input_ref, stacked, adapter, adapted, adapted_first and bool(adapted),
-            flattened.get(attr),
+            weight_refs, input_ref, stacked, adapter, adapted, adapted_first, flattened.get(attr),
         )  # fmt: skip
     for attr, child in module._modules.items():
         if child is None or attr in claimed:
@@ -245,6 +258,9 @@ def _walk(
 
 def require_plain_lora(layer: nn.Module, name: str, model: nn.Module) -> None:
     """Merging gives `Q(W + delta)`, where an adapter on a quantized layer trains `Q(W) + delta`."""
+    if lora.adapts_parameter(layer):
+        _require_parameter(layer, name)
+        return
     if (cause := wrappers.unreadable_adapter(layer)) is None:
         return
     adapted = filter(wrappers.is_peft_layer, model.modules())
@@ -257,9 +273,20 @@ def require_plain_lora(layer: nn.Module, name: str, model: nn.Module) -> None:
             " quantizing."
         )
     raise UnsupportedError(
-        f"{name} {cause}, and qexport reads plain LoRA on linear layers and embeddings only."
-        f" {remedy}"
+        f"{name} {cause}, and qexport reads plain LoRA on linear layers, embeddings and experts"
+        f" only. {remedy}"
     )
+
+
+def _require_parameter(layer: Any, name: str) -> None:
+    """ModelOpt's own LoRA for a stack under one quantizer takes the stack out of its module."""
+    base, attr = layer.get_base_layer(), layer.parameter_name
+    if f"{attr}_weight_quantizer" in base._modules and attr not in base._parameters:
+        raise UnsupportedError(
+            f"{join(name, attr)} has LoRA and one quantizer for all its experts, and ModelOpt's"
+            " forward pass has removed it from the model's parameters. Train LoRA on a model"
+            " without quantizers, and export with recipe=."
+        )
 
 
 def enabled_quantizers(model: nn.Module) -> list[QuantizerRef]:
