@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -65,6 +65,7 @@ def export_for_rollout(
     recipe: "RecipeLike | None" = None,
     calibration: "Calibration | None" = None,
     tokenizer: "Tokenizer | None" = None,
+    adapter_only: Flag = False,
     weight_attrs: Flag = True,
     hf_config: "PretrainedConfig | Mapping[str, Any] | str | os.PathLike[str] | None" = None,
     bridge: Any = None,
@@ -87,6 +88,8 @@ def export_for_rollout(
             quantizes the current weights on their way out, and the model stays as it is.
         calibration: With `recipe`, the data for a static amax of activations, as for `quantize`.
         tokenizer: For texts in `calibration`. By default, the one saved beside the model.
+        adapter_only: Export the LoRA adapter alone, for an engine that holds the base. The layout
+            and the recipe are then those of `Export.base`.
         weight_attrs: With `keep_attrs`, also send the weight quantizers' amax, which the folded
             weights already reflect. ModelOpt's fake-quant vLLM server and NeMo RL's need False.
         hf_config: The Transformers config of a Megatron model, which must agree with it. By
@@ -135,7 +138,15 @@ def export_for_rollout(
         options += f", like={release.folder.name!r}"
     if reader is not None:
         options += f", recipe={reader.name!r}"
-    return Export(ExportState(ranks, read, bind, options, timeout, reader))
+
+    def export(read: Callable[[], Source]) -> Export:
+        return Export(ExportState(ranks, read, bind, options, timeout, reader))
+
+    if adapter_only:
+        from qexport.export.adapter import AdapterExport  # it loads Transformers
+
+        return AdapterExport(model, request.dtype, ranks, timeout, read, export)
+    return export(read)
 
 
 class Export:
@@ -158,6 +169,11 @@ class Export:
     def config(self) -> dict[str, Any]:
         """The engine's `config.json`."""
         return copy.deepcopy(self.plan.config)
+
+    @property
+    def base(self) -> "Export":
+        """With `adapter_only`, the export of the model without its adapter. All ranks ask."""
+        raise InputError("Only an export with adapter_only=True has a base. This one is whole.")
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor under the engine's name, layer by layer. The tensors are the caller's."""

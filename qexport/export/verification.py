@@ -125,12 +125,14 @@ class Verification:
     Attributes:
         recipe: The name of the export's `recipe=`. The trainer does not compute in that format, so
             the reference is its weights as ModelOpt rounds them.
+        unchecked: For an adapter whose base could not be compared, the reason.
     """
 
     layers: tuple[LayerCheck, ...]
     activations: tuple[ActivationCheck, ...] = ()
     passes: PassesSeen | None = None
     recipe: str | None = None
+    unchecked: str | None = None
 
     @property
     def forward_pass(self) -> str | None:
@@ -173,6 +175,8 @@ class Verification:
         if self.recipe is not None:
             verdict += " The trainer computes unquantized, so the engine's outputs differ from its."
         lines = [f"{len(self.layers):,} tensors checked: {verdict}{self._unseen()}"]
+        if self.unchecked is not None:
+            lines = [f"{lines[0]} The base was not compared.", f"  {self.unchecked}"]
         checks: Sequence[LayerCheck | ActivationCheck] = (*wrong, *kernels)
         lines += _rows([f"{check.name}: {check.problem}" for check in checks])
         return "\n".join([*lines, *self._references(), *self._engines(), *self._ranges()])

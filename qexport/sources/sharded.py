@@ -52,7 +52,7 @@ class ShardedParam(Param):
         layer = Param.layer(self, expert)
         if not self.stacked:
             return dataclasses.replace(layer, shape=self.shard.unsharded_shape)
-        master = functools.partial(self.unsharded, expert)
+        master = self.merged(functools.partial(self.unsharded, expert), expert)
         return dataclasses.replace(layer, shape=self.shard.shape_of(expert), master=master)
 
     def request_gather(self, expert: int | None) -> tuple[str, ...]:

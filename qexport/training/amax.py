@@ -197,7 +197,8 @@ def measure(quantizer: Quantizer, weight: Tensor) -> Tensor:
 
 def tensor_parallel_group(module: Any, quantizer: Quantizer) -> Any:
     """The tensor-parallel group whose ranks each hold a part of what one amax covers."""
-    group = getattr(module.parallel_state, "tensor_parallel_group", None)
+    # An adapter that was added after quantization has no such state.
+    group = getattr(getattr(module, "parallel_state", None), "tensor_parallel_group", None)
     if group is None or not group.is_initialized() or group.world_size() == 1:
         return None
     if quantizer.is_static_block_quant:

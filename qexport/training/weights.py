@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qexport.compat.modelopt import module_names, reading_weights
 from qexport.sources import quantizers
-from qexport.sources.lora import merged_as_trained
+from qexport.sources.lora import LoraFactors, adapts_parameter, merged_as_trained
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.sharded import ShardedParam
 from qexport.sources.wrappers import is_lora_layer
@@ -35,10 +35,18 @@ def of_shards(params: list[ShardedParam]) -> Iterator[tuple[Any, Tensor, Quantiz
 
 
 def unsharded_modules(model: nn.Module, shards: list[ShardedParam]) -> list[nn.Module]:
-    """ModelOpt's modules, apart from those whose weights are among `shards`."""
+    """ModelOpt's modules and the adapters on their experts, but not those of `shards`."""
     taken = {each.module for each in shards}
     taken |= {ref.owner for each in shards for ref in each.weight_refs}
-    return [it for it in model.modules() if isinstance(it, QuantModule) and it not in taken]
+    taken |= {it.adapter.layer for it in shards if isinstance(it.adapter, LoraFactors)}
+    return [
+        it for it in model.modules() if isinstance(_holder(it), QuantModule) and it not in taken
+    ]
+
+
+def _holder(module: Any) -> nn.Module:
+    """An adapter on experts is inside their quantizers even if it was added after them."""
+    return module.get_base_layer() if adapts_parameter(module) else module
 
 
 def of_modules(

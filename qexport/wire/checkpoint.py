@@ -18,6 +18,7 @@ from qexport.errors import InputError
 from qexport.formats.dtypes import dtype_name
 from qexport.layouts import PACKED
 from qexport.layouts.modelopt import QUANT_CONFIG_FILE
+from qexport.wire import adapter
 from qexport.wire.bucket import Bucket
 from qexport.wire.plan import ATTRIBUTE_ROLES, Plan, TensorSpec
 
@@ -64,6 +65,21 @@ class ShardWriter:
                 _write_json(folder / name, content)
 
 
+class AdapterWriter:
+    """The same for an adapter, which peft and engines read from one file."""
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self.folder, self._plan = folder, plan
+        self._tensors: dict[str, Tensor] = {}
+
+    def add(self, bucket: Bucket) -> None:
+        self._tensors.update(Bucket(bucket.data.to("cpu", copy=True), bucket.entries).tensors())
+
+    def finish(self) -> None:
+        _save(self._tensors, self.folder / adapter.WEIGHTS_FILE)
+        _write_json(self.folder / adapter.CONFIG_FILE, adapter.peft_config(self._plan))
+
+
 def write(
     directory: Path,
     plan: Plan,
@@ -75,8 +91,9 @@ def write(
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         require_replaceable(target)
+        _require_same_kind(target, plan)
         (draft / PLAN_FILE).parent.mkdir(parents=True)
-        writer = ShardWriter(draft, plan)
+        writer = (AdapterWriter if adapter.is_adapter(plan) else ShardWriter)(draft, plan)
         for bucket in buckets:
             writer.add(bucket)
         write_files(draft, tokenizer_files)
@@ -113,8 +130,11 @@ def read_tensors(directory: Path, plan: Plan) -> Iterator[tuple[str, Tensor]]:
 
 def tensor_reader(directory: Path, plan: Plan) -> Callable[[TensorSpec], Tensor]:
     """A function that maps a tensor of the plan from its file, and checks it against the plan."""
-    with _reading(directory / INDEX_FILE):
-        shards = _shards(directory)
+    if adapter.is_adapter(plan):
+        shards = dict.fromkeys(plan.by_name, adapter.WEIGHTS_FILE)
+    else:
+        with _reading(directory / INDEX_FILE):
+            shards = _shards(directory)
     open_file = functools.lru_cache(maxsize=4)(lambda name: safe_open(directory / name, "pt"))
 
     def read(spec: TensorSpec) -> Tensor:
@@ -184,6 +204,14 @@ def require_replaceable(directory: Path) -> None:
             f"{target} holds files and is not an earlier export, so it was left as it is."
             " Save to a new or empty folder."
         )
+
+
+def _require_same_kind(target: Path, plan: Plan) -> None:
+    """An adapter must not replace its base, and Transformers applies one left beside a model."""
+    held = ("a whole model", INDEX_FILE), ("an adapter", adapter.WEIGHTS_FILE)
+    kind, file = held[not adapter.is_adapter(plan)]
+    if (target / file).exists():
+        raise InputError(f"{target} holds {kind}, so it was left as it is. Save to another folder.")
 
 
 def _replace(target: Path, draft: Path) -> None:

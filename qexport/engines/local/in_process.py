@@ -52,12 +52,15 @@ class InProcessEngine(Target):
     def _load(self, tensors: Mapping[str, Tensor]) -> None:
         """Copy all the tensors of an export into the model."""
 
+    def _check_plan(self, plan: Plan) -> None:
+        check_same_plan(self.plan, plan)
+
     def begin(self, plan: Plan, version: int) -> Held:
         self.begin_update(plan, version, None)
         return self._held
 
     def begin_update(self, plan: Plan, version: int, base: Held | None) -> str | None:
-        check_same_plan(self.plan, plan)
+        self._check_plan(plan)
         with self._staging_lock:
             self._attempts, self._incoming = self._attempts + 1, version
             self._staged.stage(plan, version, hashed=base is not None)

@@ -6,7 +6,9 @@ from qexport.engines.sampling import Answer, Sampler, SamplingRequest
 from qexport.errors import UnsupportedError
 
 
-def sampler(server: Server, logprobs_mode: str, sampling: Sampling) -> Sampler:
+def sampler(
+    server: Server, logprobs_mode: str, sampling: Sampling, model: str | None = None
+) -> Sampler:
     scoring = {"raw_logprobs": Sampling(), "processed_logprobs": sampling}.get(logprobs_mode)
     if scoring is None:
         raise UnsupportedError(
@@ -17,6 +19,7 @@ def sampler(server: Server, logprobs_mode: str, sampling: Sampling) -> Sampler:
     def ask(prompt: list[int], request: SamplingRequest) -> list[Answer]:
         body = {
             **request.server_settings(),
+            **({} if model is None else {"model": model}),
             "prompt": prompt,
             "max_tokens": request.max_tokens,
             "n": request.samples,

@@ -108,7 +108,8 @@ def install(root: nn.Module, found: Inventory) -> list[nn.Module]:
             module.register_forward_pre_hook(_begin)
             module.register_forward_hook(_end, prepend=True, always_call=True)
     for module in found.modules:
-        if "weight_quantizer" in own_modules(module) and wrappers.is_lora_layer(module):
+        quantizes = "weight_quantizer" in own_modules(module) and wrappers.is_lora_layer(module)
+        if quantizes or lora.adapts_parameter(module):
             lora.watch_autocast(module)
     return entries
 

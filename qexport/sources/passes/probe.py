@@ -147,6 +147,8 @@ class _ReadOnly(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "set_" and args[1:] and args[1] is args[0]:  # as a parametrization is added
+            return args[0]
         for target in tree_leaves(args[:1] if _IN_PLACE.fullmatch(name) else kwargs.get("out")):
             if isinstance(target, Tensor) and target.untyped_storage().data_ptr() in self._storages:
                 raise RuntimeError(f"the pass would change a parameter, with {name}")
@@ -173,6 +175,7 @@ def _call(model: Any, reads: Reads, dtype: torch.dtype | None) -> Any:
 def _unchanged(model: nn.Module, training: bool) -> Iterator[None]:
     """Inside, modules have no hooks and copies of their buffers, and quantizers do no work."""
     states = [(vars(module), dict(vars(module))) for module in model.modules()]
+    classes = [(module, type(module)) for module in model.modules()]
     gpus = sorted({it.device.index for it in model.parameters() if it.is_cuda})
     python, numpy = random.getstate(), np.random.get_state()
     try:
@@ -194,6 +197,9 @@ def _unchanged(model: nn.Module, training: bool) -> Iterator[None]:
         for state, before in states:
             state.clear()
             state.update(before)
+        for module, kind in classes:
+            if type(module) is not kind:  # the pass ended inside one of peft's parametrizations
+                module.__class__ = kind
         random.setstate(python)
         np.random.set_state(numpy)
 

@@ -46,6 +46,8 @@ _MOVE_WEIGHTS = (
     "megatron.core.distributed",
 )
 """Trainers gather, cast and free weights in the middle of a pass."""
+_ADD_LORA = ("_LoraFactorsProxy", "_LoraParameterProxy")
+"""peft's parametrizations of a stack of experts."""
 _COMPILER = ("torch._dynamo", "torch._inductor", "torch._functorch")
 
 
@@ -158,6 +160,9 @@ class Reads(TorchFunctionMode):
                 self._quantize(source)  # on its way there: transposed, stacked, or with LoRA added
             elif _is_trusted(modules):
                 continue
+            elif type(_running(frames)).__name__ in _ADD_LORA:
+                for result in results:  # the sum stands for the weight, until the layer returns
+                    self._derive(result, source.weights, source.is_copy)
             elif _in_hook(frames) and (not mixes or _only_compares(name, tensor, results)):
                 # It is logging the weight, unless the pass goes on to read what it has made.
                 for result in (it for it in results if it.numel() > 1):
