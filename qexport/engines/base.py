@@ -68,6 +68,7 @@ class EngineRoutes(ABC):
         staged: `load` only sets buckets aside and `finish` writes them, so the engine serves
             until then.
         keeps_host_copy: It can be asked to stage an update, and so takes deltas.
+        takes_adapters: It has a way to load a LoRA adapter.
         pausable: False if the engine has no way to hold requests back.
     """
 
@@ -77,6 +78,7 @@ class EngineRoutes(ABC):
     device = torch.device("cpu")
     staged = False
     keeps_host_copy = False
+    takes_adapters = False
     pausable = True
 
     def __init__(self, settings: Settings, transports: Transports, deadline: Deadline) -> None:

@@ -150,6 +150,7 @@ class Reply(TypedDict, total=False):
         held: To `status`: the version and hash of the host copy, from the worker that writes it.
         verifies: To `status`: the worker also takes these messages for a comparison.
         layouts: To `status`: a `load` may have a `layout` in place of `entries`.
+        adapters: To `status`: a `check` may have the plan of an adapter.
         probes: To `status`: the worker answers `probe`, with its `environment`.
         gpu: To `status`: the UUID of the worker's GPU.
         hashes: To `status`: the methods by which it can check a bucket.
@@ -168,6 +169,7 @@ class Reply(TypedDict, total=False):
     held: list[Any] | None
     verifies: bool
     layouts: bool
+    adapters: bool
     probes: bool
     environment: dict[str, Any]
     gpu: str | None

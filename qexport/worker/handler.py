@@ -16,6 +16,7 @@ from qexport.transport.directory import DirectoryReader
 from qexport.transport.process_group import gpu_uuid, nccl_version
 from qexport.transport.shared_memory import SharedMemoryReader
 from qexport.wire import messages
+from qexport.wire.adapter import is_adapter
 from qexport.wire.bucket import Bucket, BucketLayout, aligned
 from qexport.wire.digest import METHODS, check_digest
 from qexport.wire.messages import BucketRef, LayoutRef, Message, Reply
@@ -104,6 +105,7 @@ class UpdateHandler:
             known=known,
             verifies=True,
             layouts=True,
+            adapters=True,
             probes=True,
             attached=known and self._reader is not None,
             device=self.worker.device.type,
@@ -122,6 +124,8 @@ class UpdateHandler:
         if message.sender != self._sender:
             self.close()
             self._sender, self._newest = message.sender, 0
+        if self._staged and self._checker and is_adapter(plan) != is_adapter(self._checker.plan):
+            self._staged.drop()  # loading that copy again would not bring its version back
         self._checker, self._layouts, self._update = BucketChecker(plan), {}, None
         self._largest_bucket = sum(aligned(spec.nbytes) for spec in plan.tensors)
         return Reply(notes=notes)

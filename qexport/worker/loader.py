@@ -4,6 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from qexport.wire.adapter import is_adapter
 from qexport.wire.plan import Plan
 
 
@@ -21,3 +22,28 @@ class Loader(Protocol):
 
     def seal(self) -> None:
         """Return once the model may run on any stream, and nothing reads the tensors."""
+
+
+class ByKind:
+    """One loader for whole models and one for adapters. The last plan to pass `check` chooses."""
+
+    def __init__(self, whole: Loader, adapter: Loader) -> None:
+        self.chosen, self._loaders = whole, (whole, adapter)
+
+    @property
+    def keeps_tensors(self) -> bool:
+        return getattr(self.chosen, "keeps_tensors", False)
+
+    def check(self, plan: Plan) -> list[str]:
+        loader = self._loaders[is_adapter(plan)]
+        notes, self.chosen = loader.check(plan), loader
+        return notes
+
+    def open(self) -> None:
+        self.chosen.open()
+
+    def load(self, tensors: list[tuple[str, Tensor]]) -> None:
+        self.chosen.load(tensors)
+
+    def seal(self) -> None:
+        self.chosen.seal()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qexport.errors import TransferError
 from qexport.transport import gpu_memory, pinned
+from qexport.wire.adapter import is_adapter
 from qexport.wire.bucket import Bucket
 from qexport.wire.index import PlanIndex
 from qexport.wire.patch import Patch
@@ -78,7 +79,8 @@ class StagedWeights:
         self, loader: Loader, folder: CopyFolder | None = None, device: torch.device | None = None
     ) -> None:
         self._loader, self._folder = loader, folder
-        self._gpu = device if device is not None and device.type == "cuda" else None
+        self._device = device if device is not None and device.type == "cuda" else None
+        self._gpu = self._device
         self._gpu_copy: GpuCopy | None = None
         self._is_writer = folder is None or folder.is_writer
         self._kept: _Copy | None = None  # has the version that the engine serves
@@ -97,6 +99,7 @@ class StagedWeights:
     def stage(self, plan: Plan, version: int, *, hashed: bool) -> None:
         """Start afresh. Unless `hashed`, the update takes no patch and cannot be a delta's base."""
         self.roll_back()
+        self._gpu = None if is_adapter(plan) else self._device  # engines keep those on the host
         fits = self._kept is not None and self._kept.index.fits(plan)
         self._next = self._kept if fits else self._new_copy(PlanIndex(plan))
         if host_copy := self._open().host_copy:

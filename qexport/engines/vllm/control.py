@@ -13,6 +13,7 @@ from qexport.engines.vllm import sampling
 from qexport.errors import InputError, QExportError, TransferError, UnsupportedError
 from qexport.transport.broadcast import local_address
 from qexport.transport.deadline import Deadline, in_background
+from qexport.wire import adapter
 from qexport.wire.plan import Plan
 from qexport.worker.vllm import LABEL_METHOD
 
@@ -22,6 +23,8 @@ _NO_ROUTES = (
     "It has no update routes. Start vLLM 0.24 or later with VLLM_SERVER_DEV_MODE=1 and"
     """ --weight-transfer-config '{"backend": "qexport"}'."""
 )
+_LOADS_ADAPTERS = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+_NO_FOLDER = "/qexport/sent-by-the-trainer"  # a relative one would be looked up on the hub
 # The first /server_info runs pip and more, which takes minutes on a busy host.
 _SYSTEM_REPORT_SECONDS = 300.0
 
@@ -37,6 +40,8 @@ class Control(Protocol):
     def call_workers(self, method: str, argument: str) -> list[Any]: ...
     def world_size(self, answered: int) -> int: ...
     def own_address(self) -> str: ...
+    def lacks_adapter_name(self) -> bool: ...
+    def name_adapter(self) -> None: ...
     def pause(self) -> None: ...
     def flush(self) -> None: ...
     def set_label(self, label: str) -> None: ...
@@ -121,6 +126,22 @@ class ServerControl:
     def own_address(self) -> str:
         return self.server.own_address()
 
+    def lacks_adapter_name(self) -> bool:
+        """Whether requests cannot ask for the adapter yet. Raises if they never could."""
+        if _lists_adapter(self.server):
+            return False
+        if not self.read_info().get("vllm_env", {}).get(_LOADS_ADAPTERS, True):
+            raise UnsupportedError(
+                f"It cannot give the adapter a model name. Start it with {_LOADS_ADAPTERS}=1, or"
+                f" with --lora-modules {adapter.NAME}=FOLDER and a folder from `export.save`."
+            )
+        return True
+
+    def name_adapter(self) -> None:
+        """The workers know that name, and read no folder for it."""
+        body = {"lora_name": adapter.NAME, "lora_path": _NO_FOLDER}
+        self.server.post("/v1/load_lora_adapter", body)
+
     def pause(self) -> None:
         mode = self._settings.in_flight
         if not self._paused:
@@ -151,7 +172,13 @@ class ServerControl:
 
     def sampler(self, request: SamplingRequest) -> Sampler:
         mode = self.config["model_config"]["logprobs_mode"]
-        return sampling.sampler(self.server.within(request.timeout), mode, request.sampling)
+        server = self.server.within(request.timeout)
+        model = adapter.NAME if self._has_lora and _lists_adapter(server) else None
+        return sampling.sampler(server, mode, request.sampling, model)
+
+    @property
+    def _has_lora(self) -> bool:
+        return bool(self.config.get("lora_config"))
 
 
 class LlmControl:
@@ -222,6 +249,12 @@ class LlmControl:
 
         return str(ray.util.get_node_ip_address())
 
+    def lacks_adapter_name(self) -> bool:
+        return False
+
+    def name_adapter(self) -> None:
+        """Its owner names the adapter in each request."""
+
     def pause(self) -> None:
         """There is nothing to hold back."""
 
@@ -278,7 +311,13 @@ class LlmControl:
 def has_encoder(plan: Plan) -> bool:
     """Whether the model takes images or sounds, whose embeddings vLLM caches."""
     parts = ("vision", "visual", "audio", "img_processor", "thinker")
-    return any(key.startswith(parts) and value for key, value in plan.config.items())
+    config = plan.config[adapter.KEY]["config"] if adapter.is_adapter(plan) else plan.config
+    return any(key.startswith(parts) and value for key, value in config.items())
+
+
+def _lists_adapter(server: Server) -> bool:
+    models = server.get("/v1/models")["data"]
+    return any(it["id"] == adapter.NAME and it.get("parent") for it in models)
 
 
 def _get_if_there(server: Server, route: str, **query: Any) -> Any:

@@ -23,6 +23,7 @@ from qexport.transport.direct import Direct
 from qexport.transport.directory import Directory
 from qexport.transport.shared_memory import SharedMemory, shared_memory_free
 from qexport.wire import messages
+from qexport.wire.adapter import is_adapter
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
 from qexport.wire.comparison import Reading, from_an_error
 from qexport.wire.messages import BucketRef, Message, Reply
@@ -34,13 +35,15 @@ from qexport.worker.vllm import LABEL_METHOD, VERIFY_METHOD, WORKER_METHOD
 log = logging.getLogger(__name__)
 
 START_WITH_PLUGIN = """Start it with weight_transfer_config {"backend": "qexport"}"""
+_OLDER = "Its plugin is from an older qexport, which"
+_UPGRADE = "Install this release in vLLM's environment and restart it."
 _UNMAPPING = (messages.CancelMessage, messages.UndoMessage, messages.DetachMessage)
 
 
 class PluginRoutes(EngineRoutes):
     """Speaks the protocol of `qexport.wire.messages` to every worker."""
 
-    keeps_host_copy = True
+    keeps_host_copy = takes_adapters = True
     _method = WORKER_METHOD
 
     def __init__(
@@ -57,7 +60,7 @@ class PluginRoutes(EngineRoutes):
         self._group = WeightUpdateGroup(
             settings, deadline, control.own_address, lambda it: self._ask_to_attach("broadcast", it)
         )
-        self._readers = 0
+        self._readers, self._names_adapter = 0, False
         self._slower: list[str] = []
         self._unanswered: list[Slot] = []  # GPU buffers that a slow worker may still map
 
@@ -80,6 +83,13 @@ class PluginRoutes(EngineRoutes):
         self._unanswered.clear()  # every worker has answered `status` since
         self._control.check(plan)
         known = all(reply["known"] for reply in self._workers)
+        woken = None
+        if is_adapter(plan):
+            if not all(reply.get("adapters") for reply in self._workers):
+                raise UnsupportedError(f"{_OLDER} takes no adapter. {_UPGRADE}")
+            # The check reads the base, which must be awake, and which a deep sleep discards.
+            known = known and not self._control.sleeps()
+            woken = self._control.wake_weights()
         if not (self._checked and self._layouts and self._checked[0] is plan and known):
             self._layouts = None
             replies = self._ask(messages.CheckMessage, plan=plan.to_json())
@@ -88,7 +98,9 @@ class PluginRoutes(EngineRoutes):
         attached = self.transport is not None or self._group.is_open
         if not attached or not all(reply["attached"] for reply in self._workers):
             self._attach(plan)
-        return [*self._checked[1], *self._slower, *self._control.wake_weights()]
+        self._names_adapter = is_adapter(plan) and self._must_name_adapter()
+        woken = self._control.wake_weights() if woken is None else woken
+        return [*self._checked[1], *self._slower, *woken]
 
     def choose_staging(self, *, staged: bool, hashed: bool) -> None:
         self.staged, self._hashed = staged, hashed
@@ -119,6 +131,8 @@ class PluginRoutes(EngineRoutes):
         self._ask(messages.FinishMessage)
         if self.staged:
             self._ask(messages.KeepMessage)
+        if self._names_adapter:
+            self._control.name_adapter()
 
     def flush(self) -> None:
         self._control.flush()
@@ -157,8 +171,7 @@ class PluginRoutes(EngineRoutes):
         # Asked first, since a call to a method that workers lack leaves their answers unread.
         if not all(reply.get("verifies") for reply in self._workers):
             raise UnsupportedError(
-                "Its plugin is from an older qexport, which cannot read layers. Install this"
-                " release in vLLM's environment and restart it. Updates work as it is."
+                f"{_OLDER} cannot read layers. {_UPGRADE} Updates work as it is."
             )
         if status.halted or self._control.sleeps():
             raise UnsupportedError(
@@ -168,6 +181,9 @@ class PluginRoutes(EngineRoutes):
         if self.settings.port:
             self._group.close()  # a second group needs the port, and the next update joins again
         return _Comparison(self._control, self, self._unanswered)
+
+    def _must_name_adapter(self) -> bool:
+        return self._control.lacks_adapter_name()
 
     def _attach(self, plan: Plan) -> None:
         """Take the first transport through which every worker can read."""
@@ -287,6 +303,9 @@ class _Comparison(PluginRoutes):
         self._version = self.status().version
         self.prepare(plan)
         self.start(0)
+
+    def _must_name_adapter(self) -> bool:
+        return False
 
     def readings(self) -> list[Reading]:
         try:

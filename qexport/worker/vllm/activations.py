@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.distributed import tensor_model_parallel_all_gather
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
@@ -103,7 +104,9 @@ class Activations:
             for spec in plan.tensors
             if spec.role == "attr"
         }
-        self._model, self._modules = model, dict(model.named_modules(remove_duplicate=False))
+        # Inside LoRA's wrappers, so that an adapter gets the input unquantized, as in training.
+        modules = model.named_modules(remove_duplicate=False)
+        self._model, self._modules = model, {name: _unwrapped(it) for name, it in modules}
         layers: dict[str, list[str | None]] = {}
         for module, attention in self._quantized_modules().items():
             name = self._rename(module)
@@ -238,6 +241,10 @@ class Activations:
             low_rank_rows,
             gathers,
         )
+
+
+def _unwrapped(layer: nn.Module) -> nn.Module:
+    return layer.base_layer if isinstance(layer, BaseLayerWithLoRA) else layer
 
 
 def _cannot(name: str, cause: str) -> UnsupportedError:

@@ -95,6 +95,13 @@ def read_linear(layer: Any, sent: Sent, weight: Tensor, device: torch.device) ->
         yield found._replace(elements=1, wrong_values=min(1, found.wrong_values), detail=detail)
 
 
+def first_columns(layer: Any, count: int, device: torch.device) -> Tensor:
+    """[rows, count] of this rank's weight, up to the factor by which its kernel rounds a 1."""
+    width = getattr(layer, "input_size_per_partition", layer.input_size)
+    inputs = torch.eye(count, width, dtype=layer.params_dtype, device=device)
+    return _multiply(layer, inputs, packed=False).T
+
+
 def read_absorbed(attention: Any, sent: Sent, weight: Tensor) -> Reading:
     """While it decodes, MLA multiplies by its own copies of `kv_b_proj`.
 

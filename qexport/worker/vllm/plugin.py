@@ -35,6 +35,7 @@ from qexport.wire.config import (
 from qexport.wire.messages import Reply
 from qexport.wire.plan import Plan
 from qexport.worker.handler import UpdateHandler
+from qexport.worker.loader import ByKind
 from qexport.worker.vllm import (
     BACKEND,
     DRAFT_NOTE,
@@ -47,6 +48,7 @@ from qexport.worker.vllm import (
     releases,
 )
 from qexport.worker.vllm.activations import Activations, applies_quantizers
+from qexport.worker.vllm.adapter import AdapterLoader, AdapterSlot
 from qexport.worker.vllm.dry_run import Destinations, find_destinations
 from qexport.worker.vllm.humming import HummingLayers
 from qexport.worker.vllm.kv_scales import KvScales
@@ -94,6 +96,7 @@ class Backend(WeightTransferEngine):
         self.verifier: UpdateHandler | None = None
         self.started_from: Plan | None = None
         self.activations: Activations | None = None
+        self.adapter = AdapterSlot(self.model)
         self._guards: list[Any] = []
         self.hf_config = releases.config_as_built(self.model, self.model_config)
         self.kv_scales = KvScales(self.model, self.vllm_config)
@@ -116,6 +119,10 @@ class Backend(WeightTransferEngine):
                 needed = tuple(spec for spec in plan.tensors if spec.role == "attr")
                 only = dataclasses.replace(plan, tensors=needed)
                 self.activations.load(list(checkpoint.read_tensors(folder, only)))
+
+    @property
+    def is_half_updated(self) -> bool:
+        return bool(self._guards)
 
     def destinations(self, plan: Plan) -> Destinations:
         if self._asked is None or self._asked[0] != plan.fingerprint:
@@ -154,6 +161,7 @@ class Backend(WeightTransferEngine):
         self.reload.finish()
         self.humming.check_unchanged()
         self.kv_scales.refresh()
+        self.adapter.switch_off()  # a whole update has any adapter merged into it
         while self._guards:
             self._guards.pop().remove()
 
@@ -290,7 +298,8 @@ def _update(worker: Any, message: str) -> Reply:
             rank = 0  # each trainer rank drives the one worker in its own process
         alone = parallel.world_size == parallel.data_parallel_size == 1
         info = WorkerInfo(rank, torch.device(backend.device), releases.unpinned_nccl_env)
-        backend.handler = UpdateHandler(_WorkerLoader(worker), info, alone=alone)
+        loader = ByKind(_WorkerLoader(worker), AdapterLoader(backend))
+        backend.handler = UpdateHandler(loader, info, alone=alone)
     with set_current_vllm_config(worker.vllm_config):  # a worker's own methods do so from 0.27
         reply = backend.handler.handle(message)
     # vLLM returns the first data-parallel engine's answers only. The others must raise to be heard.

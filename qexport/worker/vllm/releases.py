@@ -117,16 +117,19 @@ def finish_reload(model: nn.Module, model_config: Any, device: torch.device) -> 
         reload.finalize_layerwise_reload(model, model_config)
 
 
-def renamed(model: nn.Module, name: str) -> str | None:
-    """A checkpoint's tensor under the model's own prefixes, but not fused with others."""
+def renamer(model: nn.Module) -> Any:
+    """What maps a checkpoint's names to the model's own prefixes, and fuses none. Or `None`."""
     mapper = getattr(model, "hf_to_vllm_mapper", None)
-    if mapper is None:
-        return name
     for method in ("get_rename_mapper", "get_unstacked_mapper"):  # from 0.29, and from 0.25
         if hasattr(mapper, method):
-            mapper = getattr(mapper, method)()
-            break
-    return next(iter(mapper.apply_list([name])), None)
+            return getattr(mapper, method)()
+    return mapper
+
+
+def renamed(model: nn.Module, name: str) -> str | None:
+    """A checkpoint's tensor under the model's own prefixes, but not fused with others."""
+    mapper = renamer(model)
+    return name if mapper is None else next(iter(mapper.apply_list([name])), None)
 
 
 def is_built_last(layer: nn.Module) -> bool:

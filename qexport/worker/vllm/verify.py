@@ -23,6 +23,8 @@ from qexport.wire.decode import decode_weight
 from qexport.wire.messages import Reply
 from qexport.wire.plan import Plan, Role
 from qexport.worker.handler import UpdateHandler
+from qexport.worker.loader import ByKind
+from qexport.worker.vllm.adapter import AdapterComparison
 from qexport.worker.vllm.experts import Experts
 from qexport.worker.vllm.kernels import absorbed_layers
 from qexport.worker.vllm.linear import Sent, local_weight, read_absorbed, read_linear
@@ -39,8 +41,9 @@ def handle(worker: Any, backend: Any, check: Callable[[Plan], object], message: 
     if backend.handler is None:
         return Reply(error="The engine restarted.", refused=False)
     if backend.verifier is None:
-        backend.verifier = UpdateHandler(Comparison(backend, check), backend.handler.worker)
-    reply, comparison = backend.verifier.handle(message), backend.verifier.loader
+        loader = ByKind(Comparison(backend, check), AdapterComparison(backend.adapter))
+        backend.verifier = UpdateHandler(loader, backend.handler.worker)
+    reply, comparison = backend.verifier.handle(message), backend.verifier.loader.chosen
     if comparison.finished is not None:
         reply["readings"], comparison.finished = list(map(list, comparison.finished)), None
     parallel = worker.vllm_config.parallel_config

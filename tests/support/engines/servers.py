@@ -79,10 +79,11 @@ class Vllm(Server):
         content = (choice["logprobs"] or {}).get("content") or []
         return choice["token_ids"], [it["logprob"] for it in content], choice["finish_reason"]
 
-    def logprobs(self, prompt=PROMPT):
+    def logprobs(self, prompt=PROMPT, **request):
         """The log-prob of each token of the prompt but the first."""
         body = {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}
-        reply = self.post("/inference/v1/generate", {"token_ids": prompt, "sampling_params": body})
+        request |= {"token_ids": prompt, "sampling_params": body}
+        reply = self.post("/inference/v1/generate", request)
         rows = zip(reply["prompt_logprobs"][1:], prompt[1:], strict=True)
         return [row[str(token)]["logprob"] for row, token in rows]
 
@@ -158,10 +159,11 @@ class HeldVllm(Process):
         return call
 
 
-def serve_vllm(folder, *, port=None, program="vllm.entrypoints.cli.main", **options):
+def serve_vllm(folder, *, port=None, program="vllm.entrypoints.cli.main", env=None, **options):
     """`vllm serve` with qexport's plugin. Options are its flags; `None` leaves one out."""
     flags = _flags({**VLLM_OPTIONS, "dtype": _dtype(folder), **options})
-    return Vllm("vllm", program, "serve", folder, *flags, port=port, environment=_eager(options))
+    environment = _eager(options) | (env or {})
+    return Vllm("vllm", program, "serve", folder, *flags, port=port, environment=environment)
 
 
 def held_vllm(folder, **options):
