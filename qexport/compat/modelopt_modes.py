@@ -13,6 +13,7 @@ from modelopt.torch.quantization.plugins.custom import CUSTOM_POST_CONVERSION_PL
 from torch import nn
 
 from qexport.compat.modelopt import StaticBlockScaleQuantizer
+from qexport.compat.modelopt_stacks import register_stacks
 
 _QUANTIZE, _AS_GIVEN = "quantize", "qexport_config"
 _LEFT_BY_PASSES = (
@@ -33,6 +34,7 @@ def apply_quantize(
     if any(isinstance(each, TensorQuantizer) for each in model.modules()):
         _reset_quantizers(with_state(model))
     else:
+        register_stacks(model)
         first = config if choose is None else config | {"quant_cfg": []}
         apply_mode(model, [(_QUANTIZE, first)], registry=QuantizeModeRegistry)
         if choose is None:

@@ -69,7 +69,8 @@ def _missing_kernel(bits: object, scale_bits: object) -> str | None:
 
 def _has_flat_amax(layer: LayerWeight, scheme: Scheme) -> bool:
     """The extensions for FP8 and integers take an amax of one dimension at most."""
-    if scheme.granularity != "block" or 1 in scheme.grid(*layer.shape):
+    axes = sum(size > 1 for size in scheme.grid(*layer.shape)) + layer.in_stack
+    if scheme.granularity != "block" or axes < 2:
         return True
     amax = quantizers.stored_amax(layer.weight_quantizer)
     return amax is not None and amax.numel() == 1

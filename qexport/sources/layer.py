@@ -26,6 +26,7 @@ class LayerWeight:
         dtype: The dtype that the forward pass quantizes it in.
         added: Reads `BA` of a LoRA adapter that was added after quantization.
         transposed: The last two axes are [input, output], and the quantizer sees them swapped.
+        in_stack: Its quantizer stands for its share of one that sees a whole stack of experts.
     """
 
     origin: str
@@ -36,6 +37,7 @@ class LayerWeight:
     input_quantizer: Quantizer | None = None
     added: Callable[[], Tensor] | None = None
     transposed: bool = False
+    in_stack: bool = False
 
     @property
     def quantized(self) -> bool:

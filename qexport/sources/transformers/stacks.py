@@ -57,6 +57,11 @@ def is_transposed(experts: nn.Module) -> bool:
     return named or bool(getattr(experts, "is_transposed", False))
 
 
+def quantized_shape(param: Param) -> tuple[int, ...]:
+    """As stored, of what this rank's quantizer sees."""
+    return param.shard.unsharded_shape if isinstance(param, ShardedParam) else param.shape
+
+
 def by_expert(param: Param) -> Param:
     """A stack under one quantizer, as if each expert had that for its own."""
     if param.stacked or not param.weight_refs:
@@ -69,10 +74,10 @@ def expert_layer(param: Param, expert: int, transposed: bool) -> LayerWeight:
     layer = by_expert(param).layer(expert)
     layer = layer.swapped() if transposed else layer
     if not param.stacked and quantizers.is_stage(layer.weight_quantizer):
-        shape = param.shard.unsharded_shape if isinstance(param, ShardedParam) else param.shape
-        own = expert_quantizer(layer.weight_quantizer, expert, shape[0])
+        experts = quantized_shape(param)[0]
+        own = expert_quantizer(layer.weight_quantizer, expert, experts, layer.shape[1])
         _keep_tensor_scales(own, expert * layer.shape[0], layer.shape[0])
-        layer = dataclasses.replace(layer, weight_quantizer=own)
+        layer = dataclasses.replace(layer, weight_quantizer=own, in_stack=experts > 1)
     return layer
 
 
@@ -93,12 +98,15 @@ def why_not_by_expert(param: Param) -> str | None:
     quantizer = param.weight_refs[0].quantizer
     if not quantizers.is_stage(quantizer):
         return None  # no chain packs
-    if 2 in (stack_axes(quantizer) or ()):
-        return f"it has an amax per input column. Give it one per row, or {EXPORT_FOLDED}"
-    scheme = quantizers.weight_scheme(expert_quantizer(quantizer, 0, param.shape[0]))
+    if (stack_axes(quantizer) or set()) - {0} and not quantizers.stored_scheme(quantizer):
+        return (
+            f"the amax of {param.name} follows other axes than its experts. Use qexport.quantize"
+            f" with axis: 0, which gives it one for each output, or {EXPORT_FOLDED}"
+        )
+    scheme = quantizers.weight_scheme(quantizer)
     if isinstance(scheme, str) or not scheme.dynamic or 0 in (stack_axes(quantizer) or ()):
         return None
-    if scheme.block[0] == WHOLE or stack_axes(quantizer) or FORMATS[scheme.format].has_global_scale:
+    if scheme.block[0] == WHOLE or FORMATS[scheme.format].has_global_scale:
         return (
             f"every pass measures one amax over all the experts of {param.name}. Give it a static"
             f" amax, or {EXPORT_FOLDED}"
