@@ -32,6 +32,7 @@ from qexport.training import (
     awq,
     backend,
     dataflow,
+    experts,
     flattened,
     from_checkpoint,
     megatron,
@@ -345,6 +346,7 @@ def _insert(
             else:
                 apply_quantize(built, recipe.config)
                 matches = rules.with_checkpoint_names(recipe, built)
+                experts.adapt_quantizers(built)
                 fsdp1_hooks.install(built)
     except (ValueError, NotImplementedError) as error:
         raise UnsupportedError(f"{recipe.name}: ModelOpt cannot apply it: {error}") from error
