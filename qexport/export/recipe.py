@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from qexport.compat.modelopt import layerwise
+from qexport.compat.torch import local_shard
 from qexport.errors import InputError, UnsupportedError
 from qexport.sources import quantizers, read_source, wrappers
 from qexport.sources.fsdp1_root import with_fsdp1_root
@@ -18,10 +19,10 @@ from qexport.sources.passes.watch import Watch
 from qexport.sources.source import ReadOptions, Source
 from qexport.sources.structure import Structure
 from qexport.sources.walk import enabled_quantizers
-from qexport.training import amax, amax_plan, megatron, unloaded
+from qexport.training import amax, amax_plan, megatron, sharded, unloaded
 from qexport.training.loaders.recipes import Recipe, RecipeLike, load_recipe
 from qexport.training.quantize import quantize, quantize_on_meta
-from qexport.training.twin import Twin
+from qexport.training.twin import QuantizedTwin
 from qexport.training.types import Calibration, Tokenizer
 
 _SEARCHES = ("mse", "local_hessian", "awq_clip")
@@ -48,13 +49,14 @@ class RecipeReader:
         recipe: RecipeLike,
         calibration: Calibration | None,
         tokenizer: Tokenizer | None,
+        group: torch.distributed.ProcessGroup | None = None,
     ) -> None:
         loaded = load_recipe(recipe)
         _require_weights_kept(loaded)
         self.name, self._model, self._request, self._recipe = loaded.name, model, request, recipe
         self._searches = any(method in _SEARCHES for method in loaded.methods)
         self._calibration, self._tokenizer = _repeatable(calibration), tokenizer
-        self._is_due, self.is_stale = True, False
+        self._group, self._is_due, self._awaits_pass, self.is_stale = group, True, False, False
 
     @contextlib.contextmanager
     def using(self, calibration: Calibration | None, tokenizer: Tokenizer | None) -> Iterator[None]:
@@ -70,8 +72,9 @@ class RecipeReader:
             self._calibration, self._tokenizer = before
             raise
 
-    def is_due(self) -> bool:
-        """Whether the next pass needs a new twin, although the trainer's structure is the same."""
+    def begin_pass(self) -> bool:
+        """Whether the pass needs a new twin, even if the trainer's structure is the same."""
+        self._awaits_pass = False
         return self._is_due
 
     def __call__(self) -> Source:
@@ -82,18 +85,21 @@ class RecipeReader:
                 " to export what they compute, or load the model afresh."
             )
         roots, is_megatrons = _roots(model), is_megatron(model)
-        is_loaded = not any(map(unloaded.is_on_meta, roots))
-        if not is_megatrons:
+        if not is_megatrons:  # the twin lacks the wrappers that enter an autocast
             dtype = request.dtype or wrappers.autocast_dtype(model)
             request = dataclasses.replace(request, dtype=dtype)
         ddps = gathering.wrappers_of(wrapped_chunks(model)) if is_megatrons else []
-        twin = Twin(roots, lambda: self._quantize(is_loaded), ddps)
-        quantized = twin.roots if is_megatrons else twin.roots[0]
-        with torch.inference_mode(False):
+        with sharded.among(self._group), torch.inference_mode(False):
+            # After `to_empty` a model looks loaded, so only a pass shows that it is.
+            is_loaded = not self._awaits_pass and not _lacks_weights(roots)
+            twin = QuantizedTwin(roots, lambda: self._quantize(is_loaded, request), ddps)
+            quantized = twin.roots if is_megatrons else twin.roots[0]
             source = read_source(quantized, request)
         measure = _WeightAmax(quantized, source.device)
+        searches = self._searches or measure.has_offsets()
         structures = list(map(Structure, roots))
-        self._is_due, self.is_stale = not is_loaded, False
+        self._awaits_pass, self._is_due = not is_loaded, searches or not is_loaded
+        self.is_stale = False
 
         def changed() -> bool:
             if any(map(Structure.changed, structures, _roots(model))) or not twin.is_attached():
@@ -107,9 +113,12 @@ class RecipeReader:
             source.require_storage()
 
         def refresh() -> None:
-            if self._searches:
-                self._is_due = True
-            else:
+            if not is_loaded:
+                raise InputError(
+                    "One rank or more has no weights yet. Make this call once all are loaded:"
+                    " with Accelerate's fsdp_cpu_ram_efficient_loading, after accelerator.prepare."
+                )
+            if not searches:
                 self.is_stale = measure()
 
         return dataclasses.replace(
@@ -120,32 +129,38 @@ class RecipeReader:
             passes=None,
         )
 
-    def _quantize(self, is_loaded: bool) -> None:
-        model, request = self._model, self._request
+    def _quantize(self, is_loaded: bool, request: ReadOptions) -> None:
+        model = self._model
         if is_loaded:
             data = {"calibration": self._calibration, "tokenizer": self._tokenizer}
             quantize(model, self._recipe, **data, bridge=request.bridge)
         else:
             quantize_on_meta(model, self._recipe)
-        if not is_megatron(model):  # which weights does the model's own code use unquantized?
-            Watch(_roots(model)[0], request.dtype or wrappers.autocast_dtype(model))
+        if not is_megatron(model):  # finds the weights that the model's own code leaves unquantized
+            Watch(_roots(model)[0], request.dtype)
 
 
 class _WeightAmax:
-    """Does what `recalibrate` does, to a twin. Nothing else changes a twin's structure."""
+    """Does to a twin what `recalibrate` does, without looking for changes in its structure."""
 
     def __init__(self, twin: Any, device: Callable[[], torch.device]) -> None:
         self._twin, self._bare, self._device = twin, megatron.as_module(twin), device
+        self._refs, self._last_device = enabled_quantizers(self._bare), device()
         self._plan: amax_plan.AmaxPlan | None = None
+
+    def has_offsets(self) -> bool:
+        """Only ModelOpt's calibration measures those."""
+        return any(ref.is_weight and ref.quantizer.bias is not None for ref in self._refs)
 
     def __call__(self) -> bool:
         """Whether a checkpoint's global scale has changed."""
-        with megatron.student_alone(self._twin):
+        with megatron.student_alone(self._twin), torch.inference_mode(False):
+            if (device := self._device()) != self._last_device:  # as `Module.to` would
+                amax.move(self._refs, device)
+                self._last_device = device
             run = None if self._plan is None else self._plan.located(self._bare, self._twin)
             if run is None:
-                with torch.inference_mode(False):
-                    amax.move(enabled_quantizers(self._bare), self._device())
-                    self._plan = amax_plan.AmaxPlan(self._bare, self._twin)
+                self._plan = amax_plan.AmaxPlan(self._bare, self._twin)
                 run = self._plan.located(self._bare, self._twin)
             assert run is not None
             assert self._plan is not None
@@ -154,6 +169,15 @@ class _WeightAmax:
             stored.restart()
             run()
             return stored.doublings() != before
+
+
+def _lacks_weights(roots: list[nn.Module]) -> bool:
+    """On any rank. Megatron's trainers offload by freeing a tensor's storage."""
+    held = (it for root in roots for it in root.parameters())
+    shards = (it if (local := local_shard(it)) is None else local for it in held)
+    freed = any(it.numel() and not it.untyped_storage().nbytes() for it in shards)
+    lacks = freed or any(map(unloaded.is_on_meta, roots))
+    return sharded.on_any_rank(lacks, roots[0]) or unloaded.must_wait(roots[0], can_wait=True)
 
 
 def _repeatable(calibration: Any) -> Any:

@@ -72,11 +72,15 @@ class ExportState:
         addresses of the model's tensors if the checks looked them up.
         """
         label = f"plan {self.stream.bound.plan.fingerprint[:8]} ({options})"
-        is_due = self.recipe is not None and self.recipe.is_due()
+        is_due = self.recipe is not None and self.recipe.begin_pass()
         mine = [is_due or self._changed(), value]
         changed, values = zip(*call.barrier(label, mine), strict=True)
         if any(changed):
             self._plan(call)
+        if self.recipe is not None and call.size > 1:
+            # One rank must not raise while the others are in the amax's all-reduce.
+            self.stream.bound.source.require_storage()
+            call.barrier("the weights")
         addresses = self._preflight.run(call, self.refuses_bypasses)
         if self.recipe is not None and self.recipe.is_stale:  # all ranks have measured the same
             self._plan(call)
@@ -92,6 +96,7 @@ class ExportState:
             )
         with self.ranks.collective("recalibrate", self.timeout) as call:
             with self.recipe.using(calibration, tokenizer):
+                self.recipe.begin_pass()
                 self._plan(call)
             call.barrier("the end")
 

@@ -173,7 +173,7 @@ class Verification:
         elif kernels:
             verdict = f"all equal the {whose}, but {len(kernels):,} activation quantizers differ."
         if self.recipe is not None:
-            verdict += " The trainer computes unquantized, so the engine's outputs differ from its."
+            verdict += " The trainer computes unquantized, so its outputs are not the engine's."
         lines = [f"{len(self.layers):,} tensors checked: {verdict}{self._unseen()}"]
         if self.unchecked is not None:
             lines = [f"{lines[0]} The base was not compared.", f"  {self.unchecked}"]
@@ -228,7 +228,8 @@ class Verification:
                 f" weight, in {worst.name}."
             )
         if clipped := sum(layer.clipped for layer in self.layers):
-            lines.append(f"{clipped:,} weights are clipped at their static amax. Call recalibrate.")
+            remedy = "Call recalibrate" if self.recipe is None else "The recipe chooses that"
+            lines.append(f"{clipped:,} weights are clipped at their static amax. {remedy}.")
         beyond = [(it.outgrown, it.name) for it in self.activations if it.outgrown]
         if beyond := sorted((each for each in beyond if each[0] > 1), reverse=True):
             lines.append(

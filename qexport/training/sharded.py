@@ -1,16 +1,21 @@
 """Folding and measuring sharded weights: one at a time is gathered as the forward pass has it."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from modelopt.torch.utils import distributed as modelopts
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from qexport.compat.modelopt_modes import after_every_conversion
 from qexport.compat.torch import fsdp2_modules, fsdp_parameters, is_fsdp1, is_fsdp2, own_modules
 from qexport.formats import FORMATS, Scheme
 from qexport.sources import flat, lora, quantizers
@@ -20,6 +25,8 @@ from qexport.sources.sharded import ShardedParam, walk_sharded
 from qexport.sources.training_device import compute_device
 from qexport.sources.walk import Param
 
+_GROUP: ContextVar[dist.ProcessGroup | None] = ContextVar("group", default=None)
+
 
 def is_sharded(model: nn.Module) -> bool:
     if any(is_fsdp2(each) or is_fsdp1(each) for each in model.modules()):
@@ -27,12 +34,40 @@ def is_sharded(model: nn.Module) -> bool:
     return any(isinstance(it, DTensor) or flat.is_partitioned(it) for it in model.parameters())
 
 
+@contextlib.contextmanager
+def among(group: dist.ProcessGroup | None) -> Iterator[None]:
+    """Inside, quantizing waits for no rank outside `group`. Otherwise it spans the world."""
+    after_every_conversion(_narrow_replicas)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_GROUP.reset, _GROUP.set(group))
+        if group is not None and group.size() < dist.get_world_size():
+            # From 0.49, ModelOpt has every rank of the world check its environment together.
+            alone = mock.Mock(return_value=False)
+            stack.enter_context(
+                mock.patch.object(modelopts, "is_distributed_run", alone, create=True)
+            )
+        yield
+
+
+def _narrow_replicas(model: nn.Module) -> None:
+    if (group := _GROUP.get()) is None:
+        return
+    inside = set(dist.get_process_group_ranks(group))
+    states = (getattr(it, "parallel_state", None) for it in model.modules())
+    for state in dict.fromkeys(filter(None, states)):
+        if (replicas := state.data_parallel_group.group) is None:
+            state.data_parallel_group = modelopts.DistributedProcessGroup(group)
+        elif replicas != -1 and not inside.issuperset(dist.get_process_group_ranks(replicas)):
+            state.data_parallel_group = modelopts.DistributedProcessGroup(-1)
+
+
 def on_any_rank(holds: bool, model: nn.Module) -> bool:
-    """Whether `holds` is true on any rank of the world, which ModelOpt's calibration spans."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
+    """Whether `holds` is true on any of the ranks that ModelOpt's calibration spans."""
+    group = _GROUP.get()
+    if not dist.is_initialized() or dist.get_world_size(group) == 1:
         return holds
     device = torch.device("cpu")
-    if "cpu:" not in dist.get_backend_config():
+    if "cpu:" not in dist.get_backend_config(group):
         # A script may have moved its model without making that GPU the current one, or neither.
         device = compute_device(model)
         if device.type == "cpu":
@@ -40,7 +75,7 @@ def on_any_rank(holds: bool, model: nn.Module) -> bool:
             chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else launched
             device = torch.device("cuda", chosen)
     flag = torch.tensor([int(holds)], device=device)
-    dist.all_reduce(flag)
+    dist.all_reduce(flag, group=group)
     return bool(flag)
 
 

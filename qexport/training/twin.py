@@ -28,7 +28,7 @@ _CONTAINERS = (dict, OrderedDict, list, set)
 _TORCHS = frozenset(vars(nn.Module())) - {"_non_persistent_buffers_set"}
 
 
-class Twin:
+class QuantizedTwin:
     """Its modules have the trainer's own dicts of tensors, so they see whatever is put there.
 
     Args:
@@ -48,16 +48,16 @@ class Twin:
         self._tables = self._look()
         self._transposed: list[tuple[dict[str, Any], dict[str, Any]]] = []
         with _same_random_state(roots), _same_configs(modules), torch.inference_mode(False):
-            with _resharded(roots):
-                # FSDP1's wrappers get no quantizer, and must remember having set themselves up.
-                lent = {
-                    it: _Lent(it) for it in modules if _has_plain_dicts(it) and not is_fsdp1(it)
-                }
+            _reshard(roots)
+            # FSDP1's wrappers get no quantizer, and must remember having set themselves up.
+            lent = {it: _Lent(it) for it in modules if _has_plain_dicts(it) and not is_fsdp1(it)}
             try:
-                with _resharded(roots):
-                    for each in lent.values():
-                        each.begin()
+                for each in lent.values():
+                    each.begin()
+                try:
                     change()
+                finally:
+                    _reshard(roots)
                 twins: dict[nn.Module, nn.Module] = {}
                 self.roots = [self._twin(root, lent, twins) for root in roots]
             finally:
@@ -88,13 +88,13 @@ class Twin:
         twin = twins[module] = object.__new__(type(module))
         state = vars(twin)
         state.update(lent[module].for_twin() if module in lent else vars(module))
-        state.update({name: OrderedDict() for name in HOOK_TABLES}, **{TWIN: True})
+        state.update({name: state[name].copy() for name in HOOK_TABLES}, **{TWIN: True})
         state["_modules"] = {
             name: child if child is None else self._twin(child, lent, twins)
             for name, child in own_modules(module).items()
         }
         if is_fsdp2(module):  # FSDP2 looks its state up by the module's identity
-            state["_get_fsdp_state"] = lambda found=module._get_fsdp_state(): found  # noqa: SLF001
+            state["_get_fsdp_state"] = module._get_fsdp_state  # noqa: SLF001
         if module in lent and (name := lent[module].replaced()):
             if not was_conv1d(module) or type(own_parameters(module)[name].data) is not Tensor:
                 raise UnsupportedError(
@@ -126,8 +126,10 @@ class _Lent:
         object.__setattr__(self._module, "__class__", self.kind)
         object.__setattr__(self._module, "__dict__", self._own)
         for name, before in self._tensors.items():
-            self._own[name].clear()
-            self._own[name].update(before)
+            table = self._own[name]
+            if list(table) != list(before) or not all(map(is_, table.values(), before.values())):
+                table.clear()
+                table.update(before)
 
     def for_twin(self) -> dict[str, Any]:
         """With the trainer's own lists and dicts, so that it follows LoRA's `scaling`, say."""
@@ -151,20 +153,11 @@ def _has_plain_dicts(module: nn.Module) -> bool:
     return isinstance(own_modules(module), dict)
 
 
-@contextlib.contextmanager
-def _resharded(roots: list[nn.Module]) -> Iterator[None]:
-    """Before and after, modules hold FSDP's shards and no gathered copies."""
-
-    def reshard() -> None:
-        for root in roots:
-            if not unloaded.is_on_meta(root):
-                sharded.reshard(root)
-
-    reshard()
-    try:
-        yield
-    finally:
-        reshard()
+def _reshard(roots: list[nn.Module]) -> None:
+    """So that modules hold FSDP's shards, and no gathered copies."""
+    for root in roots:
+        if not unloaded.is_on_meta(root):
+            sharded.reshard(root)
 
 
 @contextlib.contextmanager

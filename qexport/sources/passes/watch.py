@@ -21,7 +21,7 @@ from qexport.sources.walk import UNQUANTIZED
 log = logging.getLogger(__name__)
 
 TWIN = "_qexport_twin"
-"""On the modules of a `qexport.training.twin.Twin`."""
+"""On the modules of a `qexport.training.twin.QuantizedTwin`."""
 
 _settled: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
