@@ -123,7 +123,7 @@ def export_for_rollout(
     if recipe is not None:
         from qexport.export.recipe import RecipeReader  # it loads ModelOpt
 
-        reader = RecipeReader(model, request, recipe, calibration, tokenizer)
+        reader = RecipeReader(model, request, recipe, calibration, tokenizer, group)
     elif calibration is not None or tokenizer is not None:
         raise InputError(
             "calibration= and tokenizer= are for recipe=. For a model that has quantizers, pass"
