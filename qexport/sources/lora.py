@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from qexport.compat.peft import has_one_quantizer
 from qexport.compat.torch import has_pre_hook
 from qexport.sources import wrappers
 from qexport.sources.devices import onloaded
@@ -152,9 +153,9 @@ def _by_expert(wrapper: Any, a: Tensor, b: Tensor, expert: int | None) -> tuple[
 
 
 def _sums_in_one_kernel(wrapper: Any) -> bool:
-    """peft does from 0.21. ModelOpt does not, for a stack under one quantizer."""
-    alone = hasattr(wrapper.get_base_layer(), f"{wrapper.parameter_name}_weight_quantizer")
-    return wrapper.num_experts > 1 and hasattr(wrapper, "get_delta_factors") and not alone
+    """peft does from 0.21 on, but not for a stack under one quantizer."""
+    is_stack = wrapper.num_experts > 1 and not has_one_quantizer(wrapper)
+    return is_stack and hasattr(wrapper, "get_delta_factors")
 
 
 def _note_autocast(layer: Any, args: tuple[Any, ...]) -> None:

@@ -284,8 +284,8 @@ def _require_parameter(layer: Any, name: str) -> None:
     if f"{attr}_weight_quantizer" in base._modules and attr not in base._parameters:
         raise UnsupportedError(
             f"{join(name, attr)} has LoRA and one quantizer for all its experts, and ModelOpt's"
-            " forward pass has removed it from the model's parameters. Train LoRA on a model"
-            " without quantizers, and export with recipe=."
+            " forward pass has removed it from the model's parameters. Load the model afresh,"
+            " and call qexport.register_backend() before it runs."
         )
 
 

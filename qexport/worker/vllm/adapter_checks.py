@@ -11,9 +11,11 @@ from qexport.formats.dtypes import dtype_named
 from qexport.wire.adapter import SEND_WHOLE, module_of, pairs
 from qexport.wire.plan import Plan
 from qexport.worker.vllm import releases
+from qexport.worker.vllm.kernels import absorbed_layers
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """What --max-lora-rank takes."""
+_ADAPTS_ABSORBED = "apply_mla_absorbed_kv_b_lora"
 
 
 def check_settings(plan: Plan, manager: Any) -> None:
@@ -60,9 +62,11 @@ def check_layers(plan: Plan, manager: Any) -> dict[str, str]:
 
 def _takers(manager: Any) -> dict[str, str]:
     """For each name that an adapter may have, the layer that would take it."""
-    takers = {}
+    takers, bypassed = {}, _read_directly(manager.model)
     mixed = manager.lora_config.enable_mixed_moe_lora_format
     for name, layer in manager.modules.items():
+        if getattr(layer, "base_layer", None) in bypassed:
+            continue
         names = list(manager.packed_modules.get(name, ()))
         if not isinstance(layer, FusedMoEWithLoRA):
             names.append(name)
@@ -74,6 +78,14 @@ def _takers(manager: Any) -> dict[str, str]:
         others = getattr(manager, "_get_text_lora_names", lambda name: ())
         takers |= {each: name for it in names for each in (it, *others(it))}
     return takers
+
+
+def _read_directly(model: Any) -> set[Any]:
+    """Layers that vLLM wraps for LoRA, and whose weight it then uses without calling them."""
+    gates = (it.gate for it in model.modules() if getattr(it, "_fse_fuse_gate", False))
+    absorbed = absorbed_layers(model).items()
+    found = {it for it, mla in absorbed if not hasattr(mla.kv_b_proj, _ADAPTS_ABSORBED)}
+    return found | {getattr(it, "base_layer", it) for it in gates}
 
 
 def _no_place(module: str, name: str, manager: Any) -> UnsupportedError:
