@@ -53,7 +53,7 @@ def layer_split(param: ShardedParam, span: RowSpan, shape: tuple[int, ...]) -> L
         return None
     if expert is None and not param.stacked:
         layer = param.layer()
-    elif expert is not None and param.weight_refs:
+    elif expert is not None and (param.stacked or param.weight_refs):
         layer = expert_layer(param, expert, span.transposed)
     else:
         master = functools.partial(param.unsharded, expert)
