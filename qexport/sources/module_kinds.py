@@ -24,7 +24,7 @@ _ALSO_SCORED = ("n_shared_experts", "zero_expert_num")
 
 
 def module_kinds(model: nn.Module) -> dict[nn.Module, ModuleKind]:
-    """The outermost modules of each kind, with their wrappers. None without a language model."""
+    """The modules of each kind, with their wrappers. There are none without a language model."""
     stacks = {it: config for each in _language_models(model) for it, config in _stacks(each)}
     if not stacks:
         return {}
@@ -34,7 +34,7 @@ def module_kinds(model: nn.Module) -> dict[nn.Module, ModuleKind]:
         found[module] = _kind_outside(module, widths)
     for stack, config in stacks.items():
         for module in _descendants(stack):
-            if isinstance(_bare(module), _CONVOLUTIONS):
+            if _is_convolution(module):
                 found[module] = "convolution"
             found |= dict.fromkeys(_routers(module, config), "router")
     return found
@@ -116,6 +116,16 @@ def _kind_outside(module: nn.Module, widths: set[int]) -> ModuleKind:
     matrices = _matrices(module)
     scores = matrices and matrices[0][1] in widths and matrices[-1][0] not in widths
     return "head" if scores and not encodes else "tower"
+
+
+def _is_convolution(module: nn.Module) -> bool:
+    """Also one with a single linear layer, which makes its kernel. A mixer has two or more."""
+    bare, parts = _bare(module), [_bare(each) for each in _children(module)]
+    if isinstance(bare, _CONVOLUTIONS):
+        return True
+    holds_one = any(isinstance(each, _CONVOLUTIONS) for each in parts)
+    convolves = holds_one or "Convolution" in type(bare).__name__
+    return convolves and sum(len(_matrices(each)) for each in parts) == 1
 
 
 def _routers(block: nn.Module, config: Any) -> Iterator[nn.Module]:

@@ -32,30 +32,56 @@ def exclude_by_kind(
     One stays on if a later rule switched it on, or a rule that asks for such layers alone.
     `named` lists all the model's quantizers, which is seldom needed.
     """
-    positions = {
-        STANDS_FOR[rule["quantizer_name"]]: position
+    usual = {
+        position: STANDS_FOR[rule["quantizer_name"]]
         for position, rule in enumerate(rules)
         if rule["quantizer_name"] in STANDS_FOR and not rule["enable"] and not rule["parent_class"]
     }
-    kinds = module_kinds(model) if positions else {}
-    kind_of = {each: kind for module, kind in kinds.items() for each in module.modules()}
-    if not any(
-        kind in positions and quantizers.is_enabled_stage(it) for it, kind in kind_of.items()
-    ):
+    if not usual or not (kinds := module_kinds(model)):
         return
-    everything = named()
-    ordinary = [each for each in everything if each.parent not in kind_of]
+    kind_of = {each: kind for module, kind in kinds.items() for each in module.modules()}
+    last = {kind: position for position, kind in usual.items()}
+    named = functools.cache(named)
+    if any(kind in last and quantizers.is_enabled_stage(it) for it, kind in kind_of.items()):
+        _switch_off(rules, named(), kind_of, last)
+    towers = [position for position, kind in usual.items() if kind == "tower"]
+    others = [name for name, module in model.named_modules() if module not in kind_of]
+    if any(fnmatch.filter(others, rules[it]["quantizer_name"]) for it in towers):
+        _switch_on(rules, [each for each in named() if each.parent not in kind_of], towers)
+
+
+def _switch_off(
+    rules: Sequence[Any],
+    named: Sequence[NamedQuantizer],
+    kind_of: dict[nn.Module, ModuleKind],
+    last: dict[ModuleKind, int],
+) -> None:
+    """`last` has the position of each kind's last exclusion."""
 
     @functools.cache
     def is_general(position: int) -> bool:
-        return any(_matches(rules[position], each) for each in ordinary)
+        return any(each.parent not in kind_of and _matches(rules[position], each) for each in named)
 
     enabling = [position for position, rule in enumerate(rules) if rule["enable"]]
-    for each in everything:
-        if (kind := kind_of.get(each.parent)) in positions:
+    for each in named:
+        if (kind := kind_of.get(each.parent)) is not None and kind in last:
             hits = (it for it in enabling if _matches(rules[it], each))
-            if all(it < positions[kind] and is_general(it) for it in hits):
-                each.parent.get_submodule(each.attr).disable()
+            if all(it < last[kind] and is_general(it) for it in hits):
+                _quantizer(each).disable()
+
+
+def _switch_on(rules: Sequence[Any], decoders: Sequence[NamedQuantizer], towers: list[int]) -> None:
+    """A layer of the decoder is no tower, even if it is called `vision_moe`."""
+    others = [rule for position, rule in enumerate(rules) if position not in towers]
+    for each in decoders:
+        if any(_matches(rules[it], each) for it in towers):
+            deciding = next((rule for rule in reversed(others) if _matches(rule, each)), None)
+            if deciding is not None and deciding["enable"]:
+                _quantizer(each).enable()
+
+
+def _quantizer(named: NamedQuantizer) -> quantizers.Quantizer:
+    return named.parent.get_submodule(named.attr)
 
 
 def _matches(rule: Any, quantizer: NamedQuantizer) -> bool:

@@ -36,19 +36,21 @@ logger = logging.getLogger(__name__)
 
 _EXPERT_INDEX = re.compile(r"(_quantizer)s?\.\d+(?![^.])")
 """ModelOpt also matches one expert's quantizer by the name that a plain layer's would have."""
+_OTHER_QUANTIZERS = ("weight_quantizer", "bmm_quantizer")
 
 
 def needs_data(recipe: Recipe) -> bool:
     """Whether the rules alone show that calibration must run the model."""
-    static: dict[str, bool] = {}
+    static = False
     for rule in recipe.rules:
         pattern, config = rule["quantizer_name"], rule["cfg"]
-        if not rule["enable"] or config is not None:
-            static = {old: v for old, v in static.items() if not fnmatch.fnmatchcase(old, pattern)}
-        if rule["enable"] and pattern.endswith("input_quantizer") and config is not None:
+        usual = bool(rule["parent_class"]) if pattern == "*" else pattern in _usual_exclusions()
+        if pattern == "*input_quantizer" and rule["enable"] and not rule["parent_class"]:
             stages = config if isinstance(config, list) else [config]
-            static[pattern] = any(map(quantizers.config_calibrates, stages))
-    return recipe.searches_with_data or (bool(recipe.methods) and any(static.values()))
+            static = config is not None and any(map(quantizers.config_calibrates, stages))
+        elif not pattern.endswith(_OTHER_QUANTIZERS) and (rule["enable"] or not usual):
+            static = False  # only the model can tell what this rule leaves
+    return recipe.searches_with_data or (bool(recipe.methods) and static)
 
 
 def with_checkpoint_names(recipe: Recipe, model: nn.Module) -> Matches:

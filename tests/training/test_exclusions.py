@@ -26,7 +26,17 @@ from tests.support.models import tiny, tokens
 from tests.support.ranks import run_ranks
 from tests.support.shrink import shrunk, shrunk_folder
 
-SAMPLE = ("gemma3", "kimi_k25", "lfm2", "llama4", "qwen3_5_moe", "zaya", "longcat_flash")
+SAMPLE = (
+    "gemma3",
+    "kimi_k25",
+    "nemotron_h",
+    "llama4",
+    "qwen3_5_moe",
+    "zaya",
+    "emu3",
+    "inkling2",
+    "longcat_flash",
+)
 NO_TEXT_PASS = ("blip-2", "gemma3n")  # one needs an image, and the other timm
 LISTED = (Path(__file__).parents[1] / "families/families.txt").read_text().split()
 FAMILIES = [
@@ -36,6 +46,7 @@ FAMILIES = [
 ]
 # What Transformers calls the layers that weigh experts. vLLM gives none of them a `quant_config`.
 ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
+MAKES_A_KERNEL = re.compile(r"\.sconv\.weight_proj$")
 LAYER = re.compile("(Block|Layer)$")
 PROJECTIONS = {f"{it}_proj" for it in ("q", "k", "v", "o", "gate", "up", "down")}
 INT8 = {"num_bits": 8, "axis": 0}
@@ -116,7 +127,9 @@ def test_only_the_decoders_linear_layers_are_quantized_under_any_name(family):
     everything = {"quant_cfg": [rule("*"), rule("*weight_quantizer", **INT8)], "algorithm": None}
     possible = quantized_names(mtq.quantize(reference, everything))
     expected = {
-        it for it in (possible & inside) - names_of(reference, others) if not ROUTER.search(it)
+        it
+        for it in (possible & inside) - names_of(reference, others)
+        if not ROUTER.search(it) and not MAKES_A_KERNEL.search(it)
     }
     assert expected
     assert possible - expected
@@ -149,6 +162,24 @@ def test_kimis_projector_is_exported_as_it_was_loaded():
     assert any("mm_projector" in name for name in before)
     assert changed
     assert all(".layers." in name and "language_model" in name for name in changed)
+
+
+def test_a_hybrids_convolution_is_left_and_its_projections_are_not():
+    model = qexport.quantize(shrunk("lfm2", layer_types=["conv", "full_attention"]), "fp8_channel")
+    assert {"in_proj", "out_proj"} <= leaves(model)
+    assert not model.model.layers[0].conv.conv.weight_quantizer.is_enabled
+
+
+def test_a_layer_of_the_decoder_is_no_tower_whatever_its_name():
+    model = qexport.quantize(shrunk("ernie4_5_vl_moe"), "int4_w4a16")
+    plan = qexport.export_for_rollout(model, layout="compressed-tensors").plan
+    experts = {spec.weight for spec in plan.tensors if ".experts." in spec.name}
+    assert any("vision_moe.experts" in name for name in quantized_names(model))
+    assert experts <= plan.schemes.keys()
+    assert not any("vision" in name or "resampler" in name for name in plan.schemes)
+    recipe = with_rules("int4_w4a16", after=[rule("*vision_moe*")])
+    by_name = quantized_names(qexport.quantize(shrunk("ernie4_5_vl_moe"), recipe))
+    assert not any("vision" in name for name in by_name)
 
 
 def test_a_trainers_own_heads_and_tower_are_left():
