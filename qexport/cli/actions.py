@@ -3,26 +3,32 @@
 import collections
 import dataclasses
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 import qexport
 from qexport.arguments import check_timeout
+from qexport.cli.flags import in_flags
 from qexport.cli.terminal import Outcome, Terminal
 from qexport.errors import InputError
-from qexport.training.loaders.recipes import load_recipe
 from qexport.wire import checkpoint
+from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
 from qexport.wire.plan import Plan
+from qexport.wire.unquantized import unquantized_layers
 
 
 def export(
-    terminal: Terminal, out: Path, layout: str, keep_attrs: bool, **model_options: Any
+    terminal: Terminal, out: Path, layout: str | None, keep_attrs: bool, **model_options: Any
 ) -> Outcome:
     checkpoint.require_replaceable(out)
-    model = _quantized(terminal, **model_options)
+    with terminal.stage("Starting"):
+        from qexport.cli import quantizing
+
+    model = quantizing.quantized(terminal, layout=layout, **model_options)
     with terminal.stage("Writing"):
-        result = qexport.export_for_rollout(model, keep_attrs, layout=layout)
+        result = quantizing.export_of(model, layout, keep_attrs)
         result.save(out)
     return Outcome(
         f"{result.plan.summary()}\nSaved to {out}", _totals(result.plan) | {"out": str(out)}
@@ -32,39 +38,42 @@ def export(
 def plan(
     terminal: Terminal,
     model: str,
-    recipe: str | None,
-    layout: str,
+    layout: str | None,
     keep_attrs: bool,
-    dtype: str | None,
     every_tensor: bool,
+    **options: str | None,
 ) -> Outcome:
     with terminal.stage("Planning"):
-        from qexport.cli import models
-        from qexport.training.quantize import quantize_on_meta
+        if _is_saved(model) and keep_attrs and not (layout or any(options.values())):
+            found = checkpoint.read_plan(Path(model))
+        else:
+            from qexport.cli import quantizing
 
-        outline = models.outline(model, dtype)
-        if recipe is not None:
-            quantize_on_meta(outline, recipe)
-        found = qexport.export_for_rollout(outline, keep_attrs, layout=layout).plan
-    return Outcome(str(found) if every_tensor else _by_pattern(found), json.loads(found.to_json()))
+            outline = quantizing.outlined(model, layout, **options)
+            found = quantizing.export_of(outline, layout, keep_attrs).plan
+    shown = dataclasses.replace(found, skips={it: in_flags(why) for it, why in found.skips.items()})
+    data = json.loads(found.to_json()) | {"unquantized": unquantized_layers(found)}
+    return Outcome(str(shown) if every_tensor else _by_pattern(shown), data)
 
 
 def send(
     terminal: Terminal,
     checkpoint: str,
+    like: str | None,
     engine: str,
     url: list[str],
     version: int | None,
     timeout: float,
+    bucket_size: int | None,
     **options: Any,
 ) -> Outcome:
-    source = _opened(terminal, checkpoint)
+    source, size = _opened(terminal, checkpoint, like), bucket_size or DEFAULT_BUCKET_SIZE
     with (
         terminal.stage("Sending"),
         qexport.connect(engine, url, timeout=min(timeout, 60), **options) as connection,
     ):
-        report = source.send(connection, timeout=timeout, version=version)
-    return Outcome(str(report), dataclasses.asdict(report))
+        report = source.send(connection, bucket_size=size, timeout=timeout, version=version)
+    return Outcome(in_flags(str(report)), dataclasses.asdict(report))
 
 
 def verify(
@@ -80,16 +89,20 @@ def verify(
 ) -> Outcome:
     from qexport.export.saved import open_saved, verify_engine, verify_saved
 
-    if model is None and (model_options["recipe"] or model_options["calibration"]):
-        raise InputError("--recipe and --calibration describe a model. Name it with --model.")
+    given = [name for name, value in model_options.items() if value and name != "device"]
+    if model is None and given:
+        raise InputError(f"--{given[0]} describes a model. Name it with --model.")
     check_timeout(timeout)
     with terminal.stage("Reading"):
         saved, report = open_saved(export), None
         collections.deque(saved.buckets(), maxlen=0)
     if model is not None:
-        trainer = _quantized(terminal, model=model, dtype=saved.plan.dtype, **model_options)
+        from qexport.cli import quantizing
+
+        layout, dtype = saved.plan.layout, saved.plan.dtype
+        trainer = quantizing.quantized(terminal, model, layout, dtype=dtype, **model_options)
         with terminal.stage("Comparing"):
-            report = verify_saved(export, trainer)
+            report = verify_saved(export, trainer.model, trainer.like)
     if url:
         options: dict[str, Any] = {"transport": transport, "directory": directory}
         with (
@@ -113,7 +126,7 @@ def verify(
             if held.method == "none"
         ],
     }
-    return Outcome(str(report), _totals(saved.plan) | data, report.ok)
+    return Outcome(in_flags(str(report)), _totals(saved.plan) | data, report.ok)
 
 
 def versions(terminal: Terminal, directory: Path) -> Outcome:
@@ -137,38 +150,19 @@ def prune(terminal: Terminal, directory: Path, keep: int) -> Outcome:
     return Outcome(f"Versions deleted: {len(deleted)}", {"deleted": deleted})
 
 
-def _quantized(
-    terminal: Terminal,
-    model: str,
-    recipe: str | None = None,
-    calibration: Path | None = None,
-    dtype: str | None = None,
-    device: str = "cpu",
-) -> Any:
-    with terminal.stage(f"Loading {model}"):
-        from qexport.cli import models
-
-        # Mistakes that need no model are found before it loads.
-        if recipe is not None:
-            load_recipe(recipe)
-        if calibration is not None and not calibration.is_file():
-            raise InputError(f"The calibration file {calibration} does not exist.")
-        loaded = models.load(model, dtype, device)
-    with terminal.stage("Calibrating"):
-        if recipe is not None:
-            qexport.quantize(loaded, recipe, calibration=calibration)
-        elif calibration is not None:
-            qexport.recalibrate(loaded, calibration=calibration)
-    return loaded
+def _is_saved(name: str) -> bool:
+    return os.path.isfile(Path(name, checkpoint.PLAN_FILE))
 
 
-def _opened(terminal: Terminal, name: str) -> Any:
-    """A saved export as it is. Any other model is loaded, and exported folded."""
-    from qexport.export.saved import open_saved
+def _opened(terminal: Terminal, name: str, like: str | None) -> Any:
+    """A saved export or a quantized checkpoint as it is. Any other model goes folded, or `like`."""
+    if _is_saved(name) and like is None:
+        from qexport.export.saved import open_saved
 
-    if (Path(name) / checkpoint.PLAN_FILE).is_file():
         return open_saved(Path(name))
-    return qexport.export_for_rollout(_quantized(terminal, name))
+    from qexport.cli import quantizing
+
+    return quantizing.export_of(quantizing.quantized(terminal, name, like=like))
 
 
 def _totals(plan: Plan) -> dict[str, Any]:

@@ -30,21 +30,45 @@ Engine = _choices("vllm", "sglang", "lmdeploy", "ms-swift")
 InFlight = _choices("wait", "abort", "keep")
 Probed = _choices("auto", "cuda-ipc", "shared-memory", "broadcast", "directory")
 
-_MODEL = "A hub name, a folder, or a checkpoint saved with ModelOpt state."
+_MODEL = "A hub name or a folder: plain, quantized, or saved with ModelOpt state."
 _RECIPE = "A name from `qexport recipes`, a YAML file, or one of ModelOpt's recipes."
 Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL)]
-Recipe = Annotated[str | None, Option(metavar="R", help=_RECIPE)]
-Calibration = Annotated[
-    Path | None, Option(metavar="FILE", help="A .jsonl or .jsonl.gz file of texts or chats.")
+Recipe = Annotated[
+    str | None, Option(metavar="R", help=f"{_RECIPE} Or a quantized checkpoint, for its scales.")
 ]
-LayoutOption = Annotated[Layout, Option(help="How the engine gets the weights.")]  # type: ignore[valid-type]
+Like = Annotated[
+    str | None,
+    Option(
+        metavar="CHECKPOINT",
+        help="A quantized checkpoint whose layout, names and dtypes to take. For a model without"
+        " quantizers, it is the recipe too.",
+    ),
+]
+Calibration = Annotated[
+    Path | None, Option(metavar="FILE", help="A JSON Lines or Parquet file of texts or chats.")
+]
+Tokenizer = Annotated[
+    str | None, Option(metavar="T", help="For --calibration. By default, the model's own.")
+]
+Recalibrate = Annotated[
+    bool, Option("--recalibrate", help="Measure the amax of a quantized model's weights afresh.")
+]
+LayoutOption = Annotated[
+    Layout | None,  # type: ignore[valid-type]
+    Option(help="How the engine gets the weights. By default folded, or a quantized checkpoint's."),
+]
 DtypeOption = Annotated[Dtype | None, Option(help="By default, the model's own.")]  # type: ignore[valid-type]
 KeepAttrs = Annotated[
     bool, Option(help="When folded, keep the amax that an engine needs to quantize activations.")
 ]
 Device = Annotated[str, Option(help="Where the model is loaded and calibrated.")]
 Versions = Annotated[Path, Argument(metavar="DIRECTORY", help="Written by a VersionDirectory.")]
-Transport = Annotated[str, Option(help="As for qexport.connect.")]
+Transport = Annotated[
+    str, Option(help="auto, cuda-ipc, shared-memory, broadcast, directory or http.")
+]
+SendingDevice = Annotated[str | None, Option(help="Where the weights are sent from, such as cuda.")]
+Address = Annotated[str | None, Option(help="This host's, for a broadcast.")]
+Port = Annotated[int, Option(min=0, help="For a broadcast. By default, any that is free.")]
 SharedFolder = Annotated[Path | None, Option(help="A folder that the engine sees too.")]
 Seconds = Annotated[float, Option(help="The longest wait, in seconds.")]
 Json = Annotated[bool, Option("--json", help="Print the result, or the error, as JSON.")]
@@ -98,14 +122,18 @@ def root(
         "export Qwen/Qwen3-8B out --recipe int4_w4a16 --layout compressed-tensors",
         "export ./model out --recipe fp8 --layout modelopt --calibration texts.jsonl",
         "export ./trained-with-modelopt out",
+        "export ./fine-tuned out --like Qwen/Qwen3-8B-FP8",
     )
 )
 def export(
     model: Model,
     out: Annotated[Path, Argument(metavar="OUT", help="A new folder, or an earlier export.")],
     recipe: Recipe = None,
-    layout: LayoutOption = Layout.folded,
+    layout: LayoutOption = None,
+    like: Like = None,
     calibration: Calibration = None,
+    tokenizer: Tokenizer = None,
+    recalibrate: Recalibrate = False,
     keep_attrs: KeepAttrs = True,
     dtype: DtypeOption = None,
     device: Device = "cpu",
@@ -120,12 +148,17 @@ def export(
     epilog=_examples(
         "plan Qwen/Qwen3-30B-A3B --recipe nvfp4_experts --layout modelopt",
         "plan ./config.json --recipe fp8_block --layout fp8 --all",
+        "plan out",
     )
 )
 def plan(
-    model: Annotated[str, Argument(metavar="MODEL", help="A hub name, a folder or a config.json.")],
+    model: Annotated[
+        str,
+        Argument(metavar="MODEL", help="A hub name, a folder, a config.json or a saved export."),
+    ],
     recipe: Recipe = None,
-    layout: LayoutOption = Layout.folded,
+    layout: LayoutOption = None,
+    like: Like = None,
     keep_attrs: KeepAttrs = True,
     dtype: DtypeOption = None,
     every_tensor: Annotated[
@@ -134,7 +167,7 @@ def plan(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Show names, formats, sizes and refusals from a config alone."""
+    """Show names, formats, sizes, what stays unquantized, and refusals, without the weights."""
     _act("plan", dict(locals()))
 
 
@@ -142,17 +175,26 @@ def plan(
     epilog=_examples(
         "send out --engine vllm --url http://127.0.0.1:8000",
         "send out --engine sglang --url http://127.0.0.1:30000 --url http://127.0.0.1:30001",
+        "send ./fine-tuned --like Qwen/Qwen3-8B-FP8 --engine vllm --url http://127.0.0.1:8000",
     )
     + "\n\nAn API key is read from QEXPORT_API_KEY."
 )
 def send(
-    checkpoint: Annotated[str, Argument(metavar="CHECKPOINT", help="A saved export, or a model.")],
+    checkpoint: Annotated[
+        str,
+        Argument(metavar="CHECKPOINT", help="A saved export, a quantized checkpoint or a model."),
+    ],
     engine: Annotated[Engine, Option()],  # type: ignore[valid-type]
     url: Annotated[list[str], Option(metavar="U", help="Repeat it for several replicas.")],
+    like: Like = None,
     version: Annotated[int | None, Option(min=0, help="By default, the engine's plus one.")] = None,
     transport: Transport = "auto",
     directory: SharedFolder = None,
     in_flight: Annotated[InFlight, Option(help="What running requests do.")] = InFlight.wait,  # type: ignore[valid-type]
+    bucket_size: Annotated[int | None, Option(min=1, help="The bytes sent at a time.")] = None,
+    device: SendingDevice = None,
+    address: Address = None,
+    port: Port = 0,
     timeout: Seconds = 600,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -174,7 +216,10 @@ def verify(
     export: Annotated[Path, Argument(metavar="EXPORT", help="A saved export.")],
     model: Annotated[str | None, Option(help=f"What it was made from. {_MODEL}")] = None,
     recipe: Recipe = None,
+    like: Like = None,
     calibration: Calibration = None,
+    tokenizer: Tokenizer = None,
+    recalibrate: Recalibrate = False,
     device: Device = "cpu",
     url: Annotated[
         list[str] | None, Option(metavar="U", help="An engine that should hold it. Repeatable.")

@@ -24,7 +24,7 @@ def doctor(
     if url and not engine:
         raise InputError("Name the engine at that --url with --engine.")
     if not 0 < more["timeout"] < math.inf:
-        raise InputError(f"timeout must be a positive, finite number, not {more['timeout']}.")
+        raise InputError(f"--timeout must be a positive, finite number, not {more['timeout']}.")
     if directory is not None and transport == "auto":
         transport = "directory"
     if (transport == "directory") != (directory is not None):

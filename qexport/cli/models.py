@@ -1,6 +1,7 @@
 """Loads the model that a command names."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,59 +14,111 @@ from modelopt.torch.opt import enable_huggingface_checkpointing
 from safetensors import SafetensorError
 
 from qexport.arguments import usable_device
+from qexport.engines.local.checkpoint import load_dequantized
 from qexport.errors import InputError, QExportError
 from qexport.formats.dtypes import dtype_named
+from qexport.layouts.modelopt import QUANT_CONFIG_FILE
 from qexport.training.backend import register_backend
 from qexport.training.quiet import quiet
+from qexport.wire import checkpoint
+
+logger = logging.getLogger(__name__)
 
 _MODELOPT_STATE = "modelopt_state.pth"
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", _MODELOPT_STATE]
+_HEADS = {
+    "ForSequenceClassification": transformers.AutoModelForSequenceClassification,
+    "ForTokenClassification": transformers.AutoModelForTokenClassification,
+}
+
+
+def folder_of(name: str) -> Path:
+    """Downloads it if it is a name on the hub."""
+    _config(name)
+    with _loading(name), quiet():
+        local = os.path.exists(name)
+        return Path(name if local else snapshot_download(name, allow_patterns=_HUB_FILES))
+
+
+def is_packed(name: str | Path) -> bool:
+    config = _config(str(name))
+    stated = (getattr(it, "quantization_config", None) for it in (config, config.get_text_config()))
+    return any(stated) or Path(name, QUANT_CONFIG_FILE).is_file()
+
+
+def has_modelopt_state(folder: str | Path) -> bool:
+    return Path(folder, _MODELOPT_STATE).is_file()
 
 
 def load(name: str, dtype: str | None, device: str) -> Any:
-    """The model with its weights, and with its quantizers if it was saved with them."""
-    config = _config(name)
-    if getattr(config, "quantization_config", None) is not None:
-        raise InputError(f"{name} holds packed weights. Name the full-precision model instead.")
-    target = usable_device(device)
+    """The model with its weights, and with its quantizers if it was saved with them.
+
+    Packed weights are dequantized.
+    """
+    folder, target = folder_of(name), usable_device(device)
+    if not folder.is_dir():
+        raise InputError(f"{name} is a file. Name the folder that holds the model's weights.")
+    if is_packed(folder):
+        return load_dequantized(name, dtype=dtype_named(dtype) if dtype else None, device=target)
+    if (folder / checkpoint.PLAN_FILE).is_file() and checkpoint.read_plan(folder).schemes:
+        logger.warning(
+            "%s is a folded export. It loads as rounded weights, with no quantizer.", name
+        )
     with _loading(name), quiet():
-        folder = name if os.path.isdir(name) else snapshot_download(name, allow_patterns=_HUB_FILES)
-        if (Path(folder) / _MODELOPT_STATE).is_file():
-            register_backend()
-            enable_huggingface_checkpointing()
-        model, info = _auto_class(config).from_pretrained(
-            folder, dtype=dtype or "auto", output_loading_info=True
+        _restore_quantizers(folder)
+        model, info = _auto_class(_config(name)).from_pretrained(
+            str(folder), dtype=dtype or "auto", output_loading_info=True
         )
     if missing := sorted(info["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} of the model's tensors, {missing[0]} first.")
     if lost := sorted(key for key in info["unexpected_keys"] if "_quantizer" in key):
         raise InputError(
             f"{name} has quantizer state, such as {lost[0]}, and no {_MODELOPT_STATE} to go with"
-            " it. Save it again after modelopt.torch.opt.enable_huggingface_checkpointing()."
+            " it. Have the trainer save it again, after ModelOpt's"
+            " enable_huggingface_checkpointing."
         )
     return model.to(target)
 
 
-def outline(name: str, dtype: str | None) -> Any:
-    """The model on the meta device, from its config alone."""
+def tokenizer(name: str) -> Any:
+    with _loading(f"The tokenizer {name}"):
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def outline(name: str, dtype: str | None, with_quantizers: bool) -> Any:
+    """The model on the meta device, from its config and any ModelOpt state beside that."""
     config = _config(name)
-    vars(config).pop("quantization_config", None)
+    if with_quantizers:
+        _restore_quantizers(name)
+    for section in (config, config.get_text_config()):
+        vars(section).pop("quantization_config", None)
     chosen = dtype_named(dtype) if dtype else config.dtype or torch.bfloat16
-    with _loading(name), torch.device("meta"):
+    with _loading(name), quiet(), torch.device("meta"):
         return _auto_class(config).from_config(config, dtype=chosen)
+
+
+def _restore_quantizers(folder: str | Path) -> None:
+    """Have Transformers' loaders do so, if it has any."""
+    if has_modelopt_state(folder):
+        register_backend()
+        with quiet():
+            enable_huggingface_checkpointing()
 
 
 def _config(name: str) -> Any:
     path = Path(name)
-    if not path.exists() and (name.startswith((".", "/", "~")) or name.endswith(".json")):
+    if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.endswith(".json")):
         raise InputError(f"{name} does not exist.")
-    if path.is_dir() and not (path / "config.json").is_file():
+    if os.path.isdir(name) and not (path / "config.json").is_file():
         raise InputError(f"{name} has no config.json, so it is no Transformers model.")
     with _loading(name):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def _auto_class(config: Any) -> Any:
+    saved_as = (config.architectures or [""])[0]
+    if head := next(filter(saved_as.endswith, _HEADS), None):
+        return _HEADS[head]
     sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 

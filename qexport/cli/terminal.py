@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from qexport import progress
+from qexport.cli.flags import in_flags
 from qexport.errors import QExportError
 
 _NOISY_LOGGERS = ("torch.utils._pytree", "torchao", "megatron")
@@ -44,12 +45,14 @@ class Terminal:
 def run(work: Callable[[Terminal], Outcome], *, as_json: bool, verbose: bool) -> int:
     """Do the work, print its outcome or one line about its failure, and give the exit code."""
     try:
-        with contextlib.redirect_stdout(sys.stderr), _noise(verbose):
+        with contextlib.redirect_stdout(sys.stderr), _logged_warnings(), _noise(verbose):
             outcome = work(Terminal())
     except (QExportError, OSError) as error:
         if verbose:
             traceback.print_exc()
-        message = " ".join(" ".join([str(error), *getattr(error, "__notes__", ())]).split())
+        message = in_flags(
+            " ".join(" ".join([str(error), *getattr(error, "__notes__", ())]).split())
+        )
         print(f"qexport: {message}", file=sys.stderr)
         if as_json:
             print(json.dumps({"error": message, "kind": type(error).__name__}))
@@ -59,6 +62,28 @@ def run(work: Callable[[Terminal], Outcome], *, as_json: bool, verbose: bool) ->
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0 if outcome.ok else 1
+
+
+def _warn(message: str) -> None:
+    print(f"qexport: warning: {in_flags(message)}", file=sys.stderr)
+
+
+class _WarningLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _warn(record.getMessage())
+
+
+@contextlib.contextmanager
+def _logged_warnings() -> Iterator[None]:
+    """Some libraries give the root logger a handler, which would repeat each in Python's terms."""
+    logger, handler = logging.getLogger("qexport"), _WarningLines(logging.WARNING)
+    propagated, logger.propagate = logger.propagate, False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagated
 
 
 @contextlib.contextmanager
@@ -72,7 +97,7 @@ def _noise(verbose: bool) -> Iterator[None]:
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
         issuer = next((name for name in callers if name not in (__name__, "warnings")), "")
         if issuer.startswith("qexport."):
-            print(f"qexport: warning: {message}", file=sys.stderr)
+            _warn(str(message))
 
     def hide(record: logging.LogRecord) -> bool:
         return False

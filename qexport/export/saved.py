@@ -28,6 +28,7 @@ from qexport.transport.ranks import SingleRank
 from qexport.wire import checkpoint
 from qexport.wire.comparison import Readings
 from qexport.wire.plan import Plan, TensorSpec
+from qexport.wire.quantized import open_checkpoint
 
 _PARAMETERS = (".weight", ".bias")
 
@@ -67,7 +68,7 @@ def export_of(plan: Plan, read: Callable[[TensorSpec], Tensor], **fields: Any) -
     return Export(ExportState(SingleRank(), lambda: source, lambda _: bound, "", DEFAULT_TIMEOUT))
 
 
-def verify_saved(directory: Path, model: Any) -> Verification:
+def verify_saved(directory: Path, model: Any, like: str | None = None) -> Verification:
     """Compare a saved export with a model, as `Export.verify` does."""
     from qexport.export.compare import Found, check_part
     from qexport.export.verify import check_activations, layer_check
@@ -79,7 +80,8 @@ def verify_saved(directory: Path, model: Any) -> Verification:
     )
     source = read_source(model, options)
     baked = any(spec.role == "baked" for spec in plan.tensors)
-    bound = bind_plan(source, plan.layout, plan.keep_attrs, weight_attrs=baked)
+    release = None if like is None else open_checkpoint(like)
+    bound = bind_plan(source, plan.layout, plan.keep_attrs, weight_attrs=baked, like=release)
     if problem := plan.difference(bound.plan, ("the export", "the model")):
         raise UnsupportedError(f"{directory} was made from another model or recipe: {problem}.")
     read, checks, done = checkpoint.tensor_reader(directory, plan), [], 0

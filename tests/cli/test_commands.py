@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import qexport
-from qexport.cli import commands, main
+from qexport.cli import commands
 from qexport.export.saved import open_saved
 from qexport.layouts import LAYOUTS
 from tests.support.exports import PACKED_LAYOUTS, logits, quantized
@@ -19,24 +19,6 @@ from tests.support.models import SMOLLM, smollm_folder, tiny, tiny_config, train
 from tests.support.numbers import same_bits
 
 CT = "compressed-tensors"
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """Runs a command line in a folder that has a small `model`."""
-    monkeypatch.chdir(tmp_path)
-    tiny().save_pretrained("model")
-
-    def run(line, code=0):
-        capsys.readouterr()
-        result = main(line.split())
-        out, err = capsys.readouterr()
-        assert result == code, err
-        if code and not out:
-            return err
-        return json.loads(out) if "--json" in line else out
-
-    return run
 
 
 def saved_tensors(folder):
