@@ -15,6 +15,7 @@ from qexport.formats.dtypes import dtype_named
 from qexport.layouts import FOLDED, LAYOUTS
 from qexport.layouts.base import Role
 from qexport.wire.fingerprint import CONFIG_KEYS, fingerprint
+from qexport.wire.unquantized import describe_unquantized
 from qexport.wire.versioned import OtherVersionError, UnreadableError, read_versioned
 
 FORMAT_VERSION = 1
@@ -157,7 +158,7 @@ class Plan:
         return plan
 
     def summary(self) -> str:
-        """A few lines: the totals, and how many weights each format has."""
+        """A few lines: the totals, the weights in each format, and what is unquantized and why."""
         kinds = Counter(str(scheme or "a ModelOpt quantizer") for scheme in self.schemes.values())
         lines = [
             f"{self.layout} export in {self.dtype}: {len(self.tensors):,} tensors,"
@@ -166,6 +167,7 @@ class Plan:
         ]
         kinds = Counter(_describe(each) for each in self.activations.values())
         lines += [f"  {count:,} activations: {kind}" for kind, count in kinds.items()]
+        lines += [f"  {line}" for line in describe_unquantized(self)]
         return "\n".join(lines)
 
     def __str__(self) -> str:
