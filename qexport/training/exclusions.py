@@ -35,7 +35,9 @@ def exclude_by_kind(
     usual = {
         position: STANDS_FOR[rule["quantizer_name"]]
         for position, rule in enumerate(rules)
-        if rule["quantizer_name"] in STANDS_FOR and not rule["enable"] and not rule["parent_class"]
+        if rule["quantizer_name"] in STANDS_FOR
+        and not rule["enable"]
+        and not rule.get("parent_class")
     }
     if not usual or not (kinds := module_kinds(model)):
         return

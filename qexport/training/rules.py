@@ -44,8 +44,8 @@ def needs_data(recipe: Recipe) -> bool:
     static = False
     for rule in recipe.rules:
         pattern, config = rule["quantizer_name"], rule["cfg"]
-        usual = bool(rule["parent_class"]) if pattern == "*" else pattern in _usual_exclusions()
-        if pattern == "*input_quantizer" and rule["enable"] and not rule["parent_class"]:
+        usual = bool(rule.get("parent_class")) if pattern == "*" else pattern in _usual_exclusions()
+        if pattern == "*input_quantizer" and rule["enable"] and not rule.get("parent_class"):
             stages = config if isinstance(config, list) else [config]
             static = config is not None and any(map(quantizers.config_calibrates, stages))
         elif not pattern.endswith(_OTHER_QUANTIZERS) and (rule["enable"] or not usual):
