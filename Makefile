@@ -28,13 +28,27 @@ demo: setup
 	$(BIN)/python examples/quickstart.py
 
 rl: setup
-	$(BIN)/python examples/grpo.py
+	$(BIN)/python examples/grpo.py --resume $(ARGS)
 
-.PHONY: rl-megatron
-rl-megatron: setup
+.PHONY: rl-vllm rl-compare rl-megatron
+rl-vllm: setup
 	@if $(NO_GPU); then \
 		tests/support/engines/install-vllm "$(QEXPORT_ENGINES)/vllm"; \
 	fi
+
+# Called again, it goes on where it stopped.
+RUNS ?= runs/compare
+SEEDS ?= 0
+grpo = $(BIN)/python examples/grpo.py --engine vllm --serve --resume --seed $$seed $(ARGS)
+rl-compare: rl-vllm
+	set -e; for seed in $(SEEDS); do \
+		$(grpo) --out $(RUNS)/bf16-$$seed --recipe none; \
+		$(grpo) --out $(RUNS)/only-rollouts-$$seed --rollouts-only; \
+		$(grpo) --out $(RUNS)/qat-$$seed; \
+	done
+	$(BIN)/python examples/compare.py $(RUNS)/*/ --plot $(RUNS)/comparison.png
+
+rl-megatron: rl-vllm
 	$(BIN)/torchrun --nproc-per-node 2 examples/grpo_megatron.py --engine vllm --serve \
 		--out runs/grpo-megatron $(ARGS)
 
