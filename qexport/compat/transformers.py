@@ -1,11 +1,15 @@
 """Transformers 5.8 to 5.27, and Transformers 4 as the reader of a saved config."""
 
 import contextlib
+import copy
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from qexport.compat.releases import warn_if_untested
 
@@ -23,6 +27,29 @@ def cache_name() -> str:
 def kept_in_fp32(model: Any, dtype: torch.dtype) -> list[str]:
     """Patterns for the tensors that the model keeps in fp32 when it is loaded in `dtype`."""
     return list(model._get_dtype_plan(dtype))
+
+
+def fill_unsaved_buffers(model: Any) -> None:
+    """Compute the buffers that no checkpoint holds as `from_pretrained` does, and nothing else.
+
+    A constructor computes them in the model's dtype, which gives GPT-J other rotary angles.
+    """
+    for tensor in model.state_dict(keep_vars=True).values():
+        tensor._is_hf_initialized = True
+    model.initialize_weights()
+
+
+def adopt_conversions(model: Any, names: Iterable[str]) -> None:
+    """Have the model save as it would after loading a checkpoint of these names.
+
+    A loaded model reverts only those of its family's conversions that its checkpoint needed.
+    """
+    rules = copy.deepcopy(get_model_conversion_mapping(model))
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    for name in sorted(names, key=loading.dot_natural_key):
+        loading.rename_source_key(name, renamings, converters)
+    model._weight_conversions = [rule for rule in rules if rule.was_used()]
 
 
 def keep_experts_quantized() -> None:

@@ -16,7 +16,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.shrink_settings import OWN, SIZES, TOWER_SIZES
+from tests.support.shrink_settings import OWN, SAVED_AS_BUILT, SIZES, TOWER_SIZES
 
 VOCABULARY = 384
 """Special tokens are 0, 1, 2 and those from 256 on, so `models.tokens` draws none."""
@@ -38,7 +38,7 @@ def load(folder, dtype=torch.bfloat16, **options):
     return kind.from_pretrained(folder, dtype=dtype, **options)
 
 
-def shrunk_folder(family, *, tied=None, converted=True, **changes):
+def shrunk_folder(family, *, tied=None, converted=None, **changes):
     """A bf16 checkpoint that lasts as long as the process. Others share it, so do not write to it.
 
     Args:
@@ -46,6 +46,7 @@ def shrunk_folder(family, *, tied=None, converted=True, **changes):
         converted: If false, it has the model's own names and stacks, as Qwen3.5-MoE's release does.
         changes: Settings of the config. A dict is merged into the sub-config of that name.
     """
+    converted = family not in SAVED_AS_BUILT if converted is None else converted
     return _saved(family, tied, converted, json.dumps(changes, sort_keys=True))
 
 

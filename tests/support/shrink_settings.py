@@ -124,3 +124,6 @@ OWN = {
     ), ...),
     "zaya": {"num_experts_per_tok": 1},
 }  # fmt: skip
+
+# Transformers cannot load the names that it converts these to.
+SAVED_AS_BUILT = {"shieldgemma2"}

@@ -13,7 +13,7 @@ from transformers.initialization import no_init_weights
 from transformers.modeling_utils import set_zero3_state
 
 from qexport.compat.modelopt import run_experts_as_if_quantized
-from qexport.compat.transformers import with_infinities
+from qexport.compat.transformers import adopt_conversions, fill_unsaved_buffers, with_infinities
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import dtype_named
 from qexport.sources import quantizers
@@ -44,7 +44,7 @@ class LocalModel:
 
         items = list(walk(self.model))
         params = [item for item in items if isinstance(item, Param)]
-        found = checkpoint_tensors(self.model, params, known=[*self._weights, *plan.aliases])
+        found = _places(self.model, params, {*self._weights, *plan.aliases})
         self._tensors = {saved.name: saved for saved in found if saved.name not in plan.aliases}
         self._require_same_tensors(set(attributes))
         refs = _quantizer_refs(items, found)
@@ -170,9 +170,11 @@ def _build(plan: Plan, device: torch.device, with_quantizers: bool) -> Any:
         config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
         kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     config = kind.config_class.from_dict(settings)
-    with torch.inference_mode(False), torch.random.fork_rng(devices=[]), no_init_weights():
-        with set_zero3_state():  # or a trainer's ZeRO-3 config would partition this model too
+    with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+        with no_init_weights(), set_zero3_state():  # or a trainer's ZeRO-3 config partitions it too
             model = kind._from_config(config, dtype=dtype_named(plan.dtype))  # noqa: SLF001
+        if device.type != "meta":
+            fill_unsaved_buffers(model)
         model = model.to(device)
     model.tie_weights()
     if plan.schemes:
@@ -183,6 +185,15 @@ def _build(plan: Plan, device: torch.device, with_quantizers: bool) -> Any:
             if quantizers.is_quantizer(module):
                 module.disable()
     return model.eval().requires_grad_(False)
+
+
+def _places(model: Any, params: list[Param], names: set[str]) -> list[CheckpointTensor]:
+    """Where an export's tensors go: by all of the family's conversions, or by those it needs."""
+    usual = checkpoint_tensors(model, params, known=names)
+    if all(saved.name in names for saved in usual):
+        return usual
+    adopt_conversions(model, names)
+    return checkpoint_tensors(model, params, known=names)
 
 
 def _quantizer_refs(

@@ -1,17 +1,20 @@
 """Sampling from a Transformers model through its own `generate`."""
 
+import contextlib
+import inspect
 import itertools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from qexport.compat.transformers import cache_name
 from qexport.engines.distribution import Sampling
 from qexport.engines.sampling import Answer, SamplingRequest
-from qexport.errors import InputError
+from qexport.errors import InputError, UnsupportedError
 
 
 @torch.no_grad()
@@ -19,6 +22,7 @@ def generate(
     model: PreTrainedModel, prompts: list[list[int]], request: SamplingRequest
 ) -> list[Answer]:
     """The caller must have the model to itself."""
+    _require_next_tokens(model)
     known = model.get_input_embeddings().num_embeddings
     if (largest := max(map(max, prompts))) >= known:
         raise InputError(
@@ -42,6 +46,20 @@ def generate(
         found = _generate(model, batch, request._replace(max_tokens=room), generator)
         answers.update(zip(rows, found, strict=True))
     return [answers[row] for row in sorted(answers)]
+
+
+def _require_next_tokens(model: PreTrainedModel) -> None:
+    pixels = inspect.signature(model.forward).parameters.get("pixel_values")
+    if pixels is not None and pixels.default is pixels.empty:
+        cause = "needs an image with every prompt"
+    elif not isinstance(model, GenerationMixin):
+        cause = "does not generate token by token"
+    else:
+        return
+    raise UnsupportedError(
+        f"A {type(model).__name__} {cause}, so sample cannot draw from it. Call engine.model or"
+        " its generate yourself."
+    )
 
 
 def context_length(config: Any) -> int:
@@ -76,21 +94,9 @@ def _generate(
     ends = [] if own.eos_token_id is None else ids.new_tensor(own.eos_token_id).flatten().tolist()
     stops = {*ends, *request.stop_token_ids}
     draw = _Draw(request.sampling, generator)
-    # `generate` takes whatever a call leaves unset from here, such as the checkpoint's penalty.
-    model.generation_config = GenerationConfig(
-        max_new_tokens=request.max_tokens, eos_token_id=sorted(stops) or None, pad_token_id=0
-    )
-    try:
-        out = model.generate(
-            ids[rows],
-            attention_mask=mask[rows],
-            logits_processor=[draw],
-            use_cache=True,
-            synced_gpus=False,  # beside a ZeRO-3 trainer it would wait for the other ranks
-            **cache,
-        )
-    finally:
-        model.generation_config = own
+    with _configured(model, max_new_tokens=request.max_tokens, eos_token_id=sorted(stops) or None):
+        inputs = _inputs(model, ids[rows], mask[rows])
+        out = model.generate(**inputs, logits_processor=[draw], **cache)
 
     answers = []
     for tokens, logprobs in zip(out[:, longest:].tolist(), draw.logprobs(), strict=True):
@@ -100,14 +106,38 @@ def _generate(
     return answers
 
 
+def _inputs(model: PreTrainedModel, ids: Tensor, mask: Tensor) -> dict[str, Any]:
+    """All by keyword, since some models take their pixels first."""
+    inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": True}
+    if "position_ids" in inspect.signature(model.forward).parameters:
+        # Left to itself, a model with M-RoPE adds the offsets that its last call left behind.
+        inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+    return inputs | {"synced_gpus": False}  # beside a ZeRO-3 trainer it would wait for other ranks
+
+
 def _prefill(model: PreTrainedModel, ids: Tensor, mask: Tensor, rows: Tensor) -> dict[str, Any]:
-    """The KV cache of all but the last token. `generate` would compute it for every sample."""
-    ids, mask, name = ids[:, :-1], mask[:, :-1], cache_name()
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    out = model(ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1)
-    cache = getattr(out, name)
+    """The KV cache of all but the last token. `generate` would compute it for every sample.
+
+    It comes from `generate` too, which alone knows each family's cache and positions.
+    """
+    with _configured(model, max_new_tokens=1, return_dict_in_generate=True):
+        out = model.generate(**_inputs(model, ids[:, :-1], mask[:, :-1]))
+    cache = out.get(name := cache_name())
+    if not hasattr(cache, "reorder_cache"):
+        return {}
     cache.reorder_cache(rows)
     return {name: cache}
+
+
+@contextlib.contextmanager
+def _configured(model: PreTrainedModel, **settings: Any) -> Iterator[None]:
+    """`generate` takes whatever a call leaves unset from here, such as the checkpoint's penalty."""
+    own = model.generation_config
+    model.generation_config = GenerationConfig(pad_token_id=0, **settings)
+    try:
+        yield
+    finally:
+        model.generation_config = own
 
 
 class _Draw:
