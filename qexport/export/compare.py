@@ -137,7 +137,8 @@ def _check_values(item: WriteItem, part: Part, trained: Tensor, boxes: list[Tens
 
 def _check_scale(item: WriteItem, part: Part, trained: Tensor, boxes: list[Tensor]) -> _Result:
     scale = FORMATS[item.number].tensor_scale(trained.float())
-    return 0, _differing(boxes[0], scale.reciprocal() if item.fields[0].inverted else scale), 0.0
+    scale = scale.reciprocal() if item.fields[0].inverted else scale
+    return 0, _differing(boxes[0], scale.to(boxes[0].dtype)), 0.0
 
 
 def _check_packed(item: WriteItem, part: Part, trained: Tensor, boxes: list[Tensor]) -> _Result:

@@ -58,7 +58,10 @@ def require_same_methods(source: Source, checkpoint: QuantizedCheckpoint) -> Non
 
 
 def conform(
-    items: list[WriteItem], config: dict[str, Any], checkpoint: QuantizedCheckpoint
+    items: list[WriteItem],
+    config: dict[str, Any],
+    checkpoint: QuantizedCheckpoint,
+    dtype: torch.dtype,
 ) -> list[WriteItem]:
     """The items as the checkpoint has their tensors. `config` gains its description of them."""
     config["quantization_config"] = checkpoint.quantization
@@ -69,7 +72,12 @@ def conform(
     scales = _ActivationScales(checkpoint, [item for item in items if item.action == "scale"])
     if scales.differ:
         config[LARGEST_INPUT_SCALE] = True
-    convert = {"values": _plain, "pack": _packed, "scale": scales.conform}
+    plain = functools.partial(_plain, dtype)
+    convert: dict[str, Callable[..., WriteItem | None]] = {
+        "values": plain,
+        "pack": _packed,
+        "scale": scales.conform,
+    }
     return list(filter(None, (convert[item.action](checkpoint, item) for item in items)))
 
 
@@ -78,7 +86,7 @@ def _as_stored(checkpoint: QuantizedCheckpoint, spec: TensorSpec, name: str) -> 
     return dataclasses.replace(spec, name=name, shape=stored.shape, dtype=dtype_name(stored.dtype))
 
 
-def _plain(checkpoint: QuantizedCheckpoint, item: WriteItem) -> WriteItem:
+def _plain(dtype: torch.dtype, checkpoint: QuantizedCheckpoint, item: WriteItem) -> WriteItem:
     (spec,) = item.specs
     if (stored := checkpoint.tensors.get(spec.name)) is None:  # a buffer that it leaves out
         return item
@@ -86,6 +94,8 @@ def _plain(checkpoint: QuantizedCheckpoint, item: WriteItem) -> WriteItem:
         cause = f"{spec.name} is {list(stored.shape)} there, and {list(spec.shape)} in the model"
         raise _other_model(checkpoint, cause)
     if stored.dtype not in COMPUTE_DTYPES or dtype_named(spec.dtype) not in COMPUTE_DTYPES:
+        return item
+    if stored.dtype == checkpoint.dtype != dtype:  # the caller's engine computes in another dtype
         return item
     weight = dataclasses.replace(item.weight, dtype=stored.dtype)
     return dataclasses.replace(

@@ -98,7 +98,7 @@ def bind_plan(
         config["quantization_config"] = packing.config
         config |= PACKED[layout].model_settings(config)
     if like is not None:
-        items = conform(items, config, like)
+        items = conform(items, config, like, source.dtype)
     schemes: dict[str, Scheme | None] = {
         w.name: w.scheme and w.scheme.plain() for w in source.weights if w.quantized
     }

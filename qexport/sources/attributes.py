@@ -87,7 +87,8 @@ def _names(quantizer: Quantizer) -> list[str]:
         return names
     # A constant amax is no buffer, and a dynamic quantizer may keep a stale one.
     others = [name for name in names if name != AMAX]
-    return others if quantizers.stored_amax(quantizer) is None else [AMAX, *others]
+    has_none = quantizers.stored_amax(quantizer) is None or quantizers.has_stored_scales(quantizer)
+    return others if has_none else [AMAX, *others]
 
 
 def _reader(quantizer: Quantizer, attr: str) -> Callable[[], Tensor]:

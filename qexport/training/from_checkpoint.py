@@ -1,5 +1,6 @@
 """Sets a model's quantizers up with the formats and scales of a quantized checkpoint."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from transformers import PreTrainedModel
 from qexport.compat.modelopt_modes import apply_quantize
 from qexport.errors import InputError, UnsupportedError
 from qexport.formats import FORMATS, Scheme, StoredScheme
+from qexport.formats.dtypes import COMPUTE_DTYPES
 from qexport.layouts.base import FP8_TENSOR
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
@@ -19,8 +21,10 @@ from qexport.sources.transformers.names import CheckpointTensor, checkpoint_tens
 from qexport.sources.walk import Param, QuantizerRef, join, walk
 from qexport.sources.wrappers import unwrap
 from qexport.training.loaders.recipes import Recipe
+from qexport.wire.draft import is_draft
 from qexport.wire.quantized import PackedLayer, QuantizedCheckpoint
 
+_NUMBER = re.compile(r"\d+")
 _CACHE = ("k_bmm_quantizer", "v_bmm_quantizer")
 
 
@@ -43,6 +47,12 @@ def insert(model: nn.Module, recipe: Recipe, with_values: bool) -> None:
         raise UnsupportedError(
             f"{checkpoint.name}: a checkpoint's scales can be given to a Transformers model only,"
             f" not to a {type(inner).__name__}. Quantize it with a recipe, and export with like=."
+        )
+    packed = any(each.dtype not in COMPUTE_DTYPES for each in inner.parameters())
+    if packed or getattr(inner, "hf_quantizer", None) is not None:
+        raise InputError(
+            "The model still has the packed weights or the quantized layers of its checkpoint. Load"
+            f" it dequantized, as qexport.load_dequantized({checkpoint.name!r}) does."
         )
     apply_quantize(model, recipe.config, lambda: _choose(model, inner, checkpoint, with_values))
 
@@ -77,6 +87,7 @@ def _choose(
                     _configure(each, inputs)
                 activations[each].append(f"{layer.module}.input_quantizer")
 
+    _require_no_more_layers(checkpoint, {tensor.name for tensor in saved})
     read = checkpoint.scale_reader()
     for quantizer, pieces in weights.items():
         pieces.sort(key=lambda piece: piece.first)
@@ -96,6 +107,14 @@ def _choose(
         if found := [amax[name] for name in names if name in amax]:
             # Experts have one quantizer for their inputs, and engines too take the largest scale.
             quantizer.amax = torch.stack(found).max()
+
+
+def _require_no_more_layers(checkpoint: QuantizedCheckpoint, held: set[str]) -> None:
+    """A trainer may lack a tower or an MTP head, but no layer or expert of a kind that it has."""
+    kinds = {_NUMBER.sub("", name) for name in held}
+    for name in sorted(checkpoint.layers.keys() - held):
+        if _NUMBER.sub("", name) in kinds and not is_draft(checkpoint.config, name):
+            raise _other_model(checkpoint, f"the model has no {name}")
 
 
 def _of_base_layer(param: Param, name: str) -> list[Quantizer]:

@@ -170,6 +170,11 @@ def _quantize_as_checkpoint(model: nn.Module, recipe: Recipe) -> None:
         sharded.reshard(model)
     with undone_on_error(model), evaluating(model):
         refs, device = _insert(model, recipe), compute_device(model)
+        if any(each.shard.spec is not None for each in sharded.quantized_params(model)):
+            raise UnsupportedError(
+                f"{recipe.name}: a checkpoint's scales cannot be divided for tensor or expert"
+                " parallelism. Shard with FSDP alone, or use a recipe and export with like=."
+            )
         activations = [ref for ref in refs if not ref.is_weight]
         backend.require_kernels(recipe.name, activations, device)
         amax.share_fused(model, refs)

@@ -113,14 +113,14 @@ class QuantizedCheckpoint:
 
     def _amax(self, scale: Tensor, scheme: Scheme, is_input: bool) -> Tensor:
         """The 0-d fp32 amax that gives a stored scale back, or comes nearest to that."""
-        number, scale = FORMATS[scheme.format], scale.float().reshape(())
+        number, scale = FORMATS[scheme.format], scale.reshape(())
         inverted = is_input and PACKED[self.layout].input_field(scheme).inverted
         guess = (number.span / scale.double() if inverted else scale.double() * number.span).float()
         steps = torch.tensor([0, 1, -1, 2, -2], dtype=torch.int32, device="cpu")
         near = (guess.view(torch.int32) + steps).view(torch.float32)
         near = near.nan_to_num(0.0)  # the neighbours of 0
         again = number.tensor_scale(near)
-        exact = (again.reciprocal() if inverted else again) == scale
+        exact = (again.reciprocal() if inverted else again).to(scale.dtype) == scale
         return near[exact.int().argmax()].clone()
 
     def activation_scales(self) -> Iterator[tuple[str, str, Scheme]]:

@@ -20,6 +20,7 @@ from tests.support.models import tiny, tokens
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 SKIPPED = "model.layers.1.self_attn.o_proj"
 """A layer that these makers leave unquantized, and no recipe does."""
+_STACK = re.compile(r"experts\.(gate_up|down)_proj$")
 _LINEAR = re.compile(r".*layers\.\d+\..*(proj|proj_with_mqa|\.w[123])\.weight")
 
 
@@ -118,7 +119,7 @@ def _modelopt_nvfp4(state):
 def _gpt_oss(state):
     """Half of the blocks by the MX specification's rule, and half with one more exponent."""
     tensors = dict(state)
-    for name in [it for it in state if re.search(r"experts\.(gate_up|down)_proj$", it)]:
+    for name in [it for it in state if _STACK.search(it)]:
         blocks = tensors.pop(name).float().mT.unflatten(-1, (-1, 32))
         exponent = blocks.abs().amax(-1).log2().floor() - 2
         exponent[..., ::2] += 1
@@ -150,8 +151,19 @@ MAKERS = {
 }
 
 
+def _by_expert(state, kind):
+    """Releases name each expert's matrices, also where the 16-bit checkpoint has stacks."""
+    for name in [it for it in state if _STACK.search(it) and kind != "gpt_oss"]:
+        stack, (module, _, leaf) = state.pop(name), name.rpartition(".")
+        parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+        for index, expert in enumerate(stack.mT if "feed_forward" in name else stack):  # Llama 4
+            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
+                state[f"{module}.{index}.{part}.weight"] = matrix.contiguous()
+    return state
+
+
 def _is_packed(name):
-    return _LINEAR.fullmatch(name) and not name.startswith(SKIPPED)
+    return _LINEAR.fullmatch(name) and "vision" not in name and not name.startswith(SKIPPED)
 
 
 def _plain(state):
@@ -165,7 +177,7 @@ def _fused(name):
 
 def _input_amax(name):
     """Equal for layers that get one input. Each expert has its own."""
-    return torch.tensor(4 + sum(_fused(name).encode()) % 23 / 7)
+    return torch.tensor(4 + sum(_fused(name).encode()) % 23 / 7.31)
 
 
 def _each_layer(state, pack):
@@ -203,7 +215,7 @@ def released(kind, family="llama"):
 
 def release(kind, source, folder):
     """Quantize the bf16 checkpoint `source`, into three shards with an index."""
-    tensors, quantization = MAKERS[kind](read(source))
+    tensors, quantization = MAKERS[kind](_by_expert(read(source), kind))
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*safetensors*"))
     config = json.loads((source / "config.json").read_text())
     if "producer" in quantization:

@@ -82,7 +82,9 @@ def plan_of(release: QuantizedCheckpoint) -> Plan:
     model = outline(Plan(FOLDED, False, dtype_name(dtype), config, ()))
     model.name_or_path = model.config.name_or_path = str(release.folder)
     quantize_on_meta(model, release.folder)
-    source = read_source(model, ReadOptions(dtype=dtype, packs=True))
+    known = frozenset(release.weight_names())
+    options = ReadOptions(dtype=dtype, packs=True, layout=release.layout, known=known)
+    source = read_source(model, options)
     return bind_plan(source, release.layout, True, like=release).plan
 
 
