@@ -119,6 +119,8 @@ def export_for_rollout(
     request = ReadOptions(
         absorb, dtype, hf_config, layout != FOLDED, bridge, tuple(ranks.global_ranks), layout
     )
+    if release is not None:
+        request = dataclasses.replace(request, known=frozenset(release.weight_names()))
     reader = None
     if recipe is not None:
         from qexport.export.recipe import RecipeReader  # it loads ModelOpt

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from transformers.core_model_loading import revert_weight_conversion
 
+from qexport.compat.dequantized import forget_dequantizing
 from qexport.sources.transformers.spelling import names_among, true_names
 from qexport.sources.transformers.stacks import ExpertStack, stack_of
 from qexport.sources.walk import Param, QuantizerRef, join, was_conv1d
@@ -97,6 +98,7 @@ def checkpoint_tensors(
         per_expert: Name each expert's matrices as quantized releases do, also where the
             checkpoint keeps them stacked. Otherwise that is done where `known` has such names.
     """
+    forget_dequantizing(model)
     with torch.inference_mode(False), torch.no_grad():
         blanks = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in params]
         tracer = _Tracer(blanks)

@@ -48,7 +48,7 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
     if getattr(model, "hf_quantizer", None) is not None:
         raise UnsupportedError(
             "The model was loaded from a quantized checkpoint, so it has no full-precision"
-            " weights to export. Load it dequantized."
+            " weights to export. Load it with qexport.load_dequantized."
         )
     flat.cast_buffers(wrapped)
     items, sharding = walk_sharded(wrapped)
