@@ -60,8 +60,8 @@ def quantized(
         data = {"calibration": calibration, "tokenizer": tokenizer and models.tokenizer(tokenizer)}
         loaded = models.load(model, dtype, device)
     with terminal.stage("Calibrating"):
-        if recipe is None and not has_quantizers(loaded):
-            recipe = like
+        if recipe is None and like is not None and not has_quantizers(loaded):
+            recipe = _as_recipe(like)
         if recipe is not None:
             qexport.quantize(loaded, recipe, **data)
         # A checkpoint's scales are taken as they are, so data must be asked for separately.
@@ -90,8 +90,8 @@ def outlined(
                 " that checkpoint with --like, which reads its shards, or give --recipe.",
                 model,
             )
-    if recipe is None and not has_quantizers(outline):
-        recipe = like
+    if recipe is None and like is not None and not has_quantizers(outline):
+        recipe = _as_recipe(like)
     if recipe is not None:
         quantize_on_meta(outline, recipe)
     return Quantized(outline, like)
@@ -104,7 +104,12 @@ def export_of(found: Quantized, layout: str | None = None, keep_attrs: bool = Tr
 
 def _as_it_is(model: str, layout: str | None) -> tuple[str, str | None]:
     """The recipe and the `like` with which a quantized checkpoint keeps its codes and scales."""
-    return model, model if layout in (None, open_checkpoint(model).layout) else None
+    return _as_recipe(model), model if layout in (None, open_checkpoint(model).layout) else None
+
+
+def _as_recipe(checkpoint: str) -> str:
+    """Its folder may be called as a recipe is, such as `nvfp4`."""
+    return str(open_checkpoint(checkpoint).folder)
 
 
 def _check_like(like: str | None, layout: str | None) -> None:
