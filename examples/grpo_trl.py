@@ -1,4 +1,4 @@
-"""Quantization-aware GRPO with TRL's own trainer: python examples/grpo_trl.py"""
+"""Quantized GRPO with TRL's own trainer: python examples/grpo_trl.py"""
 
 import torch
 from datasets import Dataset
@@ -21,6 +21,7 @@ def main(options) -> None:
         chat_template_kwargs=options.template_options,
         learning_rate=options.lr,
         lr_scheduler_type="constant",
+        vllm_importance_sampling_mode="token_truncate",
         seed=options.seed,
         bf16=options.dtype == torch.bfloat16,
         use_cpu=options.device.type == "cpu",
@@ -30,10 +31,15 @@ def main(options) -> None:
         disable_tqdm=True,
     )
     task, model = Task(options), policy.pretrained(options.model, torch.float32).to(options.device)
-    if options.recipe:
-        qexport.quantize(model, options.recipe, calibration=task.calibration)
-    export = qexport.export_for_rollout(model, layout=options.layout, dtype=options.dtype)
-    final = policy.final_export(model, options)
+    recipe = {"recipe": options.recipe, "calibration": task.calibration}
+    qat = options.recipe and not options.rollouts_only
+    if qat:
+        qexport.quantize(model, **recipe)
+    arguments = {"tokenizer": task.tokenizer} | recipe if options.rollouts_only else {}
+    export = qexport.export_for_rollout(
+        model, layout=options.layout, dtype=options.dtype, **arguments
+    )
+    final = policy.final_export(model, options, **arguments)
 
     with (
         rollouts.engine(export, task, options) as engine,
@@ -58,11 +64,15 @@ def main(options) -> None:
         )
         trainer.train()
 
-        if options.recipe:
+        if qat:
             qexport.recalibrate(model)
         export.send(engine, delta=options.delta)  # TRL asks for no rollouts after its last step
         journal.finish(final)
 
 
 if __name__ == "__main__":
-    cli.run(main, cli.parser(__doc__))
+    parser = cli.parser(__doc__)
+    parser.add_argument(
+        "--rollouts-only", action="store_true", help="leave the trainer unquantized"
+    )
+    cli.run(main, parser)

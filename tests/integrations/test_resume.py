@@ -17,10 +17,11 @@ import qexport
 from tests.sharded import test_deepspeed as zero
 from tests.sharded import test_fsdp as fsdp2
 from tests.sharded import test_fsdp1 as fsdp1
+from tests.support import makers
 from tests.support.models import tiny, tokens
 from tests.support.ranks import run_ranks
 from tests.support.ranks_checks import assert_same_tensors
-from tests.support.sweeps import slow_but
+from tests.support.sweeps import slow, slow_but
 
 PAGE = (Path(__file__).parents[2] / "docs/resume.md").read_text()
 
@@ -104,6 +105,38 @@ def test_state_dicts(tmp_path, family, recipe):
 def test_lora(tmp_path):
     build = builder(tmp_path, "llama", "fp8", with_lora)
     assert_resumes(build, *by_the_page("LoRA", tmp_path))
+
+
+@pytest.mark.parametrize("kind", ["ct_nvfp4", *slow("int4_32", "fp8_block", "fp8_static")])
+def test_a_makers_scales_that_have_grown(tmp_path, kind):
+    release = makers.released(kind)
+
+    def build(data):
+        model = qexport.quantize(qexport.load_dequantized(release), release)
+        return model, torch.optim.AdamW(model.parameters(), lr=0.2)
+
+    assert_resumes(build, *by_the_page("State dicts", tmp_path))
+
+
+@pytest.mark.slow
+def test_a_plain_trainer_with_quantized_rollouts(tmp_path):
+    """Its export is made before the checkpoint is loaded, and so has the first run's amax."""
+    tiny(num_hidden_layers=1).save_pretrained(tmp_path / "base")
+    code, path = snippet("State dicts"), tmp_path / "checkpoint"
+
+    def run():
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        export = qexport.export_for_rollout(model, recipe="fp8", calibration=[tokens()])
+        optimizer = adam(model)
+        if path.exists():
+            code.load(model, optimizer, path)
+        else:
+            step(model, optimizer, 0)
+            code.save(model, optimizer, path)
+        step(model, optimizer, 1)
+        return dict(export)
+
+    assert_same_tensors(*run_ranks(1, run), *run_ranks(1, run))
 
 
 @pytest.mark.parametrize(("family", "recipe"), slow_but(MODELS, ("qwen3_moe",)))

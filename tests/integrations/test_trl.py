@@ -5,9 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import trl
-from accelerate.state import AcceleratorState
 from packaging.version import Version
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, chat_template_utils
@@ -21,20 +20,7 @@ from tests.support.grpo import GAP, PROMPTS, RATIO, from_folder, logged, make_tr
 from tests.support.models import smollm_folder, tiny
 from tests.support.ranks import run_ranks
 
-
-@pytest.fixture(autouse=True)
-def unpatched_peft(monkeypatch):
-    """The command line's tests switch on ModelOpt's own checkpointing, for the whole process."""
-    for name, method in getattr(PeftModel, "_modelopt_cache", {}).items():
-        monkeypatch.setattr(PeftModel, name, method)
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate(monkeypatch):
-    """Accelerate keeps its state in the process and in the environment."""
-    monkeypatch.setattr(os, "environ", {**os.environ, "TRL_EXPERIMENTAL_SILENCE": "1"})
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
+pytestmark = pytest.mark.usefixtures("unpatched_peft", "fresh_accelerate")
 
 
 @pytest.fixture

@@ -10,11 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qexport
+from tests.support import makers
 from tests.support.models import smollm_folder
-from tests.support.verl import ACTOR, MEGATRON, MODEL, REF, ROLLOUT, VERL, plugin, run_job
+from tests.support.ranks_checks import assert_same_tensors
+from tests.support.verl import ACTOR, MEGATRON, MODEL, REF, ROLLOUT, VERL, plugin, run_job, task
 
 pytestmark = [
     pytest.mark.verl,
@@ -191,6 +193,28 @@ def test_only_the_rollouts_are_quantized(strategy, recipe, layout, tmp_path):
     found = load_file(export)
     for name, tensor in qexport.export_for_rollout(model, False, layout=layout):
         assert found[name].view(torch.uint8).equal(tensor.view(torch.uint8)), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "rollout_only"), [("int4_128", False), ("fp8_block_bf16", True)])
+def test_a_makers_checkpoint_is_the_recipe(kind, rollout_only, tmp_path):
+    """At a rate of 0, the job ends with the release's own tensors."""
+    task.write(tmp_path / "maker")
+    release = makers.release(kind, tmp_path / "maker/model", tmp_path / "release")
+    qexport.load_dequantized(release).save_pretrained(tmp_path / "start")
+    AutoTokenizer.from_pretrained(release).save_pretrained(tmp_path / "start")
+    overrides = {
+        **plugin(recipe=release, rollout_only=rollout_only),
+        f"{MODEL}.path": tmp_path / "start",
+        f"{ACTOR}.optim.lr": 0,
+        "trainer.save_freq": 1,
+        "trainer.default_local_dir": tmp_path / "checkpoints",
+    }
+    (step,) = run_job(tmp_path / "job", overrides, steps=1, tp=1)
+    show(f"release-{kind}", [step])
+    assert step[KL] < (30 * SMALL if rollout_only else SMALL)  # that release quantizes activations
+    found, expected = load_file(weights(tmp_path / "checkpoints", 1)), stored(release)
+    assert_same_tensors(dict(sorted(found.items())), dict(sorted(expected.items())))
 
 
 @pytest.mark.slow

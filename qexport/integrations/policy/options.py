@@ -29,9 +29,17 @@ class PluginOptions(pydantic.BaseModel, frozen=True, extra="forbid"):
         """The recipe that the trainer is quantized with, if it is."""
         return None if self.rollout_only else self.recipe
 
+    def recipe_is_checkpoint(self) -> bool:
+        from qexport.training.loaders.recipes import load_recipe  # an engine has no ModelOpt
+
+        return self.recipe is not None and load_recipe(self.recipe).checkpoint is not None
+
     def export_arguments(self, calibration: Any, tokenizer: Any) -> dict[str, Any]:
         """For `export_for_rollout`. The data is for a trainer without quantizers."""
         arguments = self.model_dump(include={"keep_attrs", "layout", "timeout"})
+        if "layout" not in self.model_fields_set and self.recipe_is_checkpoint():
+            del arguments["layout"]
+            arguments["like"] = self.recipe
         if self.rollout_only and self.recipe is not None:
             arguments |= {"recipe": self.recipe, "calibration": calibration, "tokenizer": tokenizer}
         return arguments

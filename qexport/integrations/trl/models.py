@@ -48,8 +48,13 @@ def round_head_on_export(policy: Any) -> None:
 
 
 def reference_of(trainer: Any) -> Any:
-    """The one that TRL loaded from the policy's folder. One that the user put there is theirs."""
+    """The one that TRL loaded from the policy's folder. One that the user put there is theirs.
+
+    So is a maker's checkpoint that Transformers runs packed: it is the policy of step 0 already.
+    """
     if trainer.ref_model is None:
+        return None
+    if getattr(wrappers.unwrap(trainer.ref_model), "is_quantized", False):
         return None
     folders = {wrappers.unwrap(each).name_or_path for each in (trainer.ref_model, trainer.model)}
     return trainer.ref_model if len(folders) == 1 else None

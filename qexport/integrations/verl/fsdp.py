@@ -29,6 +29,14 @@ class FsdpEngine(QuantizedTrainer, FSDPEngineWithLMHead):
                 " quantized. Leave qexport_quantize_reference at True."
             )
 
+        is_packed = getattr(model_config.hf_config, "quantization_config", None)
+        if is_packed and self.options.recipe_is_checkpoint():
+            raise UnsupportedError(
+                f"verl cannot train the packed weights of {model_config.path}. Set"
+                " actor_rollout_ref.model.path to the 16-bit original, or to a folder with"
+                " qexport.load_dequantized(...) and the tokenizer. Keep qexport_recipe as it is."
+            )
+
     def _build_fsdp_module(self, module: Any) -> Any:
         """Quantizes after sharding. Before it, only rank 0 has weights, and on the host."""
         module, recipe = super()._build_fsdp_module(module), self._own_recipe()
