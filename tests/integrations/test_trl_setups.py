@@ -45,11 +45,9 @@ def test_from_a_makers_checkpoint(tmp_path, kind, trains_quantized, saved):
     engine = trainer.rollout_func._engine = qexport.LocalEngine(release)
     start = logits(engine.model)
     trainer.train()
-    print(logged(trainer, "kl"), logged(trainer, KL))
     first, second = logged(trainer, "kl")
-    assert first < second / 3
-    assert first < 1e-9 or not saved
-    assert max(logged(trainer, KL)) < 2e-2
+    assert first < 1e-9 < 1e-4 < second
+    assert max(logged(trainer, KL)) < (1e-9 if trains_quantized else 5e-3)
     assert (logits(engine.model) - start).abs().max() > 0.1
 
 

@@ -145,7 +145,7 @@ def test_bf16(tmp_path, sharding, lora):
     run_ranks(2, work)
 
 
-@each("FSDP2")
+@each("ZeRO-3")
 def test_only_the_rollouts_are_quantized(tmp_path, sharding):
     base().save_pretrained(tmp_path / "base")
 

@@ -47,6 +47,19 @@ def round_head_on_export(policy: Any) -> None:
         setattr(wrappers.unwrap(module), ROUNDED, True)
 
 
+def gather_head_for_backward(policy: Any) -> None:
+    """Tell ZeRO-3 that the model reads its head's weight, as TRL's fused log-probs do.
+
+    It notices that only if the weight is not gathered yet. But scoring the rollouts calls the head,
+    and teaches it to prefetch that weight.
+    """
+    for parameter in policy.get_output_embeddings().parameters():
+        if hasattr(parameter, "ds_id"):
+            from deepspeed.runtime.zero import register_external_parameter
+
+            register_external_parameter(policy, parameter)
+
+
 def reference_of(trainer: Any) -> Any:
     """The one that TRL loaded from the policy's folder. One that the user put there is theirs.
 

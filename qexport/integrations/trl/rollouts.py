@@ -104,6 +104,7 @@ class EngineRollouts:
             models.quantize_reference(reference, trainer.model, trainer.state.global_step > 0)
             fsdp1_hooks.install(reference)
         fsdp1_hooks.install(trainer.model)
+        models.gather_head_for_backward(trainer.model)
         self._step = None
         # Its importance-sampling correction and its tool loop go by these.
         trainer.vllm_generation, trainer._last_loaded_step = _Generation(self, trainer), -1
