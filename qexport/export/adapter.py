@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from qexport.sources import lora
 from qexport.sources.source import Source
 from qexport.sources.transformers.adapter import read_adapter
 from qexport.transport.ranks import Ranks
-from qexport.wire.adapter import peft_config
+from qexport.wire.adapter import SEND_WHOLE, peft_config
 from qexport.wire.sender import Sender
 
 Read = Callable[[], Source]
@@ -60,6 +60,12 @@ class AdapterExport(Export):
     def config(self) -> dict[str, Any]:
         """peft's `adapter_config.json`."""
         return copy.deepcopy(peft_config(self.plan))
+
+    def as_weight_source(self) -> NoReturn:
+        raise UnsupportedError(
+            "vLLM's WeightSource is for a model's own weights. Send an adapter with"
+            f" qexport.connect and Export.send, or {SEND_WHOLE}."
+        )
 
     def recalibrate(self, calibration: Any = None, *, tokenizer: Any = None) -> None:
         self.base.recalibrate(calibration, tokenizer=tokenizer)

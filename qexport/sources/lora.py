@@ -81,8 +81,8 @@ def merged_parameter(
 ) -> Tensor:
     """`W + BA`, rounded as a `ParamWrapper` rounds it. With `expert`, `weight` is that one's."""
     wrapper, weight = _peft_layer(layer), onloaded(weight)
-    factors = [map(onloaded, lora_factors(layer, adapter)) for adapter in adapters]
-    pairs = [_by_expert(wrapper, *pair, expert) for pair in factors]
+    factors = (lora_factors(layer, adapter) for adapter in adapters)
+    pairs = [_by_expert(wrapper, onloaded(a), onloaded(b), expert) for a, b in factors]
     if weight.is_meta or pairs[0][0].is_meta:
         return weight
     stack, device = weight.reshape(-1, *weight.shape[-2:]), weight.device

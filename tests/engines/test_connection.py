@@ -11,6 +11,7 @@ from qexport.engines.base import EngineRoutes, Settings, Status
 from qexport.engines.connection import Connection
 from qexport.engines.outgoing import Transports
 from qexport.transport.deadline import Deadline, in_background
+from tests.support.adapters import with_lora
 from tests.support.engines.workers import PLAN, send
 from tests.support.models import tiny
 
@@ -154,3 +155,10 @@ def test_out_of_order_and_after_closing():
     with pytest.raises(InputError, match="closed"):
         send(sender)
     assert engine.steps == ["close"]
+
+
+def test_an_engine_without_adapters_refuses_one_before_it_is_paused():
+    engine, model = Scripted(), with_lora(tiny(num_hidden_layers=1))
+    with pytest.raises(UnsupportedError, match=r"takes no adapter.*leave out adapter_only"):
+        qexport.export_for_rollout(model, adapter_only=True).send(connect(engine))
+    assert engine.steps == []

@@ -94,6 +94,28 @@ def test_other_stacks(family, tmp_path):
     torch.testing.assert_close(logits(engine.model), logits(model), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("family", "order", "layout"),
+    [
+        ("gpt_oss", "before", "mxfp4"),
+        ("gpt_oss", "after", "folded"),
+        ("llama4_text", "after", "folded"),
+    ],
+)
+def test_a_stack_under_one_quantizer(family, order, layout, tmp_path):
+    options = {"targets": [], "target_parameters": EXPERTS}
+    model = mixture(order, FP32, "mxfp4_experts", family, **options)
+    names = [name for name, _ in model.named_parameters()]
+    export = qexport.export_for_rollout(model, layout=layout)
+    engine, before = served(export, tmp_path), logits(model)
+    assert (logits(train(model, lr=0.02)) - before).abs().max() > 0.01
+    assert [name for name, _ in model.named_parameters()] == names
+    export.send(engine)
+    assert export.plan.schemes
+    assert export.verify(engine).ok
+    torch.testing.assert_close(logits(engine.model), logits(model), atol=1e-3, rtol=0)
+
+
 def test_folding_keeps_the_outputs():
     model = mixture("before")
     expected = logits(model)

@@ -7,7 +7,7 @@ For the name `NAME` it gets the tensors that this worker last took instead, unde
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.layers.linear import LinearBase
 
 from qexport.errors import TransferError, UnsupportedError
-from qexport.formats.dtypes import dtype_named
 from qexport.wire import adapter
 from qexport.wire.comparison import Reading, compare_exactly
 from qexport.wire.plan import Plan
@@ -39,14 +38,16 @@ class AdapterSlot:
     def __init__(self, model: nn.Module) -> None:
         self.manager: Any = getattr(model, "lora_manager", None)
         self.held: Tensors = {}
-        self._ids: set[int] = set()  # each API server, or an `LLM`'s owner, chooses one
+        # By id, of which each API server, or an `LLM`'s owner, chooses one.
+        self._folders: dict[int, Callable[[], LoRAModel]] = {}
+        self._is_off = False
         if self.manager is not None:
             setattr(self.manager, _SLOT, self)
 
-    def requested(self, number: int) -> LoRAModel | None:
-        """vLLM is about to load the adapter as `number`."""
-        self._ids.add(number)
-        return self.build(number, self.held) if self.held else None
+    def requested(self, number: int, from_folder: Callable[[], LoRAModel]) -> LoRAModel:
+        """vLLM is about to load the adapter as `number`. The folder serves until the first send."""
+        self._folders[number] = from_folder
+        return self._current(number)
 
     def build(self, number: int, tensors: Tensors) -> LoRAModel:
         manager, rank = self.manager, self.manager.lora_config.max_lora_rank
@@ -70,24 +71,36 @@ class AdapterSlot:
 
     def replace(self, tensors: Tensors) -> None:
         """Between two forward passes. The new adapter takes the old one's place in both caches."""
+        self.held, self._is_off = tensors, False
+        self._reload()
+
+    def switch_off(self) -> None:
+        """Requests for the adapter get the model alone from now on."""
+        if self.manager is not None and not self._is_off:
+            self._is_off = True
+            self._reload()
+
+    def serving(self) -> Tensors:
+        return {} if self._is_off else self.held
+
+    def slots(self) -> list[int]:
+        return [at for at, it in enumerate(self.manager.lora_index_to_id) if it in self._folders]
+
+    def _current(self, number: int) -> LoRAModel:
+        built = self.build(number, self.held) if self.held else self._folders[number]()
+        for layer in built.loras.values() if self._is_off else ():
+            layer.lora_b = torch.zeros_like(layer.lora_b)
+        return built
+
+    def _reload(self) -> None:
         manager = self.manager
-        loaded = [self.build(it, tensors) for it in sorted(self._ids & {*manager.list_adapters()})]
-        self.held = tensors
-        for built in loaded:
+        for built in [self._current(it) for it in self._folders if it in manager.list_adapters()]:
             was_active = built.id in manager.lora_index_to_id
             manager.remove_adapter(built.id)
             manager.add_adapter(built)
             if was_active:
                 manager.activate_adapter(built.id)
         manager._last_mapping = None  # it names slots, and vLLM 0.24 would keep it
-
-    def switch_off(self) -> None:
-        """Requests for the adapter get the model alone from now on."""
-        if self.held:
-            self.replace({name: torch.zeros_like(it) for name, it in self.held.items()})
-
-    def slots(self) -> list[int]:
-        return [at for at, it in enumerate(self.manager.lora_index_to_id) if it in self._ids]
 
 
 class AdapterLoader:
@@ -110,9 +123,9 @@ class AdapterLoader:
         dtype = backend.model_config.dtype
         notes = adapter.check_base(plan, config, dtype, backend.started_from, self._sample)
         adapter_checks.check_layers(plan, self._slot.manager)
-        zero = torch.zeros((), dtype=dtype_named(plan.dtype))
+        zeros = {it.name: torch.zeros(it.shape, dtype=dtype) for it in plan.tensors}
         try:
-            self._slot.packed({spec.name: zero.expand(spec.shape) for spec in plan.tensors})
+            self._slot.packed(zeros)
         except Exception as error:
             raise UnsupportedError(
                 f"vLLM cannot load this adapter: {type(error).__name__}: {error!s:.300}. It needs"
@@ -184,7 +197,7 @@ class AdapterComparison:
     def _on_host(self, sent: Tensors) -> Iterator[Reading]:
         """No request has used it yet, or others have evicted it."""
         for name, tensor in sent.items():
-            if (held := self._slot.held.get(name)) is None:
+            if (held := self._slot.serving().get(name)) is None:
                 yield Reading(
                     name, "tensor", tensor.numel(), tensor.numel(), "it has not been sent"
                 )
@@ -227,9 +240,10 @@ _load_from_folder = WorkerLoRAManager._load_adapter
 
 def _load_adapter(self: Any, lora_request: Any) -> LoRAModel:
     slot = getattr(self._adapter_manager, _SLOT, None)
-    is_ours = slot is not None and lora_request.lora_name == adapter.NAME
-    sent = slot.requested(lora_request.lora_int_id) if is_ours else None
-    return sent or _load_from_folder(self, lora_request)
+    from_folder = functools.partial(_load_from_folder, self, lora_request)
+    if slot is None or lora_request.lora_name != adapter.NAME:
+        return from_folder()
+    return slot.requested(lora_request.lora_int_id, from_folder)
 
 
 WorkerLoRAManager._load_adapter = _load_adapter

@@ -14,7 +14,7 @@ from qexport.formats import Scheme, codec
 from qexport.wire.comparison import PIECE, Gap, Reading
 from qexport.worker.vllm.placement import Place, UnreadableLayerError
 
-_MOST_ROWS = 256
+_MOST_ROWS, _LARGE_INPUT = 256, 2.0**10
 _BELOW, _BEYOND = 2.0**-4, 2.0**3
 """Of a static amax. Powers of two, so that a float format holds the first exactly."""
 _FP32_ROUNDING, _SHOWS_IN_OUTPUTS = 2.0**-20, 2.0**-6
@@ -99,7 +99,10 @@ def first_columns(layer: Any, count: int, device: torch.device) -> Tensor:
     """[rows, count] of this rank's weight, up to the factor by which its kernel rounds a 1."""
     width = getattr(layer, "input_size_per_partition", layer.input_size)
     inputs = torch.eye(count, width, dtype=layer.params_dtype, device=device)
-    return _multiply(layer, inputs, packed=False).T
+    outputs = _multiply(layer, inputs, packed=False)
+    if not outputs.any():  # INT8 under a large static amax
+        outputs = _multiply(layer, inputs * _LARGE_INPUT, packed=False)
+    return outputs.T
 
 
 def read_absorbed(attention: Any, sent: Sent, weight: Tensor) -> Reading:
