@@ -109,6 +109,11 @@ class Plan:
         return set()
 
     @property
+    def is_adapter(self) -> bool:
+        """Whether it is for a LoRA adapter alone, as `qexport.wire.adapter` describes."""
+        return self.config.get("peft_type") == "LORA"
+
+    @property
     def text_config(self) -> dict[str, Any]:
         """The language model's part of `config`."""
         nested = self.config.get("text_config")
@@ -159,6 +164,9 @@ class Plan:
 
     def summary(self) -> str:
         """A few lines: the totals, the weights in each format, and what is unquantized and why."""
+        if self.is_adapter:
+            sizes = f"{len(self.tensors):,} tensors, {self.total_bytes:,} bytes"
+            return f"LoRA adapter in {self.dtype}: {sizes}"
         kinds = Counter(str(scheme or "a ModelOpt quantizer") for scheme in self.schemes.values())
         lines = [
             f"{self.layout} export in {self.dtype}: {len(self.tensors):,} tensors,"

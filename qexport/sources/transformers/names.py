@@ -73,7 +73,7 @@ class CheckpointTensor:
         if self.view is not None:
             return self.view.of(values(self.params[0]))
         state = {param.name: _as_saved(param, values(param)) for param in self.params}
-        return revert_weight_conversion(model, state)[self.reverted_name]
+        return _reverted(model, state)[self.reverted_name]
 
     def quantizer_name(self, ref: QuantizerRef) -> str:
         """The engine's name for a quantizer of one of `params`."""
@@ -104,7 +104,7 @@ def checkpoint_tensors(
         tracer = _Tracer(blanks)
         with tracer:
             state = {s.name: _as_saved(s, blank) for s, blank in zip(params, blanks, strict=True)}
-            saved = revert_weight_conversion(model, state)
+            saved = _reverted(model, state)
     names = true_names(model, saved) if known is None else names_among(model, saved, known)
     found = []
     for name, tensor in saved.items():
@@ -198,6 +198,17 @@ class _Tracer(TorchFunctionMode):
             self.sources.update((id(tensor), origins) for tensor in outputs)
             self._alive += outputs
         return result
+
+
+def _reverted(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A rule may look a parameter up for its shape, and would not find it inside peft's layers."""
+
+    def get_parameter(name: str) -> Tensor:
+        return shapes[name] if name in shapes else model.get_parameter(name)
+
+    shapes, stand_in = dict(state), object.__new__(type(model))
+    vars(stand_in).update(vars(model), get_parameter=get_parameter)
+    return revert_weight_conversion(stand_in, state)
 
 
 def _as_saved(param: Param, tensor: Tensor) -> Tensor:
