@@ -264,6 +264,10 @@ def _measure(model: nn.Module, loop: ForwardLoop | None, keep_weights: bool = Fa
             with afresh, flattened.gathering(model), megatron_experts.unpaired(model):
                 max_calibrate(model, loop)
             amax.fill_unreached(refs)
+        # ModelOpt gave these an amax too, which a new run's state dict would have no place for.
+        for stored in filter(quantizers.has_stored_scales, (ref.quantizer for ref in refs)):
+            if quantizers.attribute(stored, quantizers.AMAX) is not None:
+                quantizers.pop_attribute(stored, quantizers.AMAX)
     megatron.route_as_engines(model, calibrating=False)
     amax.store(measured)
     amax.share_fused(model, refs)
