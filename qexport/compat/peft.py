@@ -24,6 +24,19 @@ def quantize_adapted_stacks() -> None:
             kind._activate_lora = _mended(kind._activate_lora)
 
 
+def allow_further_adapters() -> None:
+    """peft knows its `ParamWrapper` by the class's name, and ModelOpt's subclass has another.
+
+    So it would refuse a second adapter on quantized experts, such as TRL's reference.
+    """
+    from modelopt.torch.quantization.nn import QuantModuleRegistry
+
+    package, name = _CLASSES[0]
+    kind = getattr(sys.modules.get(package), name, None)
+    if kind is not None and (converted := QuantModuleRegistry.get(kind)) is not None:
+        converted.__name__ = name
+
+
 def has_one_quantizer(wrapper: Any) -> bool:
     name = wrapper.parameter_name
     lead = "" if name == "weight" else f"{name}_"

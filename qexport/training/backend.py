@@ -7,7 +7,7 @@ from modelopt.torch.quantization.nn import is_registered_quant_backend, register
 from torch import Tensor
 
 from qexport.compat.modelopt_modes import after_every_conversion
-from qexport.compat.peft import quantize_adapted_stacks
+from qexport.compat.peft import allow_further_adapters, quantize_adapted_stacks
 from qexport.compat.transformers import keep_experts_quantized
 from qexport.errors import UnsupportedError
 from qexport.formats import Scheme, StoredScheme
@@ -28,6 +28,7 @@ def register_backend() -> None:
         register_quant_backend(BACKEND, _fake_quantize)
         keep_experts_quantized()
         quantize_adapted_stacks()
+        allow_further_adapters()
         after_every_conversion(hook_restored)
 
 
