@@ -35,6 +35,14 @@ def skips_quantizer(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_quantized_weight") and not is_hooked(module)
 
 
+def drop_view(module: nn.Module, name: str) -> None:
+    """Let go of FSDP1's view of a weight, in a module that will never run."""
+    vars(module).pop(name, None)
+    manager = vars(module).get("_dm_attribute_manager")
+    if name not in module._parameters and manager is not None and name in manager.da_keys():
+        manager.pop_da(name)
+
+
 def _callbacks(module: Any) -> dict[str, Callable[..., Tensor]]:
     """What the layer passes each of its weights through."""
     if not hasattr(type(module), "_get_quantized_weight"):

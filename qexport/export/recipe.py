@@ -136,6 +136,7 @@ class RecipeReader:
             quantize(model, self._recipe, **data, bridge=request.bridge)
         else:
             quantize_on_meta(model, self._recipe)
+            megatron.route_as_engines(megatron.as_module(model), calibrating=True)
         if not is_megatron(model):  # finds the weights that the model's own code leaves unquantized
             Watch(_roots(model)[0], request.dtype)
 

@@ -228,8 +228,8 @@ class Verification:
                 f" weight, in {worst.name}."
             )
         if clipped := sum(layer.clipped for layer in self.layers):
-            remedy = "Call recalibrate" if self.recipe is None else "The recipe chooses that"
-            lines.append(f"{clipped:,} weights are clipped at their static amax. {remedy}.")
+            remedy = " Call recalibrate." if self.recipe is None else ""
+            lines.append(f"{clipped:,} weights are clipped at their static amax.{remedy}")
         beyond = [(it.outgrown, it.name) for it in self.activations if it.outgrown]
         if beyond := sorted((each for each in beyond if each[0] > 1), reverse=True):
             lines.append(

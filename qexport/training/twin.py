@@ -17,8 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from qexport.compat import fsdp1_hooks
 from qexport.compat.torch import HOOK_TABLES, is_fsdp1, is_fsdp2, own_modules, own_parameters
 from qexport.errors import UnsupportedError
+from qexport.sources import flat
 from qexport.sources.passes.watch import TWIN, forget
 from qexport.sources.walk import was_conv1d
 from qexport.training import sharded, unloaded
@@ -64,6 +66,11 @@ class QuantizedTwin:
                 for each in lent.values():
                     each.end()
                 forget(roots)
+        # A view of a flat parameter would keep its memory when the trainer offloads it.
+        for root in self.roots:
+            for module, shards in flat.find(root).items():
+                for name in shards:
+                    fsdp1_hooks.drop_view(module, name)
         self.follow()
 
     def is_attached(self) -> bool:

@@ -13,12 +13,14 @@ import transformers
 from safetensors.torch import load_file
 
 import qexport
+from tests.support.cuda import simulator
 from tests.support.exports import PACKED_LAYOUTS, Recorder, logits
 from tests.support.models import tiny, tokens, train
 from tests.support.ranks_checks import assert_same_tensors, weight_only
 from tests.support.rollout_only import DATA, of_a_copy, untouched
 from tests.support.shrink import load, shrunk, shrunk_folder
 from tests.support.sweeps import slow_but
+from tests.test_manual import blocks
 
 CT = "compressed-tensors"
 ONE = {"num_hidden_layers": 1}
@@ -314,3 +316,31 @@ def test_a_trainer_that_moves_to_a_gpu_and_is_offloaded():
         assert_same_tensors(dict(export), expected)
     model.cpu()
     assert_same_tensors(dict(export), {name: it.cpu() for name, it in expected.items()})
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_a_send_launches_and_waits_no_more_than_a_quantized_trainers_step():
+    model = tiny(**ONE).cuda()
+    trained = qexport.quantize(copy.deepcopy(model), "fp8_channel")
+    ours = export_of(model, "fp8_channel", layout=CT)
+    theirs = qexport.export_for_rollout(trained, layout=CT)
+
+    def counted(step):
+        step()  # the first plans the tables
+        simulator.counts.clear()
+        step()
+        return simulator.totals()
+
+    found = counted(lambda: ours.send(Recorder()))
+    assert found == counted(lambda: (qexport.recalibrate(trained), theirs.send(Recorder())))
+    assert found["launch"] > 0
+
+
+def test_the_manuals_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = blocks("docs/rollout-only.md", "python")[0]
+    names = {"name": shrunk_folder("llama"), "batches": range(2)}
+    names["train_step"] = lambda model, seed: train(model, seed=seed)
+    exec(code, names)
+    assert of_a_copy(names["model"], "fp8_channel", layout=CT).verify(names["engine"]).ok

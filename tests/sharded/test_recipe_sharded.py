@@ -2,6 +2,7 @@
 
 import copy
 import os
+import weakref
 
 import peft
 import pytest
@@ -148,6 +149,21 @@ def test_fsdp1(recipe, original, lora):
     run_ranks(3, work)
 
 
+def test_fsdp1s_memory_is_not_kept_once_the_trainer_has_moved_it():
+    """As verl offloads a model on one GPU, where FSDP1 shards nothing."""
+
+    def work():
+        model = FSDP(tiny(**ONE), device_id=torch.device("cpu"))
+        export, handle = export_of(model, "fp8"), model._handle
+        before, old = dict(export), weakref.ref(handle.flat_param.untyped_storage())
+        handle.flat_param._local_shard = handle.flat_param.data = handle.flat_param.data.clone()
+        logits_of(model)
+        assert old() is None
+        assert_same_tensors(dict(export), before)
+
+    run_ranks(1, work)
+
+
 def test_zero3(deepspeed):
     whole = tiny("qwen2", tie_word_embeddings=True, **ONE)
 
@@ -245,3 +261,20 @@ def test_megatron_with_data_and_weights_that_the_optimizer_has_not_gathered(fami
         assert_same_tensors(stale | inputs, expected)
 
     run_ranks(2, work)
+
+
+def test_megatron_is_planned_while_its_storage_is_freed():
+    def work():
+        chunks = plain_model("qwen3_moe")
+        expected = export_of(chunks, "fp8")
+        tensors, values = dict(expected), {it: it.clone() for it in chunks[0].parameters()}
+        for parameter in values:
+            parameter.untyped_storage().resize_(0)
+        export = export_of(chunks, "fp8")
+        assert export.plan == expected.plan
+        for parameter, value in values.items():
+            parameter.untyped_storage().resize_(value.nbytes)
+            parameter.data.copy_(value)
+        assert_same_tensors(dict(export), tensors)
+
+    run_ranks(1, work)
