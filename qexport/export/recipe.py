@@ -135,7 +135,7 @@ class RecipeReader:
             data = {"calibration": self._calibration, "tokenizer": self._tokenizer}
             quantize(model, self._recipe, **data, bridge=request.bridge)
         else:
-            quantize_on_meta(model, self._recipe)
+            quantize_on_meta(model, self._recipe, request.bridge)
             megatron.route_as_engines(megatron.as_module(model), calibrating=True)
         if not is_megatron(model):  # finds the weights that the model's own code leaves unquantized
             Watch(_roots(model)[0], request.dtype)

@@ -148,7 +148,7 @@ def _quantize(
     return model
 
 
-def quantize_on_meta(model: Model, recipe: RecipeLike) -> Model:
+def quantize_on_meta(model: Model, recipe: RecipeLike, bridge: Any = None) -> Model:
     """Quantize a model that has no weights, to plan its export. Each amax is a meta tensor.
 
     AWQ scales that `quantize` tries to fold are taken to fold, since only data can tell.
@@ -158,7 +158,7 @@ def quantize_on_meta(model: Model, recipe: RecipeLike) -> Model:
         raise UnsupportedError(f"{loaded.name}: SVDQuant cannot be planned without the weights.")
     with undone_on_error(bare), evaluating(bare):
         if loaded.checkpoint is None:
-            _insert_placeholders(bare, loaded, _insert(bare, loaded))
+            _insert_placeholders(bare, loaded, _insert(bare, loaded, bridge))
         else:
             amax.share_fused(bare, _insert(bare, loaded, with_scales=False))
     return model
