@@ -210,7 +210,7 @@ def _compare(export: Export, engine: Any) -> Any:
             pass
         return None
     known = frozenset(spec.weight for spec in export.plan.tensors)
-    held = read_source(engine.model, ReadOptions(known=known))
+    held = read_source(engine.model, ReadOptions(known=known, layout=export.plan.layout))
     with contextlib.closing(iter(export)) as exported:  # type: ignore[type-var]
         differences = tensors.compare(export.plan, exported, held)
     # As planned just now: a quantizer respells its settings in its first pass, as the engine's has.

@@ -47,13 +47,14 @@ class LocalModel:
         found = _places(self.model, params, {*self._weights, *plan.aliases})
         self._tensors = {saved.name: saved for saved in found if saved.name not in plan.aliases}
         self._require_same_tensors(set(attributes))
-        refs = _quantizer_refs(items, found)
+        refs, joined = _quantizer_refs(items, found), _joined_inputs(found)
         for name, activation in plan.activations.items():
             if is_draft(plan.config, name):
                 continue
-            quantizer, ref = quantizers.from_settings(activation.config), _ref_named(refs, name)
-            backend.install(quantizer, device, is_weight=False)
-            ref.replace(quantizer)
+            for ref in joined.get(name) or [_ref_named(refs, name)]:
+                quantizer = quantizers.from_settings(activation.config)
+                backend.install(quantizer, device, is_weight=False)
+                ref.replace(quantizer)
         self._attributes = {name: _locate(refs, name) for name in attributes}
         for ref, attr in self._attributes.values():
             if attr == LOW_RANK_A:
@@ -211,6 +212,17 @@ def _quantizer_refs(
             own = [param.input_ref] if param.stacked else [param.input_ref, *param.weight_refs]
             refs |= {saved.quantizer_name(ref): ref for ref in own if ref is not None}
     return refs
+
+
+def _joined_inputs(found: list[CheckpointTensor]) -> dict[str, list[QuantizerRef]]:
+    """A packed matrix has one input quantizer, also where the model runs it as several layers."""
+    return {
+        f"{saved.name.removesuffix('.weight')}.input_quantizer": [
+            param.input_ref for param in saved.params if param.input_ref is not None
+        ]
+        for saved in found
+        if len(saved.params) > 1
+    }
 
 
 def _ref_named(refs: dict[str, QuantizerRef], name: str) -> QuantizerRef:

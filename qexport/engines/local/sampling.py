@@ -54,6 +54,8 @@ def _require_next_tokens(model: PreTrainedModel) -> None:
         cause = "needs an image with every prompt"
     elif not isinstance(model, GenerationMixin):
         cause = "does not generate token by token"
+    elif getattr(model.config.get_text_config(), "use_bidirectional_attention", None) is True:
+        cause = "attends to its prompt in both directions"
     else:
         return
     raise UnsupportedError(
