@@ -24,6 +24,7 @@ from qexport.sources.structure import Structure
 from qexport.sources.tokenizer_files import tokenizer_files
 from qexport.sources.transformers import config, sharded
 from qexport.sources.transformers.architecture import extra_heads
+from qexport.sources.transformers.joined import joined, layers_of
 from qexport.sources.transformers.names import (
     CheckpointTensor,
     RowSpan,
@@ -80,6 +81,8 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
             _add_stack(collector, entry, stack, dtype_of(entry.params[0]))
         elif (span := _as_rows(entry, request)) is not None:
             _add_rows(collector, entry, span, dtype_of(entry.params[0]))
+        elif request.layout in PACKED and (layers := layers_of(model, entry)):
+            _add_joined(collector, entry, layers, dtype_of(entry.params[0]))
         else:
             _add_rearranged(collector, model, entry, dtype_of(entry.params[0]))
     names = [entry.name for entry in entries if isinstance(entry, CheckpointTensor)]
@@ -206,6 +209,24 @@ def _add_stack(
         )
     )
     _add_input_quantizer(collector, saved, param, None)
+
+
+def _add_joined(
+    collector: Collector,
+    saved: CheckpointTensor,
+    layers: list[CheckpointTensor],
+    dtype: torch.dtype,
+) -> None:
+    """Layers that are packed as one matrix. The first's input quantizer stands for all."""
+    held = [(it, found) for it in layers if it.span and (found := _layer_split(it, it.span))]
+    if not held:
+        return
+    weights = [(it.params[0], _rows_weight(it, at, dtype, collector.absorb)) for it, at in held]
+    collector.add(joined(saved, weights))
+    for each, found in held:
+        name = saved.quantizer_name(each.params[0].weight_refs[0])
+        collector.add_weight_quantizer(found.layer, found.split, name)
+    _add_input_quantizer(collector, layers[0], layers[0].params[0], None)
 
 
 def _layer_split(saved: CheckpointTensor, span: RowSpan) -> LayerSplit | None:
