@@ -60,7 +60,7 @@ ReadSample = Callable[[Sample], Tensor | None]
 
 
 def is_adapter(plan: Plan) -> bool:
-    return plan.config.get("peft_type") == "LORA"
+    return plan.is_adapter
 
 
 def peft_config(plan: Plan) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import qexport
+from qexport.export.saved import open_saved
 from tests.support.adapters import EXPERTS, stepped, with_lora
 from tests.support.exports import (
     by_modelopt,
@@ -114,6 +115,7 @@ def test_several_active_adapters_become_one(tmp_path):
         ("mixtral", {}, "model.layers.0.block_sparse_moe.experts.3.w3"),
         ("gpt_oss", {"target_parameters": EXPERTS}, "model.layers.0.mlp.experts.base_layer"),
         ("qwen3_5_moe_text", {"target_parameters": EXPERTS}, "layers.0.mlp.experts.base_layer"),
+        ("qwen3_vl_moe", {"target_parameters": EXPERTS}, "language_model.layers.0.mlp.experts"),
         ("gemma3", {}, "language_model.model.layers.0.self_attn.q_proj"),
         ("gpt2", {}, "transformer.h.0.attn.c_attn"),
     ],
@@ -236,6 +238,24 @@ def test_a_base_that_is_unfrozen_later_is_refused():
         dict(export)
 
 
+def test_a_saved_adapter_is_sent_without_a_trainer(tmp_path):
+    model = with_lora(tiny(dtype=FP32))
+    export = adapter_of(model)
+    engine = served(export.base, tmp_path / "base")
+    open_saved(export.save(tmp_path / "lora")).send(engine)
+    assert_same_outputs(engine.model, model)
+
+
+def test_a_directory_of_versions_gives_an_adapter_back(tmp_path):
+    model = with_lora(tiny(dtype=FP32))
+    export, versions = adapter_of(model), qexport.VersionDirectory(tmp_path / "versions")
+    for step in (1, 2):
+        stepped(model, step)
+        export.send(versions, delta=True)
+    qexport.rebuild_version(tmp_path / "versions", tmp_path / "lora")
+    assert_same_outputs(peft.PeftModel.from_pretrained(tiny(dtype=FP32), tmp_path / "lora"), model)
+
+
 def test_an_adapter_and_its_base_keep_to_their_own_folders(tmp_path):
     export = adapter_of(with_lora(tiny()))
     base, adapter = export.base.save(tmp_path / "base"), export.save(tmp_path / "lora")
@@ -254,3 +274,17 @@ def test_sample_answers_from_the_adapter(tmp_path):
     engine = served(export.base, tmp_path)
     export.send(engine)
     assert qexport.find_mismatch(model, export, engine, tokens(2, 4), max_tokens=4).max_gap < 1e-4
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(tmp_path):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "moe_intermediate_size": 32, "head_dim": 8}
+    model = with_lora(tiny("qwen3_moe", FP32, num_experts=2, **sizes))
+    expected, ids = logits(model), tokens(seed=5).cuda()
+    adapter, merged = adapter_of(model.cuda()), qexport.export_for_rollout(model)
+    engine = qexport.LocalEngine(adapter.base.save(tmp_path), device="cuda")
+    engine.model.set_experts_implementation("eager")  # the others ask for the GPU's clock
+    for export in (adapter, merged):
+        export.send(engine)
+        found = engine.model(input_ids=ids).logits.cpu()
+        torch.testing.assert_close(found, expected, atol=5e-4, rtol=0)

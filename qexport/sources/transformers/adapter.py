@@ -95,7 +95,7 @@ def _source(found: AdaptedModel, weights: list[Weight], **fields: Any) -> Source
 
 
 def _weights(piece: Piece, usual_rank: int, dtype: torch.dtype) -> list[Weight]:
-    """A and B. B has the scaling in it, since vLLM before 0.30 knows of one for all layers."""
+    """A and B. B has the scaling in it, since vLLM 0.24 knows of one for all layers."""
     layer, rows = piece.layer, slice(piece.rows.start, piece.rows.stop)
     rank = usual_rank if piece.is_fused_by_peft else layer.rank
     experts = slice(None) if piece.expert is None else slice(piece.expert, piece.expert + 1)
