@@ -43,13 +43,13 @@ def step(model, optimizer, seed):
     optimizer.zero_grad()
 
 
-def assert_resumes(build, save, load, step=step, ranks=1, resumed_ranks=None):
+def assert_resumes(build, save, load, step=step, ranks=1, resumed_ranks=None, **options):
     """`build(data)` gives a model and its optimizer, and `load` those to go on with."""
 
     def go_on(model, optimizer):
-        exports = [dict(qexport.export_for_rollout(model))]
+        exports = [dict(qexport.export_for_rollout(model, **options))]
         step(model, optimizer, 2)
-        return [*exports, dict(qexport.export_for_rollout(qexport.recalibrate(model)))]
+        return [*exports, dict(qexport.export_for_rollout(qexport.recalibrate(model), **options))]
 
     def unbroken():
         model, optimizer = build([tokens(seed=10)])
@@ -102,9 +102,27 @@ def test_state_dicts(tmp_path, family, recipe):
     assert_resumes(builder(tmp_path, family, recipe), *by_the_page("State dicts", tmp_path))
 
 
+@pytest.mark.gpu
+def test_state_dicts_on_a_gpu(tmp_path):
+    """In one process, since CUDA does not survive a fork."""
+    code, exports = snippet("State dicts"), []
+    for seed in range(2):
+        model = tiny(seed=seed, num_hidden_layers=1).cuda()
+        qexport.quantize(model, "fp8", calibration=[tokens(1, 4, seed)])
+        (code.load if seed else code.save)(model, adam(model), tmp_path / "checkpoint")
+        exports.append(dict(qexport.export_for_rollout(model, layout="fp8")))
+    assert_same_tensors(*exports)
+
+
 def test_lora(tmp_path):
     build = builder(tmp_path, "llama", "fp8", with_lora)
     assert_resumes(build, *by_the_page("LoRA", tmp_path))
+
+
+@pytest.mark.slow
+def test_an_adapter_on_a_quantized_base(tmp_path):
+    build = builder(tmp_path, "llama", "fp8", after=with_lora)
+    assert_resumes(build, *by_the_page("LoRA", tmp_path), adapter_only=True)
 
 
 @pytest.mark.parametrize("kind", ["ct_nvfp4", *slow("int4_32", "fp8_block", "fp8_static")])
@@ -215,13 +233,20 @@ def test_deepspeed(tmp_path, deepspeed, family, recipe):
 def test_megatron(tmp_path, family, tp):
     from tests.sources import test_megatron_trainer as megatron
 
+    # Around torch's Adam, which stands in for Transformer Engine's, Megatron loads nothing before
+    # a first step, and never the count of steps.
     def build(data):
         (chunk,) = megatron.plain_model(family, tp=tp)
         both = megatron.distribute(qexport.quantize(chunk, "fp8", calibration=data))
-        megatron.step(*both, int(data[0].sum()))  # around torch's Adam, it has no state before
+        megatron.step(*both, int(data[0].sum()))
         return both
 
-    assert_resumes(build, *by_the_page("Megatron-Core", tmp_path), megatron.step, ranks=2)
+    def counted_step(ddp, optimizer, count):
+        for state in optimizer.optimizer.state.values():
+            state["step"] = torch.tensor(count + 1.0)
+        megatron.step(ddp, optimizer, count)
+
+    assert_resumes(build, *by_the_page("Megatron-Core", tmp_path), counted_step, ranks=2)
 
 
 @pytest.mark.parametrize(("family", "recipe"), slow_but(MODELS))

@@ -1,14 +1,17 @@
-"""TRL from a maker's checkpoint, and with LoRA on a mixture. The oracle is the forward pass."""
+"""TRL from a maker's checkpoint, and with LoRA. The oracle is the trainer's forward pass."""
 
 import peft
 import pytest
 import torch
+from datasets import Dataset
 from transformers import AutoModelForCausalLM
+from trl import GRPOTrainer
 
 import qexport
-from tests.support import makers
+from qexport.integrations.trl import EngineRollouts
+from tests.support import examples, makers
 from tests.support.exports import logits
-from tests.support.grpo import PROMPTS, logged, make_trainer
+from tests.support.grpo import PROMPTS, logged, make_config, make_trainer, small_numbers, tokenizer
 from tests.support.models import tiny
 from tests.support.sweeps import slow_but
 
@@ -102,3 +105,40 @@ def test_lora_on_a_plain_mixture_with_quantized_rollouts(tmp_path):
     trainer.rollout_func(PROMPTS[:1], trainer)
     expected = qexport.quantize(trainer.model.merge_and_unload().eval(), "int4_w4a16")
     assert (logits(engine.model) - logits(expected)).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    slow_but([("llama", "fp8_channel"), ("qwen3_moe", "int4_w4a16")], ("llama",)),
+)
+def test_the_adapter_alone(tmp_path, family, recipe):
+    model = qexport.quantize(tiny(family, torch.float32, num_hidden_layers=1), recipe)
+    base = qexport.export_for_rollout(model).save(tmp_path / "base")
+    if family == "qwen3_moe":
+        qexport.fold_weights(model, keep_attrs=True)
+    model = peft.get_peft_model(model, all_linear())
+    export, engine = qexport.export_for_rollout(model, adapter_only=True), qexport.LocalEngine(base)
+    trainer = GRPOTrainer(
+        model,
+        small_numbers,
+        make_config(tmp_path, beta=0.04, learning_rate=0.02),
+        Dataset.from_dict({"prompt": PROMPTS}),
+        processing_class=tokenizer(),
+        rollout_func=EngineRollouts(export, engine),
+    )
+    trainer.train()
+    first, second = logged(trainer, "kl")
+    assert first < 1e-9 < 1e-4 < second
+    assert max(logged(trainer, KL)) < 1e-6
+    whole = export.base.plan.total_bytes
+    assert max(logged(trainer, "qexport/bytes_sent")) < whole / 4
+
+
+@pytest.mark.slow
+def test_the_example_with_a_plain_trainer(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(examples.EXAMPLES)
+    model = examples.digit_model(tmp_path / "model", "qwen3")
+    flags = "--recipe=int4_w4a16", "--rollouts-only"
+    rows = examples.train("grpo_trl.py", model, tmp_path / "out", *flags, ranks=1)
+    assert min(examples.column(rows, "mismatch_kl")) > 1e-6
+    assert qexport.LocalEngine(tmp_path / "out/final").plan.schemes

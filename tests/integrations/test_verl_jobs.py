@@ -288,6 +288,14 @@ def test_what_is_refused_at_the_start(overrides, remedy, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_packed_model_path_is_refused(tmp_path):
+    task.write(tmp_path / "maker")
+    release = makers.release("int4_128", tmp_path / "maker/model", tmp_path / "release")
+    with pytest.raises(RuntimeError, match=r"UnsupportedError: .*load_dequantized"):
+        run_job(tmp_path / "job", {**plugin(recipe=release), f"{MODEL}.path": release}, steps=1)
+
+
+@pytest.mark.slow
 def test_the_example_with_a_real_model(tmp_path):
     smaller = {
         f"{MODEL}.path": smollm_folder(),
