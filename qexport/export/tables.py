@@ -161,7 +161,7 @@ class _Planner:
     ) -> tuple[Operand, Operand | None] | None:
         """The matrix and its amax, if the kernels can read both where they are."""
         values: Tensor = source.matrix()
-        matrix = self._addresses.locate(values)
+        matrix = self._addresses.locate_matrix(values)
         if matrix is None or values.shape != shape:
             return None
         if not table.can_read(shape, (1, 0), matrix.dtype, source.dtype):

@@ -57,9 +57,22 @@ class Addresses:
         """`None` unless it is contiguous, and lies within one of the tensors."""
         if view.device != self.device or not view.is_contiguous() or not view.numel():
             return None
+        return self._within(view, view.nbytes)
+
+    def locate_matrix(self, view: Tensor) -> Operand | None:
+        """As `locate`, but it may also be some rows of a contiguous matrix's transpose."""
+        if view.is_contiguous() or view.ndim != 2 or view.stride(0) != 1:
+            return self.locate(view)
+        (rows, cols), stride = view.shape, view.stride(1)
+        if view.device != self.device or stride < rows:
+            return None
+        found = self._within(view, ((cols - 1) * stride + rows) * view.element_size())
+        return found and found._replace(stride=stride)
+
+    def _within(self, view: Tensor, nbytes: int) -> Operand | None:
         start = view.data_ptr()
         index = int(self._starts.searchsorted(start, "right")) - 1
-        if index < 0 or start + view.nbytes > self._reach[index]:
+        if index < 0 or start + nbytes > self._reach[index]:
             return None
         base = self._furthest[index]
         return Operand(base, start - int(self.values[base]), view.dtype)

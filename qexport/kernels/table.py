@@ -22,9 +22,9 @@ NO_SLOT = 0
 """The row of a tally that nobody reads. Slot `n` is row `n + 1`."""
 
 # The columns of a table. A tensor has `ROWS` x `COLS` elements in blocks of `HEIGHT` x `WIDTH`, and
-# `LOW` is the lowest integer level, or the bits of a `StoredScheme`'s tensor scale. Then come four
-# offsets in bytes, and the base of each.
-SLOT, ROWS, COLS, HEIGHT, WIDTH, LOW, SOURCE, AMAX, OUT, SCALES = range(10)
+# `LOW` is the lowest integer level, or the bits of a `StoredScheme`'s tensor scale. `STRIDE` is the
+# source's. Then come four offsets in bytes, and the base of each.
+SLOT, ROWS, COLS, HEIGHT, WIDTH, LOW, STRIDE, SOURCE, AMAX, OUT, SCALES = range(11)
 OFFSETS, BASES = slice(SOURCE, SCALES + 1), slice(SCALES + 1, SCALES + 5)
 
 # Measuring comes before quantizing, and tensor scales are written last.
@@ -33,11 +33,17 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Operand(NamedTuple):
-    """A contiguous tensor, `offset` bytes after one of the addresses that `Table.run` is given."""
+    """A contiguous tensor, `offset` bytes after one of the addresses that `Table.run` is given.
+
+    Attributes:
+        stride: If set, it is a transposed matrix instead, whose columns are this many elements
+            apart. Only the source of `Table.quantize` and `Table.measure` may be.
+    """
 
     base: int
     offset: int
     dtype: torch.dtype
+    stride: int = 0
 
 
 _NULL = Operand(-1, 0, torch.uint8)  # a table's own bases count down from the null pointer's
@@ -62,6 +68,7 @@ class Kernel(NamedTuple):
     format: str
     extension: bool
     stored: bool
+    transposed: bool
 
 
 Launch = TypeVar("Launch")
@@ -231,12 +238,14 @@ class Table(ABC, Generic[Launch]):
         if not sizes[0] * sizes[1]:
             return
         source, others = operands[0], [it and it.dtype for it in operands[1:]]
-        bases, offsets, _ = zip(*(it or _NULL for it in operands), strict=True)
+        bases, offsets, *_ = zip(*(it or _NULL for it in operands), strict=True)
         wide = source.offset if op == "measure" else source.offset | offsets[2]
         aligned = op != "scatter" and wide % 16 == 0
-        kernel = Kernel._make((op, source.dtype, dtype, *others, aligned, *arithmetic))
+        kernel = Kernel._make(
+            (op, source.dtype, dtype, *others, aligned, *arithmetic, source.stride > 0)
+        )
         self._rows[stage, kernel].append(
-            (NO_SLOT if slot is None else slot + 1, *sizes, *offsets, *bases)
+            (NO_SLOT if slot is None else slot + 1, *sizes, source.stride, *offsets, *bases)
         )
 
     def _own_base(self, key: Hashable, value: Tensor | int) -> int:

@@ -5,18 +5,22 @@ Modules have the checkpoint's names. An engine with a plugin says what its layer
 """
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 
 from qexport.errors import UnsupportedError
 from qexport.formats import FORMATS, Scheme
 from qexport.layouts import FOLDED
 from qexport.layouts.base import Method
+from qexport.layouts.families import rows_for
 from qexport.layouts.fusion import DECLARED, FUSED, fusion_keys
+from qexport.layouts.stacks import ONLY_STACKS
 from qexport.layouts.unquantized import unquantized_in_vllm
 from qexport.wire.plan import Plan
 
 _OR_FOLDED = f'or export with layout="{FOLDED}"'
 WITHOUT_KV_B_PROJ = "Add {quantizer_name: '*kv_b_proj*', enable: false} to the recipe"
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 _E4M3 = ("fp8", "fp8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz")
 
 
@@ -92,7 +96,8 @@ def why_no_server_holds(plan: Plan, engine: str) -> str | None:
         groups.setdefault(key, []).append(module)
     plain = unquantized_in_vllm(methods, plan.config) if engine == "vLLM" else []
     return (
-        _why_not_plain(plan, plain)
+        _why_only_stacks(plan, methods)
+        or _why_not_plain(plan, plain)
         or _why_not_fused(plan, groups.values())
         or _why_ragged(plan, methods)
         or _why_no_experts(plan, methods)
@@ -133,6 +138,13 @@ def _why_not_plain(plan: Plan, modules: Iterable[str]) -> str | None:
         f"it keeps {module} in 16 bits, and has no place for its codes and scales. Add {rule} to"
         f" the recipe, {_OR_FOLDED}"
     )
+
+
+def _why_only_stacks(plan: Plan, methods: dict[str, Method]) -> str | None:
+    for remedy in rows_for(ONLY_STACKS, plan.config):
+        if module := next(filter(_ONE_EXPERT.search, methods), None):
+            return f"it loads this family's experts as whole stacks, and not as {module}. {remedy}"
+    return None
 
 
 def _why_ragged(plan: Plan, methods: dict[str, Method]) -> str | None:

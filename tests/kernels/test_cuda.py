@@ -66,6 +66,16 @@ def test_scatter_compiles(compiling):
     assert ["st.global.b64" in ptx for ptx in listings] == [False, True]
 
 
+def test_programs_compile_for_a_transposed_source(compiling):
+    batch, listings = compiling
+    table, matrix = batch.new_table(), torch.zeros(64, 64, dtype=torch.bfloat16)
+    source, out = table.keep(matrix)._replace(stride=64), table.keep(matrix.clone())
+    scheme = next(scheme for scheme in SCHEMES if scheme.format == "fp8")
+    table.quantize(0, source, matrix.shape, scheme, matrix.dtype, None, out)
+    batch.run(table, np.empty(0, np.int64))
+    assert len(listings) == 2
+
+
 @pytest.mark.parametrize("number", FORMATS)
 def test_programs_compile(number, compiling):
     batch, listings = compiling

@@ -89,3 +89,22 @@ def test_scatter_writes_a_box_of_bytes_and_nothing_else(device):
         pairs.append((out, torch.nn.functional.pad(piece, (left, right))))
     batch.run(table, Addresses([], device).values)
     assert all(torch.equal(out.cpu(), expected) for out, expected in pairs)
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "scheme", [Scheme("mxfp4", (1, 32), True), Scheme("fp8", (128, 128), True)], ids=str
+)
+def test_rows_of_a_transposed_matrix_are_read_in_place(scheme, dtype, device):
+    cols = 2080 if device == CPU else 160  # on a CPU, wide enough to be done in strips
+    stored = awkward(cols, 300, dtype).to(device)
+    view, addresses = stored.mT[7:276], Addresses([stored], device)
+    out, batch = torch.empty(view.shape, dtype=dtype, device=device), new_batch(device, 1)
+    table = batch.new_table()
+    table.quantize(
+        0, addresses.locate_matrix(view), view.shape, scheme, dtype, None, table.keep(out)
+    )
+    batch.run(table, addresses.values)
+    assert torch.equal(out.cpu(), codec.fold(view.cpu().contiguous(), scheme, None).to(dtype))
+    assert Addresses([stored[:-1]], device).locate_matrix(view) is None

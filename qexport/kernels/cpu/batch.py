@@ -11,7 +11,16 @@ import torch
 from torch import Tensor
 
 from qexport.formats import FORMATS
-from qexport.kernels.cpu import measure, microscaled, pairs, plain, scaled, scatter, stored
+from qexport.kernels.cpu import (
+    measure,
+    microscaled,
+    pairs,
+    plain,
+    scaled,
+    scatter,
+    stored,
+    transposed,
+)
 from qexport.kernels.cpu.loops import CLIPPED, FIRST, LAST, SEEN, Loop, compiled
 from qexport.kernels.fused import FusedBatch
 from qexport.kernels.table import (
@@ -77,6 +86,7 @@ class CpuTable(Table[_LoopCall]):
             # A loop that measures its own amax needs whole blocks.
             strip = tasks[:, HEIGHT] if kernel.amax is None and kernel.op == "quantize" else 1
             strip = CHUNK if kernel.op == "copy" else strip
+            strip = np.lcm(strip, CHUNK) if kernel.transposed else strip  # whole cache lines
             step: Any = -(-_TASK // (tasks[:, COLS] * strip)) * strip
             counts: Int64s = -(-tasks[:, ROWS] // step)
             tasks, bases, step = (each.repeat(counts, axis=0) for each in (tasks, bases, step))
@@ -85,7 +95,8 @@ class CpuTable(Table[_LoopCall]):
             tasks[:, LAST] = np.minimum(tasks[:, FIRST] + step, tasks[:, ROWS])
             done = ((tasks[:, LAST] - tasks[:, FIRST]) * tasks[:, COLS]).cumsum()
         kinds = _KINDS.get(kernel.amax, 0), _KINDS.get(kernel.scales, 0)
-        return _LoopCall(_loop(kernel), kinds, tasks, bases, done)
+        loop = _in_strips(kernel) if kernel.transposed else _loop(kernel)
+        return _LoopCall(loop, kinds, tasks, bases, done)
 
     def _launch(self, launch: _LoopCall, bases: Int64s, tally: Tensor) -> None:
         tasks = launch.tasks.copy()
@@ -122,6 +133,21 @@ def _share(launch: _LoopCall, tasks: Int64s, threads: int) -> None:
         wait(others)
     for other in others:
         other.result()
+
+
+def _in_strips(kernel: Kernel) -> Loop:
+    """The loops read rows, so each task's are first transposed into a buffer that stays cached."""
+    itemsize, inner = kernel.source.itemsize, _loop(kernel)
+    transpose = compiled(transposed.build, itemsize)
+
+    def loop(tasks: Int64s, *kinds: int) -> None:
+        longest = ((tasks[:, LAST] - tasks[:, FIRST]) * tasks[:, COLS]).max(initial=0)
+        scratch = np.empty(longest * itemsize, np.uint8)
+        for index in range(len(tasks)):
+            transpose(tasks[index], scratch.ctypes.data)
+            inner(tasks[index : index + 1], *kinds)
+
+    return loop
 
 
 @functools.cache

@@ -84,6 +84,7 @@ def _constants(kernel: Kernel, rows: Int64s) -> dict[str, Any]:
     }
     if kernel.op == "copy":
         return constants
+    constants["TRANSPOSED"] = kernel.transposed
     if kernel.op == "measure":
         narrow = (rows[:, [COLS, WIDTH]] % _WIDE_CHUNK).any()
         return constants | {"OUT": tl.int32, "WIDTH": CHUNK if narrow else _WIDE_CHUNK}

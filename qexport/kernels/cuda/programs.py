@@ -27,7 +27,7 @@ _PER_NVFP4_SPAN = tl.constexpr(float(np.float32(1) / np.float32(nvfp4.Nvfp4.span
 
 _SLOT, _ROWS, _COLS = map(tl.constexpr, (table.SLOT, table.ROWS, table.COLS))
 _HEIGHT, _WIDTH, _LOW = map(tl.constexpr, (table.HEIGHT, table.WIDTH, table.LOW))
-_SOURCE, _AMAX = map(tl.constexpr, (table.SOURCE, table.AMAX))
+_STRIDE, _SOURCE, _AMAX = map(tl.constexpr, (table.STRIDE, table.SOURCE, table.AMAX))
 _OUT, _SCALES = map(tl.constexpr, (table.OUT, table.SCALES))
 _TO_BASE = tl.constexpr(table.BASES.start - table.OFFSETS.start)
 _FIRST_TILE = tl.constexpr(table.BASES.stop)  # one more column, after the table's own
@@ -210,12 +210,26 @@ def _operand(
 
 @triton.jit
 def _chunks(
-    row: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr, CHUNKS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile is `CHUNKS` runs of `WIDTH` elements. Their numbers, mask and elements' numbers."""
+    row: tl.tensor,
+    tile: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A tile is `CHUNKS` runs of `WIDTH` elements, one below the other if the source is transposed.
+
+    Returns their numbers and mask, the elements' numbers, and where the source has those.
+    """
     chunk = (tile * CHUNKS + tl.arange(0, CHUNKS))[:, None]
     inside = chunk < _size(row, _ROWS) * (_size(row, _COLS) // WIDTH)
-    return chunk, inside, chunk.to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    across = tl.arange(0, WIDTH)[None, :]
+    if TRANSPOSED:
+        line, column = chunk % _size(row, _ROWS), chunk // _size(row, _ROWS)
+        chunk = line * (_size(row, _COLS) // WIDTH) + column
+        place = (column * WIDTH + across) * tl.load(row + _STRIDE) + line
+    else:
+        place = chunk.to(tl.int64) * WIDTH + across
+    return chunk, inside, chunk.to(tl.int64) * WIDTH + across, place
 
 
 @triton.jit
@@ -257,12 +271,13 @@ def quantize(
     BITS: tl.constexpr,
     EXTENSION: tl.constexpr,
     WIDTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
     """Fold a tile, or with `SCALES` pack it. Each run of `WIDTH` elements lies within one block."""
     CHUNKS: tl.constexpr = TILE // WIDTH
     row, tile = _task(rows, owners)
-    chunk, inside, index = _chunks(row, tile, WIDTH, CHUNKS)
-    values = _read(_operand(row, bases, _SOURCE, SOURCE, ALIGNED) + index, inside, AS_BF16)
+    chunk, inside, index, place = _chunks(row, tile, WIDTH, CHUNKS, TRANSPOSED)
+    values = _read(_operand(row, bases, _SOURCE, SOURCE, ALIGNED) + place, inside, AS_BF16)
     sizes = _bits(values) & 0x7FFFFFFF
     block_amax = tl.max(sizes, axis=1, keep_dims=True)
 
@@ -330,11 +345,12 @@ def measure(
     ALIGNED: tl.constexpr,
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
     """Raise the amax of each block that a tile touches. Magnitudes order as their bits do."""
     row, tile = _task(rows, owners)
-    chunk, inside, index = _chunks(row, tile, WIDTH, TILE // WIDTH)
-    values = _read(_operand(row, bases, _SOURCE, SOURCE, ALIGNED) + index, inside, AS_BF16)
+    chunk, inside, _, place = _chunks(row, tile, WIDTH, TILE // WIDTH, TRANSPOSED)
+    values = _read(_operand(row, bases, _SOURCE, SOURCE, ALIGNED) + place, inside, AS_BF16)
     sizes = tl.max(_bits(values) & 0x7FFFFFFF, axis=1, keep_dims=True)
     out = _operand(row, bases, _OUT, OUT, False)
     block, _ = _blocks(row, chunk, WIDTH)
