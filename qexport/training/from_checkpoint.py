@@ -22,7 +22,7 @@ from qexport.sources.walk import Param, QuantizerRef, join, walk
 from qexport.sources.wrappers import unwrap
 from qexport.training.loaders.recipes import Recipe
 from qexport.wire.draft import is_draft
-from qexport.wire.quantized import PackedLayer, QuantizedCheckpoint
+from qexport.wire.quantized import QuantizedCheckpoint, ReleasedLayer
 
 _NUMBER = re.compile(r"\d+")
 _CACHE = ("k_bmm_quantizer", "v_bmm_quantizer")
@@ -32,7 +32,7 @@ class _Rows(NamedTuple):
     """A layer of the checkpoint, which begins at row `first` of what a quantizer sees."""
 
     first: int
-    layer: PackedLayer
+    layer: ReleasedLayer
 
 
 def insert(model: nn.Module, recipe: Recipe, with_values: bool) -> None:
@@ -124,7 +124,7 @@ def _of_base_layer(param: Param, name: str) -> list[Quantizer]:
 
 
 def _place(
-    checkpoint: QuantizedCheckpoint, tensor: CheckpointTensor, layer: PackedLayer
+    checkpoint: QuantizedCheckpoint, tensor: CheckpointTensor, layer: ReleasedLayer
 ) -> tuple[Quantizer, int, int]:
     """A tensor's quantizer, its first row in the matrix which that sees, and that matrix's rows."""
     param, span = tensor.params[0], tensor.span

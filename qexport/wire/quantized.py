@@ -37,7 +37,7 @@ _NO_VALUES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8, torch.int8, t
 _EXPONENTS = torch.float8_e8m0fnu
 
 
-class PackedLayer(NamedTuple):
+class ReleasedLayer(NamedTuple):
     """One quantized weight.
 
     Attributes:
@@ -70,7 +70,7 @@ class QuantizedCheckpoint:
     layout: str
     dtype: torch.dtype | None
     tensors: dict[str, StoredTensor]
-    layers: dict[str, PackedLayer]
+    layers: dict[str, ReleasedLayer]
     has_kv_cache: bool
     kv_scales: dict[str, str]
 
@@ -207,7 +207,7 @@ def _checked(
     method: Method,
     names: dict[Role, str],
     tensors: dict[str, StoredTensor],
-) -> PackedLayer:
+) -> ReleasedLayer:
     number, codes = FORMATS[method.weight.format], tensors[names["codes"]]
     stacked = names["codes"].endswith("_blocks")
     if len(codes.shape) != (4 if stacked else 2) or codes.dtype != number.code_dtype:
@@ -235,7 +235,7 @@ def _checked(
             )
         _require(name, names[role], tensors[names[role]], count, dtypes)
     kept = {role: key for role, key in names.items() if role == "codes" or role in needed}
-    return PackedLayer(module, method, (rows, cols), kept)
+    return ReleasedLayer(module, method, (rows, cols), kept)
 
 
 def _require(

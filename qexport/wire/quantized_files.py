@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,10 +39,10 @@ def find_folder(name: str) -> Path:
     """A folder as it is, or a hub name's snapshot, which is downloaded unless it is cached."""
     from huggingface_hub import snapshot_download
 
-    path = Path(name).expanduser()
-    if path.is_dir():
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):  # `Path.is_dir` raises for a name that is too long
         return path
-    if path.exists():
+    if os.path.exists(path):
         raise InputError(
             f"{name} is a file. Give the checkpoint's folder, which has {CONFIG_FILE}."
         )
@@ -65,7 +66,7 @@ def find_folder(name: str) -> Path:
 def is_hub_name(name: str) -> bool:
     """Whether it has the form `owner/name`, and is not a path into a folder that exists."""
     owner, _, rest = name.partition("/")
-    return bool(rest) and "/" not in rest and owner[:1].isalnum() and not Path(owner).exists()
+    return bool(rest) and "/" not in rest and owner[:1].isalnum() and not os.path.exists(owner)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -101,7 +101,7 @@ def test_it_is_refused_and_the_model_stays_plain(case, model, tmp_path):
 def test_a_16_bit_checkpoint(model):
     with pytest.raises(InputError, match="not a quantized checkpoint"):
         qexport.quantize(model, original())
-    with pytest.raises(InputError, match="not a saved export.*not a quantized checkpoint"):
+    with pytest.raises(InputError, match=r"not a saved export.*not a quantized checkpoint"):
         qexport.LocalEngine(original())
 
 

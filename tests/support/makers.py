@@ -195,9 +195,10 @@ def _root():
     return folder
 
 
-@functools.cache
 def original(family="llama"):
     """The folder of the bf16 model. All these folders are kept for the process, and read only."""
+    if (_root() / family).exists():
+        return _root() / family
     changes = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 64}
     model = tiny(family, **changes if family == "gpt_oss" else {})
     if family == "llama":  # as many rows as fused block FP8 needs
@@ -206,8 +207,9 @@ def original(family="llama"):
     return _root() / family
 
 
-@functools.cache
 def released(kind, family="llama"):
+    if (_root() / f"{family}-{kind}").exists():
+        return _root() / f"{family}-{kind}"
     if kind.startswith("exported_"):
         return _exported_by_modelopt(kind, family)
     return release(kind, original(family), _root() / f"{family}-{kind}")

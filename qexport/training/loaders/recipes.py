@@ -118,12 +118,12 @@ def _other_kind(name: str, kind: str) -> UnsupportedError:
 def _is_checkpoint(name: str) -> bool:
     from qexport.wire.quantized_files import CONFIG_FILE, is_hub_name
 
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if name in _shipped() or path.suffix.lower() in recipe_files.SUFFIXES:
         return False
-    if name and path.is_dir():
+    if name and os.path.isdir(path):  # `Path.is_dir` raises for a name that is too long
         return (path / CONFIG_FILE).exists() or any(path.glob("*.safetensors"))
-    modelopts = (recipe_files.modelopt_folder() / name.partition("/")[0]).is_dir()
+    modelopts = os.path.isdir(recipe_files.modelopt_folder() / name.partition("/")[0])
     return is_hub_name(name) and not modelopts and _find(name) is None
 
 
