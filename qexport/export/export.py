@@ -112,7 +112,9 @@ def export_for_rollout(
         if recipe is None:
             from qexport.export.recipe import has_quantizers  # it loads ModelOpt
 
-            recipe = None if has_quantizers(model) else like
+            # A folder may have the name of a shipped recipe.
+            name = os.path.join(".", release.name) if os.path.isdir(release.name) else release.name
+            recipe = None if has_quantizers(model) else name
     layout = str(layout)
     absorb = layout == FOLDED and not keep_attrs
     ranks = ranks_of(group)
