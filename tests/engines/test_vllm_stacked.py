@@ -1,5 +1,9 @@
 """vLLM takes the packed export of a mixture whose checkpoint keeps its experts stacked."""
 
+import json
+import os
+import subprocess
+
 import pytest
 
 import qexport
@@ -12,34 +16,45 @@ from tests.support.engines.cases import (
     needs_release,
     trainer_logprobs,
 )
-from tests.support.engines.processes import on_test_bed
+from tests.support.engines.processes import HERE, interpreter, on_test_bed, vllm_release
 from tests.support.engines.servers import PROMPT
-from tests.support.shrink import shrunk
+from tests.support.stacks import stacked
+from tests.support.sweeps import slow_but
 
 pytestmark = needs("vllm")
 
-TEXT_ONLY = {"language_model_only": True}
-# What each maker's own quantized release has, where a CPU can run that.
-SERVED = {
-    "qwen3_vl_moe": ("fp8_block", "fp8", TEXT_ONLY),
-    "qwen3_5_moe": ("fp8_block", "fp8", TEXT_ONLY),
-    "gemma4": ("fp8_block", "compressed-tensors", TEXT_ONLY),
-    "granitemoe": ("fp8_block", "compressed-tensors", {}),
-    "llama4_text": ("fp8_block", "compressed-tensors", {}),
-    "gpt_oss": ("mxfp4_experts", "mxfp4", {}),
-}
+CT = "compressed-tensors"
+# A CPU runs experts in block FP8, and GPT-OSS's.
+SERVED = [
+    ("granitemoe", "fp8_block", CT),
+    ("llama4_text", "fp8_block", CT),
+    ("gemma4_text", "fp8_block", "fp8"),
+    ("gpt_oss", "mxfp4_experts", "mxfp4"),
+]
+# vLLM takes Llama 4's sparse layers from this step, and Transformers from their list.
+SETTINGS = {
+    "llama4_text": {"moe_layers": None},
+    "gemma4_text": {
+        "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128
+    },
+}  # fmt: skip
 
 
-@pytest.mark.parametrize("family", list(SERVED))
-def test_vllm_starts_from_the_export_takes_an_update_and_follows_the_trainer(family, tmp_path):
+def mixture(family, recipe):
+    return stacked(family, recipe, **SETTINGS.get(family, {}))
+
+
+@pytest.mark.parametrize(("family", "recipe", "layout"), slow_but(SERVED, ("granitemoe",)))
+def test_vllm_starts_from_the_export_takes_an_update_and_follows_the_trainer(
+    family, recipe, layout, tmp_path
+):
     if on_test_bed("vllm"):
         needs_release(0, 35)
-    recipe, layout, options = SERVED[family]
-    first = qexport.quantize(shrunk(family, converted=family != "qwen3_5_moe"), recipe)
+    first = mixture(family, recipe)
     models = first, changed(first)
     exports = [qexport.export_for_rollout(model, layout=layout) for model in models]
     with (
-        held_vllm(exports[0].save(tmp_path / "start"), **options) as engine,
+        held_vllm(exports[0].save(tmp_path / "start")) as engine,
         qexport.connect("vllm", engine) as connection,
     ):
         served = [engine.logprobs(PROMPT)]
@@ -50,9 +65,51 @@ def test_vllm_starts_from_the_export_takes_an_update_and_follows_the_trainer(fam
         exports[0].send(connection, bucket_size=SMALL_BUCKETS)
         assert engine.logprobs(PROMPT) == served[0]
     trained = [trainer_logprobs(model) for model in models]
-    print(family, distance(*trained), list(map(distance, served, trained)))
     assert max(map(distance, served, trained)) < distance(*trained) / 3
     assert report.ok, str(report)
     read = [it for it in report.layers if ".experts." in it.name]
     assert {check.method for it in read for check in it.engine} == {"tensor"}
     assert not any(it.ok for it in stale.layers if ".experts." in it.name)
+
+
+@pytest.mark.slow
+def test_vllms_gpu_loaders_take_every_expert(tmp_path):
+    """They refuse a name that they do not know, and `verify` then finds where each one went."""
+    if not on_test_bed("vllm"):
+        pytest.skip("the GPU is pretended in the CPU engines' environment only")
+    cases = [
+        ("llama4_text", "fp8_channel", CT),
+        ("llama4_text", "fp8", "modelopt"),
+        ("gemma4_text", "fp8_channel", CT),
+        ("granitemoehybrid", "fp8_channel", CT),
+        ("gpt_oss", "mxfp4_experts", "mxfp4"),
+    ]
+    if vllm_release() < (0, 35):  # only that environment has what vLLM's vision models import
+        cases += [(family, "fp8_block", "fp8") for family in ("qwen3_5_moe", "qwen3_vl_moe")]
+    else:
+        cases += [("granitemoe", "fp8_channel", CT), ("hy_v4", "fp8_channel", CT)]
+    requests = {}
+    for family, recipe, layout in cases:
+        export = qexport.export_for_rollout(mixture(family, recipe), layout=layout)
+        requests[f"{family}-{recipe}"] = {
+            "gpu": "hopper",
+            "environment": {"VLLM_USE_DEEP_GEMM": "0"},
+            "export": str(export.save(tmp_path / f"{family}-{recipe}")),
+            "options": {"language_model_only": True},
+        }
+    (tmp_path / "cases.json").write_text(json.dumps(requests))
+    program = [interpreter("vllm"), HERE / "programs/cuda_readings.py"]
+    done = subprocess.run(
+        [*program, tmp_path, tmp_path / "cases.json"],
+        env={**os.environ, "HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (tmp_path / "result").exists(), done.stderr[-12000:]
+    for case, found in json.loads((tmp_path / "result").read_text()).items():
+        assert not isinstance(found, str), f"{case}: {found}"
+        experts = [it for name, it in found[0].items() if ".experts." in name]
+        assert experts, case
+        assert all(ok for _, ok in experts), case
+        assert "gpt_oss" in case or ["tensor", True] in experts, case

@@ -81,6 +81,8 @@ class CheckpointTensor:
         param = self.params[0]
         if len(self.params) > 1:
             return ref.name
+        if leaf == "weight" and len(self.shape) == 3 and param.stacked and ref.is_weight:
+            return join(module, f"weight_quantizers.{ref.attr}")
         if leaf == "weight":
             return join(module, "input_quantizer" if ref is param.input_ref else "weight_quantizer")
         if self.shape and math.prod(self.shape) < math.prod(param.shape):
