@@ -32,6 +32,7 @@ _ENDINGS: dict[Role, tuple[str, ...]] = {
     "shape": (".weight_shape",),
     "input_scale": (".input_scale", ".input_global_scale"),
 }
+_REFUSED = (".weight_g_idx", ".pre_quant_scale")
 _KV_SCALE = re.compile(r"(.*?)(?:\.[kv]_proj)?\.([kv])_scale")
 _NO_VALUES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8, torch.int8, torch.int32)
 _EXPONENTS = torch.float8_e8m0fnu
@@ -197,6 +198,8 @@ def _packed_modules(
                 names[role] = found
         if "scales" not in names:
             raise InputError(f"{name} is damaged: {key} is {tensor}, and has no scales.")
+        if other := next((module + it for it in _REFUSED if module + it in tensors), None):
+            raise UnsupportedError(f"{name} has {other}, which changes its inputs. {SUPPORTED}")
         yield module, names
 
 

@@ -23,18 +23,22 @@ def stating(**changes):
         stated = config["quantization_config"]
         weights = stated["config_groups"]["group_0"]["weights"]
         for key, value in changes.items():
-            (weights if key in weights else stated)[key] = value
+            (weights if key in (*weights, "actorder") else stated)[key] = value
         (folder / "config.json").write_text(json.dumps(config))
 
     return change
 
 
+def copies(folder):
+    return {name: tensor.clone() for name, tensor in read(folder).items()}
+
+
 def holding(name, change):
     def rewrite(folder):
-        tensors = read(folder)
+        tensors = copies(folder)
         if (changed := change(tensors.pop(name))) is not None:
             tensors[name] = changed
-        makers.write(folder, {key: it.clone() for key, it in tensors.items()})
+        makers.write(folder, tensors)
 
     return rewrite
 
@@ -77,11 +81,16 @@ CASES = {
     "cut shard": (writing(SHARD, lambda it: it[:-9]), InputError, f"{SHARD} is missing or damaged"),
     "LFS pointer": (writing(SHARD, lambda _: b"version git-lfs"), InputError, "Download or copy"),
     "no scale": (holding(SCALE, lambda _: None), InputError, f"{UP}.weight_packed.*no scales"),
+    "AWQ scale": (
+        lambda it: makers.write(it, copies(it) | {f"{UP}.pre_quant_scale": torch.ones(128)}),
+        UnsupportedError,
+        f"{UP}.pre_quant_scale",
+    ),
     "NaN scale": (holding(SCALE, lambda it: it * torch.nan), InputError, f"{SCALE} holds a neg"),
 }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def model():
     return AutoModelForCausalLM.from_pretrained(original())
 

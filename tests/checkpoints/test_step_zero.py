@@ -168,7 +168,9 @@ def test_a_saved_export_is_a_release_too(tmp_path):
 def test_a_cache_without_scales_has_a_scale_of_one(tmp_path):
     folder = makers.release("modelopt_nvfp4", original(), tmp_path / "release")
     kept = {
-        name: it for name, it in read(folder).items() if name[-7:] not in ("k_scale", "v_scale")
+        name: it.clone()
+        for name, it in read(folder).items()
+        if name[-7:] not in ("k_scale", "v_scale")
     }
     makers.write(folder, kept)
     model = qexport.quantize(qexport.load_dequantized(folder), folder)
