@@ -23,6 +23,8 @@ from tests.support.exports import (
 from tests.support.models import tiny, tokens, train
 from tests.support.shrink import shrunk
 
+pytestmark = pytest.mark.filterwarnings("error:Found missing adapter keys")
+
 FP32, CT = torch.float32, "compressed-tensors"
 
 
@@ -117,6 +119,8 @@ def test_several_active_adapters_become_one(tmp_path):
         ("qwen3_5_moe_text", {"target_parameters": EXPERTS}, "layers.0.mlp.experts.base_layer"),
         ("qwen3_vl_moe", {"target_parameters": EXPERTS}, "language_model.layers.0.mlp.experts"),
         ("gemma3", {}, "language_model.model.layers.0.self_attn.q_proj"),
+        ("qwen2_5_vl", {}, "model.visual.blocks.0.attn.qkv"),
+        ("granitemoe", {"target_parameters": EXPERTS}, "layers.0.block_sparse_moe.experts"),
         ("gpt2", {}, "transformer.h.0.attn.c_attn"),
     ],
 )

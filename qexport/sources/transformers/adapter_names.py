@@ -14,6 +14,8 @@ from qexport.wire.adapter import PREFIX, SEND_WHOLE
 
 _STACKED_IN_VLLM = ("gemma4", "gpt_oss", "interns1_pro", "qwen3_5", "qwen3_omni", "qwen3_vl")
 """Model types that start so take one A and B for all experts, whatever their checkpoint has."""
+_OWN_NAMES = ("qwen2_vl", "qwen2_5_vl")
+"""peft cannot load these under their checkpoint's names, and vLLM takes the model's own too."""
 _EXPERT = re.compile(r"\.\d+\.\w+\.weight$")
 
 
@@ -62,9 +64,14 @@ def pieces_of(layer: AdaptedLayer, saved: list[CheckpointTensor], model_type: st
     if layer.experts > 1 and saved and (alone or model_type.startswith(_STACKED_IN_VLLM)):
         module = saved[0].name.removesuffix(".weight").rpartition(".")[0]
         module = module if alone else _EXPERT.sub("", saved[0].name)
+        own = layer.name.rpartition(".")[0]
+        module = module if module.endswith(own.rpartition(".")[2]) else own  # as Granite's
         return [Piece(layer, module + ".base_layer" * layer.depth, everything)]
     if alone and (saved[0].is_whole or is_conv1d):
-        return [Piece(layer, saved[0].name.rpartition(".")[0], everything)]
+        # peft takes a name that only lacks "model.", as a tower's may, for one without a prefix.
+        keeps_own = model_type.startswith(_OWN_NAMES) or layer.name == f"model.{saved[0].name}"
+        name = layer.name if keeps_own else saved[0].name
+        return [Piece(layer, name.rpartition(".")[0], everything)]
     spans = [it.span for it in saved if it.span is not None and it.name.endswith(".weight")]
     if not saved or len(spans) < len(saved):
         raise UnsupportedError(
