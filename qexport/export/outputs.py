@@ -59,7 +59,7 @@ def in_tensors(layout: BucketLayout, tensors: list[Tensor], scratch: Tensor) -> 
         if index == SCRATCH:
             flat, start = _typed(scratch, dtype)
             return flat.as_strided(shape, strides, start + offset)
-        if shape == layout.specs[index].shape:
+        if shape == layout.specs[index].shape and window.dense:
             return tensors[index]
         offset -= layout.offsets[index] // dtype.itemsize
         return tensors[index].as_strided(shape, strides, offset)

@@ -31,13 +31,22 @@ SCRATCH = -1
 
 
 class Region(NamedTuple):
-    """The box that a part covers in a tensor on the wire, once that is viewed as `shape`."""
+    """The box that a part covers in a tensor on the wire, once that is viewed as `shape`.
+
+    Attributes:
+        transposed: The tensor is the transpose of that matrix.
+    """
 
     shape: tuple[int, ...]
     box: tuple[slice, ...]
+    transposed: bool = False
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return (1, self.shape[0]) if self.transposed else _strides(self.shape)
 
     def of(self, tensor: Tensor) -> Tensor:
-        return tensor.view(self.shape)[self.box]
+        return (tensor.mT if self.transposed else tensor.view(self.shape))[self.box]
 
 
 def regions(item: WriteItem, start: tuple[int, ...], shape: tuple[int, ...]) -> list[Region]:
@@ -47,7 +56,8 @@ def regions(item: WriteItem, start: tuple[int, ...], shape: tuple[int, ...]) -> 
     """
     weight = item.weight
     found = [Region(spec.shape, ()) for spec in item.specs]
-    if shape == weight.shape and not (item.action == "pack" and weight.wire_shape):
+    reshaped = item.action == "pack" and (weight.wire_shape or item.fields[0].transposed)
+    if shape == weight.shape and not reshaped:
         return found
     box = tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
     if item.action == "values":
@@ -56,7 +66,8 @@ def regions(item: WriteItem, start: tuple[int, ...], shape: tuple[int, ...]) -> 
         assert weight.scheme is not None
         rows, cols = weight.shape
         elements = math.prod(item.specs[0].shape) // rows
-        found[0] = Region((rows, elements), _coarser(box, (1, cols // elements)))
+        codes = _coarser(box, (1, cols // elements))
+        found[0] = Region((rows, elements), codes, item.fields[0].transposed)
         block = weight.scheme.block_in(*weight.shape)
         found[1] = Region(weight.scheme.grid(*weight.shape), _coarser(box, block))
     return found
@@ -278,7 +289,7 @@ def _pieces(
     pieces = []
     for tensor, region in enumerate(regions(item, *box), first_tensor):
         dtype, first_byte = dtype_named(layout.specs[tensor].dtype), layout.offsets[tensor]
-        shape, strides, offset = region.shape, _strides(region.shape), first_byte // dtype.itemsize
+        shape, strides, offset = region.shape, region.strides, first_byte // dtype.itemsize
         tensor_end = first_byte + math.prod(shape) * dtype.itemsize
         if region.box:
             offset += sum(edge.start * n for edge, n in zip(region.box, strides, strict=True))

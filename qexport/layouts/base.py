@@ -58,6 +58,7 @@ class Field(NamedTuple):
 
     Attributes:
         inverted: It holds the reciprocal of the scale.
+        transposed: It holds the codes as [input, output], and `shape` says so.
     """
 
     role: Role
@@ -65,6 +66,7 @@ class Field(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.float32
     inverted: bool = False
+    transposed: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from qexport.formats import FORMATS, Scheme
 from qexport.layouts import FOLDED, PACKED
 from qexport.layouts.base import FP8_TENSOR, Contents, Field, Layout, Method
 from qexport.layouts.fusion import fusion_key, fusion_keys
+from qexport.layouts.transposed import is_transposed_linear
 from qexport.sources.source import Source, Weight
 from qexport.wire.layers import has_tensor_scale
 
@@ -63,6 +64,8 @@ def arrange(source: Source, layout: Layout) -> Packing:
         weight = matrices[module]
         rows, cols = weight.shape
         fields = layout.weight_fields(method.weight, rows, cols, source.dtype)
+        if fields[0].suffix == "weight" and is_transposed_linear(weight.name, source.config):
+            fields[0] = fields[0]._replace(shape=fields[0].shape[::-1], transposed=True)
         packing.weights[weight.name] = tuple(_placed(each, weight) for each in fields)
         if method.inputs is not None and not method.inputs.dynamic:
             scale = Scale(layout.input_field(method.inputs), method.inputs.format)

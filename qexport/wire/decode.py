@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qexport.formats import FORMATS, Encoded, decode
 from qexport.layouts import PACKED
+from qexport.layouts.transposed import is_transposed_linear
 from qexport.wire.plan import Plan, Role
 
 
@@ -17,6 +18,9 @@ def decode_weight(plan: Plan, name: str, tensors: Mapping[Role, Tensor]) -> Tens
     """
     if "codes" in tensors and PACKED[plan.layout].stacks_of:
         return _unpack_stack(plan, name, tensors)
+    if "codes" in tensors and is_transposed_linear(name, plan.config):
+        codes = tensors["codes"].mT.contiguous() if name in plan.by_name else tensors["codes"]
+        return _unpack(plan, name, {**tensors, "codes": codes}).mT
     if "codes" in tensors:
         return _unpack(plan, name, tensors)
     ((role, tensor),) = tensors.items()

@@ -73,6 +73,17 @@ def test_vllm_starts_from_the_export_takes_an_update_and_follows_the_trainer(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["fp8_channel", "mxfp4"])
+def test_gpt2s_transposed_layers(recipe, tmp_path):
+    model = mixture("gpt2", recipe)
+    export, trained = qexport.export_for_rollout(model, layout=CT), trainer_logprobs(model)
+    with held_vllm(export.save(tmp_path)) as engine, qexport.connect("vllm", engine) as connection:
+        apart = distance(trained, trainer_logprobs(changed(model)))
+        assert distance(engine.logprobs(PROMPT), trained) < apart / 3
+        assert export.verify(connection).ok
+
+
+@pytest.mark.slow
 def test_vllms_gpu_loaders_take_every_expert(tmp_path):
     """They refuse a name that they do not know, and `verify` then finds where each one went."""
     if not on_test_bed("vllm"):

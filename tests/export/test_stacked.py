@@ -136,6 +136,18 @@ def test_a_quantizer_that_mixes_a_stacks_experts_is_refused(settings, cause):
         qexport.export_for_rollout(model, layout=CT)
 
 
+@pytest.mark.parametrize("recipe", [None, "mxfp4"])
+def test_qwen3_vl_moe_folds_with_its_stacks_transposed_as_engines_read_them(recipe, tmp_path):
+    model = stacked("qwen3_vl_moe", recipe, text_config={"moe_intermediate_size": 32})
+    name = "model.language_model.layers.0.mlp.experts.gate_up_proj"
+    export = qexport.export_for_rollout(model, keep_attrs=False)
+    held = trained_stacks(model)[0] if recipe else model.get_parameter(name)
+    assert torch.equal(dict(export)[name], held.mT)
+    engine = served(export, tmp_path)
+    assert export.verify(engine).ok
+    assert all(torch.equal(logits(it), logits(model)) for it in (engine.model, load(tmp_path)))
+
+
 def test_experts_that_get_no_quantizer_are_named(caplog):
     model = stacked("granitemoe")
     for layer in model.model.layers:  # a class that neither ModelOpt nor qexport knows

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from transformers.distributed import DistributedConfig
 
@@ -77,3 +78,17 @@ def test_expert_parallelism_by_transformers(monkeypatch):
         assert_same_exports(with_recipe(model, "fp8_block"), expected)
 
     run_ranks(2, work)
+
+
+def test_weights_that_are_sent_transposed():
+    models = {
+        "compressed-tensors": stacked("gpt2", "fp8_channel"),
+        "folded": stacked("qwen3_vl_moe", text_config={"moe_intermediate_size": 32}),
+    }
+    expected = {layout: packed(model, layout) for layout, model in models.items()}
+
+    def work():
+        for layout, model in models.items():
+            assert_same_exports(fully_shard(model), expected[layout])
+
+    run_ranks(3, work)

@@ -147,10 +147,19 @@ def test_a_vision_tower_stays_unquantized(family, tmp_path):
     torch.testing.assert_close(logits(loaded), logits(model), atol=0.05, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["gpt2"])
-def test_weights_stored_transposed_are_refused_for_packing(family):
-    with pytest.raises(qexport.UnsupportedError, match='layout="folded"'):
-        qexport.export_for_rollout(qexport.quantize(build(family), "int4_w4a16"), layout=CT)
+@pytest.mark.parametrize("recipe", ["fp8_channel", "mxfp4"])
+def test_gpt2_packs_with_only_its_weight_transposed(recipe, tmp_path):
+    model = qexport.quantize(build("gpt2"), recipe)
+    export = qexport.export_for_rollout(model, layout=CT)
+    name, sent = "transformer.h.0.attn.c_proj.weight", dict(export)  # it is square
+    if recipe == "fp8_channel":
+        values = sent[name].float().T * sent[f"{name}_scale"]
+        assert torch.equal(values.bfloat16(), trained_weights(model)[name])
+    else:
+        assert sent[f"{name}_packed"].shape == (128, 128 // 2)
+    engine = served(export, tmp_path)
+    torch.testing.assert_close(logits(engine.model), logits(model), atol=0.04, rtol=0)
+    assert export.verify(engine).ok
 
 
 def test_stacked_experts_give_the_right_halves():

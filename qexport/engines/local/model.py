@@ -19,7 +19,12 @@ from qexport.formats.dtypes import dtype_named
 from qexport.sources import quantizers
 from qexport.sources.quantizers import LOW_RANK_A, LOW_RANK_B
 from qexport.sources.transformers.architecture import shipped_class
-from qexport.sources.transformers.names import CheckpointTensor, checkpoint_tensors, module_renames
+from qexport.sources.transformers.names import (
+    CheckpointTensor,
+    as_engines_read,
+    checkpoint_tensors,
+    module_renames,
+)
 from qexport.sources.walk import Param, QuantizerRef, join, walk
 from qexport.training import backend
 from qexport.wire.comparison import Reading, by_weight, compare_exactly
@@ -45,7 +50,13 @@ class LocalModel:
         items = list(walk(self.model))
         params = [item for item in items if isinstance(item, Param)]
         found = _places(self.model, params, {*self._weights, *plan.aliases})
-        self._tensors = {saved.name: saved for saved in found if saved.name not in plan.aliases}
+        # The first release sent Qwen3-VL-MoE's stacks as Transformers holds them.
+        shapes = {spec.name: spec.shape for spec in plan.tensors}
+        self._tensors = {
+            it.name: it if shapes.get(it.name) == it.shape else as_engines_read(self.model, it)
+            for it in found
+            if it.name not in plan.aliases
+        }
         self._require_same_tensors(set(attributes))
         refs, joined = _quantizer_refs(items, found), _joined_inputs(found)
         for name, activation in plan.activations.items():

@@ -6,7 +6,7 @@ real tensors at no cost.
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.core_model_loading import revert_weight_conversion
 
 from qexport.compat.dequantized import forget_dequantizing
+from qexport.layouts.transposed import is_transposed_stack
 from qexport.sources.transformers.spelling import names_among, true_names
 from qexport.sources.transformers.stacks import ExpertStack, stack_of
 from qexport.sources.walk import Param, QuantizerRef, join, was_conv1d
@@ -125,6 +126,27 @@ def checkpoint_tensors(
         )
     tensors = [each for _, each in sorted(found, key=lambda pair: pair[0])]
     return _unstacked(tensors, None if per_expert else set(known or ()))
+
+
+def as_engines_read(model: Any, saved: CheckpointTensor) -> CheckpointTensor:
+    """Transposed, if it is a stack that its maker stores so and Transformers would not.
+
+    Transformers goes by the shape when it loads one, so a square one stays as it was read.
+    """
+    if len(saved.shape) != 3 or saved.shape[1] == saved.shape[2] or not saved.is_whole:
+        return saved
+    if not is_transposed_stack(saved.name, {"model_type": model.config.model_type}):
+        return saved
+    experts, rows, cols = saved.shape
+    view = StridedView((experts, cols, rows), (rows * cols, 1, cols), 0)
+    return replace(saved, shape=view.shape, view=view, span=None)
+
+
+def as_linear(saved: CheckpointTensor) -> CheckpointTensor:
+    """The [output, input] matrix that ModelOpt has made of a `Conv1D`'s weight."""
+    rows, cols = saved.params[0].shape
+    view = StridedView((rows, cols), (cols, 1), 0)
+    return replace(saved, shape=view.shape, view=view, span=RowSpan(None, 0, rows))
 
 
 def _unstacked(tensors: list[CheckpointTensor], known: set[str] | None) -> list[CheckpointTensor]:

@@ -11,6 +11,7 @@ from qexport.compat import fsdp1_hooks
 from qexport.errors import UnsupportedError
 from qexport.layouts import PACKED
 from qexport.layouts.fusion import DECLARED
+from qexport.layouts.transposed import is_transposed_linear
 from qexport.sources import deferred, flat, quantizers
 from qexport.sources.attributes import Features
 from qexport.sources.collect import Collector
@@ -18,7 +19,7 @@ from qexport.sources.layer import USE_FOLDED
 from qexport.sources.live import LiveTensors, ParamTensors
 from qexport.sources.placeholders import require_values
 from qexport.sources.sharded import ShardedParam, walk_sharded
-from qexport.sources.source import ReadOptions, Source, Weight, whole
+from qexport.sources.source import Part, ReadOptions, Source, Weight, whole
 from qexport.sources.split import Split, split_weight
 from qexport.sources.structure import Structure
 from qexport.sources.tokenizer_files import tokenizer_files
@@ -28,6 +29,8 @@ from qexport.sources.transformers.joined import joined, layers_of
 from qexport.sources.transformers.names import (
     CheckpointTensor,
     RowSpan,
+    as_engines_read,
+    as_linear,
     checkpoint_tensors,
     expert_tensors,
     module_renames,
@@ -39,7 +42,7 @@ from qexport.sources.transformers.stacks import (
     stack_of,
     why_not_by_expert,
 )
-from qexport.sources.walk import Param, QuantizerRef, join
+from qexport.sources.walk import Param, QuantizerRef, join, was_conv1d
 from qexport.sources.wrappers import autocast_dtype, unwrap
 from qexport.wire.settings import UNCHECKED
 
@@ -79,6 +82,13 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
             collector.add_activation_quantizer(entry, join(module, entry.path))
         elif whole_stacks and (stack := _quantized_stack(entry)):
             _add_stack(collector, entry, stack, dtype_of(entry.params[0]))
+        elif (turned := as_engines_read(model, entry)) is not entry:
+            _add_transposed_stack(collector, model, turned, dtype_of(entry.params[0]))
+        elif request.layout in PACKED and _is_packed_conv1d(model, entry):
+            linear = as_linear(entry)
+            _add_rows(
+                collector, linear, RowSpan(None, 0, linear.shape[0]), dtype_of(entry.params[0])
+            )
         elif (span := _as_rows(entry, request)) is not None:
             _add_rows(collector, entry, span, dtype_of(entry.params[0]))
         elif request.layout in PACKED and (layers := layers_of(model, entry)):
@@ -175,6 +185,33 @@ def _add_rows(
     if param.input_ref is not None:
         features = Features.of_input(layer, split) if param.is_linear and split.offset else None
         _add_input_quantizer(collector, saved, param, features)
+
+
+def _is_packed_conv1d(model: Any, saved: CheckpointTensor) -> bool:
+    param, family = saved.params[0], {"model_type": model.config.model_type}
+    known = was_conv1d(param.module) and is_transposed_linear(saved.name, family)
+    return known and param.changes(absorb=False)
+
+
+def _add_transposed_stack(
+    collector: Collector, model: nn.Module, saved: CheckpointTensor, dtype: torch.dtype
+) -> None:
+    """In 16 bits. Unless quantizers act on it, each rank sends its own experts, one at a time."""
+    param, parts = saved.params[0], list[Part]()
+    if _differs(param, collector.absorb):
+        _add_rearranged(collector, model, saved, dtype)
+        return
+    for each in expert_tensors(saved, ExpertStack((param.attr,))):
+        if each.span and (found := _layer_split(each, each.span)):
+            for part in _rows_weight(each, found, dtype, collector.absorb).parts:
+                start, shape = (each.span.expert or 0, *part.start[::-1]), (1, *part.shape[::-1])
+                parts.append(Part(start, shape, functools.partial(_turned, part), None, part.needs))
+    collector.add(Weight(saved.name, param.name, saved.shape, dtype, tuple(parts), param.kind))
+    _add_input_quantizer(collector, saved, param, None)
+
+
+def _turned(part: Part) -> Tensor:
+    return part.read().mT[None]
 
 
 def _quantized_stack(saved: CheckpointTensor) -> ExpertStack | None:

@@ -64,7 +64,7 @@ def quantized_shape(param: Param) -> tuple[int, ...]:
 
 def by_expert(param: Param) -> Param:
     """A stack under one quantizer, as if each expert had that for its own."""
-    if param.stacked or not param.weight_refs:
+    if param.stacked:
         return param
     return dataclasses.replace(param, stacked=True, weight_refs=param.weight_refs * param.shape[0])
 

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from qexport.errors import TransferError
+from qexport.layouts.transposed import is_transposed_linear
 from qexport.wire.comparison import Gap, Reading, by_weight, compare_exactly, in_an_error
 from qexport.wire.decode import decode_weight
 from qexport.wire.messages import Reply
@@ -147,6 +148,7 @@ class Comparison:
         if sent.packed and places:
             sent, values = self._described(sent, weights), decode_weight(plan, name, tensors)
             if all(_is_unchanged(place.loaded, raw) for place in places):
+                values = values.mT if is_transposed_linear(name, plan.config) else values
                 places = [place._replace(loaded=values) for place in places]
             else:
                 places = self._twin.places(wire_name, values)
