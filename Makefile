@@ -14,7 +14,7 @@ on_bridge = [ ! -f "$(BRIDGE)/.installed" ] || \
 	"$(BRIDGE)/venv/bin/python" -m pytest -q -m '$(1)' @tests/stacks/bridge.txt
 
 .PHONY: setup demo rl test engines test-engines oldest test-oldest test-verl test-slow test-stacks
-.PHONY: bridge test-bridge lint bench
+.PHONY: test-families bridge test-bridge lint bench
 
 setup: $(VENV)/.installed
 
@@ -54,6 +54,10 @@ rl-megatron: rl-vllm
 
 test: setup
 	$(BIN)/pytest -m 'not engine and not verl and not gpu and not slow'
+
+# The list of families is held to vLLM's registry only where `make engines` has installed it.
+test-families: setup
+	$(BIN)/pytest -q -rs tests/families $(ARGS)
 
 # Without a GPU, the simulator runs on the Triton and the CUDA headers in $(SIMULATOR).
 .PHONY: simulator test-gpu gpu-check gpu-wheels

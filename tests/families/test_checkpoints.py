@@ -11,7 +11,7 @@ import transformers
 import qexport
 from qexport.wire.checkpoint import stored_names
 from qexport.wire.config import check_config
-from tests.support.exports import logits, served
+from tests.support.exports import calibrate, logits, served
 from tests.support.shrink import shrunk, shrunk_folder
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12, 13, 14]]
@@ -57,6 +57,15 @@ def test_a_checkpoint_that_loads_without_the_familys_conversions(family, tmp_pat
     assert set(stored_names(tmp_path)) == set(stored_names(shrunk_folder(family, converted=False)))
 
 
+@pytest.mark.parametrize("family", ["granitemoe", "step3p7"])
+def test_a_stack_that_is_called_weight_keeps_each_experts_amax(family, tmp_path):
+    model = qexport.quantize(shrunk(family), "fp8", calibration=calibrate)
+    export, _ = assert_served(model, tmp_path)
+
+    held = {float(it) for name, it in model.state_dict().items() if name.endswith("_amax")}
+    assert {float(it) for name, it in export if name.endswith("_amax")} == held
+
+
 def test_the_language_model_of_a_multimodal_checkpoint(tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(shrunk_folder("qwen3_5"))
     assert_served(model, tmp_path)
@@ -88,14 +97,10 @@ def test_an_image_text_model_is_calibrated_and_scored_on_text(tmp_path):
 
 
 @pytest.mark.gpu
-@torch.no_grad()
-def test_a_hybrid_samples_on_a_gpu(tmp_path):
-    model = shrunk("lfm2_moe", torch.float32)
+def test_a_table_that_no_checkpoint_holds_reaches_the_gpu(tmp_path):
+    model = shrunk("gptj")
     engine = qexport.LocalEngine(qexport.export_for_rollout(model).save(tmp_path), device="cuda")
 
-    rollouts = qexport.sample(engine, PROMPTS, max_tokens=2, samples=2, seed=0)
-
-    scores = rollouts.score(model(input_ids=rollouts.inputs).logits)
-    torch.testing.assert_close(scores, rollouts.logprobs, atol=1e-3, rtol=0)
-    on_gpu = rollouts.to("cuda")
-    assert on_gpu[on_gpu.truncated].finish_reasons == ("length",) * 4
+    held, loaded = (it.transformer.h[0].attn.embed_positions for it in (engine.model, model))
+    assert held.is_cuda
+    assert torch.equal(held.cpu(), loaded)

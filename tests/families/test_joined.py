@@ -3,9 +3,12 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.fsdp import fully_shard
 
 import qexport
 from tests.support.exports import by_modelopt, calibrate, logits, rule, served, trained_weights
+from tests.support.ranks import run_ranks
+from tests.support.ranks_checks import assert_same_tensors
 from tests.support.shrink import shrunk
 
 FUSED = "model.layers.0.attention.query_key_value"
@@ -57,6 +60,18 @@ def test_a_scale_that_would_span_two_layers_is_refused(recipe, settings, cause):
     model = qexport.quantize(shrunk("param2moe", **settings), recipe, calibration=calibrate)
     with pytest.raises(qexport.UnsupportedError, match=f"{FUSED} cannot be packed.*{cause}"):
         packed(model)
+
+
+def test_shards_give_the_bytes_of_one_process():
+    model = qexport.quantize(shrunk("param2moe"), "fp8_channel")
+    expected = dict(packed(model))
+
+    def work():
+        for module in (*model.model.layers, model):
+            fully_shard(module)
+        assert_same_tensors(dict(packed(model)), expected)
+
+    run_ranks(2, work)
 
 
 def test_layers_that_are_quantized_differently_are_refused():

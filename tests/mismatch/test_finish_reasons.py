@@ -5,7 +5,7 @@ import torch
 
 import qexport
 from qexport.engines.distribution import Sampling
-from qexport.engines.sampling import SamplingRequest, complete_in_turn
+from qexport.engines.sampling import Answer, SamplingRequest, complete_in_turn
 from qexport.engines.sglang.sampling import sampler as sglang_sampler
 from qexport.engines.vllm.sampling import sampler as vllm_sampler
 from tests.support.exports import served
@@ -97,3 +97,13 @@ def test_an_aborted_request_is_marked(sampler, caplog):
     assert (rollouts.completions, rollouts.finish_reasons) == ([[7, 8]], ("abort",))
     assert rollouts.truncated.tolist() == [True]
     assert "the engine aborted them" in caplog.text
+
+
+@pytest.mark.gpu
+def test_rows_on_a_gpu_are_chosen_by_their_reasons():
+    answers = [Answer([7], [-1.0], "length"), Answer([2], [-1.0], "stop")]
+    rollouts = qexport.Rollouts.of([SHORT, SHORT], answers).to("cuda")
+
+    whole = rollouts[~rollouts.truncated]
+
+    assert (whole.completions, whole.finish_reasons) == ([[2]], ("stop",))
