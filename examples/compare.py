@@ -11,17 +11,19 @@ LAST_STEPS = 5
 
 
 def main(folders: list[Path], picture: Path | None) -> None:
+    summaries = [json.loads((folder / "summary.json").read_text()) for folder in folders]
+    engines = {summary["options"]["engine"] for summary in summaries}
     groups: dict[str, list[list[dict]]] = {}
     print(f"| Set-up | Seed | First reward | Last {LAST_STEPS} | Held out | Mean KL | Largest KL |")
     print("|---" * 7 + "|")
-    for folder in folders:
-        summary = json.loads((folder / "summary.json").read_text())
+    for folder, summary in zip(folders, summaries, strict=True):
         rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
         rewards, kl = ([row[key] for row in rows] for key in ("reward", "mismatch_kl"))
         options = summary["options"]
-        groups.setdefault(label(options), []).append(rows)
+        name = label(options) + f" ({options['engine']})" * (len(engines) > 1)
+        groups.setdefault(name, []).append(rows)
         print(
-            f"| {label(options)} | {options['seed']} | {rewards[0]:.2f}"
+            f"| {name} | {options['seed']} | {rewards[0]:.2f}"
             f" | {statistics.mean(rewards[-LAST_STEPS:]):.2f}"
             f" | {summary['held_out_before']:.2f} to {summary['held_out_after']:.2f}"
             f" | {statistics.mean(kl):.1e} | {max(kl):.1e} |"
@@ -31,12 +33,10 @@ def main(folders: list[Path], picture: Path | None) -> None:
 
 
 def label(options: dict) -> str:
+    if not options["recipe"]:
+        return {"torch.bfloat16": "bf16", "torch.float32": "fp32"}[options["dtype"]]
     alone = options.get("rollouts_only") or options.get("full_precision_trainer")
-    if options["recipe"]:
-        name = f"{options['recipe']}, {'rollouts only' if alone else 'QAT'}"
-    else:
-        name = {"torch.bfloat16": "bf16", "torch.float32": "fp32"}[options["dtype"]]
-    return name if options["engine"] == "local" else f"{name} ({options['engine']})"
+    return f"{options['recipe']}, {'rollouts only' if alone else 'QAT'}"
 
 
 if __name__ == "__main__":

@@ -108,9 +108,11 @@ class Checkpoints:
         from_first_rank(lambda: shutil.rmtree(draft, ignore_errors=True))
         try:
             dcp.save(self._state(), checkpoint_id=draft)
-        except dcp.CheckpointException as error:
-            cause = str(error).strip().splitlines()[-1]
-            raise InputError(f"{draft} cannot be written; --resume still works: {cause}") from error
+        except dcp.CheckpointException as error:  # which is also what a signal becomes there
+            raise InputError(
+                f"Saving {draft} was interrupted, or the disk is full. --resume goes on from the"
+                f" checkpoint before. {str(error).strip().splitlines()[-1]}"
+            ) from error
         from_first_rank(lambda: self._publish(draft, steps))
 
     def _state(self) -> dict:

@@ -8,6 +8,7 @@ from qexport import InputError
 from qexport.training.loaders import rows, tables, textfiles
 
 MAX_ROWS = 1_000_000  # all are kept in memory
+ROLES = ("system", "developer", "user", "assistant", "tool")
 Prompt = str | list[dict]
 
 
@@ -25,14 +26,19 @@ def read(path: Path) -> list[tuple[str, dict]]:
 
 def prompt(place: str, row: dict, column: str) -> Prompt:
     """A text, or chat messages."""
-    if not row.get(column):
+    if column not in row:
         raise InputError(
-            f"{place}: the row has no value for {column!r}. Its columns are {list(row)[:20]};"
-            " name the one with the prompts in --prompt-column."
+            f"{place}: the row has no {column!r}. Its columns are {list(row)[:20]}; name the one"
+            " with the prompts in --prompt-column."
         )
+    if not row[column]:
+        raise InputError(f"{place}: {column!r} is empty; fill it in, or leave the row out.")
     sample = rows.to_sample(place, {"prompt": row[column]})
     if isinstance(sample, str):
         return sample
+    # Many templates would write any role into the prompt, or drop its message.
+    if others := [it["role"] for it in sample.messages if it["role"] not in ROLES]:
+        raise InputError(f"{place}: the role {others[0]!r} must be one of {', '.join(ROLES)}.")
     if sample.messages[-1]["role"] == "assistant":
         raise InputError(f"{place}: the prompt ends with an answer; leave that message out.")
     return sample.messages
@@ -44,10 +50,13 @@ def _json_lines(path: Path) -> Iterator[tuple[str, dict]]:
             place, row = f"{path}, line {number}", None
             try:
                 row = json.loads(line, strict=False)
-            except (ValueError, RecursionError) as error:
-                place += f" ({error})"
+            except (ValueError, RecursionError):
+                place += " is not JSON"
             if not isinstance(row, dict):
-                raise InputError(f'{place}: each line must be one object, as {{"prompt": "..."}}.')
+                raise InputError(
+                    f'{place}: each line must be one whole object such as {{"prompt": "..."}}, and'
+                    " not in an array."
+                )
             yield place, row
 
 

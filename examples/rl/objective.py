@@ -1,6 +1,5 @@
 """GRPO with one optimizer step per batch."""
 
-import dataclasses
 from argparse import Namespace
 
 import torch
@@ -37,7 +36,7 @@ def backward(model, batch: qexport.Rollouts, advantages: Tensor, options: Namesp
     in_bf16 = options.dtype == torch.bfloat16 and not sharded  # FSDP casts the weights itself
     for start in range(0, len(mine), options.micro_batch):
         rows = mine[start : start + options.micro_batch]
-        part = _trimmed(batch[rows], widths[start + len(rows) - 1])
+        part = _part(batch, rows, widths[start + len(rows) - 1])
         with torch.autocast(options.device.type, torch.bfloat16, enabled=in_bf16):
             logits = model(part.inputs, logits_to_keep=part.width, use_cache=False).logits
         scores = part.score(logits)
@@ -52,11 +51,7 @@ def optimizer(model, lr: float) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=0.0, fused=True)
 
 
-def _trimmed(rollouts: qexport.Rollouts, width: int) -> qexport.Rollouts:
-    length = rollouts.tokens.shape[1] - rollouts.width + width
-    return dataclasses.replace(
-        rollouts,
-        tokens=rollouts.tokens[:, :length],
-        mask=rollouts.mask[:, :width],
-        logprobs=rollouts.logprobs[:, :width],
-    )
+def _part(batch: qexport.Rollouts, rows: Tensor, width: int) -> qexport.Rollouts:
+    tokens = batch.tokens[rows, : batch.tokens.shape[1] - batch.width + width]
+    mask, logprobs = batch.mask[rows, :width], batch.logprobs[rows, :width]
+    return qexport.Rollouts(tokens, mask, logprobs, batch.scoring)

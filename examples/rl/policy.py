@@ -1,7 +1,6 @@
 """The model that is trained, and the export that is kept of it."""
 
 from argparse import Namespace
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -31,21 +30,16 @@ def load(options: Namespace):
 
 
 def pretrained(name: str, dtype: torch.dtype):
-    """On the host. A packed export, such as a run's `final/`, gives its decoded weights."""
-    config = AutoConfig.from_pretrained(name)
-    if vars(config).pop("quantization_config", None) is None:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    if not Path(name, "qexport").is_dir():
-        raise qexport.InputError(f"--model: {name} is quantized; name the model in 16 bits.")
-    served = qexport.LocalEngine(name).model
-    model, decoded = AutoModelForCausalLM.from_config(config, dtype=dtype), served.state_dict()
-    model.load_state_dict({key: decoded[key] for key in model.state_dict()})
-    model.generation_config = served.generation_config
-    return model.eval()
+    """On the host. A quantized checkpoint, such as a run's `final/`, gives its decoded weights."""
+    if getattr(AutoConfig.from_pretrained(name), "quantization_config", None):
+        return qexport.load_dequantized(name, dtype=dtype)
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
 
 def final_export(model, options: Namespace, **arguments) -> qexport.Export:
     """What `final/` holds: packed, unless the recipe only folds."""
+    if options.recipe == options.model:  # a quantized checkpoint goes on in its own form
+        return qexport.export_for_rollout(model, like=options.model, **arguments)
     if options.recipe and options.layout == "folded":
         try:
             return _export(model, "compressed-tensors", arguments)

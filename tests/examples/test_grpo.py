@@ -12,7 +12,8 @@ import trl.trainer.grpo_trainer  # noqa: F401  imported once, before the ranks f
 
 import qexport
 from qexport.engines.sampling import Completion
-from tests.support import engines, megatron_cpu
+from tests.support import engines, makers, megatron_cpu
+from tests.support.cuda import simulator
 from tests.support.examples import EXAMPLES, column, command, digit_model, movement, run, train
 from tests.support.sweeps import slow
 
@@ -117,6 +118,18 @@ def test_a_run_goes_on_from_anothers_final_checkpoint(model, alone, tmp_path):
     assert not (tmp_path / "checkpoints").exists()
 
 
+@pytest.mark.parametrize("mode", ["--delta", *slow("--rollouts-only")])
+def test_a_quantized_checkpoint_as_model_and_recipe_keeps_its_codes(model, alone, tmp_path, mode):
+    first = alone[0] / "final"
+    flags = ("--model", first, "--recipe", first, "--lr=1e-12", "--save-every=0", mode)
+    train("grpo.py", model, tmp_path, *flags, steps=1)
+    folders = (tmp_path / "final", first)
+    # The step gives some zeros another sign, so the codes are compared as values.
+    assert all("packed" in name for name in makers.differing(*map(makers.read, folders)))
+    ours, theirs = (dict(makers.by_transformers(it).named_parameters()) for it in folders)
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
 def test_a_recipe_that_only_folds_ends_folded(model, tmp_path, capsys):
     recipe = tmp_path / "int3.yaml"
     recipe.write_text(
@@ -128,6 +141,35 @@ def test_a_recipe_that_only_folds_ends_folded(model, tmp_path, capsys):
     assert "final/ will be folded" in capsys.readouterr().out
     final = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "final")
     assert max(len(row.unique()) for row in final.model.layers[0].mlp.up_proj.weight) == 7
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_from_a_folded_export_with_activations(model, tmp_path):
+    train("grpo.py", model, tmp_path / "a", "--recipe=fp8", steps=1)
+    rows = train("grpo.py", model, tmp_path / "b", "--model", tmp_path / "a/start", steps=1)
+    assert rows[0]["mismatch_kl"] < 1e-9
+
+
+@pytest.mark.slow
+def test_two_ranks_quantize_the_rollouts_alone(model, tmp_path):
+    one = train("grpo.py", model, tmp_path / "one", "--rollouts-only")
+    two = train("grpo.py", model, tmp_path / "two", "--rollouts-only", ranks=2)
+    assert column(two, "mismatch_kl") == pytest.approx(column(one, "mismatch_kl"), rel=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_on_a_gpu_it_trains_in_bf16_and_resumes(model, tmp_path, monkeypatch):
+    if simulator.installed():  # it has no random generator of its own
+        on_host = torch.Generator
+        monkeypatch.setattr(torch, "Generator", lambda device=None: on_host())
+    flags = ("--recipe=int4_w4a16", "--prompts=2", "--samples=4", "--micro-batch=4", "--resume")
+    for steps in (1, 2):
+        rows = train("grpo.py", model, tmp_path, *flags, "--gradient-checkpointing", steps=steps)
+    assert max(column(rows, "mismatch_kl")) < 2e-3
+    assert movement(model, tmp_path).abs().max() > 1e-3
+    options = json.loads((tmp_path / "summary.json").read_text())["options"]
+    assert (options["device"], options["dtype"]) == ("cuda:0", "torch.bfloat16")
 
 
 def test_the_servers_flags_on_gpus():
