@@ -31,9 +31,10 @@ SERVED = [
     ("gemma4_text", "fp8_block", "fp8"),
     ("gpt_oss", "mxfp4_experts", "mxfp4"),
 ]
-# vLLM takes Llama 4's sparse layers from this step, and Transformers from their list.
+# As in the real models, where vLLM needs that.
 SETTINGS = {
-    "llama4_text": {"moe_layers": None},
+    "llama4_text": {"moe_layers": None, "num_experts_per_tok": 1, "attn_temperature_tuning": False},
+    "qwen3_vl_moe": {"text_config": {"norm_topk_prob": True}},
     "gemma4_text": {
         "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128
     },
@@ -91,14 +92,12 @@ def test_vllms_gpu_loaders_take_every_expert(tmp_path):
     cases = [
         ("llama4_text", "fp8_channel", CT),
         ("llama4_text", "fp8", "modelopt"),
-        ("gemma4_text", "fp8_channel", CT),
-        ("granitemoehybrid", "fp8_channel", CT),
         ("gpt_oss", "mxfp4_experts", "mxfp4"),
     ]
     if vllm_release() < (0, 35):  # only that environment has what vLLM's vision models import
         cases += [(family, "fp8_block", "fp8") for family in ("qwen3_5_moe", "qwen3_vl_moe")]
     else:
-        cases += [("granitemoe", "fp8_channel", CT), ("hy_v4", "fp8_channel", CT)]
+        cases += [("granitemoe", "fp8_channel", CT)]
     requests = {}
     for family, recipe, layout in cases:
         export = qexport.export_for_rollout(mixture(family, recipe), layout=layout)

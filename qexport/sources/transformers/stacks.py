@@ -62,7 +62,7 @@ def quantized_shape(param: Param) -> tuple[int, ...]:
     return param.shard.unsharded_shape if isinstance(param, ShardedParam) else param.shape
 
 
-def by_expert(param: Param) -> Param:
+def _by_expert(param: Param) -> Param:
     """A stack under one quantizer, as if each expert had that for its own."""
     if param.stacked:
         return param
@@ -71,7 +71,7 @@ def by_expert(param: Param) -> Param:
 
 def expert_layer(param: Param, expert: int, transposed: bool) -> LayerWeight:
     """One expert as an [output, input] matrix, with a quantizer of its own."""
-    layer = by_expert(param).layer(expert)
+    layer = _by_expert(param).layer(expert)
     layer = layer.swapped() if transposed else layer
     if not param.stacked and quantizers.is_stage(layer.weight_quantizer):
         experts = quantized_shape(param)[0]

@@ -55,6 +55,9 @@ class Engine:
     def reset_prefix_cache(self, *_):
         return True
 
+    def reset_encoder_cache(self):
+        return None
+
     def wake_up(self, tags):
         return True
 
