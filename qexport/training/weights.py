@@ -9,6 +9,7 @@ from modelopt.torch.quantization.nn import QuantModule
 from torch import Tensor, nn
 
 from qexport.compat.modelopt import module_names, reading_weights
+from qexport.compat.torch import own_parameters
 from qexport.sources import quantizers
 from qexport.sources.lora import LoraFactors, adapts_parameter, merged_as_trained
 from qexport.sources.quantizers import Quantizer
@@ -76,6 +77,10 @@ def _pairs(module: Any) -> Iterable[tuple[Tensor, Quantizer]]:
     if hasattr(base, f"{name}_weight_quantizer"):
         stack = getattr(base, name) + sum(map(module.get_delta_weight, active))
         return [(stack.mT, getattr(base, f"{name}_weight_quantizer"))]
+    slots = own_parameters(base)
+    order = list(slots)
     with module._activate_lora(active):  # noqa: SLF001 - peft's own sum, which rounds once
         stack = getattr(base, name)
+    for key in order:  # peft has moved the stack to the end, and optimizers go by this order
+        slots[key] = slots.pop(key)
     return zip(stack, getattr(base, f"{name}_weight_quantizers", ()), strict=False)

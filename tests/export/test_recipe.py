@@ -159,7 +159,7 @@ def test_it_follows_replaced_tensors_and_keeps_none_alive():
 def test_a_model_that_is_loaded_later():
     loaded = tiny(**ONE)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(loaded.config)
+        model = transformers.AutoModelForCausalLM.from_config(loaded.config, dtype=loaded.dtype)
     export = export_of(model, "fp8", layout=CT)
     assert export.plan == of_a_copy(loaded, "fp8", layout=CT).plan
     with pytest.raises(qexport.UnsupportedError, match="on the meta device"):
@@ -344,3 +344,13 @@ def test_the_manuals_example(tmp_path, monkeypatch):
     names["train_step"] = lambda model, seed: train(model, seed=seed)
     exec(code, names)
     assert of_a_copy(names["model"], "fp8_channel", layout=CT).verify(names["engine"]).ok
+
+
+def test_lora_on_stacks_of_experts():
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(shrunk("qwen3_moe"), config)
+    with untouched(model):
+        export = export_of(model, "fp8_channel", layout=CT)
+        export.send(Recorder())
+    train(model)
+    assert_as_a_copy(export, model, "fp8_channel", layout=CT)

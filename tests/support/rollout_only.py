@@ -30,7 +30,8 @@ def untouched(*models, but=()):
     before = _state(models, but)
     yield
     after = _state(models, but)
-    assert [key for key in before | after if before.get(key) != after.get(key)] == []
+    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    assert not changed, changed
 
 
 def _state(models, but):
