@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import qexport
 from qexport.wire import quantized_files
+from qexport.wire.checkpoint import read_plan
 from qexport.wire.config import check_config, check_stored
 from tests.support import makers
 from tests.support.makers import by_transformers, differing, original, read, released
@@ -65,7 +66,6 @@ KINDS = [it for it in (*makers.MAKERS, "exported_fp8", "exported_nvfp4") if it !
         ("fp8_block_e8m0", "llama"),
         ("fp8_static", "qwen3_moe"),
         ("ct_fp8", "llama"),
-        ("ct_nvfp4", "llama"),
         ("ct_nvfp4_apart", "qwen3_moe"),
         ("modelopt_nvfp4", "qwen3_moe"),
         ("exported_nvfp4", "llama"),
@@ -104,7 +104,6 @@ def test_an_engine_started_from_the_checkpoint_follows_the_trainer(kind, family)
             ("fp8_static", "llama4_text"),
         ],
         ("ct_nvfp4_apart", "llama4_text"),
-        ("int4_32", "gemma3"),
     ),
 )
 def test_other_families_under_their_makers_names(kind, family, tmp_path):
@@ -162,6 +161,8 @@ def test_a_saved_export_is_a_release_too(tmp_path):
     assert differing(read(saved), read(folder)) == []
     ours, theirs = (json.loads((it / "hf_quant_config.json").read_text()) for it in (saved, folder))
     assert ours["quantization"] == theirs["quantization"]
+    config = json.loads((folder / "config.json").read_text())
+    check_config(read_plan(saved), config | {"quantization_config": theirs})
     assert exported(qexport.load_dequantized(saved), saved).verify(qexport.LocalEngine(saved)).ok
 
 

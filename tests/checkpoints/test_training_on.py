@@ -44,7 +44,9 @@ def test_slightly_moved_weights_keep_every_code_and_scale(kind):
     assert differing(exported(qexport.recalibrate(model), folder), read(folder)) == []
 
 
-@pytest.mark.parametrize("kind", ["fp8_block_bf16", "fp8_block_ue8m0", "int4_32", "ct_mxfp4"])
+@pytest.mark.parametrize(
+    "kind", ["fp8_block_ue8m0", "int4_32", *slow("fp8_block_bf16", "ct_mxfp4")]
+)
 def test_only_an_outgrown_block_gets_a_new_scale(kind):
     model, folder = quantized(kind)
     export, engine = qexport.export_for_rollout(model, like=folder), qexport.LocalEngine(folder)
@@ -79,7 +81,7 @@ def test_a_tensor_scale_doubles_in_all_fused_layers_and_keeps_the_values(kind, s
     assert export.verify(engine).ok
 
 
-@pytest.mark.parametrize("kind", ["int4_32", "ct_nvfp4"])
+@pytest.mark.parametrize("kind", ["ct_nvfp4", *slow("int4_32")])
 def test_a_plain_trainers_export_has_no_history(kind, caplog):
     folder = released(kind)
     model = qexport.load_dequantized(folder)
@@ -118,7 +120,7 @@ def test_nan_is_refused_and_changes_no_scale():
     assert differing(model.named_buffers(), before) == []
 
 
-@pytest.mark.parametrize("kind", ["fp8_block", "modelopt_nvfp4"])
+@pytest.mark.parametrize("kind", ["modelopt_nvfp4", *slow("fp8_block")])
 def test_grown_scales_survive_modelopt_and_a_state_dict(kind, tmp_path):
     model, folder = quantized(kind)
     expected = exported(qexport.recalibrate(outgrow(model)), folder)
@@ -169,9 +171,10 @@ def fsdp2(model):
 @pytest.mark.parametrize(
     ("kind", "family", "order"),
     [
-        ("fp8_block", "llama", "after"),
+        ("fp8_block", "llama", "never"),
+        pytest.param("fp8_block", "llama", "after", marks=pytest.mark.slow),
         ("ct_nvfp4_apart", "qwen3_moe", "before"),
-        ("gpt_oss", "gpt_oss", "never"),
+        pytest.param("gpt_oss", "gpt_oss", "never", marks=pytest.mark.slow),
         pytest.param("modelopt_nvfp4", "qwen3_moe", "after", marks=pytest.mark.slow),
         pytest.param("int4_32", "qwen3_moe", "never", marks=pytest.mark.slow),
         pytest.param("gpt_oss", "gpt_oss", "before", marks=pytest.mark.slow),

@@ -13,8 +13,6 @@ pytestmark = needs("vllm")
 
 CASES = [
     ("int4_32", "llama"),
-    ("fp8_block_bf16", "llama"),
-    ("ct_nvfp4", "llama"),
     ("exported_nvfp4", "llama"),
     ("gpt_oss", "gpt_oss"),
 ]

@@ -5,7 +5,9 @@ import torch
 
 from qexport.formats import FORMATS, StoredScheme, codec, stored
 from qexport.kernels import new_batch
+from tests.kernels.test_cuda import compiling  # noqa: F401
 from tests.support.numbers import awkward
+from tests.support.sweeps import slow_but
 
 CASES = [
     (StoredScheme("fp8", (128, 128)), torch.bfloat16),
@@ -21,7 +23,9 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("scheme", "scale_dtype"), CASES, ids=str)
+@pytest.mark.parametrize(
+    ("scheme", "scale_dtype"), slow_but(CASES, *CASES[:2], *CASES[4:7]), ids=str
+)
 def test_kernels_equal_the_definition(scheme, scale_dtype, device):
     number, rows = FORMATS[scheme.format], 130 if scheme.block[0] > 1 else 20
     matrix = awkward(rows, 160, torch.bfloat16).to(device)
@@ -53,3 +57,15 @@ def test_no_code_is_lost_in_bf16(name):
     scales = torch.linspace(1e-4, 2e-4, 512)[:, None]
     weights = (number.from_codes(codes) * scales).bfloat16()
     assert torch.equal(codec.encode(weights, StoredScheme(name, (1, 0)), scales).codes, codes)
+
+
+@pytest.mark.parametrize(("scheme", "scale_dtype"), slow_but(CASES, CASES[5]), ids=str)
+def test_the_program_compiles_for_a_gpu(scheme, scale_dtype, compiling):  # noqa: F811
+    batch, listings = compiling
+    number, matrix = FORMATS[scheme.format], awkward(4, 128, torch.bfloat16)
+    scales = torch.ones(scheme.grid(4, 128))
+    codes = torch.empty(4, 16 * number.bits, dtype=torch.uint8)
+    batch.quantize(0, matrix, scheme, scales, codes, scales.to(scale_dtype or number.scale_dtype))
+    batch.flush()
+    (listing,) = listings
+    assert "div.rn.f32" in listing
