@@ -94,6 +94,22 @@ def test_every_layout_follows_training_and_reads_no_part(family, recipe, monkeyp
     assert exports[0].send(Nowhere()).bytes_sent >= exports[0].plan.total_bytes
 
 
+@pytest.mark.parametrize("family", ["nemotron_h", "jetmoe"])
+def test_experts_that_modelopt_may_pass_over_train_through_their_quantizers(family):
+    model, plain = stacked(family, "mxfp4"), stacked(family)
+    stacks = [it for name, it in plain.named_parameters() if it.ndim == 3 and "conv" not in name]
+    weights = dict(qexport.export_for_rollout(model, keep_attrs=False))
+    for name, weight in plain.named_parameters():
+        weight.data = weights.get(name, weights.get(name.replace("model", "backbone"), weight.data))
+    for stack, trained in zip(stacks, trained_stacks(model), strict=True):
+        stack.data = trained
+    plain.config._experts_implementation = model.config._experts_implementation
+    assert torch.equal(logits(model), logits(plain))
+    train(model)
+    assert all(it.grad.any() for it in model.parameters() if it.shape == stacks[0].shape)
+    assert qexport.export_for_rollout(model, layout=CT).verify().ok
+
+
 def test_a_transposed_stack_gets_a_scale_for_each_output():
     model = stacked("llama4_text", "fp8_channel", intermediate_size=128)  # so that it is square
     stack = model.model.layers[1].feed_forward.experts.down_proj  # it multiplies as `x @ stack[e]`
