@@ -93,7 +93,7 @@ class Rollouts:
         if isinstance(rows, slice):
             reasons = reasons[rows]
         elif reasons:
-            chosen = torch.arange(len(self), device="cpu")[torch.as_tensor(rows, device="cpu")]
+            chosen = torch.arange(len(self), device=tokens.device)[rows]
             reasons = tuple(reasons[row] for row in chosen.flatten().tolist())
         return type(self)(tokens, mask, logprobs, self.scoring, reasons)
 

@@ -101,6 +101,6 @@ def test_a_table_that_no_checkpoint_holds_reaches_the_gpu(tmp_path):
     model = shrunk("gptj")
     engine = qexport.LocalEngine(qexport.export_for_rollout(model).save(tmp_path), device="cuda")
 
-    held, loaded = (it.transformer.h[0].attn.embed_positions for it in (engine.model, model))
+    held, loaded = (next(it.buffers()) for it in (engine.model, model))
     assert held.is_cuda
     assert torch.equal(held.cpu(), loaded)

@@ -27,6 +27,8 @@ KEPT = re.compile("|".join([
     # Heads, embeddings, routers and convolutions.
     r"lm_head|^decoder\.weight|embed_out|router|\.gate\.|shared_expert_gate|moe_statics",
     r"conv(1d|_qk_\w+)?\.weight|sconv\.",
+    # Gemma's projections of its embeddings, outside the decoder's layers.
+    r"altup_(unembed_)?projections|per_layer_model_projection",
     # No layers: tables, biases, and the few rows that mix residual streams.
     r"_bias(\.proj)?$|rel_logits_proj|hc_|_hc\.|hyper_connection|_input\.query|norm",
     # Layers that vLLM does not quantize.

@@ -70,6 +70,7 @@ _QWEN4 |= {"split_ngram_parts": 2, "eos_token_id": 2, "number_of_conv_states": .
 
 # Merged into the shrunk config. "from" has the arguments of the config that is shrunk.
 OWN = {
+    "blip-2": {"image_token_index": 383},
     "cohere_compass": _text({"rope_parameters": {
         "full_attention": _ROPE | {"mrope_section": [12, 10, 10]},
     }}),

@@ -39,7 +39,8 @@ def generate(
             )
         batches.setdefault(min(request.max_tokens, context - len(prompt)), []).append(index)
 
-    generator, answers = torch.Generator(model.device).manual_seed(request.seed), {}
+    generator = torch.Generator(model.device).manual_seed(request.seed)
+    answers: dict[tuple[int, int], Answer] = {}
     for room, indices in batches.items():
         batch = [prompts[index] for index in indices]
         rows = itertools.product(indices, range(request.samples))
