@@ -39,7 +39,7 @@ def require_same_methods(source: Source, checkpoint: QuantizedCheckpoint) -> Non
             continue
         layer = checkpoint.layers.get(weight.name)
         inputs = source.activations.get(f"{weight.name.rpartition('.')[0]}.input_quantizer")
-        ours = weight.scheme and Method.of(weight.scheme, inputs and inputs.scheme)
+        ours = weight.scheme and Method.of(weight.scheme, inputs.scheme if inputs else None)
         if layer is None and weight.name not in checkpoint.tensors:
             raise _other_model(checkpoint, f"it has no {weight.name}")
         if ours != (theirs := layer and layer.method):

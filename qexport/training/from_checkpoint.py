@@ -60,8 +60,9 @@ def insert(model: nn.Module, recipe: Recipe, with_values: bool) -> None:
 def _choose(
     model: nn.Module, inner: nn.Module, checkpoint: QuantizedCheckpoint, with_values: bool
 ) -> None:
-    for quantizer in filter(quantizers.is_stage, model.modules()):
-        quantizer.disable()
+    stages: list[Quantizer] = list(filter(quantizers.is_stage, model.modules()))
+    for stage in stages:
+        stage.disable()
     items = list(walk(model))
     params = [item for item in items if isinstance(item, Param)]
     known = checkpoint.weight_names()
@@ -172,7 +173,7 @@ def _set_weight(
     whole = "scales" if scheme.granularity == "tensor" else "global_scale"
     runs = [(0, 1.0)]
     if whole in layers[0].tensors:
-        runs = [(it.first, float(read(it.layer.tensors[whole]))) for it in pieces]  # type: ignore[index]
+        runs = [(it.first, float(read(it.layer.tensors[whole]))) for it in pieces]
         runs = [run for index, run in enumerate(runs) if not index or run[1] != runs[index - 1][1]]
     grids = [scheme.grid(*layer.shape) for layer in layers]
     if scheme.granularity == "tensor":

@@ -42,7 +42,7 @@ class StoredScales:
         """
         if not self._refs:
             return 0
-        addresses = self._reader and self._reader.locate()
+        addresses = None if self._reader is None else self._reader.locate()
         if self._reader is None or addresses is None:
             self._reader = AmaxReader(model, quantizers.has_stored_scales)
             addresses = self._reader.locate()
