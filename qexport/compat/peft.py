@@ -1,10 +1,13 @@
-"""LoRA on a parameter that has one quantizer, as GPT-OSS's experts have."""
+"""What peft's LoRA on a parameter, such as a stack of experts, computes under quantizers."""
 
 import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 _CLASSES = (
     ("peft.tuners.lora.layer", "ParamWrapper"),
@@ -13,11 +16,12 @@ _CLASSES = (
 
 
 def quantize_adapted_stacks() -> None:
-    """Have such a layer compute `Q(W + BA)`, as experts with a quantizer each do.
+    """Have it compute `Q(W + BA)` if it came before the quantizers, and else `Q(W) + BA`.
 
-    peft's parametrization raises on ModelOpt's dynamic attribute. ModelOpt's way round that
-    quantizes twice, and leaves the module without the parameter. Other layers stay as they are.
-    ModelOpt has imported both classes if peft is installed.
+    Linear layers do so. By itself, peft adds `BA` before any quantizer, and raises on a stack that
+    has one for all experts. ModelOpt's way round that quantizes twice, and leaves the module
+    without the parameter. Layers without quantizers stay as they are. ModelOpt has imported both
+    classes if peft is installed.
     """
     for package, name in _CLASSES:
         if (kind := getattr(sys.modules.get(package), name, None)) is not None:
@@ -38,16 +42,41 @@ def allow_further_adapters() -> None:
 
 
 def has_one_quantizer(wrapper: Any) -> bool:
+    return _quantizer(wrapper, "weight") in wrapper.get_base_layer()._modules
+
+
+def adds_after_quantizing(wrapper: Any) -> bool:
+    """Not under a pre-quant scale, which `BA` would meet too."""
+    modules = wrapper.get_base_layer()._modules
+    holder = modules.get(_holder(wrapper))
+    if holder is None or "_dm_attribute_manager" in vars(wrapper) or not _is_mended(wrapper):
+        return False
+    if getattr(modules.get(_quantizer(wrapper, "input")), "pre_quant_scale", None) is not None:
+        return False
+    return bool(_enabled(holder))
+
+
+def _quantizer(wrapper: Any, kind: str) -> str:
     name = wrapper.parameter_name
-    lead = "" if name == "weight" else f"{name}_"
-    return f"{lead}weight_quantizer" in wrapper.get_base_layer()._modules
+    return f"{kind}_quantizer" if name == "weight" else f"{name}_{kind}_quantizer"
+
+
+def _holder(wrapper: Any) -> str:
+    """The name of its weight quantizer, or of the list of one for each expert."""
+    return _quantizer(wrapper, "weight") + ("" if has_one_quantizer(wrapper) else "s")
+
+
+def _is_mended(wrapper: Any) -> bool:
+    return getattr(wrapper._activate_lora, "is_mended", False)
 
 
 def _mended(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def activate(wrapper: Any, active_adapters: list[str]) -> Any:
-        return (_merged if has_one_quantizer(wrapper) else original)(wrapper, active_adapters)
+        is_ours = has_one_quantizer(wrapper) or adds_after_quantizing(wrapper)
+        return (_merged if is_ours else original)(wrapper, active_adapters)
 
+    activate.is_mended = True  # type: ignore[attr-defined]
     return activate
 
 
@@ -55,11 +84,29 @@ def _mended(original: Callable[..., Any]) -> Callable[..., Any]:
 def _merged(wrapper: Any, active_adapters: list[str]) -> Iterator[None]:
     from peft.tuners.lora.layer import _LoraParameterProxy
 
-    slots, name = wrapper.get_base_layer()._parameters, wrapper.parameter_name
-    own = slots[name]
-    if terms := [wrapper.get_delta_weight(it) for it in active_adapters if it in wrapper.lora_A]:
-        slots[name] = _LoraParameterProxy(sum(terms[1:], terms[0]))(own)
-    try:
+    base, name = wrapper.get_base_layer(), wrapper.parameter_name
+    own, quantizers = base._parameters[name], base._modules[_holder(wrapper)]
+    terms = [wrapper.get_delta_weight(it) for it in active_adapters if it in wrapper.lora_A]
+    with contextlib.ExitStack() as undo:
+        weight = own
+        if terms and adds_after_quantizing(wrapper):
+            weight = _quantized(own, quantizers)
+            for stage in _enabled(quantizers):  # or the layer would quantize the sum
+                stage.disable()
+                undo.callback(stage.enable)
+        if terms:
+            base._parameters[name] = _LoraParameterProxy(sum(terms[1:], terms[0]))(weight)
+            undo.callback(base._parameters.__setitem__, name, own)
         yield
-    finally:
-        slots[name] = own
+
+
+def _enabled(quantizers: nn.Module) -> list[Any]:
+    return [it for it in quantizers.modules() if not vars(it).get("_disabled", True)]
+
+
+def _quantized(weight: Tensor, quantizers: nn.Module) -> Tensor:
+    from modelopt.torch.quantization.plugins.huggingface import _transposed_quantize
+
+    if isinstance(quantizers, nn.ModuleList):
+        return torch.stack([it(matrix) for it, matrix in zip(quantizers, weight, strict=True)])
+    return _transposed_quantize(weight, quantizers) if weight.ndim == 3 else quantizers(weight)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qexport.compat.peft import has_one_quantizer
+from qexport.compat.peft import adds_after_quantizing, has_one_quantizer
 from qexport.compat.torch import has_pre_hook
 from qexport.sources import wrappers
 from qexport.sources.devices import onloaded
@@ -52,6 +52,11 @@ def adapts_parameter(layer: Any) -> bool:
     return wrappers.is_lora_layer(layer) and "parameter_name" in vars(layer)
 
 
+def is_inside_quantizer(layer: Any) -> bool:
+    """Whether it is a `ParamWrapper` whose sum any quantizer of the parameter would see."""
+    return adapts_parameter(layer) and not adds_after_quantizing(_peft_layer(layer))
+
+
 def lora_factors(layer: Any, adapter: str) -> tuple[Tensor, Tensor]:
     """A and B, detached."""
     if isinstance(layer, LoraFactors):
@@ -81,24 +86,30 @@ def merged_parameter(
 ) -> Tensor:
     """`W + BA`, rounded as a `ParamWrapper` rounds it. With `expert`, `weight` is that one's."""
     wrapper, weight = _peft_layer(layer), onloaded(weight)
-    factors = (lora_factors(layer, adapter) for adapter in adapters)
-    pairs = [_by_expert(wrapper, onloaded(a), onloaded(b), expert) for a, b in factors]
-    if weight.is_meta or pairs[0][0].is_meta:
+    if weight.is_meta:
         return weight
-    stack, device = weight.reshape(-1, *weight.shape[-2:]), weight.device
-    if len(pairs) == 1 and _sums_in_one_kernel(wrapper):
-        left, right = (each.to(device, weight.dtype) for each in pairs[0])
-        with torch.autocast(device.type, enabled=False):
-            total = torch.baddbmm(stack, left, right, alpha=layer.scaling[adapters[0]])
-        return total.view(weight.shape)
-    terms, autocast = [], _autocast_of(layer, device)
-    for adapter, (left, right) in zip(adapters, pairs, strict=True):
-        widens = wrapper.num_experts == 1 and left.is_cpu and left.dtype.itemsize == 2
-        dtype = autocast or (torch.float32 if widens else left.dtype)
-        with torch.autocast(device.type, enabled=False):
-            term = (left.to(dtype) @ right.to(dtype)) * layer.scaling[adapter]
-        terms.append(term.to(left.dtype if widens else dtype).to(device, weight.dtype))
-    return (stack + sum(terms[1:], terms[0])).view(weight.shape)
+    if len(adapters) > 1 or not _sums_in_one_kernel(wrapper):
+        term = parameter_term(layer, adapters, weight.dtype, expert)
+        return weight + term.to(weight.device).view(weight.shape)
+    left, right = (it.to(weight) for it in _by_expert(layer, adapters[0], expert))
+    with torch.autocast(weight.device.type, enabled=False):
+        stack = weight.reshape(-1, *weight.shape[-2:])
+        return torch.baddbmm(stack, left, right, alpha=layer.scaling[adapters[0]]).view_as(weight)
+
+
+def parameter_term(
+    layer: Any, adapters: list[str], dtype: torch.dtype, expert: int | None = None
+) -> Tensor:
+    """A `ParamWrapper`'s `BA` for its parameter or one expert, rounded to `dtype` as peft does."""
+    terms, is_matrix = [], _peft_layer(layer).num_experts == 1
+    for adapter in adapters:
+        left, right = _by_expert(layer, adapter, expert)
+        widens = is_matrix and left.is_cpu and left.dtype.itemsize == 2
+        wide = _autocast_of(layer, left.device) or (torch.float32 if widens else left.dtype)
+        with torch.autocast(left.device.type, enabled=False):
+            term = (left.to(wide) @ right.to(wide)) * layer.scaling[adapter]
+        terms.append(term.to(left.dtype if widens else wide).to(dtype))
+    return sum(terms[1:], terms[0]).squeeze(0)
 
 
 def split_by_expert(factor: Tensor, experts: int, side: int) -> Tensor:
@@ -143,9 +154,10 @@ def _peft_layer(layer: Any) -> Any:
     return layer
 
 
-def _by_expert(wrapper: Any, a: Tensor, b: Tensor, expert: int | None) -> tuple[Tensor, Tensor]:
+def _by_expert(layer: Any, adapter: str, expert: int | None) -> tuple[Tensor, Tensor]:
     """Two stacks whose product has the parameter's orientation."""
-    a, b = (split_by_expert(it, wrapper.num_experts, side) for side, it in enumerate((a, b)))
+    wrapper, factors = _peft_layer(layer), enumerate(lora_factors(layer, adapter))
+    a, b = (split_by_expert(onloaded(it), wrapper.num_experts, side) for side, it in factors)
     if expert is not None:
         a, b = a[expert : expert + 1], b[expert : expert + 1]
     transposed = getattr(wrapper.get_base_layer(), "is_transposed", False)

@@ -160,16 +160,25 @@ class Param:
         if self.stacked:
             origin, shape = f"{self.name}[{expert}]", self.shape[1:]
             master = self.merged(lambda: self.tensor()[expert], expert)
-            return LayerWeight(origin, shape, self.dtype, master, quantizer, inputs)
-        master, added, adapters = self.merged(self.tensor), None, list(self.adapters)
-        if adapters and not self.adapted_first:
-            rows_are_inputs = isinstance(self.module, nn.Embedding) or _is_conv1d(self.module)
-            added = functools.partial(lora.lora_term, self.adapter, adapters, rows_are_inputs)
+            added = self._added(expert)
+            return LayerWeight(origin, shape, self.dtype, master, quantizer, inputs, added)
+        master, added = self.merged(self.tensor), self._added(None)
         # ModelOpt's rule for a stack under one quantizer, as GPT-OSS and Llama 4 have.
         transposed = quantizer is not None and len(self.shape) == 3 and self.attr != "weight"
         return LayerWeight(
             self.name, self.shape, self.dtype, master, quantizer, inputs, added, transposed
         )
+
+    def _added(self, expert: int | None) -> Callable[[], Tensor] | None:
+        """Reads a `BA` that joins after the quantizer, in the orientation that this sees."""
+        layer, adapters = self.adapter, list(self.adapters)
+        if not adapters or self.adapted_first:
+            return None
+        if not lora.adapts_parameter(layer):
+            rows_are_inputs = isinstance(self.module, nn.Embedding) or _is_conv1d(self.module)
+            return functools.partial(lora.lora_term, layer, adapters, rows_are_inputs)
+        term = functools.partial(lora.parameter_term, layer, adapters, self.dtype, expert)
+        return (lambda: term().mT) if expert is None and len(self.shape) == 3 else term
 
     def layers(self) -> list[LayerWeight]:
         count = (len(self.weight_refs) or self.shape[0]) if self.stacked else 1
@@ -241,7 +250,7 @@ def _walk(
         adapter, adapted = around.get(attr, around.get("weight")), tuple(live.get(attr, ()))
         if attr in vars(module).get(UNQUANTIZED, ()):
             weight_refs, stacked, input_ref, adapted = (), False, None, ()
-        adapted_first = bool(adapted) and (owner is adapter or lora.adapts_parameter(adapter))
+        adapted_first = bool(adapted) and (owner is adapter or lora.is_inside_quantizer(adapter))
         stacked = stacked or (adapted_first and len(tensor.shape) == 3 and not weight_refs)
         yield Param(
             join(prefix, attr), module, attr, is_buffer, tuple(tensor.shape), tensor.dtype,

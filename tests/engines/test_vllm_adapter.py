@@ -1,19 +1,28 @@
 """`adapter_only=True` into real vLLM. Expected log-probs are those of peft's forward pass."""
 
+import contextlib
+import copy
+import subprocess
+
 import pytest
 import torch
 
 import qexport
-from tests.support.adapters import stepped, with_lora
-from tests.support.engines import serve_vllm
-from tests.support.engines.cases import distance, needs, trainer_logprobs
+from tests.support.adapters import EXPERTS, stepped, with_lora
+from tests.support.engines import held_vllm, interpreter, serve_vllm
+from tests.support.engines.cases import distance, needs, needs_release, trainer_logprobs
+from tests.support.engines.processes import vllm_release
+from tests.support.engines.servers import PROMPT
 from tests.support.exports import quantized
 from tests.support.models import tiny, tokens
+from tests.support.shrink import shrunk
 
 pytestmark = needs("vllm")
 
 CT = "compressed-tensors"
 LORA = {"enable_lora": True, "env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}}
+
+STAND_IN = {"worker_extension_cls": "lora_experts.LoraExperts"}
 
 
 def adapter_of(model, **options):
@@ -110,6 +119,13 @@ def test_a_refusal_leaves_the_last_adapter(make, message, server, connection):
     assert_answers_as(model, server)
 
 
+def test_a_layer_that_vllm_would_pass_over_is_refused(connection):
+    needs_release(0, 35)
+    export = adapter_of(trainer(targets=["embed_tokens", "q_proj"]))
+    with pytest.raises(qexport.UnsupportedError, match=r"embed_tokens.*lora-embedding-modules"):
+        export.send(connection)
+
+
 def test_an_update_that_breaks_off_leaves_the_last_adapter(server, connection):
     model, broken = trainer(), stepped(trainer(), 3)
     adapter_of(model).send(connection)
@@ -125,7 +141,13 @@ def test_a_whole_update_takes_the_adapter_off(server, connection):
     export = adapter_of(model, layout=CT)
     export.send(connection)
     merged = qexport.quantize(stepped(with_lora(tiny()), 4), "int4_w4a16")
-    qexport.export_for_rollout(merged, layout=CT).send(connection)
+    whole = qexport.export_for_rollout(merged, layout=CT)
+    if vllm_release() < (0, 25):  # its loader misses the layers that LoRA has wrapped
+        with pytest.raises(qexport.UnsupportedError, match="without --enable-lora"):
+            whole.send(connection)
+        assert_answers_as(model, server)
+        return
+    whole.send(connection)
     assert_answers_as(merged, server, "base")
     assert_answers_as(merged, server)
     with pytest.raises(qexport.UnsupportedError, match="not the trainer's"):
@@ -133,3 +155,103 @@ def test_a_whole_update_takes_the_adapter_off(server, connection):
     export.base.send(connection)
     export.send(connection)
     assert_answers_as(model, server)
+
+
+def needs_torchvision():
+    if subprocess.run([interpreter("vllm"), "-c", "import torchvision"], check=False).returncode:
+        pytest.skip("this vLLM lacks torchvision, which its multimodal models import")
+
+
+@contextlib.contextmanager
+def serving(export, folder, **options):
+    with (
+        serve_vllm(export.base.save(folder), **options) as server,
+        qexport.connect("vllm", server.url) as connection,
+    ):
+        yield server, connection
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("qwen3_moe", {}), ("qwen3_vl_moe", {"target_parameters": EXPERTS, "targets": ["q_proj"]})],
+)
+def test_all_linear_on_a_mixture(family, options, tmp_path):
+    base = shrunk(family)
+    if family == "qwen3_vl_moe":
+        needs_torchvision()
+        base.config.text_config.norm_topk_prob = True  # as in the maker's config, which vLLM reads
+    model = with_lora(copy.deepcopy(base), **options)
+    export = adapter_of(model)
+    text_only = {"language_model_only": family == "qwen3_vl_moe"}
+    with serving(export, tmp_path, **LORA, **STAND_IN, **text_only) as (server, connection):
+        for step in (1, 2):
+            stepped(model, step)
+            assert not export.verify(connection).ok
+            export.send(connection)
+            assert_answers_as(model, server)
+            assert export.verify(connection).ok
+        for name, parameter in model.named_parameters():  # the experts' share shows in the outputs
+            parameter.data *= "lora_" not in name or ".experts." not in name
+        assert distance(server.logprobs(model="qexport"), trainer_logprobs(model)) > 0.03
+        half = with_lora(base, [], target_parameters=EXPERTS[1:])
+        with pytest.raises(qexport.UnsupportedError, match="all projections"):
+            adapter_of(half).send(connection)
+
+
+@pytest.mark.slow
+def test_a_multimodal_model(tmp_path):
+    needs_torchvision()
+    model = with_lora(shrunk("gemma3"))
+    export = adapter_of(model)
+    with serving(export, tmp_path, **LORA, language_model_only=True) as (server, connection):
+        export.send(connection)
+        assert_answers_as(model, server)
+
+
+@pytest.mark.slow
+def test_two_workers_with_quantized_activations_and_a_name_from_the_start(tmp_path):
+    model = with_lora(quantized("fp8"))
+    export = adapter_of(model)
+    named = {"enable_lora": True, "lora_modules": f"qexport={export.save(tmp_path / 'lora')}"}
+    options = {**named, "tensor_parallel_size": 2}
+    with serving(export, tmp_path / "base", **options) as (server, connection):
+        export.base.send(connection)  # it takes the folder's adapter off too
+        assert server.logprobs(model="qexport") == server.logprobs()
+        stepped(model, 1)
+        assert not any("Only the" in note for note in export.send(connection).notes)
+        assert distance(server.logprobs(model="qexport"), trainer_logprobs(model)) < 0.06
+        assert export.verify(connection).ok
+
+
+@pytest.mark.slow
+def test_an_llm_object(tmp_path):
+    model = trainer()
+    export = adapter_of(model, layout=CT)
+    with (
+        held_vllm(export.base.save(tmp_path), enable_lora=True) as engine,
+        qexport.connect("vllm", engine) as connection,
+    ):
+        for step in (1, 2):
+            stepped(model, step)
+            export.send(connection)
+            assert export.verify(connection).ok
+            assert distance(engine.logprobs(PROMPT, "qexport"), trainer_logprobs(model)) < 0.03
+
+
+@pytest.mark.slow
+def test_a_server_that_cannot_name_the_adapter_is_refused(tmp_path):
+    export = adapter_of(trainer())
+    with serving(export, tmp_path, enable_lora=True) as (server, connection):
+        with pytest.raises(qexport.UnsupportedError, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"):
+            export.send(connection)
+        assert not server.paused
+
+
+@pytest.mark.slow
+def test_a_server_without_lora_is_refused(tmp_path):
+    export = adapter_of(trainer())
+    with serving(export, tmp_path) as (server, connection):
+        with pytest.raises(qexport.UnsupportedError, match="without --enable-lora"):
+            export.send(connection)
+        assert not server.paused

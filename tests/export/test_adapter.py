@@ -130,12 +130,33 @@ def test_families_have_their_checkpoints_names(family, options, name, tmp_path):
     assert any(it.endswith(f"{name}.lora_A.weight") for it in export.plan.by_name)
 
 
-def test_a_quantized_mixture_is_refused_until_it_is_folded(tmp_path):
-    model = quantized("int4_w4a16", "qwen3_moe", FP32)
+@pytest.mark.parametrize(
+    ("family", "recipe", "layout", "options"),
+    [
+        ("qwen3_moe", "int4_w4a16", CT, {}),
+        ("gpt_oss", "mxfp4_experts", "mxfp4", {"target_parameters": EXPERTS}),
+    ],
+)
+def test_all_linear_on_a_quantized_mixture(family, recipe, layout, options, tmp_path):
+    base = qexport.quantize(shrunk(family).float(), recipe)
+    plain = qexport.fold_weights(copy.deepcopy(base))
+    model = with_lora(base, **options)
+    if family == "qwen3_moe":  # peft's own sum, on weights that are Q(W)
+        assert_same_outputs(with_lora(plain), model)
+    export = adapter_of(model, layout=layout)
+    engine = served(export.base, tmp_path)
+    qexport.recalibrate(train(model))
+    export.send(engine)
+    assert_same_outputs(engine.model, model)
+    report = export.verify(engine)
+    assert report.ok
+    assert report.unchecked is None
+
+
+def test_a_folded_base_is_served_but_cannot_be_compared_with_a_packed_one(tmp_path):
+    model = int4()
     engine = served(qexport.export_for_rollout(model, layout=CT), tmp_path)
-    with pytest.raises(qexport.UnsupportedError, match=r"gate_up_proj.*fold_weights"):
-        adapter_of(with_lora(copy.deepcopy(model)))
-    model = train(with_lora(qexport.fold_weights(model, keep_attrs=True)))
+    model = with_lora(qexport.fold_weights(model, keep_attrs=True))
     export = adapter_of(model)
     assert export.send(engine).notes == ()
     assert_same_outputs(engine.model, model)
@@ -221,13 +242,19 @@ def test_an_engine_with_another_base_is_refused(other, message, tmp_path):
     ("make", "message"),
     [
         (lambda: qexport.quantize(with_lora(tiny()), "fp8", calibration=calibrate), "before peft"),
+        (
+            lambda: qexport.quantize(
+                with_lora(tiny("qwen3_moe"), ["up_proj", "gate_proj"]), "int4_w4a16"
+            ),
+            "before peft",
+        ),
         (lambda: with_lora(tiny(), modules_to_save=["lm_head"]), "lm_head is in peft's modules_to"),
         (lambda: with_lora(tiny()).requires_grad_(), "embed_tokens.weight is trainable"),
         (lambda: with_lora(tiny("qwen2"), bias="all"), "bias is trainable"),
         (lambda: with_lora(tiny(), use_dora=True), "DoRA"),
         (tiny, "has none"),
     ],
-    ids=["before", "modules_to_save", "trainable", "bias", "dora", "none"],
+    ids=["before", "experts", "modules_to_save", "trainable", "bias", "dora", "none"],
 )
 def test_what_an_adapter_cannot_express_is_refused(make, message):
     with pytest.raises(qexport.QExportError, match=message):

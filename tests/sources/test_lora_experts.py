@@ -74,11 +74,11 @@ def test_two_active_adapters_on_experts():
     assert_merged(stepped(model, 1), qexport.export_for_rollout(model))
 
 
-@pytest.mark.parametrize(
-    ("order", "targets"), [("before", "all-linear"), ("after", ["gate_proj", "up_proj"])]
-)
-def test_it_packs_where_the_quantizers_see_the_sum(order, targets, tmp_path):
-    model = mixture(order, FP32, targets=targets)
+def test_it_packs_where_the_quantizers_see_the_sum(tmp_path):
+    after = mixture("after", targets=["gate_proj", "up_proj"])
+    with pytest.raises(qexport.UnsupportedError, match="no packed form"):
+        qexport.export_for_rollout(after, layout="compressed-tensors")
+    model = mixture("before", FP32)
     export = qexport.export_for_rollout(model, layout="compressed-tensors")
     engine = served(export, tmp_path)
     qexport.recalibrate(train(model, lr=0.02))

@@ -148,16 +148,10 @@ def _require_separable(name: str, layer: Any, live: list[str], param: Param) -> 
             f"{name} has a LoRA variant, such as DoRA or a LoRA bias, which an engine's adapter"
             " cannot hold. Train plain LoRA."
         )
-    if lora.adapts_parameter(layer) and param.changes(absorb=False):
-        raise UnsupportedError(
-            f"{name} is quantized after peft has added BA to it, whichever of the two came first,"
-            " and no adapter gives Q(W + BA). Save the engine's base, and then call"
-            " qexport.fold_weights(model, keep_attrs=True) before training. Or train without"
-            f" quantizers and pass recipe=, or {SEND_WHOLE}."
-        )
     own = (it for it in layer.children() if quantizers.is_quantizer(it))
     is_packed = any(quantizers.is_real(ref.quantizer) for ref in param.weight_refs)
-    if not is_packed and any(map(quantizers.changes_values, own)):
+    in_experts = lora.is_inside_quantizer(layer) and param.changes(absorb=False)
+    if in_experts or (not is_packed and any(map(quantizers.changes_values, own))):
         raise UnsupportedError(
             f"{name} got its LoRA before it was quantized, so the trainer computes Q(W + BA), and"
             f" an adapter gives Q(W) + BA. Call qexport.quantize before peft, or {SEND_WHOLE}."

@@ -10,12 +10,14 @@ from multiprocessing.connection import Listener
 from pathlib import Path
 
 import vllm
+from vllm.lora.request import LoRARequest
 
 
 class LLM(vllm.LLM):
-    def logprobs(self, prompt):
+    def logprobs(self, prompt, adapter=None):
         sampling = vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
-        output = self.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)[0]
+        options = {"use_tqdm": False, "lora_request": adapter and LoRARequest(adapter, 1, "/none")}
+        output = self.generate({"prompt_token_ids": prompt}, sampling, **options)[0]
         rows = zip(output.prompt_logprobs[1:], prompt[1:], strict=True)
         return [row[token].logprob for row, token in rows]
 
