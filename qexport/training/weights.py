@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from qexport.compat.modelopt import module_names, reading_weights
 from qexport.compat.torch import own_parameters
 from qexport.sources import quantizers
-from qexport.sources.lora import LoraFactors, adapts_parameter, merged_as_trained
+from qexport.sources.lora import LoraFactors, is_inside_quantizer, merged_as_trained
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.sharded import ShardedParam
 from qexport.sources.wrappers import is_lora_layer
@@ -46,8 +46,8 @@ def unsharded_modules(model: nn.Module, shards: list[ShardedParam]) -> list[nn.M
 
 
 def _holder(module: Any) -> nn.Module:
-    """An adapter on experts is inside their quantizers even if it was added after them."""
-    return module.get_base_layer() if adapts_parameter(module) else module
+    """The experts, for an adapter whose sum their quantizers see."""
+    return module.get_base_layer() if is_inside_quantizer(module) else module
 
 
 def of_modules(

@@ -8,7 +8,7 @@ from modelopt.torch.quantization.nn import QuantModuleRegistry, TensorQuantizer
 from torch import nn
 
 from qexport.errors import UnsupportedError
-from qexport.sources import quantizers, wrappers
+from qexport.sources import lora, quantizers, wrappers
 from qexport.sources.training_device import compute_device
 from qexport.sources.transformers.config import ROUNDED
 from qexport.sources.walk import require_plain_lora
@@ -30,7 +30,10 @@ def quantize_adapters(policy: nn.Module) -> None:
         if not wrappers.is_lora_layer(layer) or hasattr(layer, "weight_quantizer"):
             continue
         base = layer.get_base_layer()
-        if isinstance(base, nn.Linear) and all(hasattr(base, attr) for attr in _QUANTIZERS):
+        if lora.adapts_parameter(layer):  # its quantizers stay on the base layer
+            if not lora.is_inside_quantizer(layer):
+                QuantModuleRegistry.convert(layer)
+        elif isinstance(base, nn.Linear) and all(hasattr(base, attr) for attr in _QUANTIZERS):
             require_plain_lora(layer, name, policy)
             QuantModuleRegistry.convert(layer)
             # The base layer keeps its own: with the adapters off, it is the reference.
