@@ -17,7 +17,8 @@ if TYPE_CHECKING:
         TransferError,
         UnsupportedError,
     )
-    from qexport.export.export import Export, export_for_rollout
+    from qexport.export.export import Export
+    from qexport.export.for_rollout import export_for_rollout
     from qexport.export.verification import Verification
     from qexport.mismatch.find import find_mismatch
     from qexport.mismatch.report import Mismatch
@@ -76,7 +77,8 @@ _NAMES = {
     "engines.local.checkpoint": ("load_dequantized",),
     "engines.local.engine": ("LocalEngine",),
     "errors": ("BadValueError", "InputError", "QExportError", "TransferError", "UnsupportedError"),
-    "export.export": ("Export", "export_for_rollout"),
+    "export.export": ("Export",),
+    "export.for_rollout": ("export_for_rollout",),
     "mismatch.find": ("find_mismatch",),
     "mismatch.report": ("Mismatch",),
     "mismatch.rollouts": ("Rollouts",),
