@@ -13,6 +13,7 @@ import qexport
 from qexport.cli import main
 from qexport.training.loaders.recipes import shipped_recipes
 from tests.support.exports import logits, quantized
+from tests.support.makers import released
 from tests.support.models import SMOLLM, smollm, smollm_folder, tokens
 
 ROOT = Path(__file__).parents[1]
@@ -32,18 +33,22 @@ def short_smollm(tmp_path_factory):
     return str(folder)
 
 
-def test_the_readmes_code(short_smollm, tmp_path, monkeypatch):
+IMPORTS, *SET_UPS, LOOP = blocks("README.md", "python")
+
+
+@pytest.mark.parametrize("set_up", SET_UPS, ids=["recipe", "like", "adapter_only", "quantize"])
+def test_the_readmes_code(set_up, short_smollm, tmp_path, monkeypatch):
     def train_step(model, batch):
         model(batch, labels=batch).loss.backward()
         torch.optim.SGD(model.parameters(), lr=0.1).step()
 
     monkeypatch.chdir(tmp_path)
-    (code,) = blocks("README.md", "python")
+    code = (IMPORTS + set_up + LOOP).replace(SMOLLM, short_smollm)
     names = {"batches": [tokens(1, 4), tokens(1, 4, seed=1)], "train_step": train_step}
-    exec(code.replace(SMOLLM, short_smollm), names)
+    exec(code.replace("Qwen/Qwen3-8B-FP8", str(released("fp8_block"))), names)
     assert names["engine"].version == 2
     assert not torch.equal(
-        logits(names["engine"].model), logits(qexport.LocalEngine("rollout").model)
+        logits(names["engine"].model), logits(qexport.LocalEngine(names["start"]).model)
     )
 
 
