@@ -8,6 +8,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -16,6 +17,8 @@ from transformers import AutoConfig
 
 import qexport
 from rl import checkpoints
+
+LONGEST_WAIT = timedelta(hours=2)  # for the first rank, while it samples or evaluates
 
 
 def parser(description: str) -> argparse.ArgumentParser:
@@ -91,7 +94,8 @@ def run(main: Callable, parser: argparse.ArgumentParser, *, distributed: bool = 
     if options.device.type == "cpu":
         warnings.filterwarnings("ignore", category=UserWarning, module="megatron|modelopt")
     if "RANK" in os.environ and not dist.is_initialized():
-        dist.init_process_group("nccl" if options.device.type == "cuda" else "gloo")
+        backend = "nccl" if options.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=LONGEST_WAIT)
         atexit.register(dist.destroy_process_group)
     if distributed and not dist.is_initialized():
         parser.error(f"start it with torchrun --nproc-per-node 2 {sys.argv[0]}")
