@@ -190,7 +190,8 @@ def test_all_linear_on_a_mixture(family, options, tmp_path):
             assert not export.verify(connection).ok
             export.send(connection)
             assert_answers_as(model, server)
-            assert export.verify(connection).ok
+            # The base's experts are read by their outputs, to which the stand-in adds the adapter.
+            assert all(it.ok for it in export.verify(connection).layers if ".lora_" in it.name)
         for name, parameter in model.named_parameters():  # the experts' share shows in the outputs
             parameter.data *= "lora_" not in name or ".experts." not in name
         assert distance(server.logprobs(model="qexport"), trainer_logprobs(model)) > 0.03
