@@ -169,7 +169,8 @@ def test_samples_what_the_trainer_scores(family, tmp_path):
     model = shrunk(family, torch.float32, tied=tied)
     export = qexport.export_for_rollout(model)
     engine = qexport.LocalEngine(export.save(tmp_path))
-    assert torch.equal(logits(engine.model), logits(model))
+    # An fp32 product's last bit depends on where its operands lie in memory.
+    torch.testing.assert_close(logits(engine.model), logits(model), atol=1e-5, rtol=0)
 
     with refused(family, "sampling"):
         rollouts = qexport.sample(engine, [*PROMPTS, [15]], max_tokens=3, seed=0)

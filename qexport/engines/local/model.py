@@ -201,11 +201,15 @@ def _build(plan: Plan, device: torch.device, with_quantizers: bool) -> Any:
 
 def _places(model: Any, params: list[Param], names: set[str]) -> list[CheckpointTensor]:
     """Where an export's tensors go: by all of the family's conversions, or by those it needs."""
-    usual = checkpoint_tensors(model, params, known=names)
-    if all(saved.name in names for saved in usual):
-        return usual
-    adopt_conversions(model, names)
-    return checkpoint_tensors(model, params, known=names)
+    found = checkpoint_tensors(model, params, known=names)
+    # Packing names each expert, which can match a conversion that the checkpoint never needed.
+    for loaded in (names, [name for name in names if ".experts." not in name]):
+        if all(saved.name in names for saved in found):
+            break
+        adopt_conversions(model, loaded)
+        other = checkpoint_tensors(model, params, known=names)
+        found = min(found, other, key=lambda it: sum(saved.name not in names for saved in it))
+    return found
 
 
 def _quantizer_refs(
