@@ -1,6 +1,7 @@
 """`recipe=`: reads a trainer that has no quantizers as if it had just been quantized."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,7 +22,7 @@ from qexport.sources.structure import Structure
 from qexport.sources.walk import enabled_quantizers
 from qexport.training import amax, amax_plan, megatron, sharded, unloaded
 from qexport.training.loaders.recipes import Recipe, RecipeLike, load_recipe
-from qexport.training.quantize import quantize, quantize_on_meta
+from qexport.training.quantize import quantize, quantize_on_meta, recalibrate
 from qexport.training.twin import QuantizedTwin
 from qexport.training.types import Calibration, Tokenizer
 
@@ -53,15 +54,20 @@ class RecipeReader:
     ) -> None:
         loaded = load_recipe(recipe)
         _require_weights_kept(loaded)
-        self.name, self._model, self._request, self._recipe = loaded.name, model, request, recipe
+        self.name, self._model, self._request = loaded.name, model, request
+        self._recipe = copy.deepcopy(recipe)  # the caller may go on to edit an `mtq` config
+        self._is_checkpoint, self._was_recalibrated = loaded.checkpoint is not None, False
         self._searches = any(method in _SEARCHES for method in loaded.methods)
         self._calibration, self._tokenizer = _repeatable(calibration), tokenizer
         self._group, self._is_due, self._awaits_pass, self.is_stale = group, True, False, False
 
     @contextlib.contextmanager
-    def using(self, calibration: Calibration | None, tokenizer: Tokenizer | None) -> Iterator[None]:
+    def recalibrating(
+        self, calibration: Calibration | None, tokenizer: Tokenizer | None
+    ) -> Iterator[None]:
         """Replaces what is given, and for good unless the block raises."""
-        before = self._calibration, self._tokenizer
+        before = self._calibration, self._tokenizer, self._was_recalibrated
+        self._was_recalibrated = True
         if calibration is not None:
             self._calibration = _repeatable(calibration)
         if tokenizer is not None:
@@ -69,7 +75,7 @@ class RecipeReader:
         try:
             yield
         except BaseException:
-            self._calibration, self._tokenizer = before
+            self._calibration, self._tokenizer, self._was_recalibrated = before
             raise
 
     def begin_pass(self) -> bool:
@@ -134,6 +140,8 @@ class RecipeReader:
         if is_loaded:
             data = {"calibration": self._calibration, "tokenizer": self._tokenizer}
             quantize(model, self._recipe, **data, bridge=request.bridge)
+            if self._is_checkpoint and self._was_recalibrated and self._calibration is not None:
+                recalibrate(model, **data)  # `quantize` has taken the checkpoint's, without data
         else:
             quantize_on_meta(model, self._recipe, request.bridge)
             megatron.route_as_engines(megatron.as_module(model), calibrating=True)

@@ -95,7 +95,7 @@ class ExportState:
                 " qexport.recalibrate(model, calibration=...)."
             )
         with self.ranks.collective("recalibrate", self.timeout) as call:
-            with self.recipe.using(calibration, tokenizer):
+            with self.recipe.recalibrating(calibration, tokenizer):
                 self.recipe.begin_pass()
                 self._plan(call)
             call.barrier("the end")

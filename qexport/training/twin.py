@@ -9,7 +9,7 @@ import contextlib
 import copy
 import random
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from operator import is_, itemgetter
 from typing import Any
 
@@ -18,7 +18,14 @@ import torch
 from torch import Tensor, nn
 
 from qexport.compat import fsdp1_hooks
-from qexport.compat.torch import HOOK_TABLES, is_fsdp1, is_fsdp2, own_modules, own_parameters
+from qexport.compat.torch import (
+    HOOK_TABLES,
+    is_compiled,
+    is_fsdp1,
+    is_fsdp2,
+    own_modules,
+    own_parameters,
+)
 from qexport.errors import UnsupportedError
 from qexport.sources import flat
 from qexport.sources.passes.watch import TWIN, forget
@@ -57,14 +64,14 @@ class QuantizedTwin:
                 for each in lent.values():
                     each.begin()
                 try:
-                    change()
+                    with _eagerly(modules):
+                        change()
                 finally:
                     _reshard(roots)
                 twins: dict[nn.Module, nn.Module] = {}
                 self.roots = [self._twin(root, lent, twins) for root in roots]
             finally:
-                for each in lent.values():
-                    each.end()
+                _give_back(lent.values())
                 forget(roots)
         # A view of a flat parameter would keep its memory when the trainer offloads it.
         for root in self.roots:
@@ -156,6 +163,16 @@ class _Lent:
         return None
 
 
+def _give_back(lent: Collection[_Lent]) -> None:
+    """All of them, even if Ctrl-C comes meanwhile, since the caller may then save the trainer."""
+    try:
+        for each in lent:
+            each.end()
+    except KeyboardInterrupt:
+        _give_back(lent)
+        raise
+
+
 def _has_plain_dicts(module: nn.Module) -> bool:
     return isinstance(own_modules(module), dict)
 
@@ -165,6 +182,13 @@ def _reshard(roots: list[nn.Module]) -> None:
     for root in roots:
         if not unloaded.is_on_meta(root):
             sharded.reshard(root)
+
+
+def _eagerly(modules: dict[nn.Module, None]) -> contextlib.AbstractContextManager[object]:
+    """Graphs of the calibration would use up the trainer's recompilations, or break `fullgraph`."""
+    if any(map(is_compiled, modules)):
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -13,8 +13,10 @@ import transformers
 from safetensors.torch import load_file
 
 import qexport
+from qexport.training import twin
 from tests.support.cuda import simulator
 from tests.support.exports import PACKED_LAYOUTS, Recorder, logits
+from tests.support.makers import released
 from tests.support.models import tiny, tokens, train
 from tests.support.ranks_checks import assert_same_tensors, weight_only
 from tests.support.rollout_only import DATA, of_a_copy, untouched
@@ -229,6 +231,15 @@ def test_layers_that_are_transposed_or_never_called(family):
     assert_as_a_copy(export, model, "fp8_channel")
 
 
+def test_gpt_oss_in_mxfp4_with_its_stacks_replaced():
+    model = shrunk("gpt_oss", **ONE, layer_types=["full_attention"])
+    with untouched(model):
+        export = export_of(model, "mxfp4_experts", layout="mxfp4")
+        export.send(Recorder())
+    model.load_state_dict({name: it * 3 for name, it in model.state_dict().items()}, assign=True)
+    assert_as_a_copy(export, model, "mxfp4_experts", layout="mxfp4")
+
+
 def test_an_autocast_around_the_forward_pass_sets_the_dtype():
     model = tiny(dtype=torch.float32, **ONE)
     model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
@@ -264,6 +275,46 @@ def test_new_data_replaces_the_old_unless_it_fails():
         qexport.export_for_rollout(model).recalibrate(other)
 
 
+def test_data_replaces_a_checkpoints_input_scales_once_asked():
+    release, name = released("fp8_static"), "model.layers.0.self_attn.q_proj.input_scale"
+    model, inputs = qexport.load_dequantized(release), []
+    export = qexport.export_for_rollout(model, like=release, calibration=DATA)
+    shards = map(load_file, release.glob("*.safetensors"))
+    makers = next(shard[name] for shard in shards if name in shard)
+    assert torch.equal(dict(export)[name], makers)
+    model.model.layers[0].input_layernorm.weight.data *= 8
+    with untouched(model):
+        export.recalibrate()
+    layer = model.model.layers[0].self_attn.q_proj
+    layer.register_forward_pre_hook(lambda _, args: inputs.extend(args))
+    model(*DATA)
+    found = dict(export)[name].item()
+    assert found == pytest.approx(inputs[0].abs().max().item() / 448, rel=0.01)
+    assert found > 2 * makers.item()
+
+
+def test_a_config_that_is_edited_later():
+    model, recipe = tiny(**ONE), weight_only(num_bits=4, axis=0)
+    export = export_of(model, recipe)
+    recipe.update(weight_only(num_bits=8, axis=0))
+    export.recalibrate()
+    assert_as_a_copy(export, model, weight_only(num_bits=4, axis=0))
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_calibration_compiles_nothing(fullgraph):
+    model, graphs = tiny(**ONE), []
+    mlp, x = model.model.layers[0].mlp, torch.ones(1, 128, dtype=model.dtype)
+    torch.compiler.reset()
+    mlp.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=fullgraph)
+    before = mlp(x)
+    with untouched(model):
+        found = dict(export_of(model, "fp8", layout=CT))
+    assert_same_tensors(found, dict(of_a_copy(tiny(**ONE), "fp8", layout=CT)))
+    assert torch.equal(mlp(x), before)
+    assert len(graphs) == 1
+
+
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 def test_a_failure_leaves_the_trainer_alone(error):
     model = tiny("qwen3_moe", **ONE).train()
@@ -275,6 +326,17 @@ def test_a_failure_leaves_the_trainer_alone(error):
 
     with untouched(model), pytest.raises(error):
         qexport.export_for_rollout(model, recipe="fp8_kv", calibration=loop)
+
+
+def test_ctrl_c_while_the_trainer_is_put_back(monkeypatch):
+    def interrupt(_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    model = tiny(**ONE)
+    monkeypatch.setattr(twin._Lent, "end", interrupt)
+    with untouched(model), pytest.raises(KeyboardInterrupt):
+        export_of(model, "fp8_channel")
 
 
 def test_nan_is_refused_before_the_engine_hears_of_it():
