@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import logging
 import os
 import re
 from pathlib import Path
@@ -18,6 +19,8 @@ from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
 from qexport.wire.plan import Plan
 from qexport.wire.unquantized import unquantized_layers
 
+logger = logging.getLogger(__name__)
+
 
 def export(
     terminal: Terminal, out: Path, layout: str | None, keep_attrs: bool, **model_options: Any
@@ -29,6 +32,7 @@ def export(
     model = quantizing.quantized(terminal, layout=layout, **model_options)
     with terminal.stage("Writing"):
         result = quantizing.export_of(model, layout, keep_attrs)
+        _check_dtype(result.plan, model_options["dtype"])
         result.save(out)
     return Outcome(
         f"{result.plan.summary()}\nSaved to {out}", _totals(result.plan) | {"out": str(out)}
@@ -51,6 +55,7 @@ def plan(
 
             outline = quantizing.outlined(model, layout, **options)
             found = quantizing.export_of(outline, layout, keep_attrs).plan
+    _check_dtype(found, options["dtype"])
     shown = dataclasses.replace(found, skips={it: in_flags(why) for it, why in found.skips.items()})
     data = json.loads(found.to_json()) | {"unquantized": unquantized_layers(found)}
     return Outcome(str(shown) if every_tensor else _by_pattern(shown), data)
@@ -148,6 +153,16 @@ def prune(terminal: Terminal, directory: Path, keep: int) -> Outcome:
     with terminal.stage("Pruning"):
         deleted = qexport.prune_versions(directory, keep)
     return Outcome(f"Versions deleted: {len(deleted)}", {"deleted": deleted})
+
+
+def _check_dtype(plan: Plan, asked: str | None) -> None:
+    if asked not in (None, plan.dtype):
+        logger.warning(
+            "The export is in %s, as the quantized checkpoint is, and not in %s. For that, name"
+            " the checkpoint with --recipe, and leave --like out.",
+            plan.dtype,
+            asked,
+        )
 
 
 def _is_saved(name: str) -> bool:

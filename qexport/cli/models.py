@@ -17,6 +17,7 @@ from qexport.arguments import usable_device
 from qexport.engines.local.checkpoint import load_dequantized
 from qexport.errors import InputError, QExportError
 from qexport.formats.dtypes import dtype_named
+from qexport.layouts import FOLDED
 from qexport.layouts.modelopt import QUANT_CONFIG_FILE
 from qexport.training.backend import register_backend
 from qexport.training.quiet import quiet
@@ -60,10 +61,7 @@ def load(name: str, dtype: str | None, device: str) -> Any:
         raise InputError(f"{name} is a file. Name the folder that holds the model's weights.")
     if is_packed(folder):
         return load_dequantized(name, dtype=dtype_named(dtype) if dtype else None, device=target)
-    if (folder / checkpoint.PLAN_FILE).is_file() and checkpoint.read_plan(folder).schemes:
-        logger.warning(
-            "%s is a folded export. It loads as rounded weights, with no quantizer.", name
-        )
+    _warn_if_folded(name, folder)
     with _loading(name), quiet():
         _restore_quantizers(folder)
         model, info = _auto_class(_config(name)).from_pretrained(
@@ -88,6 +86,7 @@ def tokenizer(name: str) -> Any:
 def outline(name: str, dtype: str | None, with_quantizers: bool) -> Any:
     """The model on the meta device, from its config and any ModelOpt state beside that."""
     config = _config(name)
+    _warn_if_folded(name, Path(name))
     if with_quantizers:
         _restore_quantizers(name)
     for section in (config, config.get_text_config()):
@@ -95,6 +94,15 @@ def outline(name: str, dtype: str | None, with_quantizers: bool) -> Any:
     chosen = dtype_named(dtype) if dtype else config.dtype or torch.bfloat16
     with _loading(name), quiet(), torch.device("meta"):
         return _auto_class(config).from_config(config, dtype=chosen)
+
+
+def _warn_if_folded(name: str, folder: Path) -> None:
+    if os.path.isfile(folder / checkpoint.PLAN_FILE):
+        plan = checkpoint.read_plan(folder)
+        if plan.layout == FOLDED and plan.schemes:
+            logger.warning(
+                "%s is a folded export. It loads as rounded weights, with no quantizer.", name
+            )
 
 
 def _restore_quantizers(folder: str | Path) -> None:

@@ -55,7 +55,7 @@ def quantized(
         if models.is_packed(folder):
             if recipe is None and like is None:
                 recipe, like = _as_it_is(model, layout)
-            elif model != (recipe or like):
+            elif os.path.realpath(model) != os.path.realpath(recipe or like or model):
                 logger.warning("%s is quantized already, so its weights are rounded twice.", model)
         data = {"calibration": calibration, "tokenizer": tokenizer and models.tokenizer(tokenizer)}
         loaded = models.load(model, dtype, device)

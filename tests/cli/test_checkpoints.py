@@ -78,8 +78,26 @@ def test_a_quantized_checkpoint_is_folded_or_quantized_again(run):
     assert torch.equal(read("folded")[name], expected)
     assert "int4" in run(f"export {release} out --recipe int4_w4a16 --layout {CT}")
     assert "rounded twice" in run.warnings
-    run("export folded out")
-    assert "folded is a folded export" in run.warnings
+    for line in ("export folded out", "plan folded --layout folded"):
+        run(line)
+        assert "folded is a folded export" in run.warnings
+
+
+def test_a_checkpoint_is_not_rounded_twice_by_its_own_scales(run):
+    release = released(*KINDS[0])
+    run(f"export {release} out --like {release}/")
+    assert differing(read("out"), read(release)) == []
+    assert not run.warnings
+
+
+@pytest.mark.parametrize("command", ["export {} out", "plan {}"])
+def test_a_dtype_that_a_checkpoint_overrides_is_reported(command, run):
+    release = released(*KINDS[0])
+    line = f"{command.format(release)} --dtype float16"
+    assert run(line).startswith("fp8 export in bfloat16")
+    assert "not in float16" in run.warnings
+    assert run(f"{line} --recipe {release} --layout fp8").startswith("fp8 export in float16")
+    assert not run.warnings
 
 
 def test_a_checkpoint_may_be_called_as_a_recipe_is(run):
