@@ -19,6 +19,7 @@ ModuleKind = Literal["embedding", "head", "tower", "router", "convolution"]
 _CONVOLUTIONS = (
     nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d,
 )  # fmt: skip
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _ROUTED = ("num_experts", "num_local_experts", "n_routed_experts")
 _ALSO_SCORED = ("n_shared_experts", "zero_expert_num")
 
@@ -61,7 +62,21 @@ def _token_embeddings(model: Any) -> list[nn.Module]:
 
 
 def _stacks(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
-    """The lists of decoder layers, with their config: those nearest to the token embedding."""
+    """The lists of decoder layers, with their config. BLT has them in three submodels."""
+    nearest = dict(_nearest_to_embedding(model))
+    yield from nearest.items()
+    configs = {each: config for stack, config in nearest.items() for each in _layer_types(stack)}
+    for part in _outside(model, set(nearest)):
+        for stack in filter(_is_layer_list, _descendants(part)):
+            yield from ((stack, configs[it]) for it in _layer_types(stack) if it in configs)
+
+
+def _layer_types(stack: nn.Module) -> list[type]:
+    layers = map(_bare, _children(stack))
+    return [type(it) for it in layers if not isinstance(it, _CONTAINERS)]
+
+
+def _nearest_to_embedding(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
     for embedding in _token_embeddings(model):
         path = _path(model, embedding)
         for depth in reversed(range(len(path))):

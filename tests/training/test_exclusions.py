@@ -182,6 +182,18 @@ def test_a_layer_of_the_decoder_is_no_tower_whatever_its_name():
     assert not any("vision" in name for name in by_name)
 
 
+def test_a_decoder_in_several_submodels_is_quantized_whole():
+    """Most of BLT is in `global_transformer`, and its token embedding in `local_encoder`."""
+    parts = ("encoder_config", "global_config", "decoder_config", "patcher_config")
+    config = transformers.BltConfig(**{it: {"num_hidden_layers": 1} for it in parts})
+    with torch.device("meta"):
+        model = transformers.BltForCausalLM(config)
+    linear = names_of(model, {it for it in model.modules() if isinstance(it, nn.Linear)})
+    expected = {name for name in linear if "layers." in name}
+    assert any("global_transformer" in name for name in expected)
+    assert quantized_names(quantize_on_meta(model, "int4_w4a16")) == expected
+
+
 def test_a_trainers_own_heads_and_tower_are_left():
     class Policy(nn.Module):
         def __init__(self):
