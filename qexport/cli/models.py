@@ -10,10 +10,11 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from modelopt.torch.opt import enable_huggingface_checkpointing
+from modelopt.torch.opt import enable_huggingface_checkpointing, restore_from_modelopt_state
 from safetensors import SafetensorError
 
 from qexport.arguments import usable_device
+from qexport.compat.modelopt_loading import plain_from_config
 from qexport.engines.local.checkpoint import load_dequantized
 from qexport.errors import InputError, QExportError
 from qexport.formats.dtypes import dtype_named
@@ -62,8 +63,11 @@ def load(name: str, dtype: str | None, device: str) -> Any:
     if is_packed(folder):
         return load_dequantized(name, dtype=dtype_named(dtype) if dtype else None, device=target)
     _warn_if_folded(name, folder)
-    with _loading(name), quiet():
-        _restore_quantizers(folder)
+    if has_modelopt_state(folder):
+        register_backend()
+        with quiet():
+            enable_huggingface_checkpointing()
+    with _loading(name), quiet(), plain_from_config():
         model, info = _auto_class(_config(name)).from_pretrained(
             str(folder), dtype=dtype or "auto", output_loading_info=True
         )
@@ -87,13 +91,15 @@ def outline(name: str, dtype: str | None, with_quantizers: bool) -> Any:
     """The model on the meta device, from its config and any ModelOpt state beside that."""
     config = _config(name)
     _warn_if_folded(name, Path(name))
-    if with_quantizers:
-        _restore_quantizers(name)
     for section in (config, config.get_text_config()):
         vars(section).pop("quantization_config", None)
     chosen = dtype_named(dtype) if dtype else config.dtype or torch.bfloat16
-    with _loading(name), quiet(), torch.device("meta"):
-        return _auto_class(config).from_config(config, dtype=chosen)
+    with _loading(name), quiet(), plain_from_config(), torch.device("meta"):
+        model = _auto_class(config).from_config(config, dtype=chosen)
+        if with_quantizers and has_modelopt_state(name):
+            register_backend()
+            restore_from_modelopt_state(model, modelopt_state_path=Path(name, _MODELOPT_STATE))
+        return model
 
 
 def _warn_if_folded(name: str, folder: Path) -> None:
@@ -103,14 +109,6 @@ def _warn_if_folded(name: str, folder: Path) -> None:
             logger.warning(
                 "%s is a folded export. It loads as rounded weights, with no quantizer.", name
             )
-
-
-def _restore_quantizers(folder: str | Path) -> None:
-    """Have Transformers' loaders do so, if it has any."""
-    if has_modelopt_state(folder):
-        register_backend()
-        with quiet():
-            enable_huggingface_checkpointing()
 
 
 def _config(name: str) -> Any:

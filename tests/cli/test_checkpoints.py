@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import qexport
-from tests.support.exports import logits, quantized
+from tests.support.exports import by_modelopt, logits, quantized
 from tests.support.makers import differing, original, read, released
 
 CT = "compressed-tensors"
@@ -138,3 +138,16 @@ def test_a_reward_model_keeps_its_head(run):
     shown = run(f"export reward out --recipe int4_w4a16 --layout {CT}")
     assert "outside the decoder layers: score" in shown
     assert torch.equal(read("out")["score.weight"], model.score.weight)
+
+
+def test_a_reward_model_keeps_the_quantizers_that_it_was_saved_with(run):
+    """The first release quantized `score`, as ModelOpt's recipes do."""
+    mto.enable_huggingface_checkpointing()
+    auto = transformers.AutoModelForSequenceClassification
+    model = auto.from_pretrained("model", num_labels=1, pad_token_id=0)
+    by_modelopt(model, "INT8_WEIGHT_ONLY_CFG").save_pretrained("trained")
+    assert "15 weights: int8" in run("plan trained")
+    run("export trained out")
+    expected = model.score.weight_quantizer(model.score.weight)
+    assert not torch.equal(expected, model.score.weight)
+    assert torch.equal(read("out")["score.weight"], expected)
