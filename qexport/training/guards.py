@@ -3,10 +3,13 @@
 import contextlib
 import copy
 from collections.abc import Iterator
+from unittest import mock
 
 import torch
 from modelopt.torch.quantization.nn import TensorQuantizer
 from torch import nn
+
+from qexport.compat.torch import is_compiled
 
 
 @contextlib.contextmanager
@@ -59,6 +62,20 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             yield
     finally:
         _restore_modes(model, modes, model.training)
+
+
+@contextlib.contextmanager
+def uncompiled(model: nn.Module) -> Iterator[None]:
+    """A calibration's graphs would use up the trainer's recompilations, or break `fullgraph`."""
+    with contextlib.ExitStack() as stack:
+        if any(map(is_compiled, model.modules())):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            # ModelOpt takes the truth of a layer's parents, and this wrapper's `__len__` raises.
+            wrapper = torch._dynamo.OptimizedModule  # noqa: SLF001
+            stack.enter_context(
+                mock.patch.object(wrapper, "__bool__", create=True, return_value=True)
+            )
+        yield
 
 
 def _restore_modes(module: nn.Module, modes: dict[nn.Module, bool], inherited: bool) -> None:
