@@ -43,7 +43,7 @@ from qexport.training import (
     unloaded,
 )
 from qexport.training.calibration import forward_loop
-from qexport.training.guards import evaluating, undone_on_error
+from qexport.training.guards import evaluating, uncompiled, undone_on_error
 from qexport.training.loaders.recipes import Recipe, RecipeLike, load_recipe
 from qexport.training.quiet import quiet
 from qexport.training.renamed_rules import Matches
@@ -261,7 +261,12 @@ def _measure(model: nn.Module, loop: ForwardLoop | None, keep_weights: bool = Fa
         with undone_on_error(model), evaluating(model), quiet(), _translating_errors("recalibrate"):
             megatron.route_as_engines(model, calibrating=True)
             afresh = quantizers.calibrating_afresh([ref.quantizer for ref in refs])
-            with afresh, flattened.gathering(model), megatron_experts.unpaired(model):
+            with (
+                afresh,
+                uncompiled(model),
+                flattened.gathering(model),
+                megatron_experts.unpaired(model),
+            ):
                 max_calibrate(model, loop)
             amax.fill_unreached(refs)
         # ModelOpt gave these an amax too, which a new run's state dict would have no place for.
@@ -386,6 +391,7 @@ def _calibrate(model: nn.Module, recipe: Recipe, loop: ForwardLoop | None) -> No
         with (
             quiet(),
             _translating_errors(recipe.name),
+            uncompiled(model),
             flattened.gathering(model),
             megatron_experts.unpaired(model),
         ):

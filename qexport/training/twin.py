@@ -18,14 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from qexport.compat import fsdp1_hooks
-from qexport.compat.torch import (
-    HOOK_TABLES,
-    is_compiled,
-    is_fsdp1,
-    is_fsdp2,
-    own_modules,
-    own_parameters,
-)
+from qexport.compat.torch import HOOK_TABLES, is_fsdp1, is_fsdp2, own_modules, own_parameters
 from qexport.errors import UnsupportedError
 from qexport.sources import flat
 from qexport.sources.passes.watch import TWIN, forget
@@ -64,8 +57,7 @@ class QuantizedTwin:
                 for each in lent.values():
                     each.begin()
                 try:
-                    with _eagerly(modules):
-                        change()
+                    change()
                 finally:
                     _reshard(roots)
                 twins: dict[nn.Module, nn.Module] = {}
@@ -182,13 +174,6 @@ def _reshard(roots: list[nn.Module]) -> None:
     for root in roots:
         if not unloaded.is_on_meta(root):
             sharded.reshard(root)
-
-
-def _eagerly(modules: dict[nn.Module, None]) -> contextlib.AbstractContextManager[object]:
-    """Graphs of the calibration would use up the trainer's recompilations, or break `fullgraph`."""
-    if any(map(is_compiled, modules)):
-        return torch.compiler.set_stance("force_eager")
-    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager

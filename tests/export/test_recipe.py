@@ -301,17 +301,22 @@ def test_a_config_that_is_edited_later():
     assert_as_a_copy(export, model, weight_only(num_bits=4, axis=0))
 
 
-@pytest.mark.parametrize("fullgraph", [True, False])
-def test_calibration_compiles_nothing(fullgraph):
+@pytest.mark.parametrize("in_place", [True, False])
+def test_calibration_compiles_nothing(in_place):
     model, graphs = tiny(**ONE), []
-    mlp, x = model.model.layers[0].mlp, torch.ones(1, 128, dtype=model.dtype)
+    layer, x = model.model.layers[0], torch.ones(1, 128, dtype=model.dtype)
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph.forward}
     torch.compiler.reset()
-    mlp.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=fullgraph)
-    before = mlp(x)
+    if in_place:
+        layer.mlp.compile(**options, fullgraph=True)
+    else:
+        layer.mlp = torch.compile(layer.mlp, **options)
+    before, expected = layer.mlp(x), dict(of_a_copy(tiny(**ONE), "fp8", layout=CT))
     with untouched(model):
-        found = dict(export_of(model, "fp8", layout=CT))
-    assert_same_tensors(found, dict(of_a_copy(tiny(**ONE), "fp8", layout=CT)))
-    assert torch.equal(mlp(x), before)
+        assert_same_tensors(dict(export_of(model, "fp8", layout=CT)), expected)
+    assert torch.equal(layer.mlp(x), before)
+    qexport.recalibrate(qexport.quantize(model, "fp8", calibration=DATA), calibration=DATA)
+    assert_same_tensors(dict(qexport.export_for_rollout(model, layout=CT)), expected)
     assert len(graphs) == 1
 
 
