@@ -30,7 +30,7 @@ _ENDINGS: dict[Role, tuple[str, ...]] = {
     "scales": (".weight_scale_inv", ".weight_scale", ".scale", "_scales"),
     "global_scale": (".weight_scale_2", ".weight_global_scale"),
     "shape": (".weight_shape",),
-    "input_scale": (".input_scale", ".input_global_scale"),
+    "input_scale": (".input_scale", ".input_global_scale", ".activation_scale"),
 }
 _REFUSED = (".weight_g_idx", ".pre_quant_scale")
 _KV_SCALE = re.compile(r"(.*?)(?:\.[kv]_proj)?\.([kv])_scale")

@@ -43,7 +43,8 @@ def quantization_of(name: str, folder: Path, config: dict[str, Any]) -> dict[str
         )
     if not isinstance(found, dict):
         raise InputError(f"{name}: its quantization_config is damaged: it is no JSON object.")
-    return found
+    is_that_file = "quantization" in found and "quant_method" not in found
+    return _from_modelopts_file(found) if is_that_file else found
 
 
 def layout_of(name: str, quantization: dict[str, Any]) -> str:
@@ -94,7 +95,7 @@ def _methods(layout: str) -> dict[str | None, list[Method]]:
 
 
 def _from_modelopts_file(content: dict[str, Any]) -> dict[str, Any]:
-    """Older checkpoints have only that file."""
+    """Older checkpoints have only that file, or a copy of it as their config."""
     stated = content["quantization"]
     found = {"quant_method": "modelopt", "producer": content.get("producer")}
     found |= {key: it for key, it in stated.items() if key != "exclude_modules" and it is not None}

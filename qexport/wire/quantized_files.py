@@ -49,11 +49,12 @@ def find_folder(name: str) -> Path:
     if not is_hub_name(name):
         raise InputError(f"There is no folder named {name!r}, and it is no name on the hub.")
     try:
-        # A repository may also hold the weights in other forms, in folders of their own.
-        wanted = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*"]}
+        # A repository may also hold the weights in other forms: in folders, or as Mistral's own.
+        others = ["*/*", "consolidated*"]
+        wanted = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": others}
         with contextlib.suppress(OSError):
             cached = Path(snapshot_download(name, local_files_only=True, **wanted))  # type: ignore[call-overload]
-            if any(cached.glob("*.safetensors")):
+            if _is_complete(cached):
                 return cached
         return Path(snapshot_download(name, **wanted))  # type: ignore[call-overload]
     except Exception as error:  # the hub's client raises those of its HTTP library too
@@ -125,6 +126,16 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(
             f"{path} is missing or damaged: {error}. Download or copy it again."
         ) from None
+
+
+def _is_complete(snapshot: Path) -> bool:
+    """A download that was cut short leaves some of the files in the cache."""
+    try:
+        read_json(snapshot / CONFIG_FILE)
+        read_headers(snapshot)
+    except InputError:
+        return False
+    return True
 
 
 def _is_file_name(name: object) -> bool:

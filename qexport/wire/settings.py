@@ -54,6 +54,7 @@ _SUPERSEDED = {
     "hidden_act": "swiglu_alpha",
     "vocab_size": "unpadded_vocab_size",
 }
+_SAME_FAMILY = {"kimi_k2": "deepseek_v3"}  # its file has the one, and its config class the other
 _RENAMED = {"num_local_experts": "num_experts"}
 # Makers' files and older releases have the first names, which Transformers rewrites on loading.
 _LAYER_TYPES = {
@@ -113,6 +114,8 @@ def _plain(config: Config) -> dict[str, Any]:
         and key not in (*_ROPE_KEYS, "quantization_config")
         and not (value is None and key in _DERIVED)
     }
+    if family in _SAME_FAMILY:
+        found["model_type"] = _SAME_FAMILY[family]
     if isinstance(ids := found.get("eos_token_id"), list) and ids:
         found["eos_token_id"] = ids[0]  # the others only end a generation
     for key, kinds in found.items():

@@ -1,6 +1,7 @@
 """Before the first step, an export is the maker's checkpoint."""
 
 import json
+import shutil
 
 import modelopt.torch.quantization as mtq
 import pytest
@@ -9,6 +10,7 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 import qexport
+from qexport.engines.checks import check_layout
 from qexport.wire import quantized_files
 from qexport.wire.checkpoint import read_plan
 from qexport.wire.config import check_config, check_stored
@@ -25,14 +27,19 @@ def exported(model, folder):
 
 @pytest.mark.parametrize(
     ("kind", "family"),
-    [
-        ("fp8_block", "qwen3_moe"),
-        ("fp8_block_bf16", "llama"),
-        ("fp8_block_ue8m0", "llama"),
-        ("int4_32", "qwen3_moe"),
-        ("int4_128", "llama"),
-        ("gpt_oss", "gpt_oss"),
-    ],
+    slow_but(
+        [
+            ("fp8_block", "qwen3_moe"),
+            ("fp8_block_bf16", "llama"),
+            ("fp8_block_ue8m0", "llama"),
+            ("int4_32", "qwen3_moe"),
+            ("int4_128", "llama"),
+            ("gpt_oss", "gpt_oss"),
+        ],
+        ("fp8_block_bf16",),
+        ("int4_32",),
+        ("gpt_oss",),
+    ),
 )
 def test_loaded_by_transformers_nothing_differs_and_no_weight_moves(kind, family):
     folder = released(kind, family)
@@ -64,11 +71,8 @@ KINDS = [it for it in (*makers.MAKERS, "exported_fp8", "exported_nvfp4") if it !
     slow_but(
         [*((kind, it) for kind in KINDS for it in ("llama", "qwen3_moe")), ("gpt_oss", "gpt_oss")],
         ("fp8_block_e8m0", "llama"),
-        ("fp8_static", "qwen3_moe"),
-        ("ct_fp8", "llama"),
-        ("ct_nvfp4_apart", "qwen3_moe"),
+        ("fp8_mistral", "llama"),
         ("modelopt_nvfp4", "qwen3_moe"),
-        ("exported_nvfp4", "llama"),
         ("gpt_oss", "gpt_oss"),
     ),
 )
@@ -99,6 +103,7 @@ def test_an_engine_started_from_the_checkpoint_follows_the_trainer(kind, family)
             ("ct_nvfp4_apart", "llama4_text"),
             ("int4_32", "gemma3"),
             ("int4_32", "mixtral"),
+            ("fp8_mistral", "mistral3"),
             ("fp8_block_ue8m0", "deepseek_v3"),
             ("ct_fp8_channel", "llama4_text"),
             ("fp8_static", "llama4_text"),
@@ -166,6 +171,33 @@ def test_a_saved_export_is_a_release_too(tmp_path):
     assert exported(qexport.load_dequantized(saved), saved).verify(qexport.LocalEngine(saved)).ok
 
 
+def test_modelopts_file_as_the_quantization_config(tmp_path):
+    folder = shutil.copytree(released("modelopt_nvfp4"), tmp_path / "release")
+    config, file = json.loads((folder / "config.json").read_text()), folder / "hf_quant_config.json"
+    config["quantization_config"] = json.loads(file.read_text())
+    (folder / "config.json").write_text(json.dumps(config))
+    file.unlink()
+    export = exported(qexport.load_dequantized(folder), folder)
+    assert differing(export, read(folder)) == []
+    check_config(export.plan, config)
+
+
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    slow_but(
+        [("fp8_block", "deepseek_v3"), ("int4_32", "kimi_k2")],
+        ("int4_32",),
+    ),
+)
+def test_deepseeks_own_config_and_its_mtp_layer(kind, family, tmp_path, caplog):
+    folder = makers.deepseek_release(kind, family, tmp_path)
+    export = exported(qexport.load_dequantized(folder), folder)
+    assert differing(export, read(folder)) == sorted(it for it in read(folder) if "layers.2." in it)
+    check_config(export.plan, json.loads((folder / "config.json").read_text()))
+    check_layout(export.plan, "vLLM")
+    assert "cannot serve" not in caplog.text
+
+
 def test_a_cache_without_scales_has_a_scale_of_one(tmp_path):
     folder = makers.release("modelopt_nvfp4", original(), tmp_path / "release")
     kept = {
@@ -227,6 +259,18 @@ def test_a_name_on_the_hub_is_found_in_the_cache(tmp_path, monkeypatch):
     assert export.send(qexport.LocalEngine(name)).version == 1
     with pytest.raises(qexport.InputError, match="no folder named 'maker/other', and the hub"):
         qexport.load_dequantized("maker/other")
+
+    # A download that was cut short goes on.
+    shard = next(repository.glob("snapshots/*/model-00002*"))
+    shard.rename(tmp_path / "on the hub")
+
+    def download(name, local_files_only=False, **patterns):
+        if not local_files_only:
+            (tmp_path / "on the hub").rename(shard)
+        return shard.parent
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert export.verify(qexport.LocalEngine(name)).ok
 
 
 @pytest.mark.gpu

@@ -34,7 +34,7 @@ def outgrow(model, factor=20):
     return model
 
 
-@pytest.mark.parametrize("kind", ["fp8_block", "int4_32", "modelopt_nvfp4", *slow("ct_mxfp4")])
+@pytest.mark.parametrize("kind", ["int4_32", "modelopt_nvfp4", *slow("fp8_block", "ct_mxfp4")])
 def test_slightly_moved_weights_keep_every_code_and_scale(kind):
     model, folder = quantized(kind)
     with torch.no_grad():
@@ -171,7 +171,7 @@ def fsdp2(model):
 @pytest.mark.parametrize(
     ("kind", "family", "order"),
     [
-        ("fp8_block", "llama", "never"),
+        pytest.param("fp8_block", "llama", "never", marks=pytest.mark.slow),
         pytest.param("fp8_block", "llama", "after", marks=pytest.mark.slow),
         ("ct_nvfp4_apart", "qwen3_moe", "before"),
         pytest.param("gpt_oss", "gpt_oss", "never", marks=pytest.mark.slow),

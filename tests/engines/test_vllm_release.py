@@ -13,6 +13,8 @@ pytestmark = needs("vllm")
 
 CASES = [
     ("int4_32", "llama"),
+    ("fp8_block", "llama"),
+    ("fp8_block_bf16", "llama"),
     ("exported_nvfp4", "llama"),
     ("gpt_oss", "gpt_oss"),
 ]

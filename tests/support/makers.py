@@ -4,6 +4,7 @@ Each is written by compressed-tensors, by ModelOpt, or by the maker's published 
 """
 
 import atexit
+import copy
 import functools
 import json
 import re
@@ -11,6 +12,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
@@ -21,7 +23,7 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 SKIPPED = "model.layers.1.self_attn.o_proj"
 """A layer that these makers leave unquantized, and no recipe does."""
 _STACK = re.compile(r"experts\.(gate_up|down)_proj$")
-_LINEAR = re.compile(r".*layers\.\d+\..*(proj|proj_with_mqa|\.w[123])\.weight")
+_LINEAR = re.compile(r".*layers\.\d+\..*((?<!weights_)proj|proj_with_mqa|\.w([123k]|q_b))\.weight")
 
 
 def block_fp8(weight, scale_dtype=torch.float32, powers=False):
@@ -52,6 +54,18 @@ def _fp8_static(state):
 
     config = {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": _plain(state)}
     return _each_layer(state, pack), config
+
+
+def _fp8_mistral(state):
+    """Ministral 3's: other names, in bf16."""
+
+    def pack(name, weight):
+        scale, inputs = weight.abs().max() / 448, (_input_amax(name) / 448).bfloat16()
+        codes = (weight.float() / scale.float()).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return {"weight": codes, "weight_scale_inv": scale, "activation_scale": inputs}
+
+    config = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    return _each_layer(state, pack), config | {"modules_to_not_convert": _plain(state)}
 
 
 def _compressed(state, preset, storage, shared=True, **changes):
@@ -138,6 +152,7 @@ MAKERS = {
     "fp8_block_ue8m0": functools.partial(_fp8, powers=True),
     "fp8_block_e8m0": functools.partial(_fp8, powers=True, scale_dtype=torch.float8_e8m0fnu),
     "fp8_static": _fp8_static,
+    "fp8_mistral": _fp8_mistral,
     "int4_32": _ct(preset="W4A16", storage="pack-quantized", group_size=32),
     "int4_128": _ct(preset="W4A16", storage="pack-quantized"),
     "int8": _ct(preset="W8A8", storage="int-quantized"),
@@ -227,6 +242,39 @@ def release(kind, source, folder):
     (folder / "config.json").write_text(json.dumps(config))
     write(folder, tensors)
     return folder
+
+
+_DEEPSEEK = {
+    "vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128,
+    "num_hidden_layers": 2, "num_nextn_predict_layers": 1, "first_k_dense_replace": 1,
+    "num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 128, "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "n_routed_experts": 2,
+    "n_shared_experts": 1, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "ep_size": 1,
+    "moe_layer_freq": 1, "norm_topk_prob": True, "routed_scaling_factor": 2.5,
+    "scoring_func": "sigmoid", "topk_method": "noaux_tc", "max_position_embeddings": 163840,
+    "rope_theta": 10000, "tie_word_embeddings": False, "torch_dtype": "bfloat16",
+    "rope_scaling": {
+        "type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0,
+        "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096,
+    },
+}  # fmt: skip
+_INDEXER = {"index_head_dim": 128, "index_n_heads": 64, "index_topk": 2048}
+
+
+def deepseek_release(kind, family, folder):
+    """With the maker's keys, not those that Transformers would write. Layer 2 is the MTP layer."""
+    import transformers
+
+    name, config = "DeepseekV3ForCausalLM", _DEEPSEEK
+    if family == "deepseek_v32":
+        name, config = "DeepseekV32ForCausalLM", config | _INDEXER
+    if (own := getattr(transformers, name, None)) is None:
+        pytest.skip(f"Transformers {transformers.__version__} has no {name}")
+    with_mtp = own.config_class.from_dict(copy.deepcopy(config) | {"num_hidden_layers": 3})
+    own(with_mtp).bfloat16().save_pretrained(folder / "bf16")
+    config = config | {"model_type": family, "architectures": [name]}
+    (folder / "bf16/config.json").write_text(json.dumps(config))
+    return release(kind, folder / "bf16", folder / "release")
 
 
 def _exported_by_modelopt(kind, family):
