@@ -14,7 +14,6 @@ UNQUANTIZED = (
     r"gate$",
     r"router",
     r"shared_expert_gate",
-    # vLLM also loads `wk` from FP8, but then multiplies in 16 bits.
     r"indexer\.(wk|weights_proj|wkv_index|key_(value_|gate_)?projection)",
     r"sparse_indexer_w",
     r"compressor\.(linear_)?(wkv|wgate)",
@@ -22,6 +21,8 @@ UNQUANTIZED = (
     r"hc_(head_)?fn",
     r"input_mix_weight_\w+|block_inject_weight",
 )
+DEQUANTIZED = ".indexer.wk"
+"""vLLM also loads this one from FP8, as DeepSeek-V3.2 has it, and then multiplies in 16 bits."""
 
 _PROJECTOR = ("multi_modal_projector",)
 UNQUANTIZED_IN: dict[str, tuple[str, ...]] = {

@@ -15,7 +15,7 @@ from qexport.layouts.base import Method
 from qexport.layouts.families import rows_for
 from qexport.layouts.fusion import DECLARED, FUSED, fusion_keys
 from qexport.layouts.stacks import ONLY_STACKS
-from qexport.layouts.unquantized import unquantized_in_vllm
+from qexport.layouts.unquantized import DEQUANTIZED, unquantized_in_vllm
 from qexport.wire.plan import Plan
 
 _OR_FOLDED = f'or export with layout="{FOLDED}"'
@@ -33,6 +33,13 @@ def packed_methods(plan: Plan) -> dict[str, Method]:
             inputs = plan.activations.get(f"{module}.input_quantizer")
             methods[module] = Method.of(scheme, inputs.scheme if inputs else None)
     return methods
+
+
+def dequantized_in_vllm(plan: Plan) -> set[str]:
+    """The packed modules that it turns into 16 bits as it loads them."""
+    methods = packed_methods(plan) if plan.layout == "fp8" else {}
+    named = (module for module in methods if module.endswith(DEQUANTIZED))
+    return {module for module in named if methods[module].weight.granularity == "block"}
 
 
 def matrix_groups(plan: Plan) -> dict[str, int]:
@@ -94,7 +101,9 @@ def why_no_server_holds(plan: Plan, engine: str) -> str | None:
     groups: dict[str, list[str]] = {}
     for module, key in fusion_keys(matrix_groups(plan), plan.config).items():
         groups.setdefault(key, []).append(module)
-    plain = unquantized_in_vllm(methods, plan.config) if engine == "vLLM" else []
+    dequantized = dequantized_in_vllm(plan)
+    others = (module for module in methods if module not in dequantized)
+    plain = unquantized_in_vllm(others, plan.config) if engine == "vLLM" else []
     return (
         _why_only_stacks(plan, methods)
         or _why_not_plain(plan, plain)

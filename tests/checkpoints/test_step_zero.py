@@ -11,14 +11,18 @@ from transformers import AutoModelForCausalLM
 
 import qexport
 from qexport.engines.checks import check_layout
+from qexport.engines.vllm.inferred import check_server
 from qexport.wire import quantized_files
 from qexport.wire.checkpoint import read_plan
 from qexport.wire.config import check_config, check_stored
 from tests.support import makers
+from tests.support.engines.pretend import server_info
 from tests.support.makers import by_transformers, differing, original, read, released
 from tests.support.models import tokens, train
 from tests.support.shrink import shrunk_folder
 from tests.support.sweeps import slow_but
+
+ALLOWED = {"additional_config": {"qexport_allow_activation_mismatch": True}}
 
 
 def exported(model, folder):
@@ -185,7 +189,8 @@ def test_modelopts_file_as_the_quantization_config(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "family"),
     slow_but(
-        [("fp8_block", "deepseek_v3"), ("int4_32", "kimi_k2")],
+        [("fp8_block_ue8m0", "deepseek_v32"), ("fp8_block", "deepseek_v3"), ("int4_32", "kimi_k2")],
+        ("fp8_block_ue8m0",),
         ("int4_32",),
     ),
 )
@@ -196,6 +201,11 @@ def test_deepseeks_own_config_and_its_mtp_layer(kind, family, tmp_path, caplog):
     check_config(export.plan, json.loads((folder / "config.json").read_text()))
     check_layout(export.plan, "vLLM")
     assert "cannot serve" not in caplog.text
+    if family == "deepseek_v32":
+        assert export.plan.by_name["model.layers.0.self_attn.indexer.wk.weight"].role == "codes"
+        assert "indexer.wk" in check_server(export.plan, server_info("hopper", **ALLOWED))[-1]
+        with pytest.raises(qexport.UnsupportedError, match=r"indexer\.wk.*before 0\.35"):
+            check_server(export.plan, server_info("hopper", **ALLOWED), (0, 24))
 
 
 def test_a_cache_without_scales_has_a_scale_of_one(tmp_path):

@@ -53,7 +53,7 @@ def check_server(
             "vLLM has LoRA enabled. Some models' loaders, such as Qwen3-MoE's, then leave the"
             f" wrapped layers as they are. {_WITH_PLUGIN}"
         )
-    return [*allowed, *notes, *kv_notes, *mla_notes]
+    return [*allowed, *notes, *kv_notes, *mla_notes, *mismatches.of_dequantized(plan, release)]
 
 
 def _generation(info: dict[str, Any]) -> int | None:

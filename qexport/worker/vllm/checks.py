@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
+import vllm
 from torch import nn
 from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -46,10 +47,12 @@ def check_lora(destinations: Destinations, model: nn.Module, enabled: bool) -> N
 
 def check_parameters(plan: Plan, destinations: Destinations) -> list[str]:
     """Refuse tensors that have no parameter or one in another format, and unsound fused layers."""
+    notes = mismatches.of_dequantized(plan, vllm.__version_tuple__[:2])
     if destinations.failure:
         return [
+            *notes,
             "vLLM's model did not tell where it loads each tensor, so its layers were not checked"
-            f" against the plan ({destinations.failure})."
+            f" against the plan ({destinations.failure}).",
         ]
     if destinations.unknown:
         layers.check_known(plan, [destinations.unknown])
@@ -75,7 +78,7 @@ def check_parameters(plan: Plan, destinations: Destinations) -> list[str]:
     )
     layers.check_known(plan, dropped)
     rounded = *_rounded_values(plan, destinations), *_rounded_kv_scales(plan, destinations)
-    return [*_dropped_layer(plan, taken, served), *rounded]
+    return [*notes, *_dropped_layer(plan, taken, served), *rounded]
 
 
 def _dropped_layer(plan: Plan, taken: set[str], served: set[str]) -> list[str]:
@@ -146,6 +149,8 @@ def _packed_layers(
 ) -> Iterator[tuple[nn.Module, str, base.Method]]:
     """vLLM's packed layers, each with a name and with how the trainer runs it."""
     methods = layers.packed_methods(plan)
+    for module in layers.dequantized_in_vllm(plan):
+        del methods[module]
     for layer, names in destinations.layers.items():
         if module := next((it for it in _modules(plan, names) if it in methods), None):
             yield layer, module, methods[module]

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from qexport.errors import UnsupportedError
 from qexport.formats import Scheme
 from qexport.layouts import base
-from qexport.wire.layers import WITHOUT_KV_B_PROJ, packed_methods
+from qexport.wire.layers import WITHOUT_KV_B_PROJ, dequantized_in_vllm, packed_methods
 from qexport.wire.plan import Plan
 from qexport.worker.vllm import MISMATCH_OPTION
 
@@ -109,6 +109,18 @@ def of_mla(plan: Plan, deep_gemm: bool) -> tuple[list[str], list[str]]:
             cause = "without its activation quantizer, which the trainer applies"
             return [], [f"vLLM's MLA decodes with {module} {cause}. {WITHOUT_KV_B_PROJ}."]
     return [], []
+
+
+def of_dequantized(plan: Plan, release: tuple[int, ...] | None) -> list[str]:
+    """Notes on the packed layers that it runs in 16 bits."""
+    if (module := min(dequantized_in_vllm(plan), default=None)) is None:
+        return []
+    if release is not None and release < (0, 35):  # 0.24 needs codes and scales in one call
+        raise UnsupportedError(
+            f"qexport cannot update {module} in FP8 in a vLLM before 0.35. Upgrade vLLM, or"
+            " quantize with a recipe such as fp8_block, which leaves that layer in 16 bits."
+        )
+    return [f"vLLM dequantizes {module}, and runs it without the trainer's activation quantizer."]
 
 
 def refuse_unless_allowed(problems: list[str], additional_config: object) -> list[str]:
