@@ -225,6 +225,28 @@ if RELEASE < (0, 49):
         if _name.startswith("modelopt.") and "replace_function" in getattr(_module, "__dict__", ()):
             vars(_module)["replace_function"] = _replace_function
 
+
+def _ending_cleanly(quantize_weight: Any) -> Any:
+    """That exception also leaves GPT-OSS's experts quantizing, and caching, whatever reads them.
+
+    The next pass would multiply by that cache, which has no adapter in it and no later step.
+    """
+
+    @contextlib.contextmanager
+    def mended(experts: Any) -> Iterator[None]:
+        try:
+            with quantize_weight(experts):
+                yield
+        finally:
+            experts._enable_weight_quantization = experts._down_proj_mul = False
+
+    return mended
+
+
+for _wrapper in set(nn.QuantModuleRegistry._registry.values()):
+    if _wrapper.__name__ == "_QuantGptOssExperts":
+        _wrapper.quantize_weight = _ending_cleanly(_wrapper.quantize_weight)
+
 if RELEASE < (0, 45):
     # The method that stacked experts inherit raises, or measures them along the wrong axis.
     huggingface._QuantFusedExperts.iter_weights_for_calibration = _expert_weights
