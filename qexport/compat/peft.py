@@ -13,10 +13,11 @@ _CLASSES = (
     ("peft.tuners.lora.layer", "ParamWrapper"),
     ("modelopt.torch.quantization.plugins.peft", "_QuantParamWrapper"),
 )
+_MARK = "_qexport_under_adapters"
 
 
 def quantize_adapted_stacks() -> None:
-    """Have it compute `Q(W + BA)` if it came before the quantizers, and else `Q(W) + BA`.
+    """Have it compute `Q(W + BA)` if it came before the quantizers, and `Q(W) + BA` after `mark`.
 
     Linear layers do so. By itself, peft adds `BA` before any quantizer, and raises on a stack that
     has one for all experts. ModelOpt's way round that quantizes twice, and leaves the module
@@ -26,6 +27,16 @@ def quantize_adapted_stacks() -> None:
     for package, name in _CLASSES:
         if (kind := getattr(sys.modules.get(package), name, None)) is not None:
             kind._activate_lora = _mended(kind._activate_lora)
+
+
+def mark(quantizer: nn.Module) -> None:
+    """A stack's quantizer as `quantize`'s. Copies and ModelOpt's checkpoints keep the mark.
+
+    The patch is for the whole process, and must not change a model that is being trained without
+    qexport's quantizers.
+    """
+    for stage in _enabled(quantizer):
+        setattr(stage, _MARK, True)
 
 
 def allow_further_adapters() -> None:
@@ -53,7 +64,7 @@ def adds_after_quantizing(wrapper: Any) -> bool:
         return False
     if getattr(modules.get(_quantizer(wrapper, "input")), "pre_quant_scale", None) is not None:
         return False
-    return bool(_enabled(holder))
+    return any(_MARK in vars(stage) for stage in _enabled(holder))
 
 
 def _quantizer(wrapper: Any, kind: str) -> str:

@@ -14,7 +14,7 @@ from modelopt.torch.quantization.model_calib import max_calibrate
 from modelopt.torch.quantization.utils import is_quantized_linear
 from torch import nn
 
-from qexport.compat import fsdp1_hooks
+from qexport.compat import fsdp1_hooks, peft
 from qexport.compat.modelopt import CALIBRATES_UNREACHED_WEIGHTS, is_nvfp4_static
 from qexport.compat.modelopt_modes import apply_quantize, with_state
 from qexport.compat.torch import is_fsdp1
@@ -376,6 +376,8 @@ def _insert(
     for ref in refs:
         if not ref.is_in_attention_kernel:
             backend.install(ref.quantizer, device, is_weight=ref.is_weight)
+        if ref.is_weight and ref.path.partition(".")[0] != "weight_quantizer":  # it is a stack's
+            peft.mark(ref.quantizer)
     peaks.watch(model)
     return refs
 

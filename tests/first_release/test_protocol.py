@@ -17,7 +17,9 @@ from qexport.transport.base import WorkerInfo
 from qexport.wire import checkpoint
 from qexport.worker.handler import UpdateHandler
 from tests.first_release import FILES, digests, lines
+from tests.support.adapters import with_lora
 from tests.support.engines.workers import Workers
+from tests.support.models import tiny
 
 
 class Loader:
@@ -99,3 +101,13 @@ def test_todays_trainer_says_what_the_first_releases_did(tmp_path):
                 assert "A note." in export.send(sender, delta=delta, bucket_size=20_000).notes
     assert engine.sent == engine.expected
     assert (engine.left, engine.version) == ([], "3")
+
+
+def test_the_first_releases_worker_is_sent_no_adapter(tmp_path):
+    export, engine = qexport.export_for_rollout(with_lora(tiny()), adapter_only=True), Transcript()
+    with (
+        qexport.connect("vllm", engine, directory=tmp_path) as sender,
+        pytest.raises(qexport.UnsupportedError, match=r"older qexport.*no adapter.*Install this"),
+    ):
+        export.send(sender)
+    assert {message["op"] for _, message, _ in engine.sent} == {"status"}

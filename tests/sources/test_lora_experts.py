@@ -1,12 +1,15 @@
 """LoRA on stacked experts and routers, merged. Expected values are the forward pass's."""
 
+import copy
+
+import modelopt.torch.opt as mto
 import peft
 import pytest
 import torch
 
 import qexport
 from tests.support.adapters import EXPERTS, stepped, with_lora
-from tests.support.exports import calibrate, logits, served
+from tests.support.exports import by_modelopt, calibrate, logits, served
 from tests.support.models import tokens, train
 from tests.support.numbers import same_bits
 from tests.support.shrink import shrunk
@@ -122,3 +125,41 @@ def test_folding_keeps_the_outputs():
     with qexport.folded(model):
         assert torch.equal(logits(model), expected)
     assert torch.equal(logits(qexport.fold_weights(model)), expected)
+
+
+def test_experts_that_modelopt_alone_quantized_go_on_quantizing_the_sum():
+    qexport.register_backend()  # as `quantize` of any other model does, or a `LocalEngine`
+    model = with_lora(
+        by_modelopt(shrunk("qwen3_moe").float(), "INT8_WEIGHT_ONLY_CFG"),
+        [],
+        target_parameters=EXPERTS,
+    )
+    merged = copy.deepcopy(model).merge_and_unload()
+    torch.testing.assert_close(logits(model), logits(merged), atol=1e-4, rtol=0)
+    with pytest.raises(qexport.UnsupportedError, match=r"Q\(W \+ BA\).*qexport.quantize"):
+        qexport.export_for_rollout(model, adapter_only=True)
+
+
+def gradients(model):
+    model.train()(input_ids=tokens(), labels=tokens(), use_cache=False).loss.backward()
+    return {name: it.grad for name, it in model.named_parameters() if it.requires_grad}
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"), [("qwen3_moe", "int4_w4a16"), ("gpt_oss", "mxfp4_experts")]
+)
+def test_lora_after_quantize_survives_a_copy_a_restore_and_recomputation(family, recipe, tmp_path):
+    base = qexport.quantize(shrunk(family).float(), recipe)
+    mto.save(base, tmp_path / "base.pth")
+    restored = mto.restore(shrunk(family).float(), tmp_path / "base.pth")
+    plain = qexport.fold_weights(copy.deepcopy(base))  # peft's own sum, on weights that are Q(W)
+    plain, model, restored = (
+        with_lora(it, [], target_parameters=EXPERTS) for it in (plain, base, restored)
+    )
+    recomputed = copy.deepcopy(model)
+    recomputed.gradient_checkpointing_enable({"use_reentrant": False})
+    expected = gradients(plain)
+    for each in (model, restored, recomputed):
+        torch.testing.assert_close(gradients(each), expected, atol=1e-6, rtol=1e-3)
+    # A recomputation ends by raising, inside the experts.
+    assert torch.equal(logits(recomputed.eval()), logits(model.eval()))

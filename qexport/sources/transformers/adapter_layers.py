@@ -153,6 +153,7 @@ def _require_separable(name: str, layer: Any, live: list[str], param: Param) -> 
     in_experts = lora.is_inside_quantizer(layer) and param.changes(absorb=False)
     if in_experts or (not is_packed and any(map(quantizers.changes_values, own))):
         raise UnsupportedError(
-            f"{name} got its LoRA before it was quantized, so the trainer computes Q(W + BA), and"
-            f" an adapter gives Q(W) + BA. Call qexport.quantize before peft, or {SEND_WHOLE}."
+            f"The trainer computes Q(W + BA) for {name}, and an adapter gives Q(W) + BA. Call"
+            " qexport.quantize before peft, with no pre-quant scale on experts, or"
+            f" {SEND_WHOLE}."
         )

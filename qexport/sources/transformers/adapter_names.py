@@ -91,9 +91,7 @@ def config_of(model: Any, pieces: list[Piece]) -> dict[str, Any]:
     modules, parameters = set(), set()
     for piece in pieces:
         parent = piece.layer.name.rpartition(".")[0]
-        if (
-            piece.is_fused_by_peft
-        ):  # peft looks for the name that it had before experts were stacked
+        if piece.is_fused_by_peft:  # peft looks for its name from before experts were stacked
             modules.add(f"{parent}.{piece.module.rpartition('.')[2]}")
         elif lora.adapts_parameter(piece.layer.layer):
             parameters.add(piece.layer.name)
