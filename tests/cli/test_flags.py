@@ -31,7 +31,7 @@ UNREACHED = re.compile(
     "|adapter|lora|cli/flags"
 )
 UNREACHED_TEXT = re.compile(
-    "^<|^bucket_size=|weights to measure|no weights yet|bridge|forward_loop\\(|Megatron"
+    "^<|^(bucket_size|layout)=|weights to measure|no weights yet|bridge|forward_loop\\(|Megatron"
 )
 
 
