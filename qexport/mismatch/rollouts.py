@@ -93,7 +93,8 @@ class Rollouts:
         if isinstance(rows, slice):
             reasons = reasons[rows]
         elif reasons:
-            chosen = torch.arange(len(self), device=tokens.device)[rows]
+            # Indices that are on the host need no wait for the device.
+            chosen = torch.arange(len(self), device=getattr(rows, "device", "cpu"))[rows]
             reasons = tuple(reasons[row] for row in chosen.flatten().tolist())
         return type(self)(tokens, mask, logprobs, self.scoring, reasons)
 

@@ -36,6 +36,7 @@ KEPT = re.compile("|".join([
     r"compressor\.(indexer\.)?(kv_proj|gate_proj|scorer)|kpool_compress",
 ]))  # fmt: skip
 # BLIP-2 runs its tower on every input, and vLLM does not quantize Inkling's shared experts.
+# ModelOpt has no quantizer for DeepSeek-V4's grouped projection.
 ALSO_KEPT = {
     "blip-2": r"^(?!language_model)",
     "deepseek_v4": r"o_a_proj",

@@ -11,6 +11,18 @@ from tests.support.engines import model_files
 from tests.support.engines.cases import needs, needs_release
 
 GENERATING = ("_TEXT_GENERATION_MODELS", "_MULTIMODAL_MODELS", "_TRANSFORMERS_SUPPORTED_MODELS")
+# vLLM knows these by their makers' names, and Transformers has given their classes others.
+IN_VLLM = {
+    "bailing_hybrid": "BailingMoeV3ForCausalLM",
+    "cosmos3_omni": "Cosmos3ForConditionalGeneration",
+    "deepseek_ocr2": "DeepseekOCR2ForCausalLM",
+    "glmga": "Glm4vForConditionalGeneration",
+    "hyperclovax_vision_v2": "HCXVisionV2ForCausalLM",
+    "minimax_m3_vl_text": "MiniMaxM3SparseForCausalLM",
+    "mistral_large4": "MistralLarge4ForCausalLM",
+    "ovis2_5": "Ovis2_5",
+    "unlimited_ocr": "UnlimitedOCRForCausalLM",
+}
 
 
 def letters(architecture):
@@ -36,7 +48,7 @@ def test_the_list_has_every_family_that_both_libraries_have(engine):
         transformers.CONFIG_MAPPING[family].model_type  # "gpt-sw3" is a name for "gpt2"
         for table in ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
         for family, name in getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES").items()
-        if letters(name) in served
+        if letters(IN_VLLM.get(family, name)) in served
     }
     assert sorted(shared) == FAMILIES, "bring tests/families/families.txt up to date"
 

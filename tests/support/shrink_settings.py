@@ -70,11 +70,16 @@ _QWEN4 |= {"split_ngram_parts": 2, "eos_token_id": 2, "number_of_conv_states": .
 
 # Merged into the shrunk config. "from" has the arguments of the config that is shrunk.
 OWN = {
+    "bailing_hybrid": {
+        "num_expert_group": 1, "expert_swiglu_limit_list": ...,
+        "share_expert_swiglu_limit_list": ...,
+    },
     "blip-2": {"image_token_index": 383},
     "cohere_compass": _text({"rope_parameters": {
         "full_attention": _ROPE | {"mrope_section": [12, 10, 10]},
     }}),
     "cosmos3_edge": _MROPE,
+    "deepseek_ocr2": _text({"mlp_layer_types": ["dense", "sparse"], "num_experts_per_tok": 2}),
     "deepseek_v2": {"num_experts_per_tok": 2, "first_k_dense_replace": 1},
     "diffusion_gemma": _text(_GEMMA4_MOE),
     "dory": {
@@ -95,6 +100,7 @@ OWN = {
     "gemma4_unified": _text(_GEMMA4) | {"from": {"vision_config": {}}},
     "glm4v": _MROPE,
     "glm4v_moe": _text(_mrope(4, 6, 6)),
+    "glmga": _MROPE,
     "granite4_vision": {
         "downsample_rate": "1/7", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1],
     },
@@ -112,6 +118,7 @@ OWN = {
         "patch_sizes": [16], "hidden_sizes": [128], "depths": [1],
     }},
     "nemotron": {"num_key_value_heads": 2},
+    "ovis2_5": {"vision_config": {"vocab_size": 128}},
     "paddleocr_vl": _MROPE,
     "qwen2_5_omni_thinker": _MROPE,
     "qwen2_5_vl": _MROPE,
