@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from qexport.errors import UnsupportedError
-from qexport.sources import attributes, quantizers
+from qexport.sources import attributes, quantizer_settings, quantizers
 from qexport.sources.attributes import Features
 from qexport.sources.layer import LayerWeight, require_absorbable
 from qexport.sources.source import SPLIT_INPUT, Weight
@@ -78,7 +78,7 @@ class Collector:
         self.add(*attributes.activation_attributes(quantizer, name, ref.name, features))
         if quantizers.is_active(quantizer):
             scheme = quantizers.activation_scheme(quantizer)
-            self.activations[name] = Activation(scheme, quantizers.settings(quantizer))
+            self.activations[name] = Activation(scheme, quantizer_settings.settings(quantizer))
             self.activation_quantizers[name] = quantizer
 
     def skip_extra_state(self, module: nn.Module, name: str) -> None:

@@ -265,30 +265,6 @@ def signature(quantizer: Quantizer) -> object:
     return SETTINGS(state), *state["_buffers"]
 
 
-def settings(quantizer: Quantizer) -> dict[str, Any]:
-    """The settings that differ from ModelOpt's defaults, ready for JSON."""
-    if isinstance(quantizer, SequentialQuantizer):
-        return {"stages": [settings(stage) for stage in quantizer]}
-    config = compat.attribute_config(quantizer)
-    if consumed := compat.consumed_block_sizes(quantizer):
-        config["block_sizes"] = consumed
-    if config.get("block_sizes"):
-        config["axis"] = None  # ModelOpt derives one from the blocks on the first forward pass
-    config["enable"] = quantizes(quantizer)
-    fields = QuantizerAttributeConfig.model_fields
-    return {
-        key: _to_json(value)
-        for key, value in sorted(config.items())
-        if key == "num_bits" or value != fields[key].default
-    }
-
-
-def from_settings(config: dict[str, Any]) -> Quantizer:
-    if "stages" in config:
-        return SequentialQuantizer(*map(from_settings, config["stages"]))
-    return TensorQuantizer(QuantizerAttributeConfig(**compat.readable(_from_json(config))))
-
-
 def set_attribute(quantizer: Quantizer, name: str, value: Tensor) -> None:
     if isinstance(quantizer, SequentialQuantizer):
         index, _, name = name.partition(".")
@@ -595,21 +571,3 @@ def _apply_with_amax(quantizer: Quantizer, matrix: Tensor, amax: Tensor | None) 
         shape = (down, 1, across, 1) if scheme.granularity == "block" else (-1, 1)
         shallow._buffers[AMAX] = amax.reshape(() if amax.numel() == 1 else shape)
     return _forward(shallow, matrix)
-
-
-def _to_json(value: Any) -> Any:
-    if hasattr(value, "model_dump"):
-        value = value.model_dump()
-    if isinstance(value, dict):
-        return {str(key): _to_json(each) for key, each in value.items()}
-    return [_to_json(each) for each in value] if isinstance(value, tuple | list) else value
-
-
-def _from_json(value: Any) -> Any:
-    """JSON has neither tuples nor the integer keys of `block_sizes`."""
-    if isinstance(value, dict):
-        return {
-            int(key) if key.removeprefix("-").isdecimal() else key: _from_json(each)
-            for key, each in value.items()
-        }
-    return tuple(value) if isinstance(value, list) else value

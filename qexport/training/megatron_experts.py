@@ -17,7 +17,7 @@ from modelopt.torch.utils.distributed import DistributedProcessGroup
 from torch import Tensor, nn
 
 from qexport.compat.torch import own_modules
-from qexport.sources import quantizers
+from qexport.sources import quantizer_settings, quantizers
 from qexport.sources.megatron.chunks import (
     ChunkModule,
     bare_chunks,
@@ -50,7 +50,7 @@ def unpaired(model: nn.Module) -> Iterator[None]:
 
 def _are_alike(experts: list[ChunkModule], group: Any) -> bool:
     found = (each for it in experts if it.projection for each in it.module.modules())
-    settings = [quantizers.is_enabled_stage(it) and quantizers.settings(it) for it in found]
+    settings = [quantizers.is_enabled_stage(it) and quantizer_settings.settings(it) for it in found]
     digest = zlib.crc32(repr(settings).encode())
     digests = torch.cat(all_gather(torch.tensor([digest]), group))
     return bool((digests == digest).all())

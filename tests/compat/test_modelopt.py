@@ -5,7 +5,7 @@ import qexport
 from qexport.compat import modelopt as compat
 from qexport.formats import Scheme, codec
 from qexport.kernels import selfcheck
-from qexport.sources import quantizers
+from qexport.sources import quantizer_settings, quantizers
 from qexport.training import backend
 from tests.support.exports import by_modelopt, quantized, rule
 from tests.support.models import tiny, tokens
@@ -61,7 +61,9 @@ def test_modelopts_own_per_token_amax_is_known_after_a_forward_pass():
 def test_a_plan_from_a_later_modelopt_gives_its_quantizers():
     blocks = {"-1": 16, "type": "dynamic", "scale_bits": [4, 3]}
     settings = {"num_bits": [2, 1], "block_sizes": blocks, "effective_bits": 4.5}
-    assert quantizers.activation_scheme(quantizers.from_settings(settings)).format == "nvfp4"
+    assert (
+        quantizers.activation_scheme(quantizer_settings.from_settings(settings)).format == "nvfp4"
+    )
 
 
 def test_a_trainer_that_drops_small_nvfp4_blocks_is_noticed(monkeypatch):

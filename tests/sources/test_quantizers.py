@@ -8,7 +8,7 @@ from modelopt.torch.quantization.model_calib import max_calibrate
 from modelopt.torch.quantization.nn import SequentialQuantizer, TensorQuantizer
 
 from qexport.formats import Scheme, codec
-from qexport.sources import quantizers
+from qexport.sources import quantizer_settings, quantizers
 from qexport.training import backend
 from tests.support.numbers import SCHEMES, awkward, calibrated_amax, same_bits
 from tests.support.quantizers import modelopt_quantizer
@@ -86,7 +86,9 @@ def test_settings_survive_json():
     )
     for each in (per_token, chained, quantizer(block_sizes={-1: None}, narrow_range=True)):
         expected = each(MATRIX)
-        again = quantizers.from_settings(json.loads(json.dumps(quantizers.settings(each))))
+        again = quantizer_settings.from_settings(
+            json.loads(json.dumps(quantizer_settings.settings(each)))
+        )
         assert same_bits(again(MATRIX), expected)
 
 

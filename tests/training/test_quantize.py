@@ -12,7 +12,7 @@ from modelopt.torch.quantization.nn import TensorQuantizer
 from torch import nn
 
 import qexport
-from qexport.sources import quantizers
+from qexport.sources import quantizer_settings, quantizers
 from qexport.training.loaders.recipes import shipped_recipes
 from qexport.training.quantize import quantize_on_meta
 from tests.support.models import FAMILIES, tiny, tokens, train
@@ -409,7 +409,9 @@ def test_copies_and_checkpoints_compute_the_same(recipe):
 def test_a_meta_model_gets_the_state_of_a_real_one(recipe):
     def outline(model):
         tensors = {name: value.shape for name, value in model.state_dict().items()}
-        return tensors, {name: quantizers.settings(each) for name, each in enabled(model).items()}
+        return tensors, {
+            name: quantizer_settings.settings(each) for name, each in enabled(model).items()
+        }
 
     with torch.device("meta"):
         model = tiny("deepseek_v3")

@@ -16,7 +16,7 @@ from qexport.compat.modelopt import run_experts_as_if_quantized
 from qexport.compat.transformers import adopt_conversions, fill_unsaved_buffers, with_infinities
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import dtype_named
-from qexport.sources import quantizers
+from qexport.sources import quantizer_settings, quantizers
 from qexport.sources.quantizers import LOW_RANK_A, LOW_RANK_B
 from qexport.sources.transformers.architecture import shipped_class
 from qexport.sources.transformers.names import (
@@ -63,7 +63,7 @@ class LocalModel:
             if is_draft(plan.config, name):
                 continue
             for ref in joined.get(name) or [_ref_named(refs, name)]:
-                quantizer = quantizers.from_settings(activation.config)
+                quantizer = quantizer_settings.from_settings(activation.config)
                 backend.install(quantizer, device, is_weight=False)
                 ref.replace(quantizer)
         self._attributes = {name: _locate(refs, name) for name in attributes}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from qexport.formats import FORMATS, WHOLE
-from qexport.sources import quantizers
+from qexport.sources import quantizer_settings, quantizers
 from qexport.sources.layer import USE_FOLDED
 from qexport.sources.source import Weight
 from qexport.sources.transformers.names import CheckpointTensor, RowSpan, StridedView
@@ -59,7 +59,7 @@ def joined(saved: CheckpointTensor, layers: list[tuple[Param, Weight]]) -> Weigh
 def _why_apart(layers: list[tuple[Param, Weight]], tops: list[int]) -> str | None:
     scheme = layers[0][1].scheme
     inputs = [param.input_ref.quantizer for param, _ in layers if param.input_ref is not None]
-    active = [quantizers.settings(it) for it in inputs if quantizers.changes_values(it)]
+    active = [quantizer_settings.settings(it) for it in inputs if quantizers.changes_values(it)]
     alike = not active or active == active[:1] * len(layers)
     if not alike or any(weight.scheme != scheme for _, weight in layers):
         return "which are not quantized alike"
