@@ -22,7 +22,8 @@ def expert_quantizer(quantizer: Any, expert: int, experts: int, inputs: int) -> 
     state = {key: it for key, it in vars(quantizer).items() if key not in _SHAPED_BY_THE_STACK}
     vars(share).update(state, _buffers=_Shares(quantizer, expert, experts))
     if axes := stack_axes(quantizer):
-        vars(share)["_axis"] = None if quantizer._dynamic and axes == {0} else 0
+        has_amax = quantizer._dynamic or "_amax" in quantizer._buffers  # else a checkpoint's scales
+        vars(share)["_axis"] = None if has_amax and axes == {0} else 0
     blocks = {axis: it for axis, it in (quantizer._block_sizes or {}).items() if it != "static"}
     if blocks == {-1: inputs} and quantizer._num_bits in (8, (4, 3), [4, 3]):
         vars(share).update(_block_sizes=None, _axis=0)  # engines have 8 bits by rows, not in groups

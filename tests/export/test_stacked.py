@@ -118,6 +118,15 @@ def test_a_transposed_stack_gets_a_scale_for_each_output():
     torch.testing.assert_close(scales[:, 0], stack[2].detach().float().abs().amax(dim=0) / 448)
 
 
+@pytest.mark.parametrize("kind", ["static", "dynamic"])
+def test_modelopts_one_amax_for_each_expert_is_a_scale_for_each_tensor(kind):
+    rules = [rule("*.experts.*weight_quantizer", num_bits=FP8, axis=0, type=kind)]
+    model = by_modelopt(stacked("llama4_text"), rules)
+    export = qexport.export_for_rollout(model, layout=CT)
+    assert dict(export)["model.layers.1.feed_forward.experts.2.up_proj.weight_scale"].numel() == 1
+    assert_sends_the_trained_stacks(export, model)
+
+
 def test_a_model_without_quantizers_and_fp32_masters_give_the_same_bytes():
     expected = dict(qexport.export_for_rollout(stacked("llama4_text", "mxfp4"), layout=CT))
     for model in (stacked("llama4_text"), stacked("llama4_text").float()):
