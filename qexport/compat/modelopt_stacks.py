@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from modelopt.torch.quantization import conversion, mode
 from modelopt.torch.quantization.nn import QuantModule, QuantModuleRegistry, TensorQuantizer
-from modelopt.torch.quantization.plugins.custom import CUSTOM_MODEL_PLUGINS, _QuantFunctionalMixin
+from modelopt.torch.quantization.plugins.custom import _QuantFunctionalMixin
+from modelopt.torch.quantization.plugins.huggingface import register_fused_experts_on_the_fly
+from modelopt.torch.utils import get_unwrapped_name
 from torch import Tensor, nn
 
 
@@ -71,6 +74,9 @@ _WRAPPERS = {
 }
 
 
+_added: set[type] = set()
+
+
 def register_stacks(model: nn.Module) -> None:
     """Before ModelOpt converts the model. Its own wrapper for a class is kept."""
     for kind, module in {type(each): each for each in model.modules()}.items():
@@ -80,10 +86,27 @@ def register_stacks(model: nn.Module) -> None:
         )
         is_new = not isinstance(module, QuantModule) and kind not in QuantModuleRegistry
         if wrapper and holds_stack and is_new and kind.__module__.startswith("transformers."):
-            QuantModuleRegistry.register({kind: f"hf.{kind.__name__}"})(wrapper)
+            register_fused_experts_on_the_fly(module)
+            if kind not in QuantModuleRegistry:
+                QuantModuleRegistry.register({kind: f"hf.{kind.__name__}"})(wrapper)
+                _added.add(kind)
 
 
-CUSTOM_MODEL_PLUGINS.add(register_stacks)  # for a checkpoint that is being restored
+def _restore(model: nn.Module, config: Any, metadata: dict[str, Any]) -> nn.Module:
+    """Stacks that had no quantizers when the checkpoint was saved get none."""
+    if "quantizer_state" in metadata:
+        register_stacks(model)
+        for name, module in model.named_modules():
+            if (kind := type(module)) in _added:
+                lead = f"{get_unwrapped_name(name, model)}."
+                if not any(key.startswith(lead) for key in metadata["quantizer_state"]):
+                    QuantModuleRegistry.unregister(kind)
+                    _added.remove(kind)
+    restored: nn.Module = conversion.restore_quantized_model(model, config, metadata)
+    return restored
+
+
+mode.restore_quantized_model = _restore
 
 # Older releases turn these stacks into linear layers, under names that no checkpoint has. Without
 # that wrapper they get the one for all fused experts.

@@ -19,6 +19,7 @@ sys.path.insert(0, ".")
 
 import modelopt.torch.opt as mto
 import torch
+import transformers
 import typer
 from qexport.delta.endpoint import StagingEndpoint
 from qexport.transfer.transports.base import Seat
@@ -100,6 +101,36 @@ def modelopt_checkpoint():
     model = quantized("nvfp4", **SMALL)
     mto.save(model, OUT / "modelopt.pth")
     save_file(trained(model), OUT / "modelopt.safetensors")
+
+
+def stacks():
+    """Families whose stacks of experts were later quantized or sent in another way."""
+    sizes = SMALL | {"vocab_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes |= {"head_dim": 16, "num_experts_per_tok": 2, "intermediate_size": 48}
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
+    tower |= {"patch_size": 2, "out_hidden_size": 32, "num_position_embeddings": 4}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    text = sizes | {"num_experts": 2, "moe_intermediate_size": 8, "rope_parameters": rope}
+    configs = [
+        transformers.JetMoeConfig(**sizes, num_local_experts=2, kv_channels=16),
+        transformers.GptOssConfig(**sizes, num_local_experts=2),
+        transformers.Qwen3VLMoeConfig(
+            text_config=text, vision_config=tower | {"deepstack_visual_indexes": []}
+        ),
+    ]
+    for config in configs:
+        folder, has_tower = OUT / "stacks" / config.model_type, bool(config.sub_configs)
+        kind = "AutoModelForImageTextToText" if has_tower else "AutoModelForCausalLM"
+        torch.manual_seed(0)
+        model = getattr(transformers, kind).from_config(config, dtype=torch.bfloat16).eval()
+        qexport.quantize(model, "fp8_channel")
+        if has_tower:
+            qexport.export_for_rollout(model).save(folder)
+        else:
+            config.save_pretrained(folder)
+            mto.save(model, folder / "modelopt.pth")
+        logits = model(input_ids=torch.arange(3, 11)[None]).logits.detach()
+        save_file({"logits": logits}, f"{folder}.safetensors")
 
 
 class Worker:
@@ -211,5 +242,5 @@ def api():
 OUT.mkdir(parents=True)
 shutil.copytree("recipes", OUT / "recipes")
 write_lines("plans.jsonl", plans())
-for part in (saved_exports, versions, modelopt_checkpoint, protocol, api):
+for part in (saved_exports, versions, modelopt_checkpoint, stacks, protocol, api):
     part()
