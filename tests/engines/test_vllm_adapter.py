@@ -190,8 +190,10 @@ def test_all_linear_on_a_mixture(family, options, tmp_path):
             assert not export.verify(connection).ok
             export.send(connection)
             assert_answers_as(model, server)
-            # The base's experts are read by their outputs, to which the stand-in adds the adapter.
-            assert all(it.ok for it in export.verify(connection).layers if ".lora_" in it.name)
+            report = export.verify(connection)  # it runs the base's experts, without the adapter
+            assert report.ok, report
+            assert report.unchecked is None
+            assert_answers_as(model, server)
         for name, parameter in model.named_parameters():  # the experts' share shows in the outputs
             parameter.data *= "lora_" not in name or ".experts." not in name
         assert distance(server.logprobs(model="qexport"), trainer_logprobs(model)) > 0.03

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.lora.layers import BaseLayerWithLoRA, LoRAMapping
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.worker_manager import WorkerLoRAManager
@@ -79,6 +79,11 @@ class AdapterSlot:
         if self.manager is not None and not self._is_off:
             self._is_off = True
             self._reload()
+
+    def bypass(self, tokens: int) -> None:
+        """Until the next batch. Kernels of experts would add the last batch's adapters."""
+        if self.manager is not None:
+            self.manager.set_adapter_mapping(LoRAMapping((0,) * tokens, (0,), is_prefill=True))
 
     def serving(self) -> Tensors:
         return {} if self._is_off else self.held
@@ -224,7 +229,7 @@ def _differs(layer: Any, slot: int, weights: Any) -> bool:
     """vLLM's own code cuts this rank's share into a copy of the layer's buffers."""
     if weights is None:
         raise TransferError(f"vLLM found no adapter for a {type(layer).__name__}.")
-    twin, pairs = copy.copy(layer), []
+    twin, pairs = copy.copy(layer), list[tuple[Tensor, Tensor]]()
     for name, value in vars(layer).items():
         if name.endswith("_stacked") or name == "adapter_enabled":
             own = [value] if isinstance(value, Tensor) else value

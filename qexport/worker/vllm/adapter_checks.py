@@ -62,7 +62,7 @@ def check_layers(plan: Plan, manager: Any) -> dict[str, str]:
 
 def _takers(manager: Any) -> dict[str, str]:
     """For each name that an adapter may have, the layer that would take it."""
-    takers, bypassed = {}, _read_directly(manager.model)
+    takers, bypassed = dict[str, str](), _read_directly(manager.model)
     mixed = manager.lora_config.enable_mixed_moe_lora_format
     for name, layer in manager.modules.items():
         if getattr(layer, "base_layer", None) in bypassed:

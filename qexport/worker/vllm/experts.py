@@ -25,7 +25,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _INTERLEAVED = "swigluoai"
 """GPT-OSS's activation, for which gate and up take turns row by row."""
 _ALPHA, _LIMIT = 1.702, 7.0
-_TOKENS = 16
+TOKENS = 16
 _NOISE = {16: 0.03, 8: 0.1, 4: 0.3}
 """What rounding alone may move an expert's outputs by, from the bits of its activations."""
 _SAME_ORDER = 0.9
@@ -167,7 +167,7 @@ def _output_error(layer: Any, expert: int, parts: dict[str, ExpertMatrix]) -> fl
     gate, up, down = parts["w1"], parts["w3"], parts["w2"]
     width, device = gate.weight.shape[1], gate.weight.device
     generator = torch.Generator().manual_seed(0)
-    signs = torch.randint(2, (_TOKENS, width), generator=generator, device="cpu") * 2 - 1
+    signs = torch.randint(2, (TOKENS, width), generator=generator, device="cpu") * 2 - 1
     inputs = (signs * gate.sent.level).to(device, layer.params_dtype)
     rows = gate.sent.quantized(inputs)
     hidden = _gated(activation, _product(rows, gate), _product(rows, up))

@@ -26,7 +26,7 @@ from qexport.wire.plan import Plan, Role
 from qexport.worker.handler import UpdateHandler
 from qexport.worker.loader import ByKind
 from qexport.worker.vllm.adapter import AdapterComparison
-from qexport.worker.vllm.experts import Experts
+from qexport.worker.vllm.experts import TOKENS, Experts
 from qexport.worker.vllm.kernels import absorbed_layers
 from qexport.worker.vllm.linear import Sent, local_weight, read_absorbed, read_linear
 from qexport.worker.vllm.placement import Place, Twin, UnreadableLayerError
@@ -104,6 +104,7 @@ class Comparison:
     def load(self, tensors: list[tuple[str, Tensor]]) -> None:
         if self._backend.handler.mixed:
             raise TransferError("It is being updated. Verify it once that has ended.")
+        self._backend.adapter.bypass(TOKENS)
         weights = by_weight(self._plan, dict(tensors))
         for name in weights:
             found: list[Reading] = []

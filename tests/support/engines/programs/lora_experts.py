@@ -1,7 +1,7 @@
 """A worker extension that gives vLLM's experts LoRA on a CPU, where it has no kernel for that.
 
 vLLM still names, packs and slots the adapter, and routes the tokens. Only the experts' arithmetic
-is replaced. It reads slot 0, whichever adapter a request asks for.
+is replaced. Like the kernels, it adds slot 0 to the tokens that the last batch mapped to it.
 """
 
 import functools
@@ -36,10 +36,13 @@ def _with_routing(layer, x, router_logits, **others):
 
 
 def _routed(layer, x, topk_weights, topk_ids, **others):
+    adapted = layer.punica_wrapper._token_lora_indices[: len(x)] == 0
+
     def merged(name):
         factors = (getattr(layer, f"{name}_lora_{side}_stacked") for side in "ba")
         term = torch.cat([b[0].float() @ a[0].float() for b, a in zip(*factors, strict=True)], 1)
-        return (layer.base_layer.routed_experts.unpacked[name] + term)[topk_ids.long()]
+        weight = layer.base_layer.routed_experts.unpacked[name]
+        return weight[topk_ids.long()] + adapted[:, None, None, None] * term[topk_ids.long()]
 
     gate, up = torch.einsum("tkoi,ti->tko", merged("w13"), x.float()).chunk(2, -1)
     outputs = torch.einsum("tkoi,tki->tko", merged("w2"), F.silu(gate) * up)
