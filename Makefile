@@ -27,8 +27,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 demo: setup
 	$(BIN)/python examples/quickstart.py
 
+RESUME = $(if $(filter --overwrite,$(ARGS)),,--resume)
 rl: setup
-	$(BIN)/python examples/grpo.py --resume $(ARGS)
+	$(BIN)/python examples/grpo.py $(RESUME) $(ARGS)
 
 .PHONY: rl-vllm rl-compare rl-megatron
 rl-vllm: setup
@@ -39,7 +40,7 @@ rl-vllm: setup
 # Called again, it goes on where it stopped.
 RUNS ?= runs/compare
 SEEDS ?= 0
-grpo = $(BIN)/python examples/grpo.py --engine vllm --serve --resume --seed $$seed $(ARGS)
+grpo = $(BIN)/python examples/grpo.py --engine vllm --serve $(RESUME) --seed $$seed $(ARGS)
 rl-compare: rl-vllm
 	set -e; for seed in $(SEEDS); do \
 		$(grpo) --out $(RUNS)/bf16-$$seed --recipe none; \

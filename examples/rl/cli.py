@@ -32,7 +32,7 @@ def parser(description: str) -> argparse.ArgumentParser:
     add(
         "--layout",
         default="folded",
-        choices=["folded", "compressed-tensors", "modelopt", "fp8"],
+        choices=["folded", "compressed-tensors", "modelopt", "fp8", "mxfp4"],
         help="how weights travel to the engine",
     )
     add(

@@ -38,8 +38,8 @@ def backward(model, batch: qexport.Rollouts, advantages: Tensor, options: Namesp
         rows = mine[start : start + options.micro_batch]
         part = _part(batch, rows, widths[start + len(rows) - 1])
         with torch.autocast(options.device.type, torch.bfloat16, enabled=in_bf16):
-            logits = model(part.inputs, logits_to_keep=part.width, use_cache=False).logits
-        scores = part.score(logits)
+            output = model(input_ids=part.inputs, logits_to_keep=part.width, use_cache=False)
+        scores = part.score(output.logits)
         (loss(scores, part, advantages[rows]) * len(rows) / len(mine)).backward()
         logprobs[rows, : part.width] = scores.detach()
     if sharded:

@@ -4,8 +4,9 @@ from argparse import Namespace
 
 import torch
 import torch.distributed as dist
+import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from transformers import AutoConfig, AutoModelForCausalLM, GradientCheckpointingLayer
+from transformers import GradientCheckpointingLayer
 
 import qexport
 from rl.ranks import is_first_rank
@@ -31,9 +32,16 @@ def load(options: Namespace):
 
 def pretrained(name: str, dtype: torch.dtype):
     """On the host. A quantized checkpoint, such as a run's `final/`, gives its decoded weights."""
-    if getattr(AutoConfig.from_pretrained(name), "quantization_config", None):
+    config = transformers.AutoConfig.from_pretrained(name)
+    if getattr(config, "quantization_config", None):
         return qexport.load_dequantized(name, dtype=dtype)
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
+    raise qexport.InputError(
+        f"--model must be a causal or an image-text model, and {name} is a {config.model_type}."
+    )
 
 
 def final_export(model, options: Namespace, **arguments) -> qexport.Export:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import socket
 from argparse import Namespace
 
@@ -15,7 +16,8 @@ from qexport.engines.sampling import Completion
 from tests.support import engines, makers, megatron_cpu
 from tests.support.cuda import simulator
 from tests.support.examples import EXAMPLES, column, command, digit_model, movement, run, train
-from tests.support.sweeps import slow
+from tests.support.shrink import shrunk_folder
+from tests.support.sweeps import slow, slow_but
 
 megatron_cpu.load_modelopt_plugin()
 
@@ -104,6 +106,26 @@ def test_gradient_checkpointing_recomputes_and_leaves_dropout_off(model):
     attention.register_forward_pre_hook(lambda module, _: calls.append(module.training))
     loaded(torch.tensor([[1, 2]]), use_cache=False).logits.sum().backward()
     assert calls == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "flags"),
+    slow_but(
+        [
+            ("mistral3", {"text_config": {"vocab_size": 49152}}, ["--recipe=int4_w4a16"]),
+            ("gpt_oss", {"vocab_size": 49152}, ["--recipe=mxfp4_experts", "--layout=mxfp4"]),
+        ],
+        ("mistral3",),
+    ),
+)
+def test_a_model_of_another_kind(model, tmp_path, family, settings, flags):
+    folder = shutil.copytree(shrunk_folder(family, tied=True, **settings), tmp_path / "model")
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    flags = (*flags, "--model", folder, "--save-every=0")
+
+    (row,) = train("grpo.py", model, tmp_path / "out", *flags, steps=1)
+
+    assert row["mismatch_kl"] < 1e-6
 
 
 def test_a_run_goes_on_from_anothers_final_checkpoint(model, alone, tmp_path):
