@@ -7,7 +7,7 @@ from enum import Enum, auto
 from qexport.engines.base import EngineRoutes, Status
 from qexport.engines.outgoing import OutgoingBucket
 from qexport.errors import UnsupportedError
-from qexport.wire.adapter import SEND_WHOLE, is_adapter
+from qexport.wire.adapter import SEND_WHOLE
 from qexport.wire.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -44,13 +44,13 @@ class Replica:
         self.state, self._version = State.IDLE, version
         self._paused_at = self.paused_seconds = None
         self.found = self.routes.status()
-        if is_adapter(plan) and not self.routes.takes_adapters:
+        if plan.is_adapter and not self.routes.takes_adapters:
             raise UnsupportedError(
                 "It takes no adapter from qexport. Only LocalEngine does, and vLLM with qexport's"
                 f" plugin and --enable-lora. Use one of those, or {SEND_WHOLE}."
             )
         self.notes = self.routes.prepare(plan)
-        self.routes.choose_staging(staged=staged or is_adapter(plan), hashed=hashed)
+        self.routes.choose_staging(staged=staged or plan.is_adapter, hashed=hashed)
         self.state = State.CHECKED
 
     def send(self, outgoing: OutgoingBucket) -> None:

@@ -29,7 +29,6 @@ from qexport.sources.wrappers import unwrap
 from qexport.training import megatron, megatron_forward
 from qexport.training.guards import evaluating
 from qexport.transport.ranks import Ranks
-from qexport.wire.adapter import is_adapter
 from qexport.wire.draft import is_draft
 from qexport.wire.plan import Activation, Plan
 
@@ -100,7 +99,7 @@ def find_mismatch(
     kl, max_gap, dtype = scored
 
     differences: dict[str, tensors.Difference] = {}
-    local = local and not is_adapter(plan)  # its tensors are none of the model's
+    local = local and not plan.is_adapter  # its tensors are none of the model's
     if local:
         with _listing_bypasses(state):
             compared = _compare(export, engine if first else None)

@@ -59,10 +59,6 @@ ReadSample = Callable[[Sample], Tensor | None]
 """An engine's values for a sample, up to a factor. It may have fewer rows, or none here."""
 
 
-def is_adapter(plan: Plan) -> bool:
-    return plan.is_adapter
-
-
 def peft_config(plan: Plan) -> dict[str, Any]:
     return {key: value for key, value in plan.config.items() if key != KEY}
 

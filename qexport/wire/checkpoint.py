@@ -93,7 +93,7 @@ def write(
         require_replaceable(target)
         _require_same_kind(target, plan)
         (draft / PLAN_FILE).parent.mkdir(parents=True)
-        writer = (AdapterWriter if adapter.is_adapter(plan) else ShardWriter)(draft, plan)
+        writer = (AdapterWriter if plan.is_adapter else ShardWriter)(draft, plan)
         for bucket in buckets:
             writer.add(bucket)
         write_files(draft, tokenizer_files)
@@ -130,7 +130,7 @@ def read_tensors(directory: Path, plan: Plan) -> Iterator[tuple[str, Tensor]]:
 
 def tensor_reader(directory: Path, plan: Plan) -> Callable[[TensorSpec], Tensor]:
     """A function that maps a tensor of the plan from its file, and checks it against the plan."""
-    if adapter.is_adapter(plan):
+    if plan.is_adapter:
         shards = dict.fromkeys(plan.by_name, adapter.WEIGHTS_FILE)
     else:
         with _reading(directory / INDEX_FILE):
@@ -209,7 +209,7 @@ def require_replaceable(directory: Path) -> None:
 def _require_same_kind(target: Path, plan: Plan) -> None:
     """An adapter must not replace its base, and Transformers applies one left beside a model."""
     held = ("a whole model", INDEX_FILE), ("an adapter", adapter.WEIGHTS_FILE)
-    kind, file = held[not adapter.is_adapter(plan)]
+    kind, file = held[not plan.is_adapter]
     if (target / file).exists():
         raise InputError(f"{target} holds {kind}, so it was left as it is. Save to another folder.")
 

@@ -16,7 +16,6 @@ from qexport.transport.directory import DirectoryReader
 from qexport.transport.process_group import gpu_uuid, nccl_version
 from qexport.transport.shared_memory import SharedMemoryReader
 from qexport.wire import messages
-from qexport.wire.adapter import is_adapter
 from qexport.wire.bucket import Bucket, BucketLayout, aligned
 from qexport.wire.digest import METHODS, check_digest
 from qexport.wire.messages import BucketRef, LayoutRef, Message, Reply
@@ -124,7 +123,7 @@ class UpdateHandler:
         if message.sender != self._sender:
             self.close()
             self._sender, self._newest = message.sender, 0
-        if self._staged and self._checker and is_adapter(plan) != is_adapter(self._checker.plan):
+        if self._staged and self._checker and plan.is_adapter != self._checker.plan.is_adapter:
             self._staged.drop()  # loading that copy again would not bring its version back
         self._checker, self._layouts, self._update = BucketChecker(plan), {}, None
         self._largest_bucket = sum(aligned(spec.nbytes) for spec in plan.tensors)

@@ -4,7 +4,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-from qexport.wire.adapter import is_adapter
 from qexport.wire.plan import Plan
 
 
@@ -35,7 +34,7 @@ class ByKind:
         return getattr(self.chosen, "keeps_tensors", False)
 
     def check(self, plan: Plan) -> list[str]:
-        loader = self._loaders[is_adapter(plan)]
+        loader = self._loaders[plan.is_adapter]
         notes, self.chosen = loader.check(plan), loader
         return notes
 

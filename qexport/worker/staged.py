@@ -12,7 +12,6 @@ from torch import Tensor
 
 from qexport.errors import TransferError
 from qexport.transport import gpu_memory, pinned
-from qexport.wire.adapter import is_adapter
 from qexport.wire.bucket import Bucket
 from qexport.wire.index import PlanIndex
 from qexport.wire.patch import Patch
@@ -99,7 +98,7 @@ class StagedWeights:
     def stage(self, plan: Plan, version: int, *, hashed: bool) -> None:
         """Start afresh. Unless `hashed`, the update takes no patch and cannot be a delta's base."""
         self.roll_back()
-        self._gpu = None if is_adapter(plan) else self._device  # engines keep those on the host
+        self._gpu = None if plan.is_adapter else self._device  # engines keep those on the host
         fits = self._kept is not None and self._kept.index.fits(plan)
         self._next = self._kept if fits else self._new_copy(PlanIndex(plan))
         if host_copy := self._open().host_copy:

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import modelopt.torch.quantization as mtq
 import pytest
+import torch
 import transformers
 
 import qexport
@@ -136,7 +137,8 @@ def test_the_fp8_layout_keeps_mla_where_vllm_dequantizes_it_directly():
 
 
 def plan_for(family):
-    return SimpleNamespace(config=transformers.AutoConfig.for_model(family).to_dict())
+    config = transformers.AutoConfig.for_model(family).to_dict()
+    return qexport.Plan("folded", False, torch.bfloat16, config, ())
 
 
 def test_encoders_are_found_in_each_kind_of_config():

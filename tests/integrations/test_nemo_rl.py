@@ -215,7 +215,9 @@ def test_a_model_with_an_encoder_has_that_cache_flushed():
     )
     handle = pkgutil.resolve_name(GENERATION_WORKER).remote({"model_name": "any"}, lambda **_: llm)
     control = LlmControl(RemoteLlm(handle), SimpleNamespace(flush_cache=True), Deadline(10))
-    control.check(SimpleNamespace(config={"vision_config": {"depth": 1}}))
+    control.check(
+        qexport.Plan("folded", False, torch.bfloat16, {"vision_config": {"depth": 1}}, ())
+    )
     control.flush()
     assert flushed == ["prefix", "encoder"]
 

@@ -20,7 +20,7 @@ from qexport.engines.local.model import LocalModel
 from qexport.engines.local.sampling import generate
 from qexport.engines.sampling import Answer, SamplingRequest
 from qexport.errors import InputError, TransferError
-from qexport.wire.adapter import START_FROM_BASE, is_adapter
+from qexport.wire.adapter import START_FROM_BASE
 from qexport.wire.bucket import Bucket
 from qexport.wire.comparison import Readings
 from qexport.wire.config import check_same_plan
@@ -49,7 +49,7 @@ class LocalEngine(InProcessEngine):
         self, directory: str | os.PathLike[str], *, device: torch.device | str = "cpu"
     ) -> None:
         folder, plan, tensors = read_start(directory)
-        if is_adapter(plan):
+        if plan.is_adapter:
             raise InputError(f"{folder} holds an adapter, and no model to serve. {START_FROM_BASE}")
         self.device = usable_device(device)
         self._local = LocalModel(plan, self.device)
@@ -85,9 +85,9 @@ class LocalEngine(InProcessEngine):
     def comparing(
         self, plan: Plan, timeout: float, readings: Readings
     ) -> Iterator[Callable[[Bucket], None]]:
-        if not is_adapter(plan):
+        if not plan.is_adapter:
             check_same_plan(self.plan, plan)
-        compare = self._adapter.compare if is_adapter(plan) else self._local.compare
+        compare = self._adapter.compare if plan.is_adapter else self._local.compare
         found = readings["the engine"] = []
         with self._serving():
             yield lambda bucket: found.extend(compare(dict(bucket.tensors())))
@@ -97,7 +97,7 @@ class LocalEngine(InProcessEngine):
         return dataclasses.replace(receipt, notes=tuple(self._notes))
 
     def _check_plan(self, plan: Plan) -> None:
-        if is_adapter(plan):
+        if plan.is_adapter:
             self._require_base()
             self._notes = self._adapter.check(plan)
         else:

@@ -311,7 +311,7 @@ class LlmControl:
 def has_encoder(plan: Plan) -> bool:
     """Whether the model takes images or sounds, whose embeddings vLLM caches."""
     parts = ("vision", "visual", "audio", "img_processor", "thinker")
-    config = plan.config[adapter.KEY]["config"] if adapter.is_adapter(plan) else plan.config
+    config = plan.config[adapter.KEY]["config"] if plan.is_adapter else plan.config
     return any(key.startswith(parts) and value for key, value in config.items())
 
 

@@ -23,7 +23,6 @@ from qexport.transport.direct import Direct
 from qexport.transport.directory import Directory
 from qexport.transport.shared_memory import SharedMemory, shared_memory_free
 from qexport.wire import messages
-from qexport.wire.adapter import is_adapter
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
 from qexport.wire.comparison import Reading, from_an_error
 from qexport.wire.messages import BucketRef, Message, Reply
@@ -84,7 +83,7 @@ class PluginRoutes(EngineRoutes):
         self._control.check(plan)
         known = all(reply["known"] for reply in self._workers)
         woken = None
-        if is_adapter(plan):
+        if plan.is_adapter:
             if not all(reply.get("adapters") for reply in self._workers):
                 raise UnsupportedError(f"{_OLDER} takes no adapter. {_UPGRADE}")
             # The check reads the base, which must be awake, and which a deep sleep discards.
@@ -98,7 +97,7 @@ class PluginRoutes(EngineRoutes):
         attached = self.transport is not None or self._group.is_open
         if not attached or not all(reply["attached"] for reply in self._workers):
             self._attach(plan)
-        self._names_adapter = is_adapter(plan) and self._must_name_adapter()
+        self._names_adapter = plan.is_adapter and self._must_name_adapter()
         woken = self._control.wake_weights() if woken is None else woken
         return [*self._checked[1], *self._slower, *woken]
 
