@@ -55,6 +55,7 @@ _SUPERSEDED = {
     "vocab_size": "unpadded_vocab_size",
 }
 _SAME_FAMILY = {"kimi_k2": "deepseek_v3"}  # its file has the one, and its config class the other
+_TIED = "tie_word_embeddings"
 _RENAMED = {"num_local_experts": "num_experts"}
 # Makers' files and older releases have the first names, which Transformers rewrites on loading.
 _LAYER_TYPES = {
@@ -95,6 +96,9 @@ def differences(ours: Config, theirs: Config, path: str = "") -> Iterator[Settin
     engine's own. So give configs that hold their defaults, as `to_dict` returns them.
     """
     mine, other = _plain(ours), _plain(theirs)
+    if _TIED in mine and _TIED in other and isinstance(text := mine.get("text_config"), Mapping):
+        # Transformers goes by the outer one, and vLLM writes that over the language model's.
+        mine["text_config"] = {key: value for key, value in text.items() if key != _TIED}
     for key, value in mine.items():
         if key not in other or (path and key == "model_type"):  # engines name the parts anew
             continue

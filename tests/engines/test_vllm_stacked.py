@@ -34,7 +34,7 @@ SERVED = [
 # As in the real models, where vLLM needs that.
 SETTINGS = {
     "llama4_text": {"moe_layers": None, "num_experts_per_tok": 1, "attn_temperature_tuning": False},
-    "qwen3_vl_moe": {"tied": False, "text_config": {"norm_topk_prob": True}},
+    "qwen3_vl_moe": {"text_config": {"norm_topk_prob": True}},
     "gemma4_text": {
         "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128
     },

@@ -373,3 +373,12 @@ def test_deepseek_v4s_fp8_experts_are_declared_as_vllm_reads_them():
         with pytest.raises(UnsupportedError, match="expert_dtype is 'fp4' in the engine"):
             check_expert_dtype(plan, theirs)
         check_config(plan, theirs)  # other engines do not read it
+
+
+def test_only_the_outer_config_says_whether_a_multimodal_models_head_is_tied():
+    ours = transformers.Qwen3VLMoeConfig(text_config={"tie_word_embeddings": True}).to_dict()
+    assert not ours["tie_word_embeddings"]
+    vllms = ours | {"text_config": ours["text_config"] | {"tie_word_embeddings": False}}
+    assert not list(differences(ours, vllms))
+    (found,) = differences(ours, ours | {"tie_word_embeddings": True})
+    assert found.key == "tie_word_embeddings"
