@@ -18,11 +18,14 @@ OUTSIDE = "outside the decoder layers"
 ROUTER = "router or shared expert's gate"
 CONVOLUTION = "convolution"
 ENGINE = "vLLM keeps it in 16 bits"
+NO_QUANTIZER = "ModelOpt has no quantizer for it"
 RECIPE = "not covered by the recipe"
 
 _MOST_SHOWN = 4
 _NUMBER = re.compile(r"(?<=\.)\d+(?![^.])")
 _ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(?![^.])")
+# DBRX's experts, Aria's in Transformers 5.9, and DeepSeek-V4's grouped projection.
+_NO_QUANTIZER = re.compile(r"\.(experts\.(mlp\.(w1|v1|w2)|fc[12])|attn\.wo_a|o_a_proj)$")
 
 _Shapes = dict[str, tuple[int, ...]]
 
@@ -46,10 +49,12 @@ def unquantized_layers(plan: "Plan") -> dict[str, list[str]]:
             return ROUTER
         if len(shapes[layer]) > 2 and "conv" in layer:
             return CONVOLUTION
+        if _NO_QUANTIZER.search(layer):
+            return NO_QUANTIZER
         return ENGINE if layer in engines else RECIPE
 
     found: dict[str, list[str]] = {
-        it: [] for it in (VOCABULARY, OUTSIDE, ROUTER, CONVOLUTION, ENGINE, RECIPE)
+        it: [] for it in (VOCABULARY, OUTSIDE, ROUTER, CONVOLUTION, ENGINE, NO_QUANTIZER, RECIPE)
     }
     for layer in shapes:
         found[reason(layer)].append(layer)
@@ -81,6 +86,7 @@ def _plain_layers(plan: "Plan") -> _Shapes:
         _layer(name): shape
         for name, shape in shapes.items()
         if (len(shape) > 1 if name.endswith(".weight") else len(shape) == 3 and "experts" in name)
+        or _NO_QUANTIZER.search(name)
     }
 
 

@@ -53,6 +53,24 @@ def test_layers_that_vllm_cannot_quantize_are_told_from_the_recipes_choice():
     assert count == 2 * sum(name.endswith(".indexer") for name, _ in model.named_modules())
 
 
+@pytest.mark.parametrize(
+    ("family", "names"),
+    [("dbrx", ".*.ffn.experts.mlp.{w1,v1,w2}"), ("deepseek_v4", ".*.attn.wo_a")],
+)
+def test_weights_that_get_no_quantizer_are_told_from_the_recipes_choice(family, names):
+    if family == "dbrx":
+        attention = {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}
+        experts = {"ffn_hidden_size": 32, "moe_num_experts": 2}
+        config = transformers.DbrxConfig(
+            d_model=32, n_heads=2, n_layers=2, attn_config=attention, ffn_config=experts
+        )
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    else:
+        model = shrunk(family)
+    plan = qexport.export_for_rollout(qexport.quantize(model, "fp8_channel")).plan
+    assert reasons(plan)["ModelOpt has no quantizer for it"][1].endswith(names)
+
+
 def test_it_is_brief_for_as_many_layers_and_experts_as_a_30b_mixture_has():
     config = transformers.Qwen3MoeConfig(num_hidden_layers=48, num_experts=128)
     with torch.device("meta"):
