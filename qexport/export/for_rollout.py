@@ -8,13 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from qexport.arguments import (
-    DEFAULT_TIMEOUT,
-    Flag,
-    Timeout,
-    check_choice,
-    validated,
-)
+from qexport.arguments import DEFAULT_TIMEOUT, Flag, Timeout, check_choice, validated
 from qexport.errors import InputError
 from qexport.export.export import Export
 from qexport.export.state import ExportState
