@@ -7,6 +7,7 @@ that the maker saw. So a scale changes only when a weight has outgrown it, and o
 import math
 import weakref
 from collections import defaultdict
+from itertools import chain
 from typing import Any
 
 import torch
@@ -21,6 +22,9 @@ from qexport.sources.transformers.fused import trainer_fusion_key
 from qexport.sources.walk import enabled_quantizers
 from qexport.training import amax
 from qexport.training.amax_reading import AmaxReader
+
+_STACKED = 1 << 24
+"""The most scales that are copied to be compared at once."""
 
 _ORIGINALS: "weakref.WeakKeyDictionary[Quantizer, Tensor]" = weakref.WeakKeyDictionary()
 """On the host: the scales that a quantizer had before any of them grew."""
@@ -49,10 +53,10 @@ class StoredScales:
         assert addresses is not None
         values = self._reader.read(model, addresses)
         measured = {stage: values[span] for stage, span in self._reader.spans.items()}
-        worst = _worst_excess(measured)
-        if not all(map(math.isfinite, worst)):
+        ratios = _largest_ratios(measured)
+        if not all(map(math.isfinite, ratios.values())):
             amax.check_finite(measured, self._refs)
-        suspects = [stage for stage, excess in zip(measured, worst, strict=True) if excess > 0]
+        suspects = [stage for stage in measured if _may_be_outgrown(stage, ratios[stage])]
         if not suspects:
             return 0
         doubled = self._double_tensor_scales(model, {it: measured[it] for it in suspects})
@@ -108,16 +112,24 @@ def _tensor_scales(scheme: StoredScheme) -> list[float]:
     return [own.tensor_scale() for _, own in scheme.runs(0)]
 
 
-def _worst_excess(measured: dict[Quantizer, Tensor]) -> list[float]:
-    """Positive for each quantizer that may have an outgrown scale."""
-    found = list(measured.values())
-    limits = [_reach(it) * min(_tensor_scales(it)) for it in map(_scheme, measured)]
-    scales = [_scales(stage).flatten().to(found[0].device) for stage in measured]
-    excess = [
-        torch.sub(values, own, alpha=limit).max()
-        for values, own, limit in zip(found, scales, limits, strict=True)
-    ]
-    return torch.stack(excess).tolist()
+def _largest_ratios(measured: dict[Quantizer, Tensor]) -> dict[Quantizer, float]:
+    """Of a block's amax to its scale. Quantizers of one size are stacked, for fewer launches."""
+    alike, ratios = defaultdict(list), []
+    for stage, values in measured.items():
+        alike[len(values)].append(stage)
+    for size, stages in alike.items():
+        step = max(1, _STACKED // size)
+        for batch in (stages[start : start + step] for start in range(0, len(stages), step)):
+            found = torch.stack([measured[stage] for stage in batch])
+            scales = torch.stack([_scales(stage).flatten() for stage in batch]).to(found)
+            ratios.append(found.div_(scales.clamp_(min=torch.finfo(found.dtype).tiny)).amax(dim=1))
+    return dict(zip(chain(*alike.values()), torch.cat(ratios).tolist(), strict=True))
+
+
+def _may_be_outgrown(stage: Quantizer, ratio: float) -> bool:
+    """With a margin for the division's rounding. `_grow_blocks` decides."""
+    scheme = _scheme(stage)
+    return ratio * (1 + 2**-20) > _reach(scheme) * min(_tensor_scales(scheme))
 
 
 def _runs(stage: Quantizer, measured: Tensor) -> list[tuple[Tensor, Tensor, float]]:

@@ -16,6 +16,7 @@ from qexport.wire import quantized_files
 from qexport.wire.checkpoint import read_plan
 from qexport.wire.config import check_config, check_stored
 from tests.support import makers
+from tests.support.cuda import simulator
 from tests.support.engines.pretend import server_info
 from tests.support.makers import by_transformers, differing, original, read, released
 from tests.support.models import tokens, train
@@ -290,3 +291,19 @@ def test_on_a_gpu():
     folder = released("ct_nvfp4")
     model = qexport.quantize(qexport.load_dequantized(folder, device="cuda"), folder)
     assert differing(exported(qexport.recalibrate(model), folder), read(folder)) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_looking_for_outgrown_scales_takes_the_same_launches_for_more_experts(tmp_path):
+    def launches(experts):
+        source = shrunk_folder("qwen3_moe", num_experts=experts)
+        folder = makers.release("fp8_block", source, tmp_path / str(experts))
+        model = qexport.quantize(qexport.load_dequantized(folder).cuda(), folder)
+        assert len(model.model.layers[-1].mlp.experts.down_proj) == experts
+        qexport.recalibrate(model)
+        simulator.counts.clear()
+        qexport.recalibrate(model)
+        return simulator.totals()["launch"]
+
+    assert launches(2) == launches(4) > 0
