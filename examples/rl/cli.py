@@ -64,7 +64,7 @@ def parser(description: str) -> argparse.ArgumentParser:
     add("--steps", type=at_least(1), default=20, help="optimizer steps, each with one update")
     add("--prompts", type=at_least(1), default=8, help="prompts in a step")
     add("--samples", type=at_least(2), default=4, help="completions for each prompt")
-    add("--lr", type=float, default=1e-5, help="AdamW's learning rate")
+    add("--lr", type=float, default=3e-5, help="AdamW's learning rate")
     add("--seed", type=at_least(0), default=0, help="picks the prompts and the samples")
     add("--out", type=Path, default=Path("runs/grpo"), help="for metrics, plot and checkpoints")
     add("--overwrite", action="store_true", help="delete an earlier run in --out")

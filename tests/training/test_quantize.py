@@ -29,6 +29,7 @@ RECIPES = {
     "int4_w4a16": ("int4 in groups of 32", None, False),
     "int8_w8a8": ("int8 per row", "dynamic int8 per row", False),
     "mxfp4": ("dynamic mxfp4 in groups of 32", None, False),
+    "mxfp4_experts": ("dynamic mxfp4 in groups of 32", None, False),
     "mxfp8": ("dynamic mxfp8 in groups of 32", "dynamic mxfp8 in groups of 32", False),
     "nvfp4": ("nvfp4 in groups of 16", "nvfp4 in groups of 16", True),
     "nvfp4_experts": ("nvfp4 in groups of 16", None, False),
@@ -71,7 +72,7 @@ def test_the_table_has_every_shipped_recipe():
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "deepseek_v3"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_trains(recipe, family, capsys, caplog):
-    if (recipe, family) == ("nvfp4_experts", "llama"):
+    if recipe.endswith("_experts") and family == "llama":
         with pytest.raises(qexport.UnsupportedError, match=r"quantizes nothing.*\.experts\."):
             quantized(recipe)
         return

@@ -51,7 +51,8 @@ def test_listing_recipes_loads_no_large_library():
         "import sys; from qexport.training.loaders.recipes import shipped_recipes as names;"
         "print(len(names()), sorted({'torch', 'modelopt'} & set(sys.modules)))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "13 []\n"
+    count = len(list(FOLDER.glob("*.yaml")))
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{count} []\n"
 
 
 def test_modelopts_recipes_go_by_their_names():
