@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import qexport
 from tests.support import makers
 from tests.support.models import smollm_folder
-from tests.support.ranks_checks import assert_same_tensors
 from tests.support.verl import ACTOR, MEGATRON, MODEL, REF, ROLLOUT, VERL, plugin, run_job, task
 
 pytestmark = [
@@ -214,7 +213,13 @@ def test_a_makers_checkpoint_is_the_recipe(kind, rollout_only, tmp_path):
     show(f"release-{kind}", [step])
     assert step[KL] < (30 * SMALL if rollout_only else SMALL)  # that release quantizes activations
     found, expected = load_file(weights(tmp_path / "checkpoints", 1)), stored(release)
-    assert_same_tensors(dict(sorted(found.items())), dict(sorted(expected.items())))
+    assert {name: it.dtype for name, it in found.items()} == {
+        name: it.dtype for name, it in expected.items()
+    }
+    # By value, since even that step turns some weights from -0 to 0.
+    assert [
+        name for name, it in found.items() if not it.double().equal(expected[name].double())
+    ] == []
 
 
 @pytest.mark.slow
