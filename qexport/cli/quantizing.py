@@ -57,17 +57,17 @@ def quantized(
                 recipe, like = _as_it_is(model, layout)
             elif os.path.realpath(model) != os.path.realpath(recipe or like or model):
                 logger.warning("%s is quantized already, so its weights are rounded twice.", model)
-        data = {"calibration": calibration, "tokenizer": tokenizer and models.tokenizer(tokenizer)}
+        given = models.tokenizer(tokenizer) if tokenizer else None
         loaded = models.load(model, dtype, device)
     with terminal.stage("Calibrating"):
         if recipe is None and like is not None and not has_quantizers(loaded):
             recipe = _as_recipe(like)
         if recipe is not None:
-            qexport.quantize(loaded, recipe, **data)
+            qexport.quantize(loaded, recipe, calibration=calibration, tokenizer=given)
         # A checkpoint's scales are taken as they are, so data must be asked for separately.
         calibrated = chosen is not None and chosen.checkpoint is None
         if not calibrated and (recalibrate or calibration is not None):
-            qexport.recalibrate(loaded, **data)
+            qexport.recalibrate(loaded, calibration=calibration, tokenizer=given)
     return Quantized(loaded, like)
 
 

@@ -6,6 +6,7 @@ config to its backbone, which so gets the whole model's state, and refuses it.
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 from transformers import PreTrainedModel
@@ -15,6 +16,6 @@ from transformers import PreTrainedModel
 def plain_from_config() -> Iterator[None]:
     """`from_pretrained` still restores the state, and `from_config` does not."""
     original = getattr(PreTrainedModel, "_modelopt_cache", {}).get("_from_config")
-    plain = classmethod((original or PreTrainedModel._from_config).__func__)
+    plain: Any = classmethod((original or PreTrainedModel._from_config).__func__)
     with mock.patch.object(PreTrainedModel, "_from_config", plain):
         yield

@@ -297,7 +297,7 @@ def test_on_a_gpu():
 @pytest.mark.simulated
 def test_looking_for_outgrown_scales_takes_the_same_launches_for_more_experts(tmp_path):
     def launches(experts):
-        source = shrunk_folder("qwen3_moe", num_experts=experts)
+        source = shrunk_folder("qwen3_moe", num_local_experts=experts)
         folder = makers.release("fp8_block", source, tmp_path / str(experts))
         model = qexport.quantize(qexport.load_dequantized(folder).cuda(), folder)
         assert len(model.model.layers[-1].mlp.experts.down_proj) == experts

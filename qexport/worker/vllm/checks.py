@@ -149,8 +149,8 @@ def _packed_layers(
 ) -> Iterator[tuple[nn.Module, str, base.Method]]:
     """vLLM's packed layers, each with a name and with how the trainer runs it."""
     methods = layers.packed_methods(plan)
-    for module in layers.dequantized_in_vllm(plan):
-        del methods[module]
+    for name in layers.dequantized_in_vllm(plan):
+        del methods[name]
     for layer, names in destinations.layers.items():
         if module := next((it for it in _modules(plan, names) if it in methods), None):
             yield layer, module, methods[module]
