@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qexport.errors import UnsupportedError
 from qexport.layouts import FOLDED
-from qexport.wire.config import RESTART, check_config, check_dtype
+from qexport.wire.config import RESTART, check_config, check_dtype, without_quantization
 from qexport.wire.plan import Plan, TensorSpec
 from qexport.wire.versioned import UnreadableError, read_versioned
 
@@ -88,7 +88,7 @@ def check_base(
     base = _base_of(plan)
     check_dtype(plan, dtype)
     try:
-        check_config(Plan(FOLDED, False, plan.dtype, base.config, ()), _unquantized(config))
+        check_config(Plan(FOLDED, False, plan.dtype, base.config, ()), without_quantization(config))
     except UnsupportedError as error:
         raise UnsupportedError(str(error).replace(RESTART, START_FROM_BASE)) from None
     is_quantized = bool(config.get("quantization_config") or getattr(started_from, "schemes", None))
@@ -106,14 +106,6 @@ def _base_of(plan: Plan) -> Base:
         raise UnsupportedError(
             f"The adapter's description {error}. Install the same qexport release on both sides."
         ) from None
-
-
-def _unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _unquantized(value) if isinstance(value, Mapping) else value
-        for key, value in config.items()
-        if key != "quantization_config"
-    }
 
 
 def _check_samples(samples: list[Sample], is_quantized: bool, read: ReadSample) -> list[str]:

@@ -109,6 +109,15 @@ def other_model(what: str, theirs: object, ours: object, remedy: str = RESTART) 
     )
 
 
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's config with no `quantization_config`, in its sub-configs either."""
+    return {
+        key: without_quantization(value) if isinstance(value, Mapping) else value
+        for key, value in config.items()
+        if key != "quantization_config"
+    }
+
+
 @contextlib.contextmanager
 def _reading(what: str) -> Iterator[None]:
     """A user's file may hold a value of any type under any key."""

@@ -19,6 +19,7 @@ from qexport.sources import read_source
 from qexport.sources.source import ReadOptions
 from qexport.training.quantize import quantize_on_meta
 from qexport.wire.checkpoint import PLAN_FILE, read_plan, read_tensors
+from qexport.wire.config import without_quantization
 from qexport.wire.plan import Plan
 from qexport.wire.quantized import CheckpointName, QuantizedCheckpoint, open_checkpoint
 from qexport.wire.quantized_files import CONFIG_FILE, find_folder, is_hub_name
@@ -78,7 +79,7 @@ def read_start(name: CheckpointName) -> tuple[Path, Plan, Iterator[tuple[str, Te
 def plan_of(release: QuantizedCheckpoint) -> Plan:
     """That of an export `like=` it."""
     dtype = release.dtype or torch.bfloat16
-    config = _without_quantization(release.config)
+    config = without_quantization(release.config)
     model = outline(Plan(FOLDED, False, dtype_name(dtype), config, ()))
     model.name_or_path = model.config.name_or_path = str(release.folder)
     quantize_on_meta(model, release.folder)
@@ -86,14 +87,6 @@ def plan_of(release: QuantizedCheckpoint) -> Plan:
     options = ReadOptions(dtype=dtype, packs=True, layout=release.layout, known=known)
     source = read_source(model, options)
     return bind_plan(source, release.layout, True, like=release).plan
-
-
-def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_quantization(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key != "quantization_config"
-    }
 
 
 class _Tensors(Mapping[str, Tensor]):
