@@ -1,9 +1,5 @@
 """vLLM takes the packed export of a mixture whose checkpoint keeps its experts stacked."""
 
-import json
-import os
-import subprocess
-
 import pytest
 
 import qexport
@@ -16,7 +12,8 @@ from tests.support.engines.cases import (
     needs_release,
     trainer_logprobs,
 )
-from tests.support.engines.processes import HERE, interpreter, on_test_bed, vllm_release
+from tests.support.engines.processes import on_test_bed, vllm_release
+from tests.support.engines.readings import cuda_readings
 from tests.support.engines.servers import PROMPT
 from tests.support.stacks import stacked
 from tests.support.sweeps import slow_but
@@ -107,17 +104,7 @@ def test_vllms_gpu_loaders_take_every_expert(tmp_path):
             "export": str(export.save(tmp_path / f"{family}-{recipe}")),
             "options": {"language_model_only": True},
         }
-    (tmp_path / "cases.json").write_text(json.dumps(requests))
-    program = [interpreter("vllm"), HERE / "programs/cuda_readings.py"]
-    done = subprocess.run(
-        [*program, tmp_path, tmp_path / "cases.json"],
-        env={**os.environ, "HF_HUB_OFFLINE": "1"},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert (tmp_path / "result").exists(), done.stderr[-12000:]
-    for case, found in json.loads((tmp_path / "result").read_text()).items():
+    for case, found in cuda_readings(tmp_path, requests).items():
         assert not isinstance(found, str), f"{case}: {found}"
         experts = [it for name, it in found[0].items() if ".experts." in name]
         assert experts, case

@@ -1,8 +1,6 @@
 """`verify(engine)` reads what vLLM's layers multiply by, and changes nothing."""
 
 import json
-import os
-import subprocess
 
 import pytest
 
@@ -12,7 +10,8 @@ from qexport.worker.vllm import WORKER_METHOD
 from tests.engines.test_vllm_formats import CASES, versions
 from tests.support.engines import held_vllm, serve_vllm
 from tests.support.engines.cases import changed, needs, needs_release, packed_for_two_workers
-from tests.support.engines.processes import HERE, interpreter, on_test_bed, vllm_release
+from tests.support.engines.processes import on_test_bed, vllm_release
+from tests.support.engines.readings import cuda_readings
 from tests.support.engines.servers import PROMPT, VLLM_OPTIONS, Vllm, _flags
 from tests.support.exports import quantized
 from tests.support.models import tiny
@@ -232,18 +231,7 @@ def test_tensors_that_only_a_gpu_has(tmp_path):
     allowed = {"qexport_allow_activation_mismatch": True}
     requests["by_identity"]["options"] = {"additional_config": allowed}
     requests["blackwell"]["gpu"] = "blackwell"
-    (tmp_path / "cases.json").write_text(json.dumps(requests))
-    # Not forked from the other programs' parent, whose vLLM has chosen the CPU already.
-    program = [interpreter("vllm"), HERE / "programs/cuda_readings.py"]
-    done = subprocess.run(
-        [*program, tmp_path, tmp_path / "cases.json"],
-        env={**os.environ, "HF_HUB_OFFLINE": "1"},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert (tmp_path / "result").exists(), done.stderr[-12000:]
-    found = json.loads((tmp_path / "result").read_text())
+    found = cuda_readings(tmp_path, requests)
     assert not (failures := [it for it in found.values() if isinstance(it, str)]), failures[0]
     wrong = {
         name: [[key for key, (_, ok) in each.items() if not ok] for each in readings]
