@@ -87,6 +87,12 @@ class EngineRoutes(ABC):
     @abstractmethod
     def status(self) -> Status: ...
 
+    def claim(self) -> None:  # noqa: B027
+        """Take the lease on the engine's update. Raises if a trainer that is alive holds it."""
+
+    def release(self) -> None:  # noqa: B027
+        """Give the lease back, if this trainer holds it."""
+
     @abstractmethod
     def prepare(self, plan: Plan) -> list[str]:
         """Refuse a plan that the engine cannot serve, and set a transport up. Returns notes."""

@@ -22,11 +22,13 @@ class Answer(NamedTuple):
     Attributes:
         finish_reason: "stop" after a stop token. Anything else, such as "length" or "abort", means
             that it was cut off.
+        version: The version that computed it, if the engine says so.
     """
 
     tokens: list[int]
     logprobs: list[float]
     finish_reason: str
+    version: int | None = None
 
 
 class SamplingRequest(NamedTuple):
@@ -56,11 +58,17 @@ class SamplingEngine(Protocol):
 
 
 class Sampler(NamedTuple):
-    """One server. `scoring` is what its log-probs reflect of the settings that it samples with."""
+    """One server.
+
+    Attributes:
+        scoring: What its log-probs reflect of the settings that it samples with.
+        version: Asks which version it holds now. Any thread may call it, during an update too.
+    """
 
     name: str
     ask: Callable[[list[int], SamplingRequest], list[Answer]]
     scoring: Sampling
+    version: Callable[[], int | None] = lambda: None
 
 
 def complete_in_turn(
@@ -72,7 +80,7 @@ def complete_in_turn(
         )
 
     def one(index: int) -> list[Answer]:
-        name, ask, _ = samplers[index % len(samplers)]
+        name, ask, *_ = samplers[index % len(samplers)]
         # vLLM counts its samples' seeds up from the request's.
         own = request._replace(seed=request.seed + index * request.samples)
         try:
@@ -94,6 +102,6 @@ def complete_in_turn(
 
 
 def _is_usable(answer: Answer) -> bool:
-    tokens, logprobs, reason = answer
+    tokens, logprobs, reason, _ = answer
     filled = bool(tokens and logprobs and reason)
     return filled and len(tokens) == len(logprobs) and None not in logprobs
