@@ -43,7 +43,8 @@ class Replica:
     def begin(self, plan: Plan, version: int, *, staged: bool, hashed: bool) -> None:
         self.state, self._version = State.IDLE, version
         self._paused_at = self.paused_seconds = None
-        self.found = self.routes.status()
+        self.routes.claim()
+        self.found = self.routes.status()  # only now can no other trainer change it
         if plan.is_adapter and not self.routes.takes_adapters:
             raise UnsupportedError(
                 "It takes no adapter from qexport. Only LocalEngine does, and vLLM with qexport's"
@@ -75,9 +76,22 @@ class Replica:
             routes.resume()
             self.paused_seconds = time.perf_counter() - self._paused_at
         self.state, self.found = State.IDLE, Status(self._version)
+        self._release()
 
     def recover(self) -> str:
         """Resume the old version if that is safe. Returns a sentence on how the engine is left."""
+        try:
+            return self._make_safe()
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        try:
+            self.routes.release()
+        except Exception as error:  # noqa: BLE001  (the lease then runs out)
+            log.debug("%s did not take its lease back: %s", self.name, error)
+
+    def _make_safe(self) -> str:
         state, self.state = self.state, State.IDLE
         if state is State.RESUMING:
             return f"It holds version {self._version} but may be paused; the next send resumes it."

@@ -10,7 +10,11 @@ from qexport.wire.plan import Plan
 from qexport.wire.sender import Held, Receipt, Sender
 
 Replay = Callable[[], Iterable[Bucket]]
-"""Gives all the buckets of the new version once more, from host memory."""
+"""Gives all the buckets of one version once more. Each is intact until the next is asked for.
+
+If that version's bytes are gone, the call raises a `QExportError` that says why. If they change
+meanwhile, the iteration does, at the latest in place of its end.
+"""
 
 
 class Target(ABC):
@@ -51,6 +55,15 @@ class Target(ABC):
     @abstractmethod
     def abort(self, error: BaseException) -> None: ...
 
+    def take_replay(self, replay: Replay | None) -> None:  # noqa: B027
+        """Before each update: a way to its buckets, or `None` if there will be none.
+
+        Any thread may call `replay`, from the start of the commit on, and long after it.
+        """
+
+    def interrupt(self) -> None:  # noqa: B027
+        """From any thread, ahead of `abort`: make the call in flight stop where that is safe."""
+
     def why_no_deltas(self) -> str | None:
         """`None`, unless this one must not be given a base."""
         return None
@@ -75,6 +88,14 @@ class SenderTarget(Target):
 
     def why_no_deltas(self) -> str:
         return f"a {type(self._sender).__name__} takes no deltas"
+
+    def take_replay(self, replay: Replay | None) -> None:
+        if isinstance(self._sender, Target):
+            self._sender.take_replay(replay)
+
+    def interrupt(self) -> None:
+        if isinstance(self._sender, Target):
+            self._sender.interrupt()
 
     def begin_update(self, plan: Plan, version: int, base: Held | None) -> None:
         self._sender.begin(plan, version)
