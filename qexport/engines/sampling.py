@@ -1,14 +1,19 @@
 """What is asked of an engine that samples, and how prompts are dealt out to its replicas."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from qexport.engines.distribution import Sampling
 from qexport.errors import TransferError, UnsupportedError
 
+log = logging.getLogger(__name__)
+
 _REQUESTS_AT_ONCE = 256
+_ATTEMPTS = 4  # of a request that updates keep disturbing
 
 
 class Completion(NamedTuple):
@@ -79,26 +84,74 @@ def complete_in_turn(
             "The replicas' log-probs mean different things. Give them one --logprobs-mode."
         )
 
+    dealer = _Dealer(samplers)
+
     def one(index: int) -> list[Answer]:
-        name, ask, *_ = samplers[index % len(samplers)]
         # vLLM counts its samples' seeds up from the request's.
         own = request._replace(seed=request.seed + index * request.samples)
-        try:
-            found = ask(prompts[index], own)
-        except TransferError as error:
-            raise TransferError(f"Sampling from {name} failed: {error}") from None
-        except (LookupError, TypeError):
-            found = []
-        if len(found) != request.samples or not all(map(_is_usable, found)):
-            raise TransferError(
-                f"{name} did not return tokens with their log-probs for prompt {index}."
-                " An update may have aborted the request."
-            )
-        return found
+        return dealer.complete(index, prompts[index], own)
 
     with ThreadPoolExecutor(min(len(prompts), _REQUESTS_AT_ONCE)) as pool:
         completions = [each for found in pool.map(one, range(len(prompts))) for each in found]
     return completions, samplers[0].scoring
+
+
+class _Dealer:
+    """The replicas of one `sample`. One that fails drops out, and the others take its prompts."""
+
+    def __init__(self, samplers: Sequence[Sampler]) -> None:
+        self._samplers = samplers
+        self._versions: dict[str, int | None] = {}  # as last read
+        self._failures: dict[str, str] = {}
+        for sampler in samplers:
+            with self._dropping(sampler):
+                self._versions[sampler.name] = sampler.version()
+
+    def complete(self, index: int, prompt: list[int], request: SamplingRequest) -> list[Answer]:
+        while left := [it for it in self._samplers if it.name not in self._failures]:
+            sampler = left[index % len(left)]
+            with self._dropping(sampler):
+                for _ in range(_ATTEMPTS):
+                    found, disturbed = self._ask(sampler, prompt, request)
+                    if not disturbed:
+                        break
+                if len(found) != request.samples or not all(map(_is_usable, found)):
+                    raise TransferError(
+                        f"It did not return tokens with their log-probs for prompt {index}."
+                        " An update may have aborted the request."
+                    )
+                return found
+        raise TransferError("\n".join(self._failures.values()))
+
+    def _ask(
+        self, sampler: Sampler, prompt: list[int], request: SamplingRequest
+    ) -> tuple[list[Answer], bool]:
+        """The answers, and whether an update cut one off or left its version in doubt."""
+        before = self._versions[sampler.name]
+        try:
+            found = sampler.ask(prompt, request)
+        except (LookupError, TypeError):
+            return [], True
+        aborted = any(it.finish_reason == "abort" for it in found)
+        if all(it.version is not None for it in found):
+            return found, aborted
+        after = sampler.version()
+        if after is None and before is not None:
+            raise TransferError(f"It has restarted, and lost version {before}.")
+        self._versions[sampler.name] = after
+        if after != before:
+            return found, True
+        return [it._replace(version=after) for it in found], aborted
+
+    @contextlib.contextmanager
+    def _dropping(self, sampler: Sampler) -> Iterator[None]:
+        try:
+            yield
+        except TransferError as error:
+            failure = f"Sampling from {sampler.name} failed: {error}"
+            first = self._failures.setdefault(sampler.name, failure) is failure
+            if first and len(self._failures) < len(self._samplers):
+                log.warning("%s The other replicas take its prompts.", failure)
 
 
 def _is_usable(answer: Answer) -> bool:

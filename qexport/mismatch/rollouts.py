@@ -26,6 +26,8 @@ class Rollouts:
         scoring: The sampling settings that the engine's log-probs reflect, as `score` will.
         finish_reasons: For each row, "stop" if it ends in a stop token, "length" if `max_tokens` or
             the engine's context cut it off, or "abort". Empty unless an engine gave the rows.
+        versions: For each row, the version that answered. It is `None` from a server that no
+            update has reached, or where the engine cannot tell. Empty as `finish_reasons` is.
     """
 
     tokens: Tensor
@@ -33,6 +35,7 @@ class Rollouts:
     logprobs: Tensor
     scoring: Sampling = _UNALTERED
     finish_reasons: tuple[str, ...] = ()
+    versions: tuple[int | None, ...] = ()
 
     @classmethod
     def of(
@@ -52,8 +55,9 @@ class Rollouts:
             tokens[row, :end] = tokens.new_tensor(prompt + completion.tokens)
             logprobs[row, start - first : end - first] = logprobs.new_tensor(completion.logprobs)
             mask[row, start - first : end - first] = True
-        reasons = tuple(it.finish_reason for it in completions if isinstance(it, Answer))
-        return cls(tokens, mask, logprobs, scoring, reasons)
+        answers = [it for it in completions if isinstance(it, Answer)]
+        reasons = tuple(it.finish_reason for it in answers)
+        return cls(tokens, mask, logprobs, scoring, reasons, tuple(it.version for it in answers))
 
     @property
     def inputs(self) -> Tensor:
@@ -89,14 +93,16 @@ class Rollouts:
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
         tokens, mask, logprobs = self.tokens[rows], self.mask[rows], self.logprobs[rows]
-        reasons = self.finish_reasons
-        if isinstance(rows, slice):
-            reasons = reasons[rows]
-        elif reasons:
+        chosen: Sequence[int] = ()
+        if self.finish_reasons and isinstance(rows, slice):
+            chosen = range(len(self))[rows]
+        elif self.finish_reasons:
             # Indices that are on the host need no wait for the device.
-            chosen = torch.arange(len(self), device=getattr(rows, "device", "cpu"))[rows]
-            reasons = tuple(reasons[row] for row in chosen.flatten().tolist())
-        return type(self)(tokens, mask, logprobs, self.scoring, reasons)
+            every = torch.arange(len(self), device=getattr(rows, "device", "cpu"))
+            chosen = every[rows].flatten().tolist()
+        reasons = tuple(self.finish_reasons[row] for row in chosen)
+        versions = tuple(self.versions[row] for row in chosen if self.versions)
+        return type(self)(tokens, mask, logprobs, self.scoring, reasons, versions)
 
     def to(self, device: torch.device | str) -> Self:
         tokens, mask, logprobs = (it.to(device) for it in (self.tokens, self.mask, self.logprobs))

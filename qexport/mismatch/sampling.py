@@ -24,7 +24,7 @@ TokenIds = Annotated[
 ]
 _EARLY_ENDS = {
     "length": "they reached the engine's context length, or its own limit on new tokens",
-    "abort": "the engine aborted them, as it may for an update",
+    "abort": "the engine aborted them each time that they were asked for",
 }
 
 
@@ -47,7 +47,8 @@ def sample(
     """Sample from an engine. By default at temperature 1, with nothing cut off.
 
     Engines differ in which of the settings their log-probs reflect. `Rollouts.score` does as this
-    engine did, so that the two can be compared.
+    engine did, so that the two can be compared. A request that an update aborts is made again, and
+    `Rollouts.versions` says which version answered each row.
 
     Args:
         engine: A `LocalEngine`, or a connection to vLLM or SGLang servers. Replicas take turns.

@@ -91,7 +91,7 @@ class Aborting:
     ],
     ids=["vllm", "sglang"],
 )
-def test_an_aborted_request_is_marked(sampler, caplog):
+def test_a_request_that_is_always_aborted_is_marked(sampler, caplog):
     rollouts = qexport.sample(Aborting(sampler), [SHORT], max_tokens=8)
 
     assert (rollouts.completions, rollouts.finish_reasons) == ([[7, 8]], ("abort",))

@@ -79,7 +79,9 @@ class LocalEngine(InProcessEngine):
         self, prompts: list[list[int]], request: SamplingRequest
     ) -> tuple[list[Answer], Sampling]:
         with self._serving():
-            return generate(self.model, prompts, request), Sampling(request.sampling.temperature)
+            answers = generate(self.model, prompts, request)
+            answers = [it._replace(version=self.version) for it in answers]
+        return answers, Sampling(request.sampling.temperature)
 
     @contextlib.contextmanager
     def comparing(
