@@ -3,7 +3,9 @@
 import difflib
 import functools
 import inspect
+import os
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple, ParamSpec, TypeVar
 
 import pydantic
@@ -29,10 +31,16 @@ Count = Annotated[int, Field(ge=1), MustBe("a whole number from 1 up")]
 OptionalCount = Annotated[pydantic.PositiveInt | None, MustBe("a whole number from 1 up")]
 ByteCount = Annotated[int, Field(gt=0), MustBe("a positive number of bytes")]
 Timeout = Annotated[
-    float, Field(gt=0, allow_inf_nan=False), MustBe("a positive, finite number of seconds")
+    float,
+    Field(gt=0, allow_inf_nan=False),
+    pydantic.AfterValidator(lambda seconds: min(seconds, LONGEST_TIMEOUT)),
+    MustBe("a positive, finite number of seconds"),
 ]
 
 DEFAULT_TIMEOUT = 600.0
+LONGEST_TIMEOUT = 1e6
+"""A longer one counts as this. `poll` takes 2**31 ms at most, and a wait may be two timeouts."""
+_LONGEST_PATH = 4095
 _TIMEOUT: pydantic.TypeAdapter[float] = pydantic.TypeAdapter(Timeout)
 
 
@@ -68,8 +76,9 @@ def validated(function: Callable[P, R]) -> Callable[P, R]:
 
 
 @validated
-def check_timeout(timeout: Timeout) -> None:
+def check_timeout(timeout: Timeout) -> float:
     """For a call that checks it once the ranks are in step, so that a mistake is raised on all."""
+    return timeout
 
 
 def timeout_or(value: object, default: float) -> float:
@@ -78,6 +87,28 @@ def timeout_or(value: object, default: float) -> float:
         return _TIMEOUT.validate_python(value, strict=True)
     except pydantic.ValidationError:
         return default
+
+
+def user_path(path: object) -> Path:
+    """A path that a user gave, with `~` expanded."""
+    name = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(name, str) or "\0" in name:
+        raise InputError(f"{path!r:.100} is not a path.")
+    if len(name) > _LONGEST_PATH:
+        raise InputError(f"{name!r:.100}... is longer than a path's limit of {_LONGEST_PATH:,}.")
+    name = os.path.expanduser(name)
+    if name.startswith("~") and not os.path.lexists(first := name.partition("/")[0]):
+        raise InputError(
+            f"{name}: {first} is no user's home directory. Write ~/ for your own, or ./{name} for"
+            " a name that starts with ~."
+        )
+    return Path(name)
+
+
+def user_name(name: str | os.PathLike[str]) -> str:
+    """As `user_path`, for what may also be a name on the hub. Only `~` changes its spelling."""
+    path = user_path(name)
+    return str(path) if os.fspath(name).startswith("~") else os.fspath(name)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -1,8 +1,37 @@
-"""The errors that qexport raises on purpose."""
+"""The errors that qexport raises on purpose, and the text that they may hold."""
+
+import re
+
+LONGEST_MESSAGE = 10_000
+# What a terminal obeys, what reorders a line, and the bytes of a file's name that are not UTF-8.
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object, limit: int | None = LONGEST_MESSAGE) -> str:
+    """With control characters spelled out, and without its middle if it is longer than `limit`."""
+    shown = _shortened(str(text), limit).replace("\r\n", "\n")
+    return _shortened(_NOT_TEXT.sub(lambda it: ascii(it[0])[1:-1], shown), limit)
+
+
+def _shortened(text: str, limit: int | None) -> str:
+    if limit is None or len(text) <= limit:
+        return text
+    gap = " [...] "
+    kept = (limit - len(gap)) // 2
+    return text[:kept] + gap + text[-kept:]
 
 
 class QExportError(Exception):
-    """The base of every error that qexport raises on purpose."""
+    """The base of every error that qexport raises on purpose.
+
+    Its message and notes quote files and replies, so they are made `printable`.
+    """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(printable(it) if isinstance(it, str) else it for it in args))
+
+    def add_note(self, note: str, /) -> None:
+        super().add_note(printable(note))
 
 
 class UnsupportedError(QExportError):
