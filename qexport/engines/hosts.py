@@ -13,10 +13,23 @@ from qexport.transport.broadcast import local_address
 def is_this_host(host: str) -> bool:
     """Whether a name or an address is one of this host's. Nothing is sent to it."""
     try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        found = addresses_of(host)
     except (OSError, UnicodeError):
         return False
-    return any(_is_own(str(each[4][0])) for each in found)
+    return any(map(_is_own, found))
+
+
+def addresses_of(host: str) -> list[str]:
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(each[4][0]) for each in found))
+
+
+def is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
 
 
 def proxy_for(url: httpx.URL) -> str | None:

@@ -1,20 +1,20 @@
 """Requests to an engine's server, within a deadline and without leaking its key."""
 
 import copy
+import json
 import re
 from typing import Any
 
 import httpx
 
 from qexport.engines import hosts
-from qexport.errors import InputError, TransferError
+from qexport.engines.credentials import Credentials, parse_url
+from qexport.engines.http_pool import HttpPool
+from qexport.errors import TransferError, printable
 from qexport.transport.broadcast import local_address
 from qexport.transport.deadline import Deadline
 
-_LONGEST_MESSAGE = 2000
-_NEEDS_KEY = " Pass `api_key`, or set QEXPORT_API_KEY."
-# Below uvicorn's 5 s, or a request could meet a connection that the server is closing.
-_KEEP_ALIVE = 2.0
+_LONGEST_QUOTE = 2000
 
 
 class RefusedError(TransferError):
@@ -26,23 +26,16 @@ class RefusedError(TransferError):
 
 
 class Server:
-    """An engine's HTTP server. `name` is its URL, without any password."""
+    """An engine's HTTP server. Any thread may use it. `name` is its URL, without any secret."""
 
     def __init__(self, url: object, api_key: str | None, deadline: Deadline) -> None:
-        parsed = _parse(url)
-        bare = parsed.copy_with(userinfo=b"", query=None, fragment=None)
-        self.name = str(bare).rstrip("/").removesuffix("/v1")
+        parsed = parse_url(url)
+        self.name = name_of(parsed)
         self.host = parsed.host
         self.deadline = deadline
-        self._secrets = [each for each in (api_key, parsed.password) if each]
-        self._client = httpx.Client(
-            base_url=self.name,
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            auth=(parsed.username, parsed.password) if parsed.userinfo else None,
-            transport=httpx.HTTPTransport(
-                limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE), proxy=hosts.proxy_for(bare)
-            ),
-        )
+        proxy = hosts.proxy_for(httpx.URL(self.name))
+        self._credentials = Credentials(parsed, api_key, proxy)
+        self._pool = HttpPool(self._credentials)
 
     def within(self, seconds: float) -> "Server":
         """The same server under a deadline of its own, for requests outside an update."""
@@ -74,52 +67,32 @@ class Server:
         return hosts.is_this_host(self.host)
 
     def close(self) -> None:
-        self._client.close()
+        """Requests that other threads are waiting for fail at once."""
+        self._pool.close()
 
     def _request(self, method: str, route: str, query: dict[str, Any], body: Any) -> Any:
-        seconds = self.deadline.left(route)
+        deadline = self.deadline.frozen(route)
+        request = httpx.Request(method, self.name + route, params=query, json=body)
+        status, data = self._pool.exchange(request, route, deadline)
         try:
-            reply = self._client.request(
-                method, route, params=query, json=body, timeout=seconds, follow_redirects=False
-            )
-        except httpx.TimeoutException:
-            raise self.deadline.expired(route) from None
-        except httpx.HTTPError as error:
-            cause = self._redact(str(error) or type(error).__name__)
-            raise TransferError(f"{route} did not get through ({cause}). Is it up?") from None
-        if reply.status_code == 500 and (stream := reply.extensions.get("network_stream")):
-            stream.close()  # uvicorn is about to, unannounced, and would reset the next request
-        try:
-            content = reply.json()
-        except ValueError:
-            content = reply.text
-        if not reply.is_success or (isinstance(content, dict) and content.get("success") is False):
-            hint = _NEEDS_KEY if reply.status_code in (401, 403) else ""
-            message = self._redact(_message(content))[:_LONGEST_MESSAGE].rstrip(".\n")
-            raise RefusedError(
-                f"{route} was refused with status {reply.status_code}: {message}.{hint}",
-                reply.status_code,
-            )
-        return content
-
-    def _redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
+            content = json.loads(data)
+        except (ValueError, RecursionError):
+            content = data.decode(errors="replace")
+        if status // 100 == 2 and not (
+            isinstance(content, dict) and content.get("success") is False
+        ):
+            return content
+        message = printable(self._credentials.redact(_message(content)), _LONGEST_QUOTE)
+        del data, content  # some tracebacks show variables
+        hint = self._credentials.advice if status in (401, 403) else ""
+        message = message.rstrip(".\n")
+        raise RefusedError(f"{route} was refused with status {status}: {message}.{hint}", status)
 
 
-def _parse(url: object) -> httpx.URL:
-    # The URL is not quoted in the error: it may hold a password.
-    problem = InputError("`url` must look like http://127.0.0.1:8000, with its scheme and host.")
-    try:
-        parsed = httpx.URL(url) if isinstance(url, str | httpx.URL) else None
-    except httpx.InvalidURL:
-        raise problem from None
-    if parsed is None or parsed.scheme not in ("http", "https") or not parsed.host:
-        raise problem
-    if not 0 < (parsed.port or 80) < 1 << 16:
-        raise problem
-    return parsed
+def name_of(url: object) -> str:
+    """What messages call the server at `url`, and what tells one server from another."""
+    bare = parse_url(url).copy_with(userinfo=b"", query=None, fragment=None)
+    return str(bare).rstrip("/").removesuffix("/v1")
 
 
 def _message(content: Any) -> str:

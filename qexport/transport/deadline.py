@@ -1,6 +1,7 @@
 """Deadlines for waits that have none of their own, and the threads that such waits run on."""
 
 import contextlib
+import copy
 import functools
 import threading
 import time
@@ -33,6 +34,11 @@ class Deadline:
         if seconds <= 0:
             raise self.expired(what)
         return seconds
+
+    def frozen(self, what: str) -> "Deadline":
+        """A copy for one wait, which a restart of this one does not move. Raises if it is over."""
+        self.left(what)
+        return copy.copy(self)
 
     @contextlib.contextmanager
     def shortened(self, share: float) -> Iterator[None]:

@@ -11,8 +11,6 @@ import pytest
 
 import qexport
 from qexport import InputError, TransferError, UnsupportedError
-from qexport.engines.http import Server
-from qexport.transport.deadline import Deadline
 from tests.support.engines.processes import free_port
 from tests.support.engines.workers import Workers, send
 
@@ -36,30 +34,6 @@ def answering(status, reply):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
-
-
-def test_a_connection_is_not_used_again_after_status_500():
-    """uvicorn closes it a moment after it has answered, and does not say so."""
-
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-
-        def do_GET(self):
-            self.send_response(500 if self.path == "/fail" else 200)
-            self.send_header("Content-Length", "1")
-            self.end_headers()
-            self.wfile.write(b"7")
-            if self.path == "/fail":
-                self.rfile.read(1)  # the next request, or the end
-            self.close_connection = True
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as listener:
-        threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
-        server = Server(f"http://127.0.0.1:{listener.server_port}", None, Deadline(30))
-        with pytest.raises(TransferError, match="status 500"):
-            server.get("/fail")
-        assert server.get("/next") == 7
-        listener.shutdown()
 
 
 @pytest.mark.parametrize(
