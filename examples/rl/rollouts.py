@@ -56,8 +56,8 @@ def attempt(
         seed=seed,
         stop_token_ids=[] if end is None else [end],
     )
-    completions = enumerate(rollouts.completions)
-    rewards = [task.reward(problems[row // samples], tokens) for row, tokens in completions]
+    rows = enumerate(zip(rollouts.completions, (~rollouts.truncated).tolist(), strict=True))
+    rewards = [task.reward(problems[row // samples], *answer) for row, answer in rows]
     return rollouts, torch.tensor(rewards).view(len(problems), samples)
 
 

@@ -32,7 +32,6 @@ class Task:
         self._options = options
         self.tokenizer = AutoTokenizer.from_pretrained(options.model)
         self._reward = Reward.load(options.reward) if options.reward else Reward(sentences.reward)
-        self._special = set(self.tokenizer.all_special_ids)
         train, held_out = (
             [("The built-in task", row) for row in rows] for rows in sentences.rows()
         )
@@ -75,8 +74,7 @@ class Task:
         """Without the token that ends the turn, such as `<|im_end|>`."""
         return self.tokenizer.decode(completion, skip_special_tokens=True)
 
-    def reward(self, problem: Problem, completion: list[int]) -> float:
-        finished = len(completion) < self._options.max_tokens or completion[-1] in self._special
+    def reward(self, problem: Problem, completion: list[int], finished: bool) -> float:
         return self._reward(problem.place, problem.row, self.text(completion), finished)
 
     def _shuffled(self, seed: str) -> list[Problem]:

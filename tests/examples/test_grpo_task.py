@@ -82,11 +82,11 @@ def test_the_reward_gets_plain_text_and_the_columns_that_it_names(own, tokenizer
     task = own(ROWS, "--max-tokens=3", reward=reward)
     problem = next(it for it in task.train if it.row["answer"] > 9)
     right = tokenizer(f"{problem.row['answer']}<|im_end|>").input_ids
-    assert task.reward(problem, right) == 3
-    assert task.reward(problem, [right[0]] * 3) == 0
+    assert task.reward(problem, right, True) == 3
+    assert task.reward(problem, [right[0]] * 3, False) == 0
 
     task = own(ROWS, reward="def f(text, **row): return len(row)")
-    assert task.reward(problem, right) == 3
+    assert task.reward(problem, right, True) == 3
 
 
 def test_a_run_shows_its_reward_function_no_end_token(model, tmp_path):
@@ -131,7 +131,7 @@ def test_a_parquet_file_of_verls(make, tmp_path):
     (tmp_path / "r.py").write_text("def f(_, reward_model): return int(*reward_model.values())")
     files = ("--data", tmp_path / "train.parquet", "--held-out", tmp_path / "test.parquet")
     task = make(*files, f"--reward={tmp_path}/r.py:f")
-    assert [task.reward(it, [2]) for it in (*task.held_out, *task.train)] == [*range(600)]
+    assert [task.reward(it, [2], True) for it in (*task.held_out, *task.train)] == [*range(600)]
 
 
 def test_long_prompts_are_left_out_and_counted(own, capsys):
@@ -163,7 +163,7 @@ def test_long_prompts_are_left_out_and_counted(own, capsys):
 def test_mistakes_name_their_place(own, rows, reward, message):
     def first_reward():
         task = own(rows, reward=reward)
-        return task.reward(task.train[0], [2])
+        return task.reward(task.train[0], [2], True)
 
     with pytest.raises(qexport.InputError, match=message):
         first_reward()
