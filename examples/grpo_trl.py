@@ -48,7 +48,10 @@ def main(options) -> None:
         from_engine = EngineRollouts(export, engine, delta=options.delta)
 
         def reward(completion_ids, index, trainer_state, **_):
-            rewards = list(map(task.reward, [task.train[it] for it in index], completion_ids))
+            rewards = [
+                task.reward(task.train[row], ids, ids[-1] in task.tokenizer.all_special_ids)
+                for row, ids in zip(index, completion_ids, strict=True)
+            ]
             step = trainer_state.global_step
             journal.record(step, torch.tensor(rewards), from_engine.report, from_engine.kl)
             return rewards
