@@ -14,7 +14,7 @@ on_bridge = [ ! -f "$(BRIDGE)/.installed" ] || \
 	"$(BRIDGE)/venv/bin/python" -m pytest -q -m '$(1)' @tests/stacks/bridge.txt
 
 .PHONY: setup demo rl test engines test-engines oldest test-oldest test-verl test-slow test-stacks
-.PHONY: test-families bridge test-bridge lint bench
+.PHONY: test-families bridge test-bridge soak lint bench
 
 setup: $(VENV)/.installed
 
@@ -117,9 +117,13 @@ test-bridge: bridge
 
 test-slow: engines oldest bridge simulator
 	$(call on_bridge,slow)
-	$(BIN)/pytest -m 'slow and not verl and not gpu' -rs
+	$(BIN)/pytest -m 'slow and not verl and not gpu' -rs --ignore tests/soak
 	$(call on_gpu,slow)
-	$(ON_OLDEST_VLLM) $(BIN)/pytest -m engine -k vllm -rs
+	$(ON_OLDEST_VLLM) $(BIN)/pytest -m engine -k vllm -rs --ignore tests/soak
+
+# SOAK_SEED and SOAK_UPDATES may be set.
+soak: engines
+	$(BIN)/pytest -q -s -rs tests/soak -m slow $(ARGS)
 
 test-stacks:
 	$(PYTHON) tests/stacks/run.py
