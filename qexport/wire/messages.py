@@ -9,6 +9,9 @@ A trainer sends `check` and `attach` once, and `detach` when it is done. In betw
 
 `cancel` gives either kind up. `status` and `probe` may come at any time.
 
+Where `status` has `leases`, an update lies between a `claim` and a `release`, with a `renew` every
+second, and its messages carry the token that the claim got as their `lease`.
+
 The plan in `check` holds the layout of every bucket, so a `load` only says which run of the plan's
 tensors it has. To a worker whose `status` lacks `layouts`, it lists them as `entries`.
 
@@ -16,6 +19,7 @@ A comparison is `check`, `attach`, `start`, a `load` for every bucket, `finish` 
 go to a handler of their own, which writes nothing and leaves the worker to its trainer.
 """
 
+import datetime
 from typing import Annotated, Any, Literal, TypedDict
 
 import pydantic
@@ -49,6 +53,26 @@ class BucketRef(pydantic.BaseModel, strict=True, populate_by_name=True):
     layout: LayoutRef | None = None
 
 
+class Holder(pydantic.BaseModel, strict=True, frozen=True):
+    """A trainer in an update.
+
+    Attributes:
+        since: Seconds from the epoch, by its own clock. No other host's is compared with it.
+        term: The seconds for which it may be silent.
+    """
+
+    host: Annotated[str, Field(max_length=255)]
+    pid: int
+    version: int | None
+    since: Annotated[float, Field(ge=0, lt=2**36)]
+    term: Annotated[float, Field(gt=0, le=60)]
+
+    def __str__(self) -> str:
+        since = datetime.datetime.fromtimestamp(self.since, datetime.UTC)
+        what = "" if self.version is None else f"version {self.version}, "
+        return f"Process {self.pid} on {self.host!r} ({what}since {since:%Y-%m-%d %H:%M:%S} UTC)"
+
+
 class Message(pydantic.BaseModel, strict=True, populate_by_name=True):
     """`sender` names a connection, and `update` one attempt of its. `seconds` is the deadline."""
 
@@ -57,16 +81,35 @@ class Message(pydantic.BaseModel, strict=True, populate_by_name=True):
     sender: str
     update: int = 0
     seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    lease: int | None = None
 
     def to_json(self) -> str:
-        unset = {
+        unset: dict[str, Any] = {
             name: {"layout"} for name, it in self if isinstance(it, BucketRef) and not it.layout
         }
+        if self.lease is None:
+            unset["lease"] = True
         return self.model_dump_json(by_alias=True, exclude=unset)
 
 
 class StatusMessage(Message):
     op: Literal["status"] = "status"
+
+
+class ClaimMessage(Message):
+    """`rank` is that of the worker who decides."""
+
+    op: Literal["claim"] = "claim"
+    holder: Holder
+    rank: int = 0
+
+
+class RenewMessage(Message):
+    op: Literal["renew"] = "renew"
+
+
+class ReleaseMessage(Message):
+    op: Literal["release"] = "release"
 
 
 class CheckMessage(Message):
@@ -140,6 +183,18 @@ class DetachMessage(Message):
     op: Literal["detach"] = "detach"
 
 
+class LeaseState(TypedDict):
+    """Attributes:
+    token: `None` unless the sender holds the lease.
+    holder: Who does, in words.
+    beats: It grows whenever a holder is heard.
+    """
+
+    token: int | None
+    holder: str
+    beats: int
+
+
 class Reply(TypedDict, total=False):
     """Plain data, since it passes through the engine's own RPC.
 
@@ -154,6 +209,8 @@ class Reply(TypedDict, total=False):
         probes: To `status`: the worker answers `probe`, with its `environment`.
         gpu: To `status`: the UUID of the worker's GPU.
         hashes: To `status`: the methods by which it can check a bucket.
+        leases: To `status`: the worker takes `claim`, which may name its `rank`.
+        lease: To `claim`, from the worker that decides, and to `renew` and `release`.
         notes: To `check`.
         readings: To the `finish` of a comparison: `qexport.wire.comparison.Reading`s, as lists.
         written: To `cancel`: the update had reached the model.
@@ -174,6 +231,9 @@ class Reply(TypedDict, total=False):
     environment: dict[str, Any]
     gpu: str | None
     hashes: list[str]
+    leases: bool
+    rank: int
+    lease: LeaseState
     notes: list[str]
     readings: list[list[Any]]
     written: bool

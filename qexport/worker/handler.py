@@ -24,6 +24,7 @@ from qexport.wire.plan import Plan
 from qexport.worker.checker import BucketChecker
 from qexport.worker.diagnosis import Prober
 from qexport.worker.kept_views import KeptViews
+from qexport.worker.lease import LOST, WorkerLease
 from qexport.worker.loader import Loader
 from qexport.worker.shared_copy import open_folder
 from qexport.worker.staged import StagedWeights
@@ -63,6 +64,7 @@ class UpdateHandler:
         self.mixed = False
         self.loader, self.worker, self._alone = loader, worker, alone
         self._sender: str | None = None
+        self._lease = WorkerLease(worker.rank)
         self._checker: BucketChecker | None = None
         self._layouts: dict[int, BucketLayout] = {}  # by their first tensor
         self._views, self._prober = KeptViews(), Prober(worker, READERS)
@@ -94,14 +96,20 @@ class UpdateHandler:
             reader.close()
 
     def _dispatch(self, message: Message) -> Reply:
+        if message.op in ("claim", "renew", "release"):
+            return self._lease.answer(message)
         if message.op not in ("status", "probe", "check") and message.sender != self._sender:
-            raise TransferError("The engine restarted, or another trainer took it over.")
-        return getattr(self, f"_on_{message.op}")(message) or Reply()
+            raise TransferError(LOST)
+        with self._lease.admitting(message):
+            return getattr(self, f"_on_{message.op}")(message) or Reply()
 
     def _on_status(self, message: messages.StatusMessage) -> Reply:
         known, held = message.sender == self._sender, self._staged and self._staged.held
         return Reply(
-            known=known,
+            # Not knowing it sends a trainer that claims nothing to `check`, ahead of its pause.
+            known=known and not self._lease.is_anothers(message.sender),
+            leases=True,
+            rank=self.worker.rank,
             verifies=True,
             layouts=True,
             adapters=True,

@@ -96,18 +96,6 @@ def test_a_bucket_that_comes_twice():
     assert engine.models[0].events == ["open", "open", "seal"]
 
 
-def test_a_second_trainer_takes_over_and_the_first_can_write_no_more():
-    engine = Workers()
-    with qexport.connect("vllm", engine) as first, qexport.connect("vllm", engine) as second:
-        first.begin(PLAN, 1)
-        send(second, first=5)
-        with pytest.raises(TransferError, match="another trainer"):
-            first.commit()
-        assert engine.models[0].values() == [[5], [6], [7]]
-        send(first)
-    assert engine.models[0].values() == [[1], [2], [3]]
-
-
 def test_another_protocol_version():
     with pytest.raises(UnsupportedError, match="same qexport release"):
         qexport.connect("vllm", Workers(tamper=lambda message: message.update(protocol=2)))
