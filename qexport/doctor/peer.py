@@ -1,6 +1,7 @@
 """An engine's worker in a child process: the real handler, around a model that only hashes."""
 
 import hashlib
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,7 +25,7 @@ class PeerEngine:
 
     def __init__(self, device: torch.device, timeout: float) -> None:
         self._child, self._timeout = Child("qexport.doctor.peer"), timeout
-        self._version = "default"
+        self._version, self._turn = "default", threading.Lock()
         self._child.ask({"device": str(device)}, timeout)
 
     def loaded(self) -> dict[str, str]:
@@ -35,7 +36,8 @@ class PeerEngine:
         self._child.close()
 
     def collective_rpc(self, method: str, args: tuple[str]) -> list[Any]:
-        return [self._child.ask({"message": args[0]}, self._timeout)]
+        with self._turn:  # the lease is renewed from another thread
+            return [self._child.ask({"message": args[0]}, self._timeout)]
 
     def reset_prefix_cache(self, *flags: bool) -> bool:
         return True

@@ -6,6 +6,8 @@ from typing import Literal, Protocol
 
 import torch
 
+from qexport.engines.host_lease import HostLease
+from qexport.engines.lease import UpdateLease
 from qexport.engines.outgoing import OutgoingBucket, Transports
 from qexport.engines.sampling import Sampler, SamplingRequest
 from qexport.errors import UnsupportedError
@@ -70,6 +72,7 @@ class EngineRoutes(ABC):
         keeps_host_copy: It can be asked to stage an update, and so takes deltas.
         takes_adapters: It has a way to load a LoRA adapter.
         pausable: False if the engine has no way to hold requests back.
+        lease: The one that the last `claim` asked for.
     """
 
     name: str
@@ -80,6 +83,7 @@ class EngineRoutes(ABC):
     keeps_host_copy = False
     takes_adapters = False
     pausable = True
+    lease: UpdateLease = HostLease("")  # never claimed
 
     def __init__(self, settings: Settings, transports: Transports, deadline: Deadline) -> None:
         self.settings, self.transports, self.deadline = settings, transports, deadline
@@ -87,11 +91,19 @@ class EngineRoutes(ABC):
     @abstractmethod
     def status(self) -> Status: ...
 
-    def claim(self) -> None:  # noqa: B027
+    def claim(self, version: int | None = None) -> None:
         """Take the lease on the engine's update. Raises if a trainer that is alive holds it."""
+        self.release()
+        self.lease = self.new_lease()
+        self.lease.claim(version)
 
-    def release(self) -> None:  # noqa: B027
-        """Give the lease back, if this trainer holds it."""
+    def new_lease(self) -> UpdateLease:
+        """Unless the engine keeps one, it binds the trainers of this host only."""
+        return HostLease(self.name)
+
+    def release(self) -> None:
+        """Give the lease back, if this trainer holds it. It never raises."""
+        self.lease.release()
 
     @abstractmethod
     def prepare(self, plan: Plan) -> list[str]:

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 import httpx
@@ -26,7 +27,13 @@ class RefusedError(TransferError):
 
 
 class Server:
-    """An engine's HTTP server. Any thread may use it. `name` is its URL, without any secret."""
+    """An engine's HTTP server. Any thread may use it. `name` is its URL, without any secret.
+
+    Attributes:
+        guard: Called before each request, which it may forbid by raising.
+    """
+
+    guard: Callable[[], None] | None = None
 
     def __init__(self, url: object, api_key: str | None, deadline: Deadline) -> None:
         parsed = parse_url(url)
@@ -40,7 +47,7 @@ class Server:
     def within(self, seconds: float) -> "Server":
         """The same server under a deadline of its own, for requests outside an update."""
         other = copy.copy(self)
-        other.deadline = Deadline(seconds)
+        other.deadline, other.guard = Deadline(seconds), None
         return other
 
     def get(self, route: str, **query: Any) -> Any:
@@ -71,6 +78,8 @@ class Server:
         self._pool.close()
 
     def _request(self, method: str, route: str, query: dict[str, Any], body: Any) -> Any:
+        if self.guard is not None:
+            self.guard()
         deadline = self.deadline.frozen(route)
         request = httpx.Request(method, self.name + route, params=query, json=body)
         status, data = self._pool.exchange(request, route, deadline)

@@ -43,7 +43,7 @@ class Replica:
     def begin(self, plan: Plan, version: int, *, staged: bool, hashed: bool) -> None:
         self.state, self._version = State.IDLE, version
         self._paused_at = self.paused_seconds = None
-        self.routes.claim()
+        self.routes.claim(version)
         self.found = self.routes.status()  # only now can no other trainer change it
         if plan.is_adapter and not self.routes.takes_adapters:
             raise UnsupportedError(

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import threading
 
 import pytest
 import torch
@@ -65,6 +66,7 @@ class Replica:
         self.name, self.before, self.steps = name, lambda step: None, []
         self._settings, self._processes = (trainer, workers, largest_file), []
         self._paused, self._version = FORK.Value("i", 0), FORK.Value("i", 0)
+        self._turn = threading.Lock()
         self.restart()
 
     def restart(self):
@@ -101,10 +103,17 @@ class Replica:
         return Status(self._version.value, self.paused)
 
     def call_workers(self, method, message):
-        self._step(json.loads(message)["op"])
-        for pipe in self._pipes:
-            pipe.send(message)
-        return [pipe.recv() for pipe in self._pipes]
+        if (op := json.loads(message)["op"]) not in ("claim", "renew", "release"):
+            self._step(op)
+        with self._turn:
+            if not self._processes:
+                raise qexport.TransferError("Connection refused.")
+            for pipe in self._pipes:
+                pipe.send(message)
+            return [pipe.recv() for pipe in self._pipes]
+
+    def within(self, seconds):
+        return self
 
     def pause(self):
         self._step("pause")

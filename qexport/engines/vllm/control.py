@@ -1,5 +1,6 @@
 """Pausing, flushing and calling the workers of a vLLM: a server, or an `LLM` object."""
 
+import copy
 import functools
 import inspect
 import re
@@ -38,6 +39,7 @@ class Control(Protocol):
     def sleeps(self) -> bool: ...
     def wake_weights(self) -> list[str]: ...
     def call_workers(self, method: str, argument: str) -> list[Any]: ...
+    def within(self, seconds: float) -> "Control": ...
     def world_size(self, answered: int) -> int: ...
     def own_address(self) -> str: ...
     def lacks_adapter_name(self) -> bool: ...
@@ -119,6 +121,12 @@ class ServerControl:
     def call_workers(self, method: str, argument: str) -> list[Any]:
         body = {"method": method, "args": [argument]}
         return list(self.server.post("/collective_rpc", body)["results"])
+
+    def within(self, seconds: float) -> "ServerControl":
+        """The same engine under a deadline of its own, for calls beside an update's."""
+        other = copy.copy(self)
+        other.server = self.server.within(seconds)
+        return other
 
     def world_size(self, answered: int = 0) -> int:
         return int(self.server.get("/get_world_size")["world_size"])
@@ -238,6 +246,11 @@ class LlmControl:
 
     def call_workers(self, method: str, argument: str) -> list[Any]:
         return list(self._call("collective_rpc", method, args=(argument,)))
+
+    def within(self, seconds: float) -> "LlmControl":
+        other = copy.copy(self)
+        other._deadline = Deadline(seconds)  # noqa: SLF001
+        return other
 
     def world_size(self, answered: int) -> int:
         return answered

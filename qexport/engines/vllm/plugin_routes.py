@@ -12,9 +12,10 @@ from qexport.engines import plain
 from qexport.engines.base import EngineReader, EngineRoutes, Settings, Status
 from qexport.engines.group import WeightUpdateGroup, check_nccl, through_the_host
 from qexport.engines.http import RefusedError
+from qexport.engines.lease import RenewedLease, UpdateLease
 from qexport.engines.outgoing import LayoutRefs, OutgoingBucket, Transports
 from qexport.engines.sampling import Sampler, SamplingRequest
-from qexport.engines.vllm.control import Control, LlmControl
+from qexport.engines.vllm.control import Control, LlmControl, ServerControl
 from qexport.errors import QExportError, TransferError, UnsupportedError
 from qexport.transport.base import Address, Slot, Transport
 from qexport.transport.cuda_ipc import CudaIpc
@@ -29,6 +30,7 @@ from qexport.wire.messages import BucketRef, Message, Reply
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Held
 from qexport.worker.handler import READERS
+from qexport.worker.lease import LOST, LeaseLostError
 from qexport.worker.vllm import LABEL_METHOD, VERIFY_METHOD, WORKER_METHOD
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ log = logging.getLogger(__name__)
 START_WITH_PLUGIN = """Start it with weight_transfer_config {"backend": "qexport"}"""
 _OLDER = "Its plugin is from an older qexport, which"
 _UPGRADE = "Install this release in vLLM's environment and restart it."
+_NO_CLAIM = "there is no 'claim'"
 _UNMAPPING = (messages.CancelMessage, messages.UndoMessage, messages.DetachMessage)
 
 
@@ -78,6 +81,33 @@ class PluginRoutes(EngineRoutes):
         host_copy = copies.pop() if len(copies) == 1 else Held(None)
         return Status(status.version, status.halted or mixed, host_copy)
 
+    def claim(self, version: int | None = None) -> None:
+        try:
+            super().claim(version)
+        except TransferError as error:
+            if not self.lease.lost and _NO_CLAIM not in str(error):
+                raise
+            self._workers = []  # it has restarted, with an older plugin or other ranks
+            super().claim(version)
+
+    def new_lease(self) -> UpdateLease:
+        control = self._control
+        # Only this process reaches a `vllm.LLM`, and only one thread at a time may call it.
+        if isinstance(control, LlmControl) and not control.is_remote:
+            return super().new_lease()
+        if not self._keeps_leases():
+            self.status()
+        if not self._keeps_leases():
+            return super().new_lease()
+
+        def ask(message: Message) -> list[Reply]:
+            return control.within(message.seconds).call_workers(WORKER_METHOD, message.to_json())
+
+        lease = RenewedLease(ask, self._sender, self.deadline, self._workers[0]["rank"])
+        if isinstance(control, ServerControl):  # a pause is several requests, and may take long
+            control.server.guard = lease.confirm
+        return lease
+
     def prepare(self, plan: Plan) -> list[str]:
         self._unanswered.clear()  # every worker has answered `status` since
         self._control.check(plan)
@@ -105,6 +135,7 @@ class PluginRoutes(EngineRoutes):
         self.staged, self._hashed = staged, hashed
 
     def pause(self) -> None:
+        self.lease.confirm()
         self._control.pause()
 
     def start(self, version: int) -> None:
@@ -134,12 +165,15 @@ class PluginRoutes(EngineRoutes):
             self._control.name_adapter()
 
     def flush(self) -> None:
+        self.lease.confirm()
         self._control.flush()
 
     def set_version(self, version: int) -> None:
+        self.lease.confirm()
         self._control.set_label(str(version))
 
     def resume(self) -> None:
+        self.lease.confirm()
         self._control.resume()
 
     def cancel(self, maybe_written: bool) -> bool:
@@ -157,6 +191,7 @@ class PluginRoutes(EngineRoutes):
     def close(self) -> None:
         with contextlib.closing(self._control), contextlib.ExitStack() as stack:
             stack.callback(self._unanswered.clear)
+            self.release()
             self._group.close()
             self._leave()
             if self._checked is not None:
@@ -180,6 +215,9 @@ class PluginRoutes(EngineRoutes):
         if self.settings.port:
             self._group.close()  # a second group needs the port, and the next update joins again
         return _Comparison(self._control, self, self._unanswered)
+
+    def _keeps_leases(self) -> bool:
+        return bool(self._workers) and all(reply.get("leases") for reply in self._workers)
 
     def _must_name_adapter(self) -> bool:
         return self._control.lacks_adapter_name()
@@ -273,20 +311,28 @@ class PluginRoutes(EngineRoutes):
     def _ask(self, kind: type[Message], **fields: Any) -> list[Reply]:
         try:
             seconds = self.deadline.left(kind.model_fields["op"].default)
-            message = kind(sender=self._sender, update=self._update, seconds=seconds, **fields)
+            fields |= {"sender": self._sender, "update": self._update, "lease": self.lease.token}
+            message = kind(seconds=seconds, **fields)
             replies: list[Reply] = self._control.call_workers(self._method, message.to_json())
         except TransferError as failure:
             if isinstance(self.transport, CudaIpc) and not isinstance(failure, RefusedError):
                 self._unanswered += self.transport.slots()
+            self._raise_if_lost(str(failure))
             raise
         if kind in _UNMAPPING:
             self._unanswered.clear()
         for rank, reply in enumerate(replies):
             if "error" in reply:
+                self._raise_if_lost(reply["error"])
                 worker = f"Worker {rank}: " if len(replies) > 1 else ""
                 error = UnsupportedError if reply["refused"] else TransferError
                 raise error(worker + reply["error"])
         return replies
+
+    def _raise_if_lost(self, error: str) -> None:
+        if self.lease.token is not None and LOST.rstrip(".") in error:
+            self.lease.lost = True
+            raise LeaseLostError(LOST)
 
 
 class _Comparison(PluginRoutes):
