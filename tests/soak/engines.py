@@ -4,15 +4,22 @@ import re
 
 import httpx
 
-from tests.soak.load import PATIENCE
+from tests.soak.load import BLOCK, PATIENCE
 from tests.support.engines import serve_sglang, serve_vllm
 from tests.support.engines.processes import free_port
 
-_VLLM = {"max_model_len": 384, "num_gpu_blocks_override": 8}
+_VLLM = {"block_size": BLOCK, "num_gpu_blocks_override": 10}
+_SGLANG = {
+    "dtype": "float32",
+    "max_total_tokens": 8 * BLOCK,
+    "max_running_requests": 8,
+    "schedule_conservativeness": 0.01,  # or it keeps room for the tokens to come
+    "sleep_on_idle": True,
+}
 ENGINES = {
     "vllm": ("vllm", serve_vllm, _VLLM),
-    "vllm-dp2": ("vllm", serve_vllm, {**_VLLM, "data_parallel_size": 2}),
-    "sglang": ("sglang", serve_sglang, {"context_length": 384, "dtype": "float32"}),
+    "vllm-dp2": ("vllm", serve_vllm, {**_VLLM, "data_parallel_size": 2, "api_server_count": 1}),
+    "sglang": ("sglang", serve_sglang, _SGLANG),
 }
 _PREEMPTIONS = re.compile(r"^vllm:num_preemptions_total\S* (\S+)$", re.MULTILINE)
 

@@ -11,15 +11,15 @@ import qexport
 from tests.soak.policy import Heard
 from tests.support.models import VOCABULARY
 
-CLIENTS = 6
+CLIENTS = 12
 PATIENCE = 240  # seconds; the engine is left paused until the next send after some faults
-_BLOCK = 128  # of vLLM's KV cache, on a CPU
+BLOCK = 32  # tokens, of vLLM's KV cache
 
 
 def draw_prompt(dice):
     """It ends just before a block does. Some begin alike, so the prefix cache is used."""
-    start = random.Random(dice.randrange(3)).choices(range(3, VOCABULARY), k=_BLOCK)
-    return start + dice.choices(range(3, VOCABULARY), k=_BLOCK - dice.randint(2, 8))
+    start = random.Random(dice.randrange(3)).choices(range(3, VOCABULARY), k=BLOCK)
+    return start + dice.choices(range(3, VOCABULARY), k=BLOCK - dice.randint(2, 8))
 
 
 class Load:
@@ -97,7 +97,7 @@ class Load:
 
     def _ask(self, ask, dice):
         prompt, first = draw_prompt(dice), self.settled
-        tokens, logprobs, named = ask(prompt, dice.randint(10, 24))
+        tokens, logprobs, named = ask(prompt, dice.randint(10, 30))
         if tokens:
             self.answers.append(
                 Heard(prompt, tokens, logprobs, frozenset(self.sent[first:]), named)

@@ -30,8 +30,7 @@ class Heard(NamedTuple):
 
 
 def save_base(folder):
-    settings = {"initializer_range": 0.08, "eos_token_id": None, "max_position_embeddings": 384}
-    tiny(dtype=torch.float32, **settings).save_pretrained(folder)
+    tiny(dtype=torch.float32, initializer_range=0.08, eos_token_id=None).save_pretrained(folder)
 
 
 class Policy:

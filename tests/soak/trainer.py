@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import time
@@ -42,12 +42,12 @@ class Trainer:
 
     def wait(self, seconds):
         """`None` while it is still at work."""
-        if not self._pipe.poll(seconds):
-            return None
-        try:
-            return self._pipe.recv()
-        except (EOFError, ConnectionError):
-            return Outcome(None, "The trainer is dead.", time.monotonic())
+        # A process that the trainer started may hold the pipe open after its death.
+        ready = multiprocessing.connection.wait([self._pipe, self._process.sentinel], seconds)
+        if self._pipe in ready:
+            with contextlib.suppress(EOFError, ConnectionError):
+                return self._pipe.recv()
+        return Outcome(None, "The trainer is dead.", time.monotonic()) if ready else None
 
     def call(self, method, *args, **kwargs):
         self.start(method, *args, **kwargs)
