@@ -1,7 +1,8 @@
 """What transports have in common."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -9,7 +10,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from qexport.errors import TransferError
 from qexport.transport import pinned
+from qexport.transport.room import NoRoomError
 
 _SPARE = 0
 
@@ -23,6 +26,9 @@ class Transport(ABC):
     """A place where the trainer leaves a bucket for any number of readers."""
 
     name: ClassVar[str]
+
+    def reserve(self, sizes: Sequence[int]) -> None:  # noqa: B027
+        """Take the room for an update with buffers of these sizes, or raise `NoRoomError`."""
 
     @abstractmethod
     def place(self, data: Tensor) -> Any:
@@ -56,6 +62,7 @@ class BufferTransport(Transport):
     def __init__(self) -> None:
         self._slots: dict[int, Slot] = {}
         self._allocated = 0
+        self._lock = threading.Lock()  # replicas reserve and probe side by side
 
     @abstractmethod
     def _new(self, nbytes: int) -> Slot: ...
@@ -63,6 +70,17 @@ class BufferTransport(Transport):
     def _free(self, slot: Slot) -> None:
         if slot.path is not None:
             slot.path.unlink(missing_ok=True)
+
+    def reserve(self, sizes: Sequence[int]) -> None:
+        """`allocate` hands them out in this order. `place` copies into one that it has not."""
+        with self._lock:
+            kept = bool(self._slots.keys() - {_SPARE})  # they may be larger than is needed
+            problem = self._take_all(sizes)
+            if problem and kept:
+                problem = self._take_all(sizes)
+        if problem:
+            parts = " + ".join(f"{size:,}" for size in sizes)
+            raise NoRoomError(f"The update's buffers take {parts} bytes. {problem}")
 
     def allocate(self, nbytes: int) -> Tensor:
         """Memory to encode a bucket into, which `place` takes without a copy."""
@@ -75,7 +93,10 @@ class BufferTransport(Transport):
             offset = data.data_ptr() - slot.memory.data_ptr()
             if slot.memory.device == data.device and 0 <= offset <= len(slot.memory) - len(data):
                 return slot, offset
-        slot = self._slot(_SPARE, len(data))
+        with self._lock:
+            idle = (slot for _, slot in sorted(self._slots.items()) if self._is_spare(slot))
+            fitting = next((slot for slot in idle if len(slot.memory) >= len(data)), None)
+            slot = fitting or self._slot(_SPARE, len(data))
         if data.is_cpu and slot.memory.is_cuda:
             pinned.upload(data, slot.memory[: len(data)])
         else:
@@ -95,7 +116,18 @@ class BufferTransport(Transport):
             self._free(self._slots.popitem()[1])
 
     def _is_spare(self, slot: Slot) -> bool:
-        return slot is self._slots.get(_SPARE)
+        return all(slot is not self._slots.get(it) for it in range(1, self._allocated + 1))
+
+    def _take_all(self, sizes: Sequence[int]) -> str | None:
+        """Or none, and then it returns why."""
+        try:
+            for index, nbytes in enumerate(sizes, 1):
+                self._slot(index, nbytes)
+        except TransferError as error:
+            for index in self._slots.keys() - {_SPARE}:
+                self._free(self._slots.pop(index))
+            return str(error)
+        return None
 
     def _slot(self, index: int, nbytes: int) -> Slot:
         if index in self._slots and len(self._slots[index].memory) < nbytes:
@@ -112,6 +144,19 @@ class Reader(ABC):
     @abstractmethod
     def fetch(self, handle: Handle, nbytes: int, seconds: float) -> Tensor:
         """The bucket's bytes. They stay valid until the worker answers."""
+
+    def reserve(self, nbytes: int) -> None:  # noqa: B027
+        """Raise unless there is room to fetch a bucket of that size."""
+
+    def prefetch(self, handle: Handle, nbytes: int, seconds: float) -> None:  # noqa: B027
+        """Start on the next `fetch` on another thread, if that would have to wait for a network."""
+
+    def greet(self, seconds: float) -> None:  # noqa: B027
+        """Start to show the trainer, on another thread, that the link between them is up."""
+
+    def is_busy(self) -> bool:
+        """Whether that other thread is still at work. Raises if its work has failed."""
+        return False
 
     def release(self) -> None:  # noqa: B027
         """The update is over. Most readers hold nothing between buckets."""

@@ -5,6 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from qexport.transport import gpu_memory, pinned
+from qexport.transport.room import require_host_memory
+
+_SMALLER = "Lower `bucket_size`."
+
 
 class Buffers:
     """Hands out memory for one pass over an export's buckets.
@@ -25,22 +30,26 @@ class Buffers:
 
     def each(self, sizes: Sequence[int], bucket_size: int) -> Iterator[Tensor]:
         """A buffer for each size: `in_flight` ordinary ones in turn, and one for oversize ones."""
-        ordinary = max((size for size in sizes if size <= bucket_size), default=0)
-        ring: list[Tensor] = []
-        oversize, turn, previous = None, 0, 0
+        # All at once: when the first bucket is ready, an engine is paused for it.
+        ring = list(map(self._allocate, buffer_sizes(sizes, bucket_size, self._in_flight)))
+        oversize = ring.pop() if max(sizes, default=0) > bucket_size else None
+        turn = previous = 0
         for size in sizes:
-            if size > bucket_size:
-                if oversize is None:
-                    oversize = self._allocate(max(sizes))
-                elif previous > bucket_size:
+            if oversize is not None and size > bucket_size:
+                if previous > bucket_size:
                     self._drain()
                 yield oversize
             else:
-                if len(ring) < self._in_flight:
-                    ring.append(self._allocate(ordinary))
-                yield ring[turn % self._in_flight]
+                yield ring[turn % len(ring)]
                 turn += 1
             previous = size
+
+
+def buffer_sizes(sizes: Sequence[int], bucket_size: int, in_flight: int) -> list[int]:
+    """What `Buffers.each` allocates for buckets of these sizes, in its order."""
+    ordinary = [size for size in sizes if size <= bucket_size]
+    oversize = [max(sizes)] if len(ordinary) < len(sizes) else []
+    return [max(ordinary, default=0)] * min(in_flight, len(ordinary)) + oversize
 
 
 class HostPool:
@@ -76,11 +85,7 @@ class Lease:
         index = next((i for i, kept in enumerate(self._free) if len(kept) == nbytes), None)
         if index is None:
             self._free.clear()
-            # A buffer made in inference mode could not be written outside it.
-            with torch.inference_mode(False):
-                buffer = torch.empty(
-                    nbytes, dtype=torch.uint8, device=self._device, pin_memory=self._pinned
-                )
+            buffer = self._new(nbytes)
         else:
             buffer = self._free.pop(index)
         self._taken.append(buffer)
@@ -89,3 +94,12 @@ class Lease:
     def release(self) -> None:
         if self._pool is not None:
             self._pool.take_back(self._taken)
+
+    def _new(self, nbytes: int) -> Tensor:
+        if self._device.type == "cpu":
+            require_host_memory(nbytes, "A bucket", _SMALLER)
+        try:
+            return pinned.empty(nbytes) if self._pinned else gpu_memory.empty(nbytes, self._device)
+        except torch.OutOfMemoryError as error:
+            error.add_note(f"qexport needed a buffer of {nbytes:,} bytes. {_SMALLER}")
+            raise

@@ -11,6 +11,7 @@ from qexport.errors import TransferError
 from qexport.transport import pinned
 from qexport.transport.base import Address, BufferTransport, Handle, Reader, Slot, WorkerInfo
 from qexport.transport.ipc_memory import IpcMemory
+from qexport.transport.room import NoRoomError
 
 # A handle is a version byte, a kind and CUDA's own 64 bytes. torch 2.11 reads versions up to 2.
 _PLAIN_KIND, _PLAIN_LENGTH, _OLD_VERSION = b"c", 66, 2
@@ -35,11 +36,11 @@ class CudaIpc(BufferTransport):
     def handle(self, place: tuple[Slot, int], readers: int) -> Handle:
         """Call it on the stream of `place`. Who wrote to memory from `allocate` must wait for that.
 
-        A copy into the spare slot needs no wait. That slot is shared anew each time, whereby torch
+        A copy into a spare slot needs no wait. That slot is shared anew each time, whereby torch
         records an event on the current stream, for which the reader's stream waits.
         """
         slot, offset = place
-        # The spare slot is freed when it must grow, so no worker may keep it mapped.
+        # A spare slot may be freed when it must grow, so no worker may keep it mapped.
         keep, address = not self._is_spare(slot), slot.memory.data_ptr()
         if (parts := self._handles.get(address)) is None:
             shared = shareable(slot).untyped_storage()._share_cuda_()
@@ -57,7 +58,14 @@ class CudaIpc(BufferTransport):
         super().close()
 
     def _new(self, nbytes: int) -> Slot:
-        owner = IpcMemory(nbytes, self.device)
+        try:
+            owner = IpcMemory(nbytes, self.device)
+        except torch.OutOfMemoryError:
+            free = torch.cuda.mem_get_info(self.device)[0]
+            raise NoRoomError(
+                f"{self.device} has no room for a bucket of {nbytes:,} bytes: {free:,} are free."
+                ' Lower `bucket_size`, or connect with transport="shared-memory".'
+            ) from None
         return Slot(owner.lend(), owner=owner)
 
 

@@ -1,11 +1,15 @@
 """Buckets as files in a directory that the hosts share."""
 
 import contextlib
+import errno
 import itertools
 import os
 import re
+import shutil
 import stat
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -21,41 +25,90 @@ from qexport.transport.base import (
     Transport,
     WorkerInfo,
 )
-from qexport.transport.tempdir import FOLDER_NAME, TempFolder
+from qexport.transport.deadline import Deadline, in_background
+from qexport.transport.room import NoRoomError
+from qexport.transport.tempdir import FOLDER_NAME, RESERVED, TempFolder
 
 _CPU = torch.device("cpu")
 _FILE_NAME = re.compile(r"bucket-[0-9]{1,20}")
 
 
 class Directory(Transport):
+    """During an update, a file named `reserved` holds the room that the present bucket leaves."""
+
     name = "directory"
 
     def __init__(self, root: Path) -> None:
-        self._folder = TempFolder(root)
+        self._folder = TempFolder(root, shared=True)
         self._numbers = itertools.count()
         self._last: Path | None = None
+        self._reserved, self._largest = self._folder.path / RESERVED, 0
+        self._lock = threading.Lock()  # replicas reserve side by side
 
     def address(self) -> Address:
         return {"folder": str(self._folder.path)}
 
+    def reserve(self, sizes: Sequence[int]) -> None:
+        largest = max(sizes, default=0)
+        with self._lock:
+            try:
+                self._hold(largest)
+            except OSError as error:
+                self._reserved.unlink(missing_ok=True)
+                raise self._no_room(largest, error) from error
+            self._largest = largest
+
     def place(self, data: Tensor) -> Handle:
-        self.release()
+        self._remove_last()
+        with self._lock, contextlib.suppress(OSError):  # this bucket may fit all the same
+            self._hold(self._largest - len(data))
         # A name is never used twice, since another host may have cached what it held.
         self._last = self._folder.path / f"bucket-{next(self._numbers)}"
         try:
             with open(self._folder.create(self._last.name), "wb") as file:
                 file.write(pinned.moved(data, _CPU).numpy().data)
         except OSError as error:
-            raise TransferError(f"Cannot write {self._last}: {error.strerror}.") from error
+            self._remove_last()
+            raise self._no_room(len(data), error) from error
         return {"file": self._last.name, "offset": 0}
 
     def release(self) -> None:
+        self._remove_last()
+        self._largest = 0
+        self._hold(0)
+
+    def close(self) -> None:
+        self._folder.close()
+
+    def _remove_last(self) -> None:
         if self._last is not None:
             self._last.unlink(missing_ok=True)
             self._last = None
 
-    def close(self) -> None:
-        self._folder.close()
+    def _hold(self, nbytes: int) -> None:
+        if nbytes <= 0:
+            self._reserved.unlink(missing_ok=True)
+            return
+        with open(os.open(self._reserved, os.O_RDWR | os.O_CREAT, 0o600), "wb") as file:
+            held = os.fstat(file.fileno()).st_size
+            if nbytes <= held:
+                file.truncate(nbytes)
+                return
+            try:
+                os.posix_fallocate(file.fileno(), held, nbytes - held)
+            except OSError as error:
+                cannot = error.errno in (errno.EOPNOTSUPP, errno.EINVAL)  # on this file system
+                if not cannot or shutil.disk_usage(self._reserved).free < nbytes:
+                    raise
+
+    def _no_room(self, nbytes: int, error: OSError) -> NoRoomError:
+        root, free = self._folder.path.parent, ""
+        with contextlib.suppress(OSError):
+            free = f", with {shutil.disk_usage(root).free:,} bytes free"
+        return NoRoomError(
+            f"Cannot write a bucket of {nbytes:,} bytes to {root}: {error.strerror}{free}. Make"
+            " room there, lower `bucket_size`, or name another `directory`."
+        )
 
 
 class DirectoryReader(Reader):
@@ -67,8 +120,24 @@ class DirectoryReader(Reader):
             raise TransferError(
                 f"{str(self._folder)!r:.200} is not a temporary folder of qexport's."
             )
+        self._ahead: tuple[object, Future[Tensor]] | None = None
+
+    def prefetch(self, handle: Handle, nbytes: int, seconds: float) -> None:
+        self._ahead = (handle, nbytes), in_background(self._read, handle, nbytes)
+
+    def is_busy(self) -> bool:
+        return self._ahead is not None and not self._ahead[1].done()
 
     def fetch(self, handle: Handle, nbytes: int, seconds: float) -> Tensor:
+        ahead, self._ahead = self._ahead, None
+        if ahead is None or ahead[0] != (handle, nbytes):
+            return self._read(handle, nbytes)
+        return Deadline(seconds).wait(ahead[1], f"the read from {self._folder}")
+
+    def release(self) -> None:
+        self._ahead = None
+
+    def _read(self, handle: Handle, nbytes: int) -> Tensor:
         with self._open(handle, nbytes) as descriptor:
             data = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
             with open(descriptor, "rb", closefd=False) as file:

@@ -3,16 +3,19 @@
 import contextlib
 import mmap
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 
-from qexport.errors import TransferError
+from qexport.transport.room import NoRoomError, require_host_memory
 
 # Linux refuses a mapping larger than its memory, however little is used, without MAP_NORESERVE.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _PRIVATE = mmap.MAP_PRIVATE | _NO_RESERVE
+_REMEDY = "Make room there, or send without deltas and staging."
+_IN_MEMORY = Path("/dev/shm")
 
 
 class MappedMemory:
@@ -36,6 +39,13 @@ class MappedMemory:
             raise self._no_room(error) from error
         self.bytes = np.frombuffer(self._map, np.uint8)
 
+    def require_room(self, nbytes: int) -> None:
+        """Raise unless that many more bytes could be written now."""
+        if self._file is None or self._file.is_relative_to(_IN_MEMORY):
+            require_host_memory(nbytes, "A copy of the weights", _REMEDY)
+        if self._file is not None and nbytes > (free := shutil.disk_usage(self._file).free):
+            raise self._no_room(f"it takes {nbytes:,} more bytes, and {free:,} are free")
+
     def reserve(self, start: int, stop: int) -> None:
         """Call before writing. A full disk is an error here, and SIGBUS on a write."""
         if self._file is not None and stop > start:
@@ -55,8 +65,8 @@ class MappedMemory:
         with contextlib.suppress(AttributeError, OSError):  # not every system has each
             self._map.madvise(getattr(mmap, advice), start, nbytes)
 
-    def _no_room(self, error: Exception) -> TransferError:
-        return TransferError(
+    def _no_room(self, error: object) -> NoRoomError:
+        return NoRoomError(
             f"A copy of the weights cannot be kept in {self._file or 'host memory'}: {error}."
-            " Make room there, or send without deltas and staging."
+            f" {_REMEDY}"
         )

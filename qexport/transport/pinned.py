@@ -3,16 +3,36 @@
 The driver copies pageable memory at a fraction of PCIe's speed, and makes the host wait for it.
 """
 
+import functools
+import logging
+
 import torch
 from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 # torch keeps pinned memory for the life of the process, so large copies go in pieces.
 _UPLOAD, _DOWNLOAD = 64 << 20, 256 << 20
 
 
 def empty(nbytes: int) -> Tensor:
+    """Pageable memory, if no more can be pinned: a slow copy is better than half an update."""
     with torch.inference_mode(False):  # or it could not be written outside that mode
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        try:
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+        _warn_once()
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+
+@functools.cache
+def _warn_once() -> None:
+    log.warning(
+        "Host memory cannot be pinned, so copies to and from the GPU will be several times"
+        " slower. Raise `ulimit -l`, or lower `bucket_size`."
+    )
 
 
 def upload(source: Tensor, out: Tensor) -> None:

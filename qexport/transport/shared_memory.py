@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qexport.errors import TransferError
 from qexport.transport.base import Address, BufferTransport, Handle, Slot
 from qexport.transport.directory import DirectoryReader
 from qexport.transport.page_lock import PageLock
+from qexport.transport.room import NoRoomError, require_host_memory
 from qexport.transport.tempdir import TempFolder
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -44,18 +44,18 @@ class SharedMemory(BufferTransport):
 
     def _new(self, nbytes: int) -> Slot:
         path = self._folder.path / f"bucket-{next(self._numbers)}"
-        descriptor = self._folder.create(path.name)
+        require_host_memory(nbytes, f"A bucket in {SHARED_MEMORY}", "Lower `bucket_size`.")
         try:
             # Reserved now, a full /dev/shm is an error. Found out on a write, it is SIGBUS.
-            os.posix_fallocate(descriptor, 0, nbytes)
+            with open(self._folder.create(path.name), "wb") as file:
+                os.posix_fallocate(file.fileno(), 0, nbytes)
         except OSError as error:
-            path.unlink()
-            raise TransferError(
-                f"{SHARED_MEMORY} has no room for a bucket of {nbytes:,} bytes ({error.strerror})."
-                ' Enlarge it, lower `bucket_size`, or connect with transport="broadcast".'
+            path.unlink(missing_ok=True)
+            raise NoRoomError(
+                f"{SHARED_MEMORY} has no room for a bucket of {nbytes:,} bytes ({error.strerror}):"
+                f" {shared_memory_free():,} are free. Enlarge it, as Docker's --shm-size does,"
+                ' lower `bucket_size`, or connect with transport="broadcast".'
             ) from error
-        finally:
-            os.close(descriptor)
         memory = torch.from_file(str(path), True, nbytes, dtype=torch.uint8, device="cpu")
         return Slot(memory, path, PageLock(memory))
 

@@ -9,13 +9,18 @@ import secrets
 import shutil
 import socket
 import subprocess
+import time
 import weakref
 from pathlib import Path
 
 from qexport.errors import TransferError
 
 FOLDER_NAME = re.compile(r"qexport-[0-9a-f]{8}-[0-9a-f]{16}")
+RESERVED = "reserved"
+"""A file that only holds room, during one update."""
 _LOCK = "lock"
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_ABANDONED_SECONDS = 24 * 3600
 
 
 class TempFolder:
@@ -23,22 +28,14 @@ class TempFolder:
 
     A shell waits on a pipe from this process and removes the folder when the pipe closes, which
     covers SIGKILL. If the shell dies too, the next folder made here sweeps this one away.
+
+    Args:
+        shared: Other hosts leave buckets under `root` too, and may never come back for them.
     """
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, *, shared: bool = False) -> None:
         prefix = f"qexport-{hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]}-"
         self.path = root.resolve() / (prefix + secrets.token_hex(8))
-        try:
-            root.mkdir(parents=True, exist_ok=True)
-            _sweep(root, prefix)
-            self.path.mkdir(mode=0o700)
-            # The lock gets its name only once it is held, or a sweep could take it first.
-            lock = self.create("unlocked")
-            with contextlib.suppress(OSError):  # some shared file systems have no locks
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            (self.path / "unlocked").rename(self.path / _LOCK)
-        except OSError as error:
-            raise TransferError(f"Cannot make a temporary folder in {root}: {error}") from error
         cleaner = subprocess.Popen(
             ["/bin/sh", "-c", 'trap "" HUP INT TERM; read _; rm -rf -- "$0"', self.path],
             stdin=subprocess.PIPE,
@@ -46,26 +43,56 @@ class TempFolder:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        self.close = weakref.finalize(self, _remove, os.getpid(), self.path, lock, cleaner)
+        locks: list[int] = []
+        self.close = weakref.finalize(self, _remove, os.getpid(), self.path, locks, cleaner)
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            _sweep(root, prefix, shared)
+            self.path.mkdir(mode=0o700)
+            # The lock gets its name only once it is held, or a sweep could take it first.
+            locks.append(self.create("unlocked"))
+            with contextlib.suppress(OSError):  # some shared file systems have no locks
+                fcntl.flock(locks[0], fcntl.LOCK_EX)
+                os.write(locks[0], _kernel())
+            (self.path / "unlocked").rename(self.path / _LOCK)
+        except OSError as error:
+            self.close()
+            raise TransferError(f"Cannot make a temporary folder in {root}: {error}") from error
 
     def create(self, name: str) -> int:
         """A descriptor for a new file that only this user can open."""
         return os.open(self.path / name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
 
 
-def _remove(owner: int, path: Path, lock: int, cleaner: "subprocess.Popen[bytes]") -> None:
+def _remove(owner: int, path: Path, locks: list[int], cleaner: "subprocess.Popen[bytes]") -> None:
     if os.getpid() != owner:  # a forked data loader must leave its parent's folder alone
         return
-    os.close(lock)
+    for lock in locks:
+        os.close(lock)
     shutil.rmtree(path, ignore_errors=True)
     cleaner.kill()
     cleaner.communicate()
 
 
-def _sweep(root: Path, prefix: str) -> None:
+def _kernel() -> bytes:
+    """The same in all containers of one host, whose names may be new at every restart."""
+    return _BOOT_ID.read_bytes() if _BOOT_ID.exists() else socket.gethostname().encode()
+
+
+def _sweep(root: Path, prefix: str, shared: bool) -> None:
     """Remove the folders of dead processes. Locks are trusted only within one host."""
-    for folder in root.glob(f"{prefix}*"):
+    for folder in root.glob("qexport-*"):
         if FOLDER_NAME.fullmatch(folder.name) and not folder.is_symlink():
             with contextlib.suppress(OSError), open(folder / _LOCK, "r+b") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(folder)
+                if folder.name.startswith(prefix) or lock.read(100) == _kernel():
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)
+                elif shared:
+                    _remove_old_buckets(folder)
+
+
+def _remove_old_buckets(folder: Path) -> None:
+    """Of another host, whose process may be alive. If it is, it needs a bucket for one request."""
+    if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
+        for file in (folder / RESERVED, *folder.glob("bucket-*")):
+            file.unlink(missing_ok=True)

@@ -83,8 +83,14 @@ class DoubleBuffer:
         both = self._views_of(load, 0), self._views_of(load, 1)
         return [both[side][number] for number, side in enumerate(chosen)]
 
+    def require_room(self) -> None:
+        """Raise unless every group could be replaced now."""
+        self._memory.require_room(self.index.nbytes)
+
     def reserve_spares(self, groups: Numbers) -> None:
-        for shift, start, stop in self._joined(groups, spare=True):
+        runs = list(self._joined(groups, spare=True))
+        self._memory.require_room(sum(stop - start for _, start, stop in runs))
+        for shift, start, stop in runs:
             self._memory.reserve(shift + start, shift + stop)
 
     def swap(self, groups: list[int]) -> None:

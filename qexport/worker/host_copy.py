@@ -44,6 +44,8 @@ class HostCopy:
     def begin(self, version: int, *, hashed: bool = True) -> None:
         """Start afresh. Unless `hashed`, the update takes no patch and cannot be a delta's base."""
         self.roll_back()
+        if not hashed or self.held.hash is None:  # it comes whole
+            self.buffer.require_room()
         self._checker.begin()
         self._incoming, self._hashed = version, hashed
 

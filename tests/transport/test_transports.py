@@ -150,6 +150,6 @@ def test_an_ipc_buffer_gets_the_memory_that_torch_has_cached():
     with simulator.hardware(total_memory=torch.cuda.memory_reserved() + size):
         torch.empty(size, dtype=torch.uint8, device="cuda")  # freed at once, into the cache
         assert len(transport.allocate(size)) == size
-        with pytest.raises(torch.OutOfMemoryError):
+        with pytest.raises(TransferError, match="no room for a bucket of 1,048,576 bytes"):
             transport.allocate(size)
     transport.close()
