@@ -1,6 +1,7 @@
 """The steps of an update, which each engine takes by routes of its own."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -73,6 +74,7 @@ class EngineRoutes(ABC):
         takes_adapters: It has a way to load a LoRA adapter.
         pausable: False if the engine has no way to hold requests back.
         lease: The one that the last `claim` asked for.
+        busy_seconds: How long qexport's requests have kept its workers from serving, in all.
     """
 
     name: str
@@ -84,6 +86,7 @@ class EngineRoutes(ABC):
     takes_adapters = False
     pausable = True
     lease: UpdateLease = HostLease("")  # never claimed
+    busy_seconds = 0.0
 
     def __init__(self, settings: Settings, transports: Transports, deadline: Deadline) -> None:
         self.settings, self.transports, self.deadline = settings, transports, deadline
@@ -111,6 +114,16 @@ class EngineRoutes(ABC):
 
     def choose_staging(self, *, staged: bool, hashed: bool) -> None:  # noqa: B027
         """For the next update of an engine that `keeps_host_copy`. Others have no choice."""
+
+    def reserve(self, buffers: Sequence[int] | None) -> list[str]:
+        """Take what the update will need, and raise now if it is not to be had. Returns notes.
+
+        Args:
+            buffers: The bytes of each buffer that its buckets use, if they are known.
+        """
+        if self.transport is not None and buffers:
+            self.transport.reserve(buffers)
+        return []
 
     @abstractmethod
     def pause(self) -> None:

@@ -1,7 +1,7 @@
 """The process group in which the trainer broadcasts to one engine's workers."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,11 +10,14 @@ from torch import Tensor
 from qexport.engines import plain
 from qexport.engines.base import Settings
 from qexport.engines.http import RefusedError, Server
-from qexport.errors import UnsupportedError
+from qexport.errors import TransferError, UnsupportedError
 from qexport.transport.base import Address
-from qexport.transport.broadcast import BroadcastRoot, StoreServer
+from qexport.transport.broadcast import BroadcastRoot, StoreServer, handshake_seconds
 from qexport.transport.deadline import Deadline
 from qexport.transport.process_group import why_no_nccl
+from qexport.worker.lease import LeaseLostError
+
+_ARRIVAL_SECONDS = 15.0
 
 
 class WeightUpdateGroup:
@@ -55,11 +58,22 @@ class WeightUpdateGroup:
         return self._root is not None and not self._root.closed
 
     @property
-    def name(self) -> str:
+    def root(self) -> BroadcastRoot:
         assert self._root is not None
-        return self._root.name
+        return self._root
 
-    def join(self, workers: int, device: torch.device, probe: Tensor | None = None) -> None:
+    @property
+    def name(self) -> str:
+        return self.root.name
+
+    def join(
+        self,
+        workers: int,
+        device: torch.device,
+        probe: Tensor | None = None,
+        poll: Callable[[], object] | None = None,
+    ) -> None:
+        """`poll` is for workers that join on another thread. It raises if they have failed."""
         self.leave()
         address = self._settings.address or self._own_address()
         seconds = self._deadline.left("the rendezvous")
@@ -67,13 +81,17 @@ class WeightUpdateGroup:
             self.close()
             self._server = StoreServer(address, self._settings.port, seconds)
         self._root = BroadcastRoot(self._server, workers, device, seconds)
-        with plain.nccl_advice(device):
-            self._root.connect(self._deadline, self._join, probe)
+        with plain.nccl_advice(device), _address_advice(self._server):
+            if poll is not None:
+                self._root.connect_in_background(self._deadline, self._join, poll)
+                return
+            # These serve nothing while they join, so they get no longer than that takes.
+            with self._deadline.shortened(min(1, handshake_seconds(device) / seconds)):
+                self._root.connect(self._deadline, self._join, probe, _watch(self._server))
 
     def broadcast(self, request: Callable[[], object], data: Tensor) -> None:
         """`request` asks the workers to receive."""
-        assert self._root is not None
-        self._root.send(self._deadline, request, data)
+        self.root.send(self._deadline, request, data)
 
     def leave(self) -> None:
         root, self._root = self._root, None
@@ -90,6 +108,31 @@ class WeightUpdateGroup:
             server, self._server = self._server, None
             if server is not None:
                 server.close()
+
+
+def _watch(server: StoreServer) -> Callable[[], None]:
+    """A check that raises once it is plain that no worker is getting through to `server`."""
+    patience = Deadline(_ARRIVAL_SECONDS)
+
+    def check() -> None:
+        if patience.remaining() <= 0 and server.clients() == 1:
+            raise TransferError(f"No worker connected within {patience.seconds:g} s.")
+
+    return check
+
+
+@contextlib.contextmanager
+def _address_advice(server: StoreServer) -> Iterator[None]:
+    try:
+        yield
+    except LeaseLostError:
+        raise
+    except TransferError as error:
+        raise TransferError(
+            f"{str(error).rstrip('.')}. Its workers must reach the trainer at"
+            f" {server.address}:{server.port}, and at the other ports that gloo and NCCL choose."
+            " Pass an `address` of this host that they can reach, or name a shared `directory`."
+        ) from error
 
 
 def check_nccl(device: torch.device, workers: Iterable[Mapping[str, Any]]) -> None:

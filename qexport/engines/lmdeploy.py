@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -85,6 +85,10 @@ class LMDeploy(EngineRoutes):
         shares = self.transport_name == "cuda-ipc" and self.device.type == "cuda"
         self.transport = self.transports.get(CudaIpc, self.device) if shares else None
         return notes
+
+    def reserve(self, buffers: Sequence[int] | None) -> list[str]:
+        """One more, since a bucket is sorted by dtype and then copied."""
+        return super().reserve(buffers and [*buffers, max(buffers)])
 
     def pause(self) -> None:
         if not self._state["is_sleeping"]:

@@ -19,7 +19,7 @@ from qexport.export.sender_thread import SenderThread
 from qexport.export.state import ExportState
 from qexport.export.stream import Counts, Stream
 from qexport.sources.source import MTP, SPLIT_INPUT
-from qexport.transport.buffers import Buffers, Lease
+from qexport.transport.buffers import Buffers, Lease, buffer_sizes
 from qexport.transport.gpu_memory import asked_device
 from qexport.transport.ranks import Ranks
 from qexport.wire.bucket import Bucket
@@ -122,7 +122,9 @@ class Update:
         if self._call.size > 1:
             # Two buckets, the scratch buffer and the routes then fit in two of the size asked for.
             self._bucket_size = max(1, self._bucket_size // 2)
-        state.stream.routes(self._call, self._receivers, self._bucket_size)  # kept for `_buckets`
+        routes = state.stream.routes(self._call, self._receivers, self._bucket_size)
+        sizes = [route.layout.nbytes for route in routes]
+        self._options.expect_buffers(buffer_sizes(sizes, self._bucket_size, 2))
 
     def _bucket_device(self) -> torch.device:
         stream, asked = self._state.stream, self._options.device()

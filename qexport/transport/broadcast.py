@@ -1,6 +1,9 @@
 """Buckets broadcast on a process group of the trainer, as rank 0, and one engine's workers."""
 
 import contextlib
+import functools
+import itertools
+import math
 import secrets
 import socket
 from collections.abc import Callable, Iterator
@@ -8,17 +11,23 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from qexport.errors import TransferError
-from qexport.transport import pinned
-from qexport.transport.base import Address, Handle, Reader, WorkerInfo
+from qexport.transport import gpu_memory, pinned
+from qexport.transport.base import Address
 from qexport.transport.deadline import Deadline, in_background
-from qexport.transport.process_group import PeerError, ProcessGroup
+from qexport.transport.process_group import ProcessGroup
 
 T = TypeVar("T")
+
+_REACH_SECONDS = 5.0  # TCP sends its first packet three times in that while
+_GLOO_HANDSHAKE, _NCCL_HANDSHAKE = 20.0, 120.0
+_FIRST_CHECKS, _CHECK_SECONDS = (0.25, 0.5), 1.0
+_GREETING_BYTES = 64
 
 
 def local_address(peer: str) -> str:
@@ -29,23 +38,45 @@ def local_address(peer: str) -> str:
         return str(unused.getsockname()[0])
 
 
+def check_reachable(host: str, port: int) -> None:
+    """In a worker. torch's own client would try again until its timeout, even if it is refused."""
+    try:
+        socket.create_connection((host, port), _REACH_SECONDS).close()
+    except OSError as error:
+        raise TransferError(
+            f"It cannot connect to the trainer at {host}:{port}: {error.strerror or error}."
+        ) from None
+
+
+def handshake_seconds(device: torch.device) -> float:
+    """The longest that a group takes to connect, once all its ranks have started to."""
+    return _NCCL_HANDSHAKE if device.type == "cuda" else _GLOO_HANDSHAKE
+
+
 def with_collective(
-    deadline: Deadline, request: Callable[[], T], collective: Callable[[], object]
+    deadline: Deadline,
+    request: Callable[[], T],
+    collective: Callable[[], object],
+    check: Callable[[], object] = lambda: None,
 ) -> T:
     """Make a request, and take part in the collective that it starts in the engine.
 
-    An engine that refuses the request never joins, so its answer ends the wait.
+    An engine that refuses the request never joins, so its answer ends the wait. So does an error
+    from `check`, which is called now and then.
     """
     answer, ours = in_background(request), in_background(collective)
     both: list[Future[Any]] = [answer, ours]
-    wait(both, deadline.left("the broadcast"), FIRST_EXCEPTION)
+    for seconds in itertools.chain(_FIRST_CHECKS, itertools.repeat(_CHECK_SECONDS)):
+        done, running = wait(both, min(seconds, deadline.left("the broadcast")), FIRST_EXCEPTION)
+        if not running or any(each.exception() for each in done):
+            break
+        check()
     if ours.done() and ours.exception():
         wait([answer], 0.5)  # the engine's own message says more than a broken connection
     for each in both:
         if each.done() and (error := each.exception()):
             raise error
-    deadline.wait(ours, "the broadcast")
-    return deadline.wait(answer, "the broadcast")
+    return answer.result()
 
 
 class StoreServer:
@@ -74,6 +105,11 @@ class StoreServer:
             master_listen_fd=listener.detach(),
         )
 
+    def clients(self) -> int:
+        """How many connections it has, the trainer's own among them."""
+        found = psutil.Process().net_connections("tcp")
+        return sum(bool(each.raddr) and each.laddr.port == self.port for each in found)
+
     def close(self) -> None:
         self._store = None
 
@@ -95,14 +131,18 @@ class BroadcastRoot:
             "backend": "nccl" if device.type == "cuda" else "gloo",
         }
         store = dist.TCPStore(server.address, server.port, timeout=timedelta(seconds=seconds))
-        self._group = _group_on(store, self._rendezvous, 0, device)
+        self._group = group_on(store, self._rendezvous, 0, device)
 
     @property
     def closed(self) -> bool:
         return self._group.closed
 
     def connect(
-        self, deadline: Deadline, request: Callable[[Address], object], probe: Tensor | None = None
+        self,
+        deadline: Deadline,
+        request: Callable[[Address], object],
+        probe: Tensor | None,
+        check: Callable[[], object],
     ) -> None:
         """`request` asks the workers to join.
 
@@ -116,7 +156,48 @@ class BroadcastRoot:
                 group.broadcast(probe.to(group.device), seconds)
 
         with self._closed_on_error():
-            with_collective(deadline, lambda: request(self._rendezvous), connect)
+            with_collective(deadline, lambda: request(self._rendezvous), connect, check)
+
+    def connect_in_background(
+        self, deadline: Deadline, request: Callable[[Address], object], poll: Callable[[], object]
+    ) -> None:
+        """To workers that answer `request` at once, and do the rest on another thread.
+
+        `poll` raises if they have failed.
+        """
+        group, host = self._group, self._rendezvous["master_address"]
+
+        def connect(seconds: float) -> None:
+            group.connect(seconds, host)
+            exchange_greetings(group, seconds)
+
+        asked = {**self._rendezvous, "background": True}
+        self._beside(
+            deadline, handshake_seconds(group.device), lambda: request(asked), connect, poll
+        )
+
+    def greet(
+        self, deadline: Deadline, request: Callable[[], object], poll: Callable[[], object]
+    ) -> None:
+        """Raise within seconds if such workers can no longer be reached."""
+        greet = functools.partial(exchange_greetings, self._group)
+        self._beside(deadline, 2 * _REACH_SECONDS, request, greet, poll)
+
+    def send_in_background(
+        self,
+        deadline: Deadline,
+        request: Callable[[], object],
+        poll: Callable[[], object],
+        data: Tensor,
+    ) -> None:
+        """Return once every such worker has the bytes, and not just this host's sockets."""
+        group, data = self._group, pinned.moved(data, self._group.device)
+
+        def send(seconds: float) -> None:
+            group.broadcast(data, seconds)
+            acknowledge(group, seconds)
+
+        self._beside(deadline, math.inf, request, send, poll)
 
     def send(self, deadline: Deadline, request: Callable[[], T], data: Tensor) -> T:
         """`request` asks the workers to receive."""
@@ -126,6 +207,20 @@ class BroadcastRoot:
 
     def close(self) -> None:
         self._group.close(wait=False)
+
+    def _beside(
+        self,
+        deadline: Deadline,
+        longest: float,
+        request: Callable[[], object],
+        collective: Callable[[float], object],
+        poll: Callable[[], object],
+    ) -> None:
+        """`longest` counts from the answer, so an engine that is merely busy does not use it up."""
+        with self._closed_on_error():
+            request()
+            own = Deadline(min(longest, deadline.left("the broadcast")))
+            with_collective(own, lambda: None, lambda: collective(own.seconds), poll)
 
     @contextlib.contextmanager
     def _closed_on_error(self) -> Iterator[None]:
@@ -137,28 +232,19 @@ class BroadcastRoot:
             raise
 
 
-class BroadcastReader(Reader):
-    def __init__(self, address: Address, worker: WorkerInfo) -> None:
-        host, seconds = address["master_address"], address["seconds"]
-        store = dist.TCPStore(host, address["master_port"], timeout=timedelta(seconds=seconds))
-        device = worker.device if address["backend"] == "nccl" else torch.device("cpu")
-        self._group = _group_on(store, address, address["rank_offset"] + worker.rank, device)
-        self._group.connect(seconds, local_address(host))
-
-    def fetch(self, handle: Handle, nbytes: int, seconds: float) -> Tensor:
-        data = torch.empty(nbytes, dtype=torch.uint8, device=self._group.device)
-        try:
-            self._group.broadcast(data, seconds)
-        except PeerError as error:
-            self.close()
-            raise TransferError(f"The trainer's broadcast did not arrive: {error}") from error
-        return data
-
-    def close(self) -> None:
-        self._group.close(wait=False)
+def acknowledge(group: ProcessGroup, seconds: float) -> None:
+    """It returns on no rank before every rank has called it."""
+    nothing = gpu_memory.empty(_GREETING_BYTES, group.device).zero_()
+    group.all_reduce(nothing, dist.ReduceOp.SUM, seconds)
 
 
-def _group_on(
+def exchange_greetings(group: ProcessGroup, seconds: float) -> None:
+    """Both collectives of an update: NCCL connects the ranks for each at its first use."""
+    group.broadcast(gpu_memory.empty(_GREETING_BYTES, group.device).zero_(), seconds)
+    acknowledge(group, seconds)
+
+
+def group_on(
     store: dist.Store, rendezvous: Address, rank: int, device: torch.device
 ) -> ProcessGroup:
     name = rendezvous["group_name"]

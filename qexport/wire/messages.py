@@ -12,6 +12,10 @@ A trainer sends `check` and `attach` once, and `detach` when it is done. In betw
 Where `status` has `leases`, an update lies between a `claim` and a `release`, with a `renew` every
 second, and its messages carry the token that the claim got as their `lease`.
 
+A worker whose `status` has `receives` need not wait for the network while its engine serves. It
+answers these at once and goes on on another thread, about which `poll` asks: an `attach` whose
+address has `background`, `greet`, and a `receive` ahead of each `load`. It takes `reserve` too.
+
 The plan in `check` holds the layout of every bucket, so a `load` only says which run of the plan's
 tensors it has. To a worker whose `status` lacks `layouts`, it lists them as `entries`.
 
@@ -29,6 +33,8 @@ from qexport.errors import TransferError, UnsupportedError
 from qexport.wire.versioned import OtherVersionError, UnreadableError, read_versioned
 
 PROTOCOL_VERSION = 1
+NO_ROOM = "It has no room to receive"
+"""In the error with which a worker refuses `reserve`."""
 
 
 def _on_wire(name: str) -> Any:
@@ -137,6 +143,27 @@ class ProbeMessage(Message):
     probe: BucketRef | None = None
 
 
+class ReserveMessage(Message):
+    """Refuse now if there would be no room for a bucket of `nbytes`."""
+
+    op: Literal["reserve"] = "reserve"
+    nbytes: Annotated[int, Field(ge=0)]
+
+
+class GreetMessage(Message):
+    op: Literal["greet"] = "greet"
+
+
+class ReceiveMessage(Message):
+    op: Literal["receive"] = "receive"
+    handle: dict[str, Any] = {}
+    nbytes: Annotated[int, Field(ge=0)]
+
+
+class PollMessage(Message):
+    op: Literal["poll"] = "poll"
+
+
 class StartMessage(Message):
     op: Literal["start"] = "start"
 
@@ -207,6 +234,9 @@ class Reply(TypedDict, total=False):
         layouts: To `status`: a `load` may have a `layout` in place of `entries`.
         adapters: To `status`: a `check` may have the plan of an adapter.
         probes: To `status`: the worker answers `probe`, with its `environment`.
+        receives: To `status`: the worker takes `reserve`, `greet`, `receive` and `poll`.
+        busy: To `poll`: its other thread is still at work.
+        seconds: How long the message kept the worker from serving.
         gpu: To `status`: the UUID of the worker's GPU.
         hashes: To `status`: the methods by which it can check a bucket.
         leases: To `status`: the worker takes `claim`, which may name its `rank`.
@@ -228,6 +258,9 @@ class Reply(TypedDict, total=False):
     layouts: bool
     adapters: bool
     probes: bool
+    receives: bool
+    busy: bool
+    seconds: float
     environment: dict[str, Any]
     gpu: str | None
     hashes: list[str]

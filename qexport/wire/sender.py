@@ -43,6 +43,8 @@ class Sender(Protocol):
     - `allocate(nbytes)`: returns a flat `uint8` tensor to encode a bucket into, such as shared
       memory. It is called after `begin`, at most three times an update, and the tensors of one
       update must not overlap.
+    - `expect_buffers(sizes)`: called before `begin` with the bytes of each buffer that the buckets
+      will use, so that `begin` can refuse an update that would not fit.
     - `limit_waits(seconds)`: called before `begin` with the deadline of each call, so that the
       sender can give up first, in good order.
     - `take_companions(files)`: called before `begin` with what a checkpoint holds besides weights
@@ -72,6 +74,10 @@ class SenderOptions:
     def allocate(self) -> Callable[[int], Tensor] | None:
         """Ask only after `begin`."""
         return getattr(self._sender, "allocate", None)
+
+    def expect_buffers(self, sizes: list[int]) -> None:
+        if expect_buffers := getattr(self._sender, "expect_buffers", None):
+            expect_buffers(sizes)
 
     def version(self) -> int:
         return getattr(self._sender, "version", None) or 0

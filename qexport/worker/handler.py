@@ -1,6 +1,8 @@
 """A worker's end of the protocol in `qexport.wire.messages`."""
 
+import contextlib
 import logging
+import time
 from collections.abc import Callable
 
 import torch
@@ -9,11 +11,12 @@ from torch import Tensor
 from qexport.errors import QExportError, TransferError, UnsupportedError
 from qexport.transport import gpu_memory, pinned
 from qexport.transport.base import Address, Reader, WorkerInfo
-from qexport.transport.broadcast import BroadcastReader
+from qexport.transport.broadcast_reader import BroadcastReader
 from qexport.transport.cuda_ipc import CudaIpcReader
 from qexport.transport.direct import DirectReader
 from qexport.transport.directory import DirectoryReader
 from qexport.transport.process_group import gpu_uuid, nccl_version
+from qexport.transport.room import NoRoomError
 from qexport.transport.shared_memory import SharedMemoryReader
 from qexport.wire import messages
 from qexport.wire.bucket import Bucket, BucketLayout, aligned
@@ -78,6 +81,7 @@ class UpdateHandler:
 
     def handle(self, text: str) -> Reply:
         """Errors are replies too, so that every worker answers every message."""
+        started = time.perf_counter()
         try:
             reply = self._dispatch(messages.read_message(text))
         except QExportError as error:
@@ -87,7 +91,7 @@ class UpdateHandler:
             log.exception("Weight update failed.")
             advice = _MAKE_ROOM if isinstance(error, torch.OutOfMemoryError) else ""
             reply = Reply(error=f"{type(error).__name__}: {error}{advice}", refused=False)
-        return reply | {"mixed": self.mixed}
+        return reply | {"mixed": self.mixed, "seconds": time.perf_counter() - started}
 
     def close(self) -> None:
         reader, self._reader, self._update = self._reader, None, None
@@ -114,6 +118,7 @@ class UpdateHandler:
             layouts=True,
             adapters=True,
             probes=True,
+            receives=True,
             attached=known and self._reader is not None,
             device=self.worker.device.type,
             nccl=nccl_version(self.worker.device),
@@ -142,7 +147,7 @@ class UpdateHandler:
         if message.transport not in READERS:
             raise TransferError(f"The engine has no transport {message.transport!r:.50}.")
         address = {**message.address, "seconds": message.seconds}
-        with self.worker.joining():
+        with contextlib.nullcontext() if address.get("background") else self.worker.joining():
             self._reader = READERS[message.transport](address, self.worker)
             if message.probe is not None:
                 try:
@@ -154,6 +159,29 @@ class UpdateHandler:
 
     def _on_detach(self, message: messages.DetachMessage) -> None:
         self.close()
+
+    def _on_reserve(self, message: messages.ReserveMessage) -> None:
+        reader, device = self._attached(message.nbytes, self._largest_bucket), self.worker.device
+        try:
+            reader.reserve(message.nbytes)
+            if device.type == "cuda" and getattr(self.loader, "keeps_tensors", False):
+                gpu_memory.empty(message.nbytes, device)  # torch's cache keeps it for `_take`
+        except (NoRoomError, torch.OutOfMemoryError) as error:
+            advice = _MAKE_ROOM * (device.type == "cuda")
+            raise NoRoomError(
+                f"{messages.NO_ROOM} a bucket of {message.nbytes:,} bytes: {error}{advice}"
+            ) from None
+
+    def _on_greet(self, message: messages.GreetMessage) -> None:
+        self._attached().greet(message.seconds)
+
+    def _on_receive(self, message: messages.ReceiveMessage) -> None:
+        self._open_checker(message)
+        reader = self._attached(message.nbytes, self._largest_bucket)
+        reader.prefetch(message.handle, message.nbytes, message.seconds)
+
+    def _on_poll(self, message: messages.PollMessage) -> Reply:
+        return Reply(busy=self._attached().is_busy())
 
     def _on_start(self, message: Message) -> None:
         if message.update <= self._newest:
@@ -252,12 +280,15 @@ class UpdateHandler:
         if self._reader is not None:
             self._reader.release()
 
-    def _fetch(self, bucket: BucketRef, limit: int, seconds: float) -> Tensor:
+    def _attached(self, nbytes: int = 0, limit: int = 0) -> Reader:
         if self._reader is None:
             raise TransferError("No transport is attached.")
-        if bucket.nbytes > limit:
-            raise TransferError(f"A bucket of {bucket.nbytes:,} bytes exceeds the whole plan.")
-        return self._reader.fetch(bucket.handle, bucket.nbytes, seconds)
+        if nbytes > limit:
+            raise TransferError(f"A bucket of {nbytes:,} bytes exceeds the whole plan.")
+        return self._reader
+
+    def _fetch(self, bucket: BucketRef, limit: int, seconds: float) -> Tensor:
+        return self._attached(bucket.nbytes, limit).fetch(bucket.handle, bucket.nbytes, seconds)
 
     def _bucket(self, plan: Plan, sent: BucketRef, data: Tensor) -> Bucket:
         if sent.layout is None:

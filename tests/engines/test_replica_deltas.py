@@ -103,7 +103,8 @@ class Replica:
         return Status(self._version.value, self.paused)
 
     def call_workers(self, method, message):
-        if (op := json.loads(message)["op"]) not in ("claim", "renew", "release"):
+        aside = ("claim", "renew", "release", "greet", "reserve", "receive", "poll")
+        if (op := json.loads(message)["op"]) not in aside:
             self._step(op)
         with self._turn:
             if not self._processes:

@@ -3,30 +3,25 @@
 import contextlib
 import logging
 import secrets
-from collections.abc import Iterator
+import time
+from collections.abc import Sequence
 from typing import Any
-
-import torch
 
 from qexport.engines import plain
 from qexport.engines.base import EngineReader, EngineRoutes, Settings, Status
-from qexport.engines.group import WeightUpdateGroup, check_nccl, through_the_host
 from qexport.engines.http import RefusedError
 from qexport.engines.lease import RenewedLease, UpdateLease
 from qexport.engines.outgoing import LayoutRefs, OutgoingBucket, Transports
 from qexport.engines.sampling import Sampler, SamplingRequest
+from qexport.engines.vllm.attachment import Attachment
 from qexport.engines.vllm.control import Control, LlmControl, ServerControl
 from qexport.errors import QExportError, TransferError, UnsupportedError
-from qexport.transport.base import Address, Slot, Transport
+from qexport.transport.base import Slot
 from qexport.transport.cuda_ipc import CudaIpc
 from qexport.transport.deadline import Deadline
-from qexport.transport.direct import Direct
-from qexport.transport.directory import Directory
-from qexport.transport.shared_memory import SharedMemory, shared_memory_free
 from qexport.wire import messages
-from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
 from qexport.wire.comparison import Reading, from_an_error
-from qexport.wire.messages import BucketRef, Message, Reply
+from qexport.wire.messages import Message, Reply
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Held
 from qexport.worker.handler import READERS
@@ -59,11 +54,8 @@ class PluginRoutes(EngineRoutes):
         self._workers: list[Reply] = []  # their last status
         self._checked: tuple[Plan, list[str]] | None = None
         self._layouts: LayoutRefs | None = None  # while every worker has the checked plan
-        self._group = WeightUpdateGroup(
-            settings, deadline, control.own_address, lambda it: self._ask_to_attach("broadcast", it)
-        )
-        self._readers, self._names_adapter = 0, False
-        self._slower: list[str] = []
+        self._attachment = Attachment(self, control, self._ask)
+        self._names_adapter = False
         self._unanswered: list[Slot] = []  # GPU buffers that a slow worker may still map
 
     def status(self) -> Status:
@@ -124,15 +116,16 @@ class PluginRoutes(EngineRoutes):
             replies = self._ask(messages.CheckMessage, plan=plan.to_json())
             self._checked = plan, [note for reply in replies for note in reply["notes"]]
             self._layouts = LayoutRefs(plan)
-        attached = self.transport is not None or self._group.is_open
-        if not attached or not all(reply["attached"] for reply in self._workers):
-            self._attach(plan)
+        self._attachment.prepare(plan, self._workers)
         self._names_adapter = plan.is_adapter and self._must_name_adapter()
         woken = self._control.wake_weights() if woken is None else woken
-        return [*self._checked[1], *self._slower, *woken]
+        return [*self._checked[1], *woken]
 
     def choose_staging(self, *, staged: bool, hashed: bool) -> None:
         self.staged, self._hashed = staged, hashed
+
+    def reserve(self, buffers: Sequence[int] | None) -> list[str]:
+        return self._attachment.reserve(buffers)
 
     def pause(self) -> None:
         self.lease.confirm()
@@ -146,12 +139,8 @@ class PluginRoutes(EngineRoutes):
             self._ask(messages.StartMessage)
 
     def load(self, outgoing: OutgoingBucket) -> None:
-        bucket = self._refer_to(outgoing, self.transport)
-        if self.transport is not None:
-            self._ask(messages.LoadMessage, bucket=bucket)
-        else:
-            data = outgoing.bucket.data
-            self._group.broadcast(lambda: self._ask(messages.LoadMessage, bucket=bucket), data)
+        serving = self.staged or self._method == VERIFY_METHOD
+        self._attachment.load(outgoing, self._layouts, serving=serving)
 
     def verify(self, expected: str | None) -> None:
         if self.staged:
@@ -192,8 +181,7 @@ class PluginRoutes(EngineRoutes):
         with contextlib.closing(self._control), contextlib.ExitStack() as stack:
             stack.callback(self._unanswered.clear)
             self.release()
-            self._group.close()
-            self._leave()
+            self._attachment.close()
             if self._checked is not None:
                 self._ask(messages.DetachMessage)
 
@@ -213,7 +201,7 @@ class PluginRoutes(EngineRoutes):
                 " Wake or resume it, or send an update, first."
             )
         if self.settings.port:
-            self._group.close()  # a second group needs the port, and the next update joins again
+            self._attachment.close_group()  # a second group needs the port
         return _Comparison(self._control, self, self._unanswered)
 
     def _keeps_leases(self) -> bool:
@@ -222,93 +210,8 @@ class PluginRoutes(EngineRoutes):
     def _must_name_adapter(self) -> bool:
         return self._control.lacks_adapter_name()
 
-    def _attach(self, plan: Plan) -> None:
-        """Take the first transport through which every worker can read."""
-        self._leave()
-        self._readers, self._slower = self._control.world_size(len(self._workers)), []
-        candidates, passed_over = list(self._candidates(plan)), []
-        for name, device in candidates:
-            is_last = (name, device) == candidates[-1]
-            try:
-                # A group that cannot connect may only stall, and the next needs time too.
-                with self.deadline.shortened(0.5 if name == "broadcast" and not is_last else 1):
-                    self._attach_by(name, device)
-            except (QExportError, RuntimeError) as error:
-                if is_last and isinstance(error, UnsupportedError):
-                    raise
-                if is_last:
-                    raise TransferError(
-                        f"The {name} transport does not reach it: {error}"
-                    ) from error
-                self._leave()
-                log.info("%s cannot use %s: %s", self.name, name, error)
-                if device.type == "cuda":
-                    passed_over.append(str(error))
-            else:
-                self.transport_name, self.device = name, device
-                if passed_over and device.type != "cuda":
-                    self._slower = [through_the_host(self.name, name, passed_over[-1])]
-                return
-
-    def _candidates(self, plan: Plan) -> Iterator[tuple[str, torch.device]]:
-        """Each transport, with the device of its buckets."""
-        host, asked = torch.device("cpu"), self.settings.transport
-        on_gpu = self.transports.device.type == "cuda" == self._workers[0]["device"]
-        shared = self.transports.device if on_gpu else host
-        if asked != "auto":
-            yield asked, host if asked in ("shared-memory", "directory") else shared
-            return
-        if isinstance(self._control, LlmControl) and not self._control.is_remote:
-            yield "direct", shared
-        if on_gpu:
-            yield "cuda-ipc", shared
-            yield "broadcast", shared
-        if shared_memory_free() >= min(2 * plan.total_bytes, 3 * DEFAULT_BUCKET_SIZE):
-            yield "shared-memory", host
-        yield "broadcast", host
-
-    def _attach_by(self, name: str, device: torch.device) -> None:
-        if name == "broadcast":
-            check_nccl(device, self._workers)
-            self._group.join(self._readers, device, self.transports.probe().bucket.data)
-            return
-        if name == "cuda-ipc" and self.transports.device.type != "cuda":
-            raise UnsupportedError("cuda-ipc needs the trainer on a GPU. Pass `device`.")
-        kinds: dict[str, Any] = {
-            "direct": (Direct,),
-            "cuda-ipc": (CudaIpc, self.transports.device),
-            "shared-memory": (SharedMemory,),
-            "directory": (Directory, self.transports.directory),
-        }
-        transport = self.transports.get(*kinds[name])
-        self._ask_to_attach(name, transport.address(), transport)
-        self.transport = transport
-
-    def _ask_to_attach(
-        self, name: str, address: Address, transport: Transport | None = None
-    ) -> None:
-        probe = self._refer_to(self.transports.probe(), transport)
-        self._ask(messages.AttachMessage, transport=name, address=address, probe=probe)
-
-    def _leave(self) -> None:
-        self._group.leave()
-        self.transport = self.transport_name = None
-
-    def _refer_to(self, outgoing: OutgoingBucket, transport: Transport | None) -> BucketRef:
-        """On a GPU the hash waits for the bucket's bytes, which no other step then has to."""
-        known = set.intersection(*(set(reply.get("hashes", ())) for reply in self._workers))
-        layout = None
-        if self._layouts and all(reply.get("layouts") for reply in self._workers):
-            layout = self._layouts.find(outgoing.bucket)
-        return BucketRef(
-            handle={} if transport is None else outgoing.handle(transport, self._readers),
-            nbytes=outgoing.bucket.data.numel(),
-            hash=outgoing.digest(sorted(known)),
-            entries=[] if layout else outgoing.bucket.entries,
-            layout=layout,
-        )
-
     def _ask(self, kind: type[Message], **fields: Any) -> list[Reply]:
+        started = time.perf_counter()
         try:
             seconds = self.deadline.left(kind.model_fields["op"].default)
             fields |= {"sender": self._sender, "update": self._update, "lease": self.lease.token}
@@ -319,6 +222,8 @@ class PluginRoutes(EngineRoutes):
                 self._unanswered += self.transport.slots()
             self._raise_if_lost(str(failure))
             raise
+        waited = time.perf_counter() - started  # an older worker does not tell its share of it
+        self.busy_seconds += max((reply.get("seconds", waited) for reply in replies), default=0)
         if kind in _UNMAPPING:
             self._unanswered.clear()
         for rank, reply in enumerate(replies):
@@ -347,6 +252,7 @@ class _Comparison(PluginRoutes):
     def begin(self, plan: Plan) -> None:
         self._version = self.status().version
         self.prepare(plan)
+        self.reserve(None)
         self.start(0)
 
     def _must_name_adapter(self) -> bool:
@@ -367,7 +273,6 @@ class _Comparison(PluginRoutes):
         return found
 
     def close(self) -> None:
-        self._group.close()
-        self._leave()
+        self._attachment.close()
         if self._checked is not None:
             self._ask(messages.DetachMessage)
