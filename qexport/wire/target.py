@@ -85,6 +85,12 @@ class SenderTarget(Target):
 
     def __init__(self, sender: Sender) -> None:
         self._sender = sender
+        self._held: Held | None = None
+
+    @property
+    def version(self) -> int | None:
+        """The one that the sender's `begin` returned."""
+        return self._held.version if isinstance(self._held, Held) else None
 
     def why_no_deltas(self) -> str:
         return f"a {type(self._sender).__name__} takes no deltas"
@@ -98,7 +104,7 @@ class SenderTarget(Target):
             self._sender.interrupt()
 
     def begin_update(self, plan: Plan, version: int, base: Held | None) -> None:
-        self._sender.begin(plan, version)
+        self._held = self._sender.begin(plan, version)
 
     def send(self, bucket: Bucket) -> None:
         self._sender.send(bucket)
