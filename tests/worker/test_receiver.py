@@ -1,6 +1,9 @@
 import gc
 import json
+import pickle
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -122,3 +125,32 @@ def test_a_steady_update_runs_no_line_for_each_tensor(form):
         return [lines_run(lambda: update(receiver, text, form(buckets))) for _ in range(3)][-1]
 
     assert cost(4) == cost(64) > 0
+
+
+def test_a_load_that_outlives_its_update_does_not_land_in_the_next():
+    got, (entered, go) = {}, (threading.Event() for _ in range(2))
+
+    def load(tensors):
+        if not entered.is_set():
+            entered.set()
+            go.wait(60)
+        got.update(described(tensors))
+
+    receiver = qexport.Receiver(PLAN, load)
+    old, new = (random_buckets(PLAN, 2000, seed=seed) for seed in (1, 2))
+    with ThreadPoolExecutor() as pool:
+        receiver.begin(PLAN, 1)
+        pool.submit(receiver.send, old[0])
+        entered.wait(60)
+        receiver.abort()
+        retry = pool.submit(update, receiver, PLAN, new)
+        wait([retry], 0.3)  # its chance to overtake
+        go.set()
+    retry.result()
+    assert (got, receiver.mixed) == (contents(PLAN, new), False)
+
+
+def test_a_receiver_can_be_sent_to_another_process():
+    receiver = pickle.loads(pickle.dumps(qexport.Receiver(PLAN, len)))
+    update(receiver, PLAN, random_buckets(PLAN, 2000))
+    assert receiver.version is not None
