@@ -99,10 +99,11 @@ def user_path(path: object) -> Path:
     name = os.path.expanduser(name)
     if name.startswith("~") and not os.path.lexists(first := name.partition("/")[0]):
         raise InputError(
-            f"{name}: {first} is no user's home directory. Write ~/ for your own, or ./{name} for"
-            " a name that starts with ~."
+            f"{name}: {first} is no user's home directory. Write ~/ for your own, or an absolute"
+            " path for a name that starts with ~."
         )
-    return Path(name)
+    found = Path(name)  # which drops a leading ./, so a second call would expand what follows it
+    return found.absolute() if str(found).startswith("~") else found
 
 
 def user_name(name: str | os.PathLike[str]) -> str:

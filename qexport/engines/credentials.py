@@ -2,10 +2,10 @@
 
 import base64
 import functools
-import html
 import json
 import logging
 import re
+import sys
 import traceback
 import urllib.parse
 from collections.abc import Callable
@@ -22,6 +22,7 @@ R = TypeVar("R")
 
 # Any other value of a query, such as the 2 of `v=2`, is hidden only beside its name.
 _SHORTEST_TOKEN = 8
+_MATCHED = 200  # characters of a secret. The rest of a longer one is taken to end at a space.
 _NAMES_A_SECRET = re.compile("token|key|secret|pass|pwd|auth|sig|code", re.IGNORECASE)
 
 
@@ -48,8 +49,8 @@ class Credentials:
         self._query = [pair for pair in url.query.decode().split("&") if pair]
         secrets = [api_key or "", *_secrets_in(url)]
         secrets += _secrets_in(self.proxy) if self.proxy else []
-        spellings = {each for secret in secrets if secret for each in _spellings(secret)}
-        self._secrets = sorted(spellings, key=len, reverse=True)
+        longest_first = sorted(set(filter(None, secrets)), key=len, reverse=True)
+        self._secrets = "|".join(map(_pattern, longest_first))
 
     def headers(self) -> list[tuple[bytes, bytes]]:
         return [(b"Authorization", self._authorization.encode())] if self._authorization else []
@@ -61,9 +62,7 @@ class Credentials:
         return url.raw_path.partition(b"?")[0] + (b"?" + query if query else b"")
 
     def redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
+        return re.sub(self._secrets, "***", text) if self._secrets else text
 
 
 def without_locals(function: Callable[P, R]) -> Callable[P, R]:
@@ -71,12 +70,12 @@ def without_locals(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        seen = {id(sys.exception())}  # one that the caller is handling keeps its frames
         try:
             return function(*args, **kwargs)
         except BaseException as error:
             del args, kwargs
             each: BaseException | None = error
-            seen = set()
             while each is not None and id(each) not in seen:
                 seen.add(id(each))
                 traceback.clear_frames(each.__traceback__)
@@ -124,26 +123,28 @@ def _basic(url: httpx.URL) -> str:
 def _secrets_in(url: httpx.URL) -> list[str]:
     found = []
     if url.userinfo:  # a user without a password is a token
-        user, _, password = url.userinfo.decode().partition(":")
-        found += [_basic(url).rstrip("="), password or user, url.password or url.username]
+        found += [_basic(url).rstrip("="), url.password or url.username]
     for pair in url.query.decode().split("&"):
         name, _, value = pair.partition("=")
-        found.append(pair)
-        if len(value) >= _SHORTEST_TOKEN or _NAMES_A_SECRET.search(name):
-            found += [value, urllib.parse.unquote(value), urllib.parse.unquote_plus(value)]
+        alone = len(value) >= _SHORTEST_TOKEN or _NAMES_A_SECRET.search(name)
+        found += [value if alone else pair, urllib.parse.unquote_plus(value if alone else pair)]
     return found
 
 
-def _spellings(secret: str) -> set[str]:
-    """As a server may echo it: in a URL, a page, JSON, or Python's repr."""
-    return {
-        secret,
-        urllib.parse.quote(secret),
-        urllib.parse.quote(secret, safe=""),
-        urllib.parse.quote_plus(secret),
-        html.escape(secret),
-        html.escape(secret, quote=False),
-        json.dumps(secret)[1:-1],
-        repr(secret)[1:-1],
-        repr(secret.encode())[2:-1],
-    }
+def _pattern(secret: str) -> str:
+    """Matches it however a server escapes it, and however often: for a URL, a page or JSON."""
+    rest = r"\S*" if len(secret) > _MATCHED else ""
+    return "".join(map(_spellings, secret[:_MATCHED])) + rest
+
+
+def _spellings(character: str) -> str:
+    if character.isascii() and character.isalnum():
+        return character
+    forms = [
+        "".join(f"%(?:25)*{byte:02x}" for byte in character.encode(errors="replace")),
+        re.escape(json.dumps(character)[1:-1].lstrip("\\") or character),
+        f"u{ord(character):04x}",
+        r"&#?\w{1,8};",
+        "[ +]" if character == " " else re.escape(character),
+    ]
+    return rf"\\{{0,16}}(?i:{'|'.join(forms)})"
