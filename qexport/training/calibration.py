@@ -1,5 +1,6 @@
 """Turns calibration data of any kind into a `forward_loop(model)`."""
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -8,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -25,16 +26,47 @@ from qexport.training.types import Calibration, ForwardLoop, Tokenizer
 
 MAX_TOKENS = 2048
 """A text is truncated to this many tokens, or to the model's context. Token ids never are."""
+MAX_IDS = 1 << 17
+"""A row of token ids may have this many, or fill the model's context if that is longer."""
 
 _FILE = re.compile(r"(\S+|[/~].*)\.(jsonl?(\.gz)?|parquet|parq|pq)", re.IGNORECASE)
 _NOT_NUMBERS = (TypeError, ValueError, RuntimeError, OverflowError)
 _Samples = Callable[[], Iterable[tuple[str, Sample]]]
 
 
+class TokenBounds(NamedTuple):
+    """What a model takes: ids below `vocabulary`, and so many tokens of a text and in a row."""
+
+    vocabulary: int | None
+    text: int
+    row: int
+
+    @classmethod
+    def of(cls, model: Any) -> "TokenBounds":
+        """`model` is a module, or anything with a `config`."""
+        vocabulary = _setting(model, "vocab_size") or getattr(model, "vocab_size", None)
+        context = _setting(model, "max_position_embeddings")
+        row = max(context or getattr(model, "max_sequence_length", None) or 0, MAX_IDS)
+        if context and isinstance(model, nn.Module) and _learnt_positions(model):
+            row = context
+        return cls(vocabulary, min(MAX_TOKENS, context or MAX_TOKENS), row)
+
+
+def check_rows(calibration: Calibration, bounds: TokenBounds | None) -> None:
+    """What can be found before a model and its tokenizer are loaded."""
+    for place, sample in _samples(calibration)():
+        if bounds is not None and isinstance(sample, Tokens):
+            collections.deque(_batches(place, sample, bounds), maxlen=0)
+
+
 def forward_loop(
     model: nn.Module, calibration: Calibration | None, tokenizer: Tokenizer | None = None
 ) -> ForwardLoop | None:
-    """A loop that can run many times. The data is read through once here, to check it."""
+    """A loop that can run many times.
+
+    The rows' form is checked here, and their tokens before the loop's first forward pass: a recipe
+    that never runs the loop needs no tokenizer.
+    """
     if calibration is None or callable(calibration):
         return calibration
     samples = _samples(calibration)
@@ -47,14 +79,21 @@ def forward_loop(
     def find_tokenizer() -> Tokenizer:
         return _own_tokenizer(model) if tokenizer is None else tokenizer
 
-    def batches(model: nn.Module) -> Iterator[Tensor]:
+    bounds = TokenBounds.of(model)
+
+    def batches() -> Iterator[Tensor]:
         for place, sample in samples():
             if not isinstance(sample, Tokens):
-                sample = Tokens(_tokenize(place, sample, find_tokenizer(), _longest(model)))
-            yield from _batches(place, sample, _setting(model, "vocab_size"))
+                sample = Tokens(_tokenize(place, sample, find_tokenizer(), bounds.text))
+            yield from _batches(place, sample, bounds)
+
+    @functools.cache
+    def check_tokens() -> None:
+        collections.deque(batches(), maxlen=0)
 
     def loop(model: nn.Module) -> None:
-        call, left, last = _caller(model), batches(model), None
+        check_tokens()
+        call, left, last = _caller(model), batches(), None
         together = not is_megatron(model) and sharded.is_sharded(model)
         while True:
             ids = next(left, None)
@@ -157,7 +196,7 @@ def _tokenize(place: str, sample: str | Chat, tokenizer: Tokenizer, longest: int
     return list(tokenizer(text=text, add_special_tokens=special)["input_ids"])[:longest]
 
 
-def _batches(place: str, sample: Tokens, vocabulary: int | None) -> Iterator[Tensor]:
+def _batches(place: str, sample: Tokens, bounds: TokenBounds) -> Iterator[Tensor]:
     """int64 [rows, tokens] without padding, which would count towards the amax."""
     wrong = InputError(f"{place}: expected a text, or integer token ids of one or two dimensions.")
     try:
@@ -178,8 +217,13 @@ def _batches(place: str, sample: Tokens, vocabulary: int | None) -> Iterator[Ten
         rows = zip(ids, torch.atleast_2d(mask).to(ids.device), strict=True)
         batches = [row[keep][None] for row, keep in rows if keep.any()]
     for batch in batches:
+        if batch.shape[1] > bounds.row:
+            raise InputError(
+                f"{place}: the row has {batch.shape[1]:,} token ids, and this model's limit is "
+                f"{bounds.row:,}. Split it into rows of about {bounds.text:,}."
+            )
         low, high = map(int, batch.aminmax())
-        if low < 0 or (vocabulary is not None and high >= vocabulary):
+        if low < 0 or (bounds.vocabulary is not None and high >= bounds.vocabulary):
             raise InputError(
                 f"{place}: the token id {low if low < 0 else high} is outside the model's "
                 "vocabulary; use the model's own tokenizer."
@@ -226,11 +270,15 @@ def _caller(model: nn.Module) -> Callable[[Tensor], Any]:
     return call
 
 
-def _longest(model: nn.Module) -> int:
-    return min(MAX_TOKENS, _setting(model, "max_position_embeddings") or MAX_TOKENS)
+def _learnt_positions(model: nn.Module) -> bool:
+    """Such a model fails past its context, where one with rotary positions goes on."""
+    context, vocabulary = (_setting(model, it) for it in ("max_position_embeddings", "vocab_size"))
+    sizes = (it.num_embeddings for it in model.modules() if isinstance(it, nn.Embedding))
+    found = any(0 <= size - context <= 2 and size != vocabulary for size in sizes)  # OPT has 2 more
+    return found and not _setting(model, "rope_parameters")
 
 
-def _setting(model: nn.Module, name: str) -> Any:
+def _setting(model: Any, name: str) -> Any:
     config: Any = getattr(model, "config", None)
     if hasattr(config, "get_text_config"):
         config = config.get_text_config()

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from qexport.arguments import did_you_mean
 from qexport.compat.modelopt import usual_exclusions
 from qexport.compat.modelopt_modes import apply_quantize
-from qexport.errors import UnsupportedError
+from qexport.errors import UnsupportedError, printable
 from qexport.sources import quantizers
 from qexport.sources.quantizers import Quantizer
 from qexport.sources.transformers.names import checkpoint_tensors
@@ -102,7 +102,7 @@ def check_matches(recipe: Recipe, model: nn.Module, matches: Matches, enabled: b
             "Choose a recipe that fits the model's layers."
         )
     if idle:
-        logger.warning("%s:%s", recipe.name, found)
+        logger.warning("%s", printable(f"{recipe.name}:{found}"))
 
 
 def check_runs(recipe: Recipe, enabled: list[QuantizerRef], device: torch.device) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from qexport.arguments import usable_device
+from qexport.arguments import usable_device, user_path
 from qexport.engines.local.model import LocalModel, outline
 from qexport.errors import InputError
 from qexport.formats.dtypes import dtype_name
@@ -59,7 +59,7 @@ def load_dequantized(
 
 def read_start(name: CheckpointName) -> tuple[Path, Plan, Iterator[tuple[str, Tensor]]]:
     """The folder, the plan and the tensors of a saved export, or else of a maker's checkpoint."""
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     if isinstance(name, str) and is_hub_name(name):
         folder = find_folder(name)
     if (folder / PLAN_FILE).exists() or not (folder / CONFIG_FILE).exists():

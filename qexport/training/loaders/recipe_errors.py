@@ -19,7 +19,7 @@ def check_sections(content: dict[Any, Any]) -> str | None:
     if unknown := _first_unknown(metadata, ["recipe_type", "description"], "metadata"):
         return unknown
     if (kind := metadata.get("recipe_type") or "ptq") != "ptq":
-        return f"metadata.recipe_type is {kind!r}, and qexport takes 'ptq'."
+        return f"metadata.recipe_type is {kind!r:.100}, and qexport takes 'ptq'."
     return None
 
 
@@ -33,8 +33,8 @@ def check_bits(rules: list[Any]) -> str | None:
             for key, held in (("num_bits", stage), ("scale_bits", stage.get("block_sizes") or {})):
                 if isinstance(bits := held.get(key), str):
                     return (
-                        f"{key} of {rule['quantizer_name']!r} is the text {bits!r}. Write a number"
-                        " without quotes, or exponent and mantissa bits such as [4, 3]."
+                        f"{key} of {rule['quantizer_name']!r} is the text {bits!r:.100}. Write a"
+                        " number without quotes, or exponent and mantissa bits such as [4, 3]."
                     )
     return None
 
@@ -81,7 +81,7 @@ def _first_unknown(section: dict[Any, Any], known: list[str], place: str) -> str
 def _unknown(key: Any, known: list[str], place: str) -> str:
     hint = did_you_mean(key, known) or f" The keys are {', '.join(known)}."
     where = f" in {place}" if place else ""
-    return f"unknown key {key!r}{where}.{hint}"
+    return f"unknown key {key!r:.100}{where}.{hint}"
 
 
 def _is_pattern(key: Any, value: Any) -> bool:

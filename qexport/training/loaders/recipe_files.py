@@ -20,8 +20,8 @@ from qexport.training.loaders.textfiles import read_lines
 SUFFIXES = (".yaml", ".yml")
 MAX_CHARACTERS = 1 << 20
 
-_SCHEMA = re.compile(r"^\s*#\s*modelopt-schema:\s*(\S+)\s*$", re.MULTILINE)
-_FLOAT_FORMAT = re.compile(r"e(\d+)m(\d+)", re.IGNORECASE)
+_SCHEMA = re.compile(r"^[ \t]*#[ \t]*modelopt-schema:[ \t]*(\S+)[ \t]*$", re.MULTILINE)
+_FLOAT_FORMAT = re.compile(r"e(\d{1,3})m(\d{1,3})", re.IGNORECASE)
 _OTHER_KINDS = {
     "auto_?quantize": "a search for formats (auto_quantize)",
     "speculative|eagle|dflash|medusa": "a recipe for speculative decoding",
@@ -37,11 +37,13 @@ class RecipeFile:
         schema: What its `modelopt-schema` comment names.
         content: A mapping, or a list in a part for recipes to import.
         values: The number of values in it.
+        depth: The longest chain of imports below it.
     """
 
     schema: str | None
     content: Any
     values: int
+    depth: int
 
     def other_kind(self) -> str | None:
         """What the file is, if it is clearly not a quantization recipe."""
@@ -101,13 +103,14 @@ class _ImportResolver:
 
     def __init__(self) -> None:
         self._done: dict[Path, RecipeFile] = {}
-        self._characters = 0
+        self._characters = self._values = 0
 
     def read(self, path: Path, chain: tuple[Path, ...]) -> RecipeFile:
         real = path.resolve()
         if real in chain:
             raise InputError(f"{path}: it imports itself, by way of {chain[-1]}.")
-        if len(chain) > yaml_files.MAX_DEPTH:
+        below = self._done[real].depth if real in self._done else 0
+        if len(chain) + below > yaml_files.MAX_DEPTH:
             raise InputError(
                 f"{chain[0]}: its imports nest deeper than the limit of {yaml_files.MAX_DEPTH}."
             )
@@ -118,22 +121,30 @@ class _ImportResolver:
     def _resolve(self, path: Path, chain: tuple[Path, ...]) -> RecipeFile:
         text = self._text(path)
         documents, values = yaml_files.parse(path, text)
+        self._values += values  # a file that is imported and never used is expanded too
+        yaml_files.check_values(path, self._values)
         imports, body = _imports_and_body(path, documents)
         parts = {name: self.read(_find_import(path, it), chain) for name, it in imports.items()}
-        values += sum(part.values for part in parts.values())
 
         def imported(name: object) -> Any:
             nonlocal values
             if not isinstance(name, str) or name not in parts:
                 hint = did_you_mean(name, list(map(str, parts))) or " List it under imports."
-                raise InputError(f"{path}: $import names {name!r}, which is not imported.{hint}")
+                raise InputError(
+                    f"{path}: $import names {name!r:.200}, which is not imported.{hint}"
+                )
             values += parts[name].values
             yaml_files.check_values(path, values)
             return parts[name].content
 
-        yaml_files.check_values(path, values)
         content = _expand(path, body, imported)
-        return RecipeFile(next(iter(_SCHEMA.findall(text)), None), content, values)
+        if parts and _height(content) > yaml_files.MAX_DEPTH:
+            raise InputError(
+                f"{path}: with its imports, it nests deeper than the limit of "
+                f"{yaml_files.MAX_DEPTH} levels."
+            )
+        depth = max((part.depth + 1 for part in parts.values()), default=0)
+        return RecipeFile(next(iter(_SCHEMA.findall(text)), None), content, values, depth)
 
     def _text(self, path: Path) -> str:
         lines = []
@@ -146,6 +157,12 @@ class _ImportResolver:
                 )
             lines.append(line)
         return "".join(lines)
+
+
+def _height(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_height, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def _imports_and_body(path: Path, documents: list[Any]) -> tuple[dict[str, str], Any]:
@@ -170,7 +187,7 @@ def _find_import(path: Path, target: str) -> Path:
         hint = did_you_mean(target, modelopt_names("configs/**/*.yaml"))
         if not hint and target.startswith("configs/"):
             hint = " Write its rules in place, or install a ModelOpt release that has it."
-        raise InputError(f"{path}: it imports {target!r}, which does not exist.{hint}")
+        raise InputError(f"{path}: it imports {target!r:.200}, which does not exist.{hint}")
     return found
 
 

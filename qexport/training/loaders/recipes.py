@@ -151,7 +151,7 @@ def _find(name: str) -> Path | None:
 def _locate(name: str) -> Path:
     if (found := _find(name)) is not None:
         return found
-    shipped, path = _shipped(), Path(name).expanduser()
+    shipped, path = _shipped(), Path(os.path.expanduser(name))
     is_file_name = path.suffix.lower() in recipe_files.SUFFIXES
     hint = (
         did_you_mean(name, files_beside(path, "*.[yY]*[lL]") if is_file_name else [])
@@ -159,7 +159,7 @@ def _locate(name: str) -> Path:
         or did_you_mean(name, recipe_files.modelopt_names("**/ptq/**/*.yaml"))
     )
     raise InputError(
-        f"There is no recipe or file named {name!r}.{hint} qexport's recipes are "
+        f"There is no recipe or file named {name!r:.200}.{hint} qexport's recipes are "
         f"{', '.join(sorted(shipped))}."
     )
 
@@ -199,7 +199,7 @@ def _checked(name: str, config: dict[str, Any]) -> Recipe:
     for step in recipe.steps:
         if step.get("method", "") not in (None, *known):
             raise InputError(
-                f"{name}: there is no algorithm {step.get('method')!r}."
+                f"{name}: there is no algorithm {step.get('method')!r:.100}."
                 f"{did_you_mean(step.get('method'), known)} ModelOpt has {', '.join(known)}."
             )
         ((mode, options),) = get_modelike_from_algo_cfg(step)

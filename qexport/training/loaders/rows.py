@@ -59,7 +59,7 @@ def to_sample(place: str, row: Any) -> Sample:
 
 
 def no_field(place: str, keys: Iterable[Any]) -> InputError:
-    others = [str(key) for key in keys if key not in FIELDS][:20]
+    others = [str(key)[:100] for key in keys if key not in FIELDS][:20]
     hint = next(filter(None, (did_you_mean(key, FIELDS) for key in others)), "")
     listed = f" Its other keys are {others}." if others else ""
     return InputError(

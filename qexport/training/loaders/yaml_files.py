@@ -90,8 +90,8 @@ def _check_keys(path: Path, node: yaml.Node) -> None:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
                     raise InputError(
-                        f"{path}, line {key.start_mark.line + 1}: the key {key.value!r} appears "
-                        "twice; keep one, or start a new rule with a dash."
+                        f"{path}, line {key.start_mark.line + 1}: the key {key.value!r:.100} "
+                        "appears twice; keep one, or start a new rule with a dash."
                     )
                 seen.add(key.value)
             _check_keys(path, child)
