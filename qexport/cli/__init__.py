@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from qexport.cli.commands import app
+from qexport.errors import safe_to_show
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,5 +18,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except typer.TyperException as error:
         message = " ".join(getattr(error, "format_message", error.__str__)().split())
-        print(f"qexport: {message} Try --help.", file=sys.stderr)
+        print(f"qexport: {safe_to_show(message, 2000)} Try --help.", file=sys.stderr)
         return 2

@@ -30,6 +30,7 @@ Engine = _choices("vllm", "sglang", "lmdeploy", "ms-swift")
 InFlight = _choices("wait", "abort", "keep")
 Probed = _choices("auto", "cuda-ipc", "shared-memory", "broadcast", "directory")
 
+_PATHS_OR_NAMES = ("model", "checkpoint", "recipe", "like", "tokenizer")
 _MODEL = "A hub name or a folder: plain, quantized, or saved with ModelOpt state."
 _RECIPE = "A name from `qexport recipes`, a YAML file, or one of ModelOpt's recipes."
 Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL)]
@@ -68,7 +69,9 @@ Transport = Annotated[
 ]
 SendingDevice = Annotated[str | None, Option(help="Where the weights are sent from, such as cuda.")]
 Address = Annotated[str | None, Option(help="This host's, for a broadcast.")]
-Port = Annotated[int, Option(min=0, help="For a broadcast. By default, any that is free.")]
+Port = Annotated[
+    int, Option(min=0, max=65535, help="For a broadcast. By default, any that is free.")
+]
 SharedFolder = Annotated[Path | None, Option(help="A folder that the engine sees too.")]
 Seconds = Annotated[float, Option(help="The longest wait, in seconds.")]
 Json = Annotated[bool, Option("--json", help="Print the result, or the error, as JSON.")]
@@ -85,12 +88,40 @@ def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
     return {k: str(v) if isinstance(v, enum.Enum) else v for k, v in arguments.items()}
 
 
+def _with_home(arguments: dict[str, Any]) -> dict[str, Any]:
+    """With `~` expanded: a shell leaves it in `--like=~/x`, and in quotes."""
+    from qexport.arguments import user_name, user_path
+
+    def expanded(name: str, value: Any) -> Any:
+        if isinstance(value, Path):
+            return user_path(value)
+        return user_name(value) if name in _PATHS_OR_NAMES and value is not None else value
+
+    return {name: expanded(name, value) for name, value in arguments.items()}
+
+
+def _check_early(arguments: dict[str, Any]) -> None:
+    """What `connect` would refuse only once a model has been loaded."""
+    if "url" in arguments:
+        from qexport.arguments import check_choice, check_timeout
+        from qexport.engines.credentials import parse_url
+
+        arguments["timeout"] = check_timeout(arguments["timeout"])
+        for url in arguments["url"] or ():
+            parse_url(url)
+        if arguments["url"]:
+            from qexport.engines.connect import TRANSPORTS
+
+            check_choice("`transport`", arguments["transport"], TRANSPORTS)
+
+
 def _act(name: str, arguments: dict[str, Any]) -> None:
     """Hand a command's arguments to the action of that name."""
     as_json, verbose = arguments.pop("as_json"), arguments.pop("verbose")
-    plain = _plain(arguments)
 
     def work(terminal: Terminal) -> Outcome:
+        plain = _with_home(_plain(arguments))
+        _check_early(plain)
         with terminal.stage("Starting"):
             from qexport.cli import actions
 

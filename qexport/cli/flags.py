@@ -2,6 +2,7 @@
 
 import re
 
+_ALONE = r"(?<![^\s(`])"  # not inside a path, such as that of a run named after its settings
 # In order: whole phrases first, then single arguments.
 _REWRITES = (
     (r"[Pp]ass calibration= \(.*?\),", "Give --calibration a JSON Lines or Parquet file,"),
@@ -23,11 +24,11 @@ _REWRITES = (
     (r"Run verify\(\)", "Run qexport verify"),
     (r"this export's `save`|`?Export\.save`?", "qexport export"),
     (r'has neither in_flight="keep" nor flush_cache=False', "has no --in-flight keep"),
-    (r"keep_attrs=True", "--keep-attrs"),
-    (r"keep_attrs=False", "--no-keep-attrs"),
-    (r"dtype=torch\.", "--dtype "),
-    (r"""\b(layout|like|transport|device|in_flight)=["'](.*?)["']""", r"`\1` \2"),
-    (r"\b(like|recipe|calibration|tokenizer)=(?!\w)", r"`\1`"),
+    (rf"{_ALONE}keep_attrs=True", "--keep-attrs"),
+    (rf"{_ALONE}keep_attrs=False", "--no-keep-attrs"),
+    (rf"{_ALONE}dtype=torch\.", "--dtype "),
+    (rf"""{_ALONE}(layout|like|transport|device|in_flight)=["'](.*?)["']""", r"`\1` \2"),
+    (rf"{_ALONE}(like|recipe|calibration|tokenizer)=(?!\w)", r"`\1`"),
     (r"\bconnect (with|without) `", r"run it \1 `"),
 )
 _ARGUMENT = re.compile(

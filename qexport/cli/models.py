@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from qexport.formats.dtypes import dtype_named
 from qexport.layouts import FOLDED
 from qexport.layouts.modelopt import QUANT_CONFIG_FILE
 from qexport.training.backend import register_backend
+from qexport.training.calibration import TokenBounds
 from qexport.training.quiet import quiet
 from qexport.wire import checkpoint
 
@@ -40,6 +42,10 @@ def folder_of(name: str) -> Path:
     with _loading(name), quiet():
         local = os.path.exists(name)
         return Path(name if local else snapshot_download(name, allow_patterns=_HUB_FILES))
+
+
+def token_bounds(folder: Path) -> TokenBounds:
+    return TokenBounds.of(SimpleNamespace(config=_config(str(folder))))
 
 
 def is_packed(name: str | Path) -> bool:

@@ -11,6 +11,7 @@ from qexport.cli.terminal import Terminal
 from qexport.errors import InputError
 from qexport.export.recipe import has_quantizers
 from qexport.training import rules
+from qexport.training.calibration import check_rows
 from qexport.training.loaders.recipes import load_recipe
 from qexport.training.quantize import quantize_on_meta
 from qexport.wire.quantized import open_checkpoint
@@ -52,6 +53,9 @@ def quantized(
                 f"{recipe} needs calibration data. Give --calibration a JSON Lines or Parquet"
                 " file, or choose a recipe that needs none, such as fp8_channel."
             )
+        if calibration is not None:
+            is_run = chosen is not None and rules.needs_data(chosen)
+            check_rows(calibration, models.token_bounds(folder) if is_run else None)
         if models.is_packed(folder):
             if recipe is None and like is None:
                 recipe, like = _as_it_is(model, layout)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from qexport import progress
 from qexport.cli.flags import in_flags
-from qexport.errors import QExportError
+from qexport.errors import LONGEST_TRACEBACK, QExportError, printable, safe_to_show
 
 _NOISY_LOGGERS = ("torch.utils._pytree", "torchao", "megatron")
 
@@ -33,11 +33,20 @@ class Terminal:
             yield
             return
         from rich.console import Console
-        from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+        from rich.progress import (
+            BarColumn,
+            Progress,
+            TaskProgressColumn,
+            TextColumn,
+            TimeElapsedColumn,
+        )
 
-        columns = ("{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task(description, total=None)
+        # A path may look like markup, here or in whatever is printed while the bar shows.
+        console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        label = TextColumn("{task.description}", markup=False)
+        columns = (label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+        with Progress(*columns, console=console, transient=True) as bar:
+            task = bar.add_task(_one_line(description), total=None)
             with progress.watching(lambda done, n: bar.update(task, completed=done, total=n)):
                 yield
 
@@ -49,34 +58,44 @@ def run(work: Callable[[Terminal], Outcome], *, as_json: bool, verbose: bool) ->
             outcome = work(Terminal())
     except (QExportError, OSError) as error:
         if verbose:
-            traceback.print_exc()
-        message = in_flags(
-            " ".join(" ".join([str(error), *getattr(error, "__notes__", ())]).split())
-        )
+            print(safe_to_show(traceback.format_exc(), LONGEST_TRACEBACK), file=sys.stderr)
+        message = in_flags(_one_line(" ".join([str(error), *getattr(error, "__notes__", ())])))
         print(f"qexport: {message}", file=sys.stderr)
         if as_json:
             print(json.dumps({"error": message, "kind": type(error).__name__}))
         return 1
     try:
-        print(json.dumps(outcome.data) if as_json else outcome.text, flush=True)
+        print(json.dumps(outcome.data) if as_json else printable(outcome.text, None), flush=True)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0 if outcome.ok else 1
 
 
+def _one_line(text: str) -> str:
+    return " ".join(filter(None, map(str.strip, safe_to_show(text).split("\n"))))
+
+
 def _warn(message: str) -> None:
-    print(f"qexport: warning: {in_flags(message)}", file=sys.stderr)
+    print(f"qexport: warning: {in_flags(safe_to_show(message))}", file=sys.stderr)
 
 
 class _WarningLines(logging.Handler):
+    """Each is shown once, though a command may read a file twice."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        _warn(record.getMessage())
+        if (message := record.getMessage()) not in self._shown:
+            self._shown.add(message)
+            _warn(message)
 
 
 @contextlib.contextmanager
 def _logged_warnings() -> Iterator[None]:
     """Some libraries give the root logger a handler, which would repeat each in Python's terms."""
-    logger, handler = logging.getLogger("qexport"), _WarningLines(logging.WARNING)
+    logger, handler = logging.getLogger("qexport"), _WarningLines()
     propagated, logger.propagate = logger.propagate, False
     logger.addHandler(handler)
     try:

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from qexport.doctor.child import Child, ChildError, serve
 from qexport.doctor.findings import CheckResult, DoctorOptions, failed, not_run, sentence
-from qexport.errors import QExportError
+from qexport.errors import LONGEST_TRACEBACK, QExportError, printable, safe_to_show
 
 RECIPES = (
     "fp8",
@@ -143,16 +144,20 @@ def run_here(check: Check, options: DoctorOptions) -> CheckResult:
     module, _, function = check.function.rpartition(".")
     try:
         run = getattr(importlib.import_module(module, "qexport.doctor"), function)
-        return run(options, *check.arguments)
+        status, detail, remedy = run(options, *check.arguments)
+        return CheckResult(status, safe_to_show(detail), safe_to_show(remedy))
     except Exception as error:  # noqa: BLE001  (it is the finding)
-        traceback.print_exc()
+        print(safe_to_show(traceback.format_exc(), LONGEST_TRACEBACK), file=sys.stderr)
         kind = "" if isinstance(error, QExportError) else f"{type(error).__name__}: "
         remedy = _REINSTALL if isinstance(error, ImportError) else check.remedy
-        return failed(sentence(f"{kind}{error!s:.2000}"), remedy)
+        return failed(sentence(kind + safe_to_show(error, 2000)), remedy)
 
 
 def _without_secrets(url: str) -> str:
-    return re.split("[?#]", re.sub(r"^(\w+://)?.*@", r"\1", url, flags=re.DOTALL))[0]
+    """Also of one that is malformed, where a password may hold any character."""
+    bare = re.split(r"\?\w+=", url)[0]
+    bare = re.sub(r"^(\w+://)?.*@", r"\1", bare, flags=re.DOTALL)
+    return printable(re.split("[?#]", bare)[0], 300)
 
 
 def _answer(request: list[Any]) -> CheckResult:

@@ -4,11 +4,11 @@ import contextlib
 import os
 import secrets
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
 
+from qexport.arguments import user_path
 from qexport.doctor.findings import (
     CheckResult,
     DoctorOptions,
@@ -211,7 +211,7 @@ def _ask_workers(options: DoctorOptions, url: str) -> _Told:
 
 
 def _probe(control: ServerControl, name: str, device: torch.device, options: DoctorOptions) -> None:
-    directory = None if options.directory is None else Path(options.directory).expanduser()
+    directory = None if options.directory is None else user_path(options.directory)
     kinds: dict[str, Any] = {
         "cuda-ipc": (CudaIpc, device),
         "shared-memory": (SharedMemory,),
