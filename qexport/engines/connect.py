@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import get_args
 
 import torch
 
-from qexport.arguments import Flag, Timeout, check_choice, usable_device, validated
+from qexport.arguments import Flag, Timeout, check_choice, usable_device, user_path, validated
 from qexport.engines.base import EngineRoutes, InFlight, Settings
 from qexport.engines.connection import Connection
+from qexport.engines.credentials import without_locals
 from qexport.engines.lmdeploy import LMDeploy
 from qexport.engines.outgoing import Transports
 from qexport.engines.sglang.routes import SGLang
@@ -27,6 +27,7 @@ ENGINES: dict[str, Callable[[object, Settings, Transports, Deadline], EngineRout
 TRANSPORTS = ("auto", "direct", "cuda-ipc", "shared-memory", "broadcast", "directory", "http")
 
 
+@without_locals
 @validated
 def connect(
     engine: str,
@@ -87,7 +88,7 @@ def connect(
     if device is None:
         device = "cuda" if torch.cuda.is_initialized() else "cpu"
     transports = Transports(
-        usable_device(device), None if directory is None else Path(directory).expanduser()
+        usable_device(device), None if directory is None else user_path(directory)
     )
     engines: list[EngineRoutes] = []
     try:
