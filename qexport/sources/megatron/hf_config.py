@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import transformers
 from transformers.utils import cached_file
 
+from qexport.arguments import user_path
 from qexport.compat.transformers import with_infinities
 from qexport.errors import InputError
 from qexport.sources.megatron.families import FAMILIES
@@ -63,7 +64,7 @@ def load(hf_config: Any) -> HfConfig:
 
 
 def _read(name: str) -> tuple[Any, str]:
-    path = Path(name).expanduser()
+    path = user_path(name)
     try:
         if path.exists() or path.is_absolute():
             path = path / "config.json" if path.is_dir() else path
