@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from qexport.errors import printable
 from qexport.sources.source import SPLIT_INPUT, PassesSeen
 from qexport.wire.comparison import METHODS, Method
 
@@ -179,7 +180,8 @@ class Verification:
             lines = [f"{lines[0]} The base was not compared.", f"  {self.unchecked}"]
         checks: Sequence[LayerCheck | ActivationCheck] = (*wrong, *kernels)
         lines += _rows([f"{check.name}: {check.problem}" for check in checks])
-        return "\n".join([*lines, *self._references(), *self._engines(), *self._ranges()])
+        lines += [*self._references(), *self._engines(), *self._ranges()]
+        return printable("\n".join(lines), None)
 
     def __repr__(self) -> str:
         return f"<Verification: {str(self).splitlines()[0]}>"

@@ -18,7 +18,7 @@ from qexport.compat import fsdp1_hooks, peft
 from qexport.compat.modelopt import CALIBRATES_UNREACHED_WEIGHTS, is_nvfp4_static
 from qexport.compat.modelopt_modes import apply_quantize, with_state
 from qexport.compat.torch import is_fsdp1
-from qexport.errors import BadValueError, InputError, UnsupportedError
+from qexport.errors import BadValueError, InputError, UnsupportedError, printable
 from qexport.sources import flat, folded, peaks, quantizers, wrappers
 from qexport.sources.devices import computing_on
 from qexport.sources.fsdp1_root import with_fsdp1_root
@@ -188,7 +188,7 @@ def _quantize_as_checkpoint(model: nn.Module, recipe: Recipe) -> None:
                 " That is right for a model that has been trained on; otherwise load it with"
                 " qexport.load_dequantized, or check that the two belong together.",
                 grown,
-                recipe.name,
+                printable(recipe.name),
             )
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from qexport.errors import printable
 from qexport.wire.bucket import Bucket
 from qexport.wire.plan import Plan
 
@@ -147,4 +148,4 @@ class Report:
             )
         if self.changed is not None:
             line += f", {self.changed:.4%} of codes changed, {self.bytes_saved:,} bytes saved"
-        return "\n".join([line, *self.notes])
+        return printable("\n".join([line, *self.notes]), None)
