@@ -41,7 +41,8 @@ def main():
     parser.add_argument("--layout", default="compressed-tensors")
     parser.add_argument("--steps", type=int, default=6)
     args = parser.parse_args()
-    console, device = Console(), "cuda" if torch.cuda.is_available() else "cpu"
+    console = Console(markup=False, emoji=False)  # a path may look like markup
+    device = "cuda" if torch.cuda.is_available() else "cpu"
 
     console.log(f"Loading {args.model}")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -90,8 +91,8 @@ def main():
 
     console.print(table)
     console.print(f"Asked {QUESTION!r}, the engine said", highlight=False)
-    console.print(f"  before: {before!r}", markup=False)
-    console.print(f"  after:  {reply(engine.model, tokenizer, prompt)!r}", markup=False)
+    console.print(f"  before: {before!r}")
+    console.print(f"  after:  {reply(engine.model, tokenizer, prompt)!r}")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from transformers import AutoConfig
 
 import qexport
+from qexport.arguments import user_path
 from rl import checkpoints
 
 LONGEST_WAIT = timedelta(hours=2)  # for the first rank, while it samples or evaluates
@@ -27,7 +28,11 @@ def parser(description: str) -> argparse.ArgumentParser:
     )
     made.set_defaults(resume=False, rollouts_only=False)
     add = made.add_argument_group("model and quantization").add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    add(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a hub name or a folder",
+    )
     add("--recipe", default="nvfp4_w4a16", help="a recipe, a quantized checkpoint, or 'none'")
     add(
         "--layout",
@@ -66,7 +71,7 @@ def parser(description: str) -> argparse.ArgumentParser:
     add("--samples", type=at_least(2), default=4, help="completions for each prompt")
     add("--lr", type=float, default=3e-5, help="AdamW's learning rate")
     add("--seed", type=at_least(0), default=0, help="picks the prompts and the samples")
-    add("--out", type=Path, default=Path("runs/grpo"), help="for metrics, plot and checkpoints")
+    add("--out", type=_path, default=Path("runs/grpo"), help="for metrics, plot and checkpoints")
     add("--overwrite", action="store_true", help="delete an earlier run in --out")
     return made
 
@@ -127,6 +132,7 @@ def _parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
         parser.error(f"--out must be a folder, and {options.out} is a file")
     if options.resume and options.overwrite:
         parser.error("give either --resume or --overwrite")
+    options.model = os.path.expanduser(options.model)
     try:
         AutoConfig.from_pretrained(options.model)
     except (OSError, ValueError) as error:
@@ -151,8 +157,15 @@ def at_least(smallest: int):
     return count
 
 
+def _path(text: str) -> Path:
+    try:
+        return user_path(text)
+    except qexport.InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def _file(text: str) -> Path:
-    if not (path := Path(text).expanduser()).is_file():
+    if not (path := _path(text)).is_file():
         raise argparse.ArgumentTypeError(f"{text} is no file")
     return path
 

@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import math
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -39,7 +40,7 @@ class Reward:
     @classmethod
     def load(cls, named: str) -> "Reward":
         file, _, name = named.rpartition(":")
-        path = Path(file).expanduser()
+        path = Path(os.path.expanduser(file))
         if path.suffix != ".py" or not path.is_file():
             raise InputError(f"--reward must be FILE.py:FUNCTION, and {named} names no such file.")
         spec = importlib.util.spec_from_file_location("reward_file", path)
