@@ -17,6 +17,7 @@ from qexport.errors import InputError
 from qexport.wire import checkpoint
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
 from qexport.wire.plan import Plan
+from qexport.wire.saved_files import HashChecker
 from qexport.wire.unquantized import unquantized_layers
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,9 @@ def export(
     terminal: Terminal, out: Path, layout: str | None, keep_attrs: bool, **model_options: Any
 ) -> Outcome:
     checkpoint.require_replaceable(out)
+    if os.path.isdir(name := model_options["model"]) and out.is_dir() and out.samefile(name):
+        raise InputError(f"{out} is the model itself, which would be lost. Name another folder.")
+    _require_intact(name)
     with terminal.stage("Starting"):
         from qexport.cli import quantizing
 
@@ -99,8 +103,13 @@ def verify(
         raise InputError(f"--{given[0]} describes a model. Name it with --model.")
     check_timeout(timeout)
     with terminal.stage("Reading"):
-        saved, report = open_saved(export), None
+        # A file that has changed is reported with the rest, which may say which tensor has.
+        saved, report = open_saved(export, hashed=False), None
         collections.deque(saved.buckets(), maxlen=0)
+        checker = HashChecker(export)
+        changed = [*checker.changed(weights=True), *checker.changed(weights=False)]
+    files = "".join(f"\n{name} is missing, or is not as it was saved." for name in changed)
+    totals = _totals(saved.plan) | {"changed_files": changed}
     if model is not None:
         from qexport.cli import quantizing
 
@@ -117,10 +126,11 @@ def verify(
             report = verify_engine(saved, connection, timeout, report)
     if report is None:
         text = "Every tensor is there, as planned and finite. --model compares their values too."
-        return Outcome(f"{saved.plan.summary()}\n{text}", _totals(saved.plan) | {"ok": True})
+        text = f"{saved.plan.summary()}\n{text}{files}"
+        return Outcome(text, totals | {"ok": not changed}, not changed)
     checks: tuple[Any, ...] = (*report.layers, *report.activations)
     data = {
-        "ok": report.ok,
+        "ok": report.ok and not changed,
         "rounding": report.rounding,
         "wrong": [dataclasses.asdict(check) for check in checks if not check.ok],
         "references": dict(collections.Counter(it.reference for it in checks if it.reference)),
@@ -131,7 +141,7 @@ def verify(
             if held.method == "none"
         ],
     }
-    return Outcome(in_flags(str(report)), _totals(saved.plan) | data, report.ok)
+    return Outcome(in_flags(str(report)) + files, totals | data, report.ok and not changed)
 
 
 def versions(terminal: Terminal, directory: Path) -> Outcome:
@@ -169,6 +179,11 @@ def _is_saved(name: str) -> bool:
     return os.path.isfile(Path(name, checkpoint.PLAN_FILE))
 
 
+def _require_intact(name: str) -> None:
+    if _is_saved(name):
+        checkpoint.require_intact(Path(name))
+
+
 def _opened(terminal: Terminal, name: str, like: str | None) -> Any:
     """A saved export or a quantized checkpoint as it is. Any other model goes folded, or `like`."""
     if _is_saved(name) and like is None:
@@ -177,6 +192,7 @@ def _opened(terminal: Terminal, name: str, like: str | None) -> Any:
         return open_saved(Path(name))
     from qexport.cli import quantizing
 
+    _require_intact(name)
     return quantizing.export_of(quantizing.quantized(terminal, name, like=like))
 
 

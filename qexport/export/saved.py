@@ -23,26 +23,26 @@ from qexport.layouts import FOLDED
 from qexport.planning.planner import BoundPlan, WriteItem, bind_plan
 from qexport.sources import read_source
 from qexport.sources.source import Kind, ReadOptions, Source, Weight, whole
-from qexport.sources.tokenizer_files import tokenizer_files_in
 from qexport.transport.ranks import SingleRank
 from qexport.wire import checkpoint
 from qexport.wire.comparison import Readings
 from qexport.wire.plan import Plan, TensorSpec
 from qexport.wire.quantized import open_checkpoint
+from qexport.wire.saved_files import tokenizer_files_in
 
 _PARAMETERS = (".weight", ".bias")
 
 
-def open_saved(directory: Path) -> Export:
+def open_saved(directory: Path, *, hashed: bool = True) -> Export:
     """An export whose tensors come from the files, a bucket at a time. NaN is still refused."""
     plan = checkpoint.read_plan(directory)
-    read = checkpoint.tensor_reader(directory, plan)
+    read = checkpoint.tensor_reader(directory, plan, hashed=hashed)
 
     require_finite_parameters = functools.cache(lambda: _require_finite_parameters(plan, read))
 
     def require_files() -> None:
         for spec in plan.tensors:
-            read(spec)  # maps it, and reads none of its data
+            read(spec)  # which checks its file
         require_finite_parameters()
 
     return export_of(
@@ -69,7 +69,7 @@ def export_of(plan: Plan, read: Callable[[TensorSpec], Tensor], **fields: Any) -
 
 
 def verify_saved(directory: Path, model: Any, like: str | None = None) -> Verification:
-    """Compare a saved export with a model, as `Export.verify` does."""
+    """Compare a saved export with a model, as `Export.verify` does. It checks no hashes."""
     from qexport.export.compare import Found, check_part
     from qexport.export.verify import check_activations, layer_check
 
@@ -84,7 +84,7 @@ def verify_saved(directory: Path, model: Any, like: str | None = None) -> Verifi
     bound = bind_plan(source, plan.layout, plan.keep_attrs, weight_attrs=baked, like=release)
     if problem := plan.difference(bound.plan, ("the export", "the model")):
         raise UnsupportedError(f"{directory} was made from another model or recipe: {problem}.")
-    read, checks, done = checkpoint.tensor_reader(directory, plan), [], 0
+    read, checks, done = checkpoint.tensor_reader(directory, plan, hashed=False), [], 0
     device = source.training_device()
     for item in bound.items:
         tensors = [read(spec) for spec in item.specs]

@@ -24,6 +24,7 @@ from qexport.sources.devices import computing_on
 from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.megatron.chunks import is_megatron
 from qexport.sources.passes.watch import watch_passes
+from qexport.sources.tokenizer_files import remember_tokenizer
 from qexport.sources.training_device import compute_device, follow, training_device
 from qexport.sources.walk import QuantizerRef, enabled_quantizers
 from qexport.training import (
@@ -78,7 +79,7 @@ def quantize(
         calibration: A JSON Lines or Parquet file, a data set, a data frame, texts, tensors of token
             ids, or a `forward_loop(model)`. Only recipes with a static activation amax or a
             search read it.
-        tokenizer: For texts. By default, the one saved beside the model.
+        tokenizer: For texts, and for `Export.save`. By default, the one saved beside the model.
         bridge: The Megatron-Bridge or mbridge object of a Megatron model, so that rules can use
             the checkpoint's names in a family that qexport does not know itself.
     """
@@ -87,6 +88,7 @@ def quantize(
     with megatron.changing(model):
         _quantize(model, recipe, calibration, tokenizer, bridge)
         follow(_bare(model))
+    remember_tokenizer(model, tokenizer)
     return model
 
 

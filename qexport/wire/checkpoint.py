@@ -3,34 +3,32 @@
 import contextlib
 import functools
 import json
+import logging
 import os
-import shutil
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from qexport.errors import InputError
+from qexport.arguments import DEFAULT_TIMEOUT, user_path
+from qexport.errors import InputError, printable
 from qexport.formats.dtypes import dtype_name
-from qexport.layouts import PACKED
-from qexport.layouts.modelopt import QUANT_CONFIG_FILE
-from qexport.wire import adapter
+from qexport.wire import adapter, ownership, saved_files
 from qexport.wire.bucket import Bucket
+from qexport.wire.disk import TokenizerFiles, write_files
 from qexport.wire.plan import ATTRIBUTE_ROLES, Plan, TensorSpec
+from qexport.wire.replacing import drafting
+from qexport.wire.saved_files import ATTRIBUTES_FILE, HashChecker, json_bytes
+from qexport.wire.saved_files import INDEX_FILE as INDEX_FILE
+from qexport.wire.saved_files import PLAN_FILE as PLAN_FILE
+
+log = logging.getLogger(__name__)
 
 DEFAULT_SHARD_SIZE = 1 << 30
-
-# In a folder of their own, since engines load every safetensors file beside the config.
-PLAN_FILE = "qexport/plan.json"
-ATTRIBUTES_FILE = "qexport/attrs.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-
-TokenizerFiles = Mapping[str, Path | bytes]
-"""What a checkpoint holds besides weights and config: a path or the content, by file name."""
 
 
 class ShardWriter:
@@ -53,16 +51,13 @@ class ShardWriter:
         folder, files = self.folder, dict[str, str]()
         if self._attributes:
             _save(self._attributes, folder / ATTRIBUTES_FILE)
-        for index, names in enumerate(self._shards):
-            file = f"model-{index + 1:05}-of-{len(self._shards):05}.safetensors"
-            (folder / str(index)).rename(folder / file)
+        for number, names in enumerate(self._shards):
+            file = f"model-{number + 1:05}-of-{len(self._shards):05}.safetensors"
+            (folder / str(number)).rename(folder / file)
             files |= dict.fromkeys(names, file)
         size = sum(self._plan.by_name[name].nbytes for name in files)
-        _write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": files})
-        _write_json(folder / "config.json", self._plan.config)
-        if quantization := self._plan.config.get("quantization_config"):
-            for name, content in PACKED[self._plan.layout].config_files(quantization).items():
-                _write_json(folder / name, content)
+        index = {"metadata": {"total_size": size}, "weight_map": files}
+        write_files(folder, {INDEX_FILE: json_bytes(index), **saved_files.config_files(self._plan)})
 
 
 class AdapterWriter:
@@ -77,7 +72,6 @@ class AdapterWriter:
 
     def finish(self) -> None:
         _save(self._tensors, self.folder / adapter.WEIGHTS_FILE)
-        _write_json(self.folder / adapter.CONFIG_FILE, adapter.peft_config(self._plan))
 
 
 def write(
@@ -85,41 +79,47 @@ def write(
     plan: Plan,
     buckets: Iterable[Bucket],
     tokenizer_files: TokenizerFiles,
+    *,
+    timeout: float = DEFAULT_TIMEOUT,
+    inherit: bool = False,
 ) -> Path:
-    """Write one shard per bucket, beside `directory`, and then move the whole into place."""
-    target = directory.expanduser().resolve()
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        require_replaceable(target)
-        _require_same_kind(target, plan)
-        (draft / PLAN_FILE).parent.mkdir(parents=True)
+    """Write one shard per bucket under a hidden name, and then move the whole into place.
+
+    Args:
+        timeout: How long to wait for another save to `directory`.
+        inherit: The earlier export's tokenizer files stay.
+    """
+    directory = user_path(directory)
+    with (
+        _writing(directory) as target,
+        drafting(target, plan, tokenizer_files, timeout, inherit) as draft,
+    ):
+        write_files(draft, {PLAN_FILE: plan.to_json().encode()})
         writer = (AdapterWriter if plan.is_adapter else ShardWriter)(draft, plan)
         for bucket in buckets:
             writer.add(bucket)
-        write_files(draft, tokenizer_files)
         writer.finish()
-        (draft / PLAN_FILE).write_text(plan.to_json(), encoding="utf-8")
-        _replace(target, draft)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"The export could not be written to {directory}: {error}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     return directory
 
 
-def write_files(folder: Path, files: TokenizerFiles) -> None:
-    for name, content in files.items():
-        (folder / name).write_bytes(content.read_bytes() if isinstance(content, Path) else content)
+def require_replaceable(directory: Path) -> None:
+    """What `write` would refuse whatever the export, ahead of long work."""
+    with _writing(user_path(directory)) as target:
+        if target.exists():
+            ownership.require_own_weights(target, ownership.written_in(target)[0])
 
 
 def read_plan(directory: Path) -> Plan:
     try:
-        return Plan.from_json((directory / PLAN_FILE).read_bytes())
+        plan = Plan.from_json((directory / PLAN_FILE).read_bytes())
     except OSError as error:
+        saved_files.require_finished(directory)
         raise InputError(
             f"{directory} is not a saved export: {PLAN_FILE} cannot be read ({error.strerror})."
             " Write one with Export.save."
         ) from None
+    HashChecker(directory).require(PLAN_FILE)
+    return plan
 
 
 def read_tensors(directory: Path, plan: Plan) -> Iterator[tuple[str, Tensor]]:
@@ -128,21 +128,38 @@ def read_tensors(directory: Path, plan: Plan) -> Iterator[tuple[str, Tensor]]:
     return ((spec.name, read(spec)) for spec in plan.tensors)
 
 
-def tensor_reader(directory: Path, plan: Plan) -> Callable[[TensorSpec], Tensor]:
-    """A function that maps a tensor of the plan from its file, and checks it against the plan."""
+def tensor_reader(
+    directory: Path, plan: Plan, *, hashed: bool = True
+) -> Callable[[TensorSpec], Tensor]:
+    """A function that maps a tensor of the plan from its file, and checks it against the plan.
+
+    Args:
+        hashed: Check each file against its hash too, which reads all of it.
+    """
+    checker = HashChecker(directory)
+    require = checker.require if hashed else lambda name: None
     if plan.is_adapter:
         shards = dict.fromkeys(plan.by_name, adapter.WEIGHTS_FILE)
     else:
-        with _reading(directory / INDEX_FILE):
+        with _reading(directory, INDEX_FILE):
             shards = _shards(directory)
-    open_file = functools.lru_cache(maxsize=4)(lambda name: safe_open(directory / name, "pt"))
+        require(INDEX_FILE)
+    if hashed:
+        _warn_of_edits(directory, checker)
+
+    @functools.lru_cache(maxsize=4)
+    def open_file(name: str) -> Any:
+        file = safe_open(directory / name, "pt")
+        require(name)
+        return file
 
     def read(spec: TensorSpec) -> Tensor:
         name = ATTRIBUTES_FILE if spec.role in ATTRIBUTE_ROLES else shards.get(spec.name)
         if name is None:
+            saved_files.require_finished(directory)
             raise InputError(f"{directory / INDEX_FILE} does not list {spec.name}.")
-        with _reading(directory / name):
-            tensor = open_file(name).get_tensor(spec.name)
+        with _reading(directory, name):
+            tensor: Tensor = open_file(name).get_tensor(spec.name)
         if (dtype_name(tensor.dtype), tensor.shape) != (spec.dtype, spec.shape):
             raise InputError(
                 f"{spec.name} is {dtype_name(tensor.dtype)}{list(tensor.shape)} in"
@@ -151,6 +168,14 @@ def tensor_reader(directory: Path, plan: Plan) -> Callable[[TensorSpec], Tensor]
         return tensor
 
     return read
+
+
+def require_intact(directory: Path) -> None:
+    """Before another library reads a checkpoint that may be a saved export."""
+    checker = HashChecker(directory)
+    for name in checker.changed(weights=True):
+        checker.require(name)
+    _warn_of_edits(directory, checker)
 
 
 def stored_names(directory: Path) -> list[str]:
@@ -163,12 +188,40 @@ def stored_names(directory: Path) -> list[str]:
     return []
 
 
+def _warn_of_edits(directory: Path, checker: HashChecker) -> None:
+    if names := checker.changed(weights=False):
+        log.warning(
+            "These files of %s are edited, damaged or missing: %s.",
+            printable(directory),
+            printable(", ".join(names)),
+        )
+
+
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _writing(directory: Path) -> Iterator[Path]:
+    try:
+        yield Path(os.path.realpath(directory))
+    except filelock.Timeout:
+        raise InputError(
+            f"Another process is still saving to {directory}. Wait for it, or save to another"
+            " folder."
+        ) from None
+    except (OSError, SafetensorError) as error:
+        state = "What was there is as it was."
+        if os.path.exists(directory / saved_files.JOURNAL_FILE):
+            state = "Save there again before anything loads it."
+        raise InputError(
+            f"The export could not be written to {directory}: {error}. {state}"
+        ) from error
+
+
+@contextlib.contextmanager
+def _reading(directory: Path, name: str = "") -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, RecursionError, SafetensorError) as error:
-        raise InputError(f"{path} is missing or damaged: {error}") from None
+        saved_files.require_finished(directory)
+        raise InputError(f"{directory / name} is missing or damaged: {error}") from None
 
 
 def _shards(directory: Path) -> dict[str, str]:
@@ -186,53 +239,3 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
     save_file(tensors, path, metadata={"format": "pt"})
     # As readable as any other new file: an engine often runs as another user.
     path.chmod(path.parent.stat().st_mode & 0o666)
-
-
-def _write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
-def require_replaceable(directory: Path) -> None:
-    target = directory.expanduser().resolve()
-    if Path.cwd().is_relative_to(target):
-        raise InputError(
-            f"{target} would be replaced as a whole, and the working directory is in it."
-            " Save to a folder below it."
-        )
-    if target.exists() and not (target / PLAN_FILE).is_file() and any(target.iterdir()):
-        raise InputError(
-            f"{target} holds files and is not an earlier export, so it was left as it is."
-            " Save to a new or empty folder."
-        )
-
-
-def _require_same_kind(target: Path, plan: Plan) -> None:
-    """An adapter must not replace its base, and Transformers applies one left beside a model."""
-    held = ("a whole model", INDEX_FILE), ("an adapter", adapter.WEIGHTS_FILE)
-    kind, file = held[not plan.is_adapter]
-    if (target / file).exists():
-        raise InputError(f"{target} holds {kind}, so it was left as it is. Save to another folder.")
-
-
-def _replace(target: Path, draft: Path) -> None:
-    """Put `draft` in place of `target`. Files that a user added to an earlier export stay."""
-    if not target.exists() or not any(target.iterdir()):
-        draft.replace(target)
-        return
-    for path in target.iterdir():
-        # An engine would take an earlier layout's description for this one's.
-        ours = path.name in ("qexport", QUANT_CONFIG_FILE)
-        stale = ours or path.match("model-?????-of-?????.safetensors")
-        if not stale and not (draft / path.name).exists():
-            if path.is_dir() and not path.is_symlink():
-                shutil.copytree(path, draft / path.name, symlinks=True)
-            else:
-                shutil.copy2(path, draft / path.name, follow_symlinks=False)
-    previous = draft.with_suffix(".previous")
-    os.rename(target, previous)
-    try:
-        os.rename(draft, target)
-    except BaseException:
-        os.rename(previous, target)
-        raise
-    shutil.rmtree(previous, ignore_errors=True)

@@ -93,7 +93,7 @@ def test_verify_finds_a_changed_code_a_nan_and_another_recipe(run, tmp_path):
     tensors = {key: tensor.clone() for key, tensor in load_file(shard).items()}
     tensors[name][0, 0] ^= 1
     save_file(tensors, shard)
-    assert run("verify out --json")["ok"]
+    assert run("verify out --json", 1)["changed_files"] == [shard.name]
     (wrong,) = run(f"{against} int8_w8a8 --json", 1)["wrong"]
     assert (wrong["name"], wrong["wrong_values"]) == (name, 1)
     tensors[f"{name}_scale"][0] = torch.nan

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 import torch
@@ -69,6 +70,7 @@ def test_saving_again_replaces_the_shards_and_keeps_the_users_files(tmp_path):
         "model-00001-of-00001.safetensors",
         "model.safetensors.index.json",
         "notes/run.txt",
+        "qexport/files.json",
         "qexport/plan.json",
     ]
 
@@ -86,5 +88,6 @@ def test_another_folder_or_a_file_is_never_overwritten(tmp_path):
 
 def test_saving_into_the_working_directory_does_not_pull_it_away(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(qexport.InputError, match="working directory"):
+    for _ in range(2):
         qexport.export_for_rollout(tiny()).save(".")
+    assert "config.json" in os.listdir()

@@ -285,6 +285,7 @@ def rewrite(folder, name, value):
     (path,) = folder.glob("*.safetensors")
     tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
     tensors[name].view(-1)[0] = value
+    (folder / "qexport/files.json").unlink(missing_ok=True)  # as in the first release
     save_file(tensors, path)
 
 

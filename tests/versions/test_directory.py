@@ -184,12 +184,17 @@ def test_bad_arguments(run, call, message):
 
 
 def test_two_trainers_cannot_interleave(run):
-    trainer, directory, root, _ = run
+    trainer, directory, root, out = run
     directory.begin(trainer.plan, 5)
-    Trainer(seed=1).send(qexport.VersionDirectory(root), version=5)
-    with pytest.raises(qexport.TransferError):
-        directory.send(next(trainer.buckets()))
-    assert len(kinds(root)) == 5
+    second = qexport.VersionDirectory(root)
+    with pytest.raises(qexport.TransferError, match="Another trainer is writing"):
+        Trainer(seed=1).send(second, version=5)
+    for bucket in trainer.buckets():
+        directory.send(bucket)
+    directory.commit()
+    assert same(rebuilt(root, out)[1], trainer.weights())
+    Trainer(seed=1).send(second, version=6)
+    assert len(os.listdir(root)) == len(kinds(root)) == 6
 
 
 def at_file_operation(count, act):
@@ -241,7 +246,9 @@ def test_a_failure_at_each_file_operation_loses_nothing(run, job, act, tmp_path)
         if job != "rebuild":
             assert same(rebuilt(root, tmp_path / "check")[1], trainer.history[versions[-1]])
             shutil.rmtree(tmp_path / "check")
-        elif out.exists():  # it is absent for the instant between two renames
+        elif (out / "qexport/saving.json").exists():
+            assert same(rebuilt(root, out)[1], trainer.history[4])
+        else:
             held = dict(checkpoint.read_tensors(out, trainer.plan))
             assert same(held, trainer.history[1]) or same(held, trainer.history[4])
         for folder in (root, out):
@@ -277,7 +284,7 @@ def test_what_a_killed_trainer_left_is_swept_away(run):
         die()
 
     assert in_child(work) == -signal.SIGKILL
-    assert len(os.listdir(root)) == len(kinds(root)) + 1
+    assert len(list(root.glob(".sending-*"))) == 1
     trainer.send(qexport.VersionDirectory(root))
     assert len(os.listdir(root)) == len(kinds(root)) == 5
 

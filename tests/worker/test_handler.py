@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import qexport
 from qexport import TransferError, UnsupportedError
-from tests.support.engines.workers import PLAN, Workers, send
+from tests.support.engines.workers import Workers, send
 
 
 def on_load(change, layouts=False):
