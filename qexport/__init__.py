@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from qexport.training.fold import fold_weights, folded
     from qexport.training.quantize import quantize, recalibrate
     from qexport.versions.directory import VersionDirectory
-    from qexport.versions.history import list_versions, prune_versions, rebuild_version
+    from qexport.versions.history import list_versions, rebuild_version
+    from qexport.versions.pruning import prune_versions
     from qexport.wire.bucket import Bucket
     from qexport.wire.plan import Plan
     from qexport.wire.sender import Held, Receipt, Report, Sender
@@ -72,7 +73,8 @@ __all__ = [
 # Names load on first use: an engine's process has no ModelOpt, and the command line starts fast.
 _NAMES = {
     "versions.directory": ("VersionDirectory",),
-    "versions.history": ("list_versions", "prune_versions", "rebuild_version"),
+    "versions.history": ("list_versions", "rebuild_version"),
+    "versions.pruning": ("prune_versions",),
     "engines.connect": ("connect",),
     "engines.local.checkpoint": ("load_dequantized",),
     "engines.local.engine": ("LocalEngine",),

@@ -16,6 +16,7 @@ from qexport.arguments import (
     ByteCount,
     timeout_or,
     usable_device,
+    user_path,
     validated,
 )
 from qexport.errors import InputError
@@ -23,6 +24,7 @@ from qexport.export.state import ExportState
 from qexport.export.update import Update
 from qexport.export.verification import Verification
 from qexport.export.weight_source import WeightSource, weight_source
+from qexport.sources.tokenizer_files import require_savable, with_tokenizer
 from qexport.transport.buffers import Buffers, HostPool
 from qexport.transport.ranks import Ranks
 from qexport.wire import checkpoint
@@ -96,15 +98,25 @@ class Export:
         return self._state.ranks.iterate("buckets", self._state.timeout, start)
 
     def save(
-        self, directory: str | os.PathLike[str], *, shard_size: int = checkpoint.DEFAULT_SHARD_SIZE
+        self,
+        directory: str | os.PathLike[str],
+        tokenizer: "Tokenizer | None" = None,
+        *,
+        shard_size: int = checkpoint.DEFAULT_SHARD_SIZE,
     ) -> Path:
-        """Write a checkpoint that an engine starts from. It appears whole or not at all.
+        """Write a checkpoint that an engine starts from. No loader ever finds a part of one.
 
-        An earlier export in `directory` is replaced. Any other folder with files is refused.
+        An earlier export in `directory` is replaced, but for the files that a user added or edited.
+        Any other folder with files is refused.
+
+        Args:
+            tokenizer: Or a processor. By default, the one given to `quantize`, else the one saved
+                beside the model.
         """
         state = self._state
         with state.ranks.collective("save", state.timeout) as call:
             path = _save_path(directory, shard_size)
+            require_savable(tokenizer)
             state.check(call, f"shard_size={shard_size!r}")
             buffers = Buffers(HostPool().lease(torch.device("cpu")).allocate)  # too large to keep
             buckets, bound = (
@@ -112,7 +124,8 @@ class Export:
                 state.stream.bound,
             )
             if call.rank == 0:
-                checkpoint.write(path, bound.plan, buckets, bound.source.tokenizer_files())
+                files = with_tokenizer(bound.source.tokenizer_files(), tokenizer)
+                checkpoint.write(path, bound.plan, buckets, files, timeout=state.timeout)
             else:
                 list(buckets)  # it gets none, and encodes its share meanwhile
             call.barrier("the end")
@@ -212,7 +225,7 @@ def state_of(export: Export) -> ExportState:
 @validated
 def _save_path(directory: str | os.PathLike[str], shard_size: ByteCount) -> Path:
     """Checks `save`'s arguments once the ranks are in step, so that a mistake is raised on all."""
-    return Path(directory)
+    return user_path(directory)
 
 
 def _within_group(call: Ranks, global_ranks: Sequence[int] | None) -> list[int]:

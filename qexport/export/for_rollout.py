@@ -66,7 +66,8 @@ def export_for_rollout(
         recipe: For a model without quantizers: anything that `quantize` takes. Each pass then
             quantizes the current weights on their way out, and the model stays as it is.
         calibration: With `recipe`, the data for a static amax of activations, as for `quantize`.
-        tokenizer: For texts in `calibration`. By default, the one saved beside the model.
+        tokenizer: With `recipe`, for texts in `calibration` and for `Export.save`. By default, the
+            one saved beside the model.
         adapter_only: Export the LoRA adapter alone, for an engine that holds the base. The layout
             and the recipe are then those of `Export.base`.
         weight_attrs: With `keep_attrs`, also send the weight quantizers' amax, which the folded

@@ -19,6 +19,7 @@ from qexport.sources.megatron.chunks import bare_chunks, is_megatron, wrapped_ch
 from qexport.sources.passes.watch import Watch
 from qexport.sources.source import ReadOptions, Source
 from qexport.sources.structure import Structure
+from qexport.sources.tokenizer_files import with_tokenizer
 from qexport.sources.walk import enabled_quantizers
 from qexport.training import amax, amax_plan, megatron, sharded, unloaded
 from qexport.training.loaders.recipes import Recipe, RecipeLike, load_recipe
@@ -133,6 +134,7 @@ class RecipeReader:
             require_storage=require_storage,
             deferred=lambda: refresh,
             passes=None,
+            tokenizer_files=lambda: with_tokenizer(source.tokenizer_files(), self._tokenizer),
         )
 
     def _quantize(self, is_loaded: bool, request: ReadOptions) -> None:

@@ -18,6 +18,7 @@ def read_source(model: Any, request: ReadOptions) -> Source:
     from qexport.sources.fsdp1_root import with_fsdp1_root
     from qexport.sources.megatron.chunks import is_megatron
     from qexport.sources.passes.watch import Watch
+    from qexport.sources.tokenizer_files import remembered_tokenizer, with_tokenizer
     from qexport.sources.transformers import source
     from qexport.sources.wrappers import unwrap
 
@@ -41,5 +42,8 @@ def read_source(model: Any, request: ReadOptions) -> Source:
         changed=lambda: found.changed() or watch.changed(),
         skips=found.skips | watch.skips(),
         passes=watch,
+        tokenizer_files=lambda: with_tokenizer(
+            found.tokenizer_files(), remembered_tokenizer(model)
+        ),
         trains_on=training_device.follow(model),
     )

@@ -5,7 +5,6 @@ Nothing here holds a tensor. Each read looks its storage up again, since trainer
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from qexport.formats import Scheme
 from qexport.kernels.selfcheck import Reference
+from qexport.wire.disk import TokenizerFiles
 from qexport.wire.plan import Activation
 
 MTP = "mtp"
@@ -262,7 +262,7 @@ class Source:
     aliases: dict[str, str] = field(default_factory=dict)
     skips: dict[str, str] = field(default_factory=dict)
     module_names: dict[str, str] = field(default_factory=dict)
-    tokenizer_files: Callable[[], dict[str, Path | bytes]] = dict
+    tokenizer_files: Callable[[], TokenizerFiles] = dict
     sharding: Sharding | None = None
     deferred: Callable[[], Callable[[], None] | None] = lambda: None
     passes: Passes | None = None

@@ -49,7 +49,7 @@ class Sender(Protocol):
     - `limit_waits(seconds)`: called before `begin` with the deadline of each call, so that the
       sender can give up first, in good order.
     - `take_companions(files)`: called before `begin` with what a checkpoint holds besides weights
-      and config, such as the tokenizer: a path or the content, by file name.
+      and config, such as the tokenizer: a path or the content, by its path in the checkpoint.
     """
 
     def begin(self, plan: Plan, version: int) -> Held | None:
