@@ -94,9 +94,11 @@ class RenewedLease:
         token = self.token
         if token is None:
             return
-        # The other half of the term is the request's, to get there.
-        if not self.lost and time.monotonic() - self._confirmed > TERM / 2:
-            self._renew(token, self._deadline.left("renew"))
+        # A late answer may be from before a freeze. Two in a row are from an engine that is busy.
+        for _ in range(2):
+            # The other half of the term is the request's, to get there.
+            if not self.lost and time.monotonic() - self._confirmed > TERM / 2:
+                self._renew(token, self._deadline.left("renew"))
         if self.lost:
             raise LeaseLostError(LOST)
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from qexport.engines import plain
@@ -95,10 +95,7 @@ class PluginRoutes(EngineRoutes):
         def ask(message: Message) -> list[Reply]:
             return control.within(message.seconds).call_workers(WORKER_METHOD, message.to_json())
 
-        lease = RenewedLease(ask, self._sender, self.deadline, self._workers[0]["rank"])
-        if isinstance(control, ServerControl):  # a pause is several requests, and may take long
-            control.server.guard = lease.confirm
-        return lease
+        return RenewedLease(ask, self._sender, self.deadline, self._workers[0]["rank"])
 
     def prepare(self, plan: Plan) -> list[str]:
         self._unanswered.clear()  # every worker has answered `status` since
@@ -110,7 +107,7 @@ class PluginRoutes(EngineRoutes):
                 raise UnsupportedError(f"{_OLDER} takes no adapter. {_UPGRADE}")
             # The check reads the base, which must be awake, and which a deep sleep discards.
             known = known and not self._control.sleeps()
-            woken = self._control.wake_weights()
+            woken = self._wake_weights()
         if not (self._checked and self._layouts and self._checked[0] is plan and known):
             self._layouts = None
             replies = self._ask(messages.CheckMessage, plan=plan.to_json())
@@ -118,7 +115,7 @@ class PluginRoutes(EngineRoutes):
             self._layouts = LayoutRefs(plan)
         self._attachment.prepare(plan, self._workers)
         self._names_adapter = plan.is_adapter and self._must_name_adapter()
-        woken = self._control.wake_weights() if woken is None else woken
+        woken = self._wake_weights() if woken is None else woken
         return [*self._checked[1], *woken]
 
     def choose_staging(self, *, staged: bool, hashed: bool) -> None:
@@ -128,8 +125,8 @@ class PluginRoutes(EngineRoutes):
         return self._attachment.reserve(buffers)
 
     def pause(self) -> None:
-        self.lease.confirm()
-        self._control.pause()
+        with self._as_holder():
+            self._control.pause()
 
     def start(self, version: int) -> None:
         self._update += 1
@@ -151,19 +148,20 @@ class PluginRoutes(EngineRoutes):
         if self.staged:
             self._ask(messages.KeepMessage)
         if self._names_adapter:
-            self._control.name_adapter()
+            with self._as_holder():
+                self._control.name_adapter()
 
     def flush(self) -> None:
-        self.lease.confirm()
-        self._control.flush()
+        with self._as_holder():
+            self._control.flush()
 
     def set_version(self, version: int) -> None:
-        self.lease.confirm()
-        self._control.set_label(str(version))
+        with self._as_holder():
+            self._control.set_label(str(version))
 
     def resume(self) -> None:
-        self.lease.confirm()
-        self._control.resume()
+        with self._as_holder():
+            self._control.resume()
 
     def cancel(self, maybe_written: bool) -> bool:
         if self.staged and maybe_written:
@@ -203,6 +201,21 @@ class PluginRoutes(EngineRoutes):
         if self.settings.port:
             self._attachment.close_group()  # a second group needs the port
         return _Comparison(self._control, self, self._unanswered)
+
+    @contextlib.contextmanager
+    def _as_holder(self) -> Iterator[None]:
+        """Around vLLM's own routes, which take no token. A step may be several slow requests."""
+        with contextlib.ExitStack() as stack:
+            if isinstance(self._control, ServerControl):
+                stack.callback(setattr, self._control.server, "guard", None)
+                self._control.server.guard = self.lease.confirm
+            else:
+                self.lease.confirm()
+            yield
+
+    def _wake_weights(self) -> list[str]:
+        with self._as_holder():
+            return self._control.wake_weights()
 
     def _keeps_leases(self) -> bool:
         return bool(self._workers) and all(reply.get("leases") for reply in self._workers)
