@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 START_WITH_PLUGIN = """Start it with weight_transfer_config {"backend": "qexport"}"""
 _OLDER = "Its plugin is from an older qexport, which"
 _UPGRADE = "Install this release in vLLM's environment and restart it."
-_NO_CLAIM = "there is no 'claim'"
+_NO_CLAIM = "is malformed at op"
 _UNMAPPING = (messages.CancelMessage, messages.UndoMessage, messages.DetachMessage)
 
 
