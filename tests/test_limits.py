@@ -18,6 +18,7 @@ from qexport.training.loaders.recipes import load_recipe
 from qexport.training.loaders.rows import read_rows
 from qexport.wire.quantized_files import read_json
 from tests.support.calibration import Recorder, fed, tokenizer
+from tests.support.engines.workers import Workers, send
 from tests.support.models import tiny
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -124,10 +125,8 @@ def test_the_tokens_of_a_text():
 
 
 def passes(model, data):
-    """The rows that the model is called with. It computes nothing."""
-    seen = []
-    model.forward = lambda input_ids, **options: seen.append(input_ids)
-    model.seen = seen
+    """With a model that computes nothing."""
+    model.forward = lambda input_ids, **options: None
     forward_loop(model, data, tokenizer())(model)
 
 
@@ -200,8 +199,14 @@ def test_a_timeout(tmp_path):
     limit = stated("A `timeout`")
     assert [check_timeout(it) for it in (limit - 1, limit, limit + 1)] == [limit - 1, limit, limit]
     model = tiny()
-    export = qexport.export_for_rollout(model, recipe="fp8_channel", timeout=1e18)
+    export = qexport.export_for_rollout(model, timeout=1e18)
     engine = qexport.LocalEngine(export.save(tmp_path / "start"))
     assert export.send(engine, timeout=1e18).version == 1
     assert export.send(qexport.VersionDirectory(tmp_path / "v"), timeout=1e18).version
     assert len(qexport.sample(engine, [[1, 2]], max_tokens=1, timeout=1e18).completions) == 1
+
+
+def test_the_longest_timeout_fits_a_broadcasts_waits():
+    with qexport.connect("vllm", Workers(), transport="broadcast", timeout=1e18) as engine:
+        send(engine, version=3)
+        assert engine.version == 3

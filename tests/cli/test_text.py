@@ -1,12 +1,14 @@
 """What users and engines write stays text, and is checked before a model is loaded."""
 
 import contextlib
+import dataclasses
 import io
 import json
 import sys
 
 import pytest
 
+import qexport
 from qexport.cli import main, models
 from qexport.cli.flags import in_flags
 from qexport.cli.terminal import Terminal
@@ -108,3 +110,8 @@ def test_every_path_may_start_with_a_tilde(run, tmp_path, monkeypatch):
     assert run("plan ~/out --json")["layout"] == "modelopt"
     assert run("plan ~/model --like=~/out --json")["layout"] == "modelopt"
     assert not (tmp_path / "~").exists()
+
+
+def test_a_report_is_text(tmp_path):
+    report = qexport.export_for_rollout(tiny()).send(qexport.VersionDirectory(tmp_path))
+    assert str(dataclasses.replace(report, notes=("a\x1b[2Jb",))).endswith("\na\\x1b[2Jb")

@@ -181,6 +181,7 @@ def test_imports_are_found_beside_the_recipe_in_any_encoding(tmp_path):
         (RULES + "x: !!python/name:len", "not valid YAML"),
         (RULES + "x: !!int y", "not valid YAML"),
         ("imports: [a]\n" + RULES, "imports must map names to paths"),
+        ("imports:\n  a:\xa0b\n" + RULES, "no-break"),
         ("imports: {me: r.yaml}\n" + RULES, "imports itself"),
         ("algorithm: max", "no quant_cfg"),
         ("metadata: {description: x}", "quantize"),

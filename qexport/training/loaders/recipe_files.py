@@ -177,7 +177,8 @@ def _imports_and_body(path: Path, documents: list[Any]) -> tuple[dict[str, str],
         body = header = header | body
     imports = header.pop("imports", None) or {}
     if not isinstance(imports, dict) or not all(isinstance(it, str) for it in imports.values()):
-        raise InputError(f"{path}: imports must map names to paths.")
+        hint = " Use plain spaces, not no-break ones." if "\xa0" in str(imports) else ""
+        raise InputError(f"{path}: imports must map names to paths.{hint}")
     return imports, body
 
 
