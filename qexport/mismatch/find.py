@@ -93,7 +93,7 @@ def find_mismatch(
     with _listing_bypasses(state):
         checks = export.verify().layers
     plan, source = state.stream.bound.plan, state.stream.bound.source
-    _, scored = _first_answer(ranks, "the scores", timeout, lambda: _score(model, rollouts, source))
+    _, scored = _first_answer(ranks, "the scores", wait, lambda: _score(model, rollouts, source))
     if scored is None:
         raise InputError("The model returned no logits, on any rank.")
     kl, max_gap, dtype = scored
@@ -103,14 +103,14 @@ def find_mismatch(
     if local:
         with _listing_bypasses(state):
             compared = _compare(export, engine if first else None)
-        _, (raw, one_sided) = _first_answer(ranks, "the tensors", timeout, lambda: compared)
+        _, (raw, one_sided) = _first_answer(ranks, "the tensors", wait, lambda: compared)
         differences = {
             name: tensors.Difference(count, error, finding and Finding(*finding))
             for name, (count, error, finding) in raw.items()
         }
     else:
         one_sided = _one_sided(source.activations, plan.activations)
-    with ranks.collective("find_mismatch", timeout) as call:
+    with ranks.collective("find_mismatch", wait) as call:
         answers = call.all_gather_json("the bypasses", _bypasses(source))
         passes = state.forward_passes(call)
     skipped = {name: by for _, found in answers for name, by in found.items()}
