@@ -66,7 +66,13 @@ class BuiltinNccl(EngineRoutes):
                 self._join()
             self._instance = config["instance_id"]
         draft = [DRAFT_NOTE] if config.get("speculative_config") else []
-        return [*notes, *self._inferred, *draft, *self._control.wake_weights()]
+        return [
+            *notes,
+            *self._inferred,
+            *draft,
+            *self._control.wake_weights(),
+            *self._control.notes(),
+        ]
 
     def pause(self) -> None:
         self._control.pause()
@@ -135,7 +141,7 @@ class BuiltinNccl(EngineRoutes):
         unique_id, size = communicator.unique_id(), self._control.world_size() + 1
         info = {
             "nccl_unique_id_b64": base64.b64encode(unique_id).decode(),
-            "rank_offset": 1,
+            "rank_offset": 1 - self._control.first_rank(),
             "world_size": size,
         }
         seconds = self.deadline.left("the rendezvous")

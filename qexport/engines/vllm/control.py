@@ -4,6 +4,8 @@ import copy
 import functools
 import inspect
 import re
+import time
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from qexport.engines import plain
@@ -11,12 +13,13 @@ from qexport.engines.base import Settings, Status, cannot_sample
 from qexport.engines.http import RefusedError, Server
 from qexport.engines.sampling import Sampler, SamplingRequest
 from qexport.engines.vllm import sampling
+from qexport.engines.vllm.pause import ServerPause
 from qexport.errors import InputError, QExportError, TransferError, UnsupportedError
 from qexport.transport.broadcast import local_address
 from qexport.transport.deadline import Deadline, in_background
 from qexport.wire import adapter
 from qexport.wire.plan import Plan
-from qexport.worker.vllm import LABEL_METHOD
+from qexport.worker.vllm import LABEL_METHOD, WORKER_METHOD
 
 ASLEEP = "vLLM was asleep. Its weights were woken; wake the rest when you want it to generate."
 _RESET_ENCODER = "reset_encoder_cache"
@@ -28,6 +31,8 @@ _LOADS_ADAPTERS = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _NO_FOLDER = "/qexport/sent-by-the-trainer"  # a relative one would be looked up on the hub
 # The first /server_info runs pip and more, which takes minutes on a busy host.
 _SYSTEM_REPORT_SECONDS = 300.0
+_DISAGREE = "Engines returned different"
+_TRIES_TO_AGREE = 20
 
 
 class Control(Protocol):
@@ -36,6 +41,8 @@ class Control(Protocol):
 
     def status(self) -> Status: ...
     def check(self, plan: Plan) -> None: ...
+    def notes(self) -> list[str]: ...
+    def require_idle(self) -> None: ...
     def sleeps(self) -> bool: ...
     def wake_weights(self) -> list[str]: ...
     def call_workers(self, method: str, argument: str) -> list[Any]: ...
@@ -67,7 +74,8 @@ class ServerControl:
         self.server = Server(url, settings.api_key, deadline)
         self.name, self.label = self.server.name, ""
         self._settings = settings
-        self._paused, self._keeps_label, self._has_encoder = False, True, False
+        self._keeps_label, self._has_encoder = True, False
+        self._paused = self._asleep = self._half_updated = False
         try:
             self.release = _release(_get_if_there(self.server, "/version"))
             seconds = max(deadline.left("/server_info"), _SYSTEM_REPORT_SECONDS)
@@ -76,16 +84,15 @@ class ServerControl:
             self.server.close()
             kind = UnsupportedError if isinstance(error, UnsupportedError) else TransferError
             raise kind(f"Cannot connect to {self.name}: {error}") from None
+        self._pause = ServerPause(self.server, settings.in_flight, self.config, self.release)
 
     def read_info(self) -> dict[str, Any]:
         """Its config, its environment and its host's report, as they are now."""
         return _read_info(self.server)
 
     def status(self) -> Status:
-        info = _get_if_there(self.server, "/weight_info") if self._keeps_label else None
-        self._keeps_label = info is not None  # from vLLM 0.27
-        self.label = info["weight_version"] if info else self.call_workers(LABEL_METHOD, "")[0]
-        self._paused = self.server.get("/is_sleeping")["is_sleeping"]  # paused counts too
+        self.label = self._read_label(self.server)
+        self._paused = _agreed(self.server.get, "/is_sleeping")["is_sleeping"]  # paused counts too
         return plain.status_from(self.label, self._paused)
 
     def check(self, plan: Plan) -> None:
@@ -93,12 +100,20 @@ class ServerControl:
             self.config["model_config"].get("multimodal_config")
         )
 
+    def notes(self) -> list[str]:
+        """What an update's pause may do to the requests in flight."""
+        return self._pause.notes() if self._settings.pause else []
+
+    def require_idle(self) -> None:
+        """It will be paused."""
+
     def sleeps(self) -> bool:
         """Or is paused, as of the last `status`."""
         return self._paused
 
     def wake_weights(self) -> list[str]:
         """Writing to weights that sleep would crash the engine. Waking a paused one resumes it."""
+        self._asleep = False
         if not self._paused:
             return []
         levels = [
@@ -116,11 +131,16 @@ class ServerControl:
         if not self.server.get("/is_sleeping")["is_sleeping"]:  # nothing else slept
             self.server.post("/pause", mode="keep", clear_cache=False)
             return []
+        self._asleep = True
         return [ASLEEP]
 
     def call_workers(self, method: str, argument: str) -> list[Any]:
         body = {"method": method, "args": [argument]}
-        return list(self.server.post("/collective_rpc", body)["results"])
+        replies = list(self.server.post("/collective_rpc", body)["results"])
+        if method == WORKER_METHOD and all("mixed" in reply for reply in replies):
+            self._half_updated = any(reply["mixed"] for reply in replies)
+            self._pause.drains = all(reply.get("drains") for reply in replies)
+        return replies
 
     def within(self, seconds: float) -> "ServerControl":
         """The same engine under a deadline of its own, for calls beside an update's."""
@@ -129,7 +149,25 @@ class ServerControl:
         return other
 
     def world_size(self, answered: int = 0) -> int:
-        return int(self.server.get("/get_world_size")["world_size"])
+        """The workers that a call reaches. Behind a load balancer, those are this server's own."""
+        parallel = self.config["parallel_config"]
+        if not any(parallel.get(f"data_parallel_{kind}_lb") for kind in ("external", "hybrid")):
+            size = int(self.server.get("/get_world_size")["world_size"])
+        else:
+            size = int(self.server.get("/get_world_size", include_dp=False)["world_size"])
+            size *= parallel["data_parallel_size_local"]
+        if self._pause.drains and 0 < answered < size:
+            raise UnsupportedError(
+                f"Only {answered} of its {size} workers' answers return, so an error could go"
+                " unseen. Start it with vLLM's Python API server, which loads qexport's plugin."
+            )
+        return size
+
+    def first_rank(self) -> int:
+        """How many workers of the deployment come before this server's own."""
+        if not (first := self.config["parallel_config"].get("data_parallel_rank")):
+            return 0
+        return int(first * self.server.get("/get_world_size", include_dp=False)["world_size"])
 
     def own_address(self) -> str:
         return self.server.own_address()
@@ -151,14 +189,8 @@ class ServerControl:
         self.server.post("/v1/load_lora_adapter", body)
 
     def pause(self) -> None:
-        mode = self._settings.in_flight
-        if not self._paused:
-            # Level 0 only stops the scheduler. New requests queue, where /pause turns them away.
-            self.server.post("/sleep", level=0, mode=mode)
-            return
-        # A server that says it is paused may still be draining, so it is paused again. But "wait"
-        # would let requests that an earlier "keep" froze run on, perhaps on mixed weights.
-        self.server.post("/pause", mode="keep" if mode == "wait" else mode, clear_cache=False)
+        half_updated = self._half_updated or plain.status_from(self.label).halted
+        self._pause.pause(paused=self._paused, asleep=self._asleep, half_updated=half_updated)
 
     def flush(self) -> None:
         self.server.post("/reset_prefix_cache", reset_running_requests=True, reset_external=True)
@@ -172,8 +204,7 @@ class ServerControl:
             self.call_workers(LABEL_METHOD, label)
 
     def resume(self) -> None:
-        """Unlike /resume, this leaves a server stopped while any of its memory sleeps."""
-        self.server.post("/wake_up", tags="scheduling")
+        self._pause.resume()
 
     def close(self) -> None:
         self.server.close()
@@ -182,7 +213,20 @@ class ServerControl:
         mode = self.config["model_config"]["logprobs_mode"]
         server = self.server.within(request.timeout)
         model = adapter.NAME if self._has_lora and _lists_adapter(server) else None
-        return sampling.sampler(server, mode, request.sampling, model)
+
+        def version() -> int | None:
+            return plain.status_from(self._read_label(server)).version
+
+        return sampling.sampler(server, mode, request.sampling, model)._replace(version=version)
+
+    def _read_label(self, server: Server) -> str:
+        get = functools.partial(_get_if_there, server)
+        info = _agreed(get, "/weight_info") if self._keeps_label else None
+        self._keeps_label = info is not None  # from vLLM 0.27
+        if info is not None:
+            return str(info["weight_version"])
+        body = {"method": LABEL_METHOD, "args": [""]}
+        return str(server.post("/collective_rpc", body)["results"][0])
 
     @property
     def _has_lora(self) -> bool:
@@ -198,6 +242,7 @@ class LlmControl:
     def __init__(self, engine: Any, settings: Settings, deadline: Deadline) -> None:
         self._engine, self._deadline = engine, deadline
         self._flushes, self._has_encoder = settings.flush_cache, False
+        self._settings = settings
         missing = [name for name in self._NEEDED if not hasattr(engine, name)]
         if missing or inspect.iscoroutinefunction(engine.collective_rpc):
             flaw = f"lacks {missing[0]}" if missing else "is asynchronous"
@@ -226,6 +271,29 @@ class LlmControl:
                 "It would go on using the embeddings of images and sounds from the old weights."
                 f" Give it a method {_RESET_ENCODER} that calls that of vLLM's engine, or connect"
                 " with flush_cache=False and flush its caches yourself."
+            )
+
+    def notes(self) -> list[str]:
+        return []
+
+    def require_idle(self) -> None:
+        """Requests from `enqueue`, or from another thread's `generate`, outlive a call."""
+        keeps = self._settings.in_flight == "keep"
+
+        def busy(llm: Any) -> bool:  # a local function travels to an actor by value
+            core = getattr(llm, "llm_engine", None)
+            if not hasattr(core, "get_num_unfinished_requests"):
+                return False
+            stands_still = hasattr(core.engine_core, "engine_core")  # it has no process of its own
+            unfinished = core.get_num_unfinished_requests() and not (keeps and stands_still)
+            return bool(unfinished and not core.is_sleeping())
+
+        if self._settings.pause and (
+            self._call("__ray_call__", busy) if self._is_actor else busy(self._engine)
+        ):
+            raise UnsupportedError(
+                "It has unfinished requests, which would go on under the new weights. Let them end"
+                " first, as `wait_for_completion` does."
             )
 
     def sleeps(self) -> bool:
@@ -340,6 +408,18 @@ def _get_if_there(server: Server, route: str, **query: Any) -> Any:
         if error.status != 404:
             raise
         return None
+
+
+def _agreed(get: Callable[[str], Any], route: str) -> Any:
+    """Data-parallel engines hear of a change one after another, and vLLM fails in between."""
+    for _ in range(_TRIES_TO_AGREE):
+        try:
+            return get(route)
+        except RefusedError as error:
+            if _DISAGREE not in str(error):
+                raise
+        time.sleep(0.05)
+    return get(route)
 
 
 def _read_info(server: Server) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """The plugin that runs in vLLM's workers. Importing this file loads neither torch nor vLLM."""
 
+import functools
 from importlib.metadata import version
 
 BACKEND = "qexport"
 WORKER_METHOD = "qexport_update"
 LABEL_METHOD = "qexport_weight_version"
 VERIFY_METHOD = "qexport_verify"
+VERSION_FIELD = "qexport_version"
+"""In a request's `vllm_xargs`: each choice's `stop_reason` is to be this, "=" and its version."""
 PLAN_OPTION = "qexport_plan"
 """In `additional_config`: a plan's file, for a vLLM that starts from dummy weights."""
 MISMATCH_OPTION = "qexport_allow_activation_mismatch"
@@ -25,6 +28,20 @@ def register() -> None:
     from qexport.worker.vllm.humming import keep_integer_codes
 
     keep_integer_codes()
+    extend_engine()
+
+
+@functools.cache
+def extend_engine() -> bool:
+    """Adds to the engine core and the API server. False for a vLLM whose classes are unknown."""
+    try:
+        from qexport.worker.vllm import answers, data_parallel, drain
+
+        for part in (drain, data_parallel, answers):
+            part.install()
+    except (ImportError, AttributeError):  # it must still start; the trainer is told, and adapts
+        return False
+    return True
 
 
 def _allow_tied_heads() -> None:

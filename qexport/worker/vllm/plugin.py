@@ -44,6 +44,7 @@ from qexport.worker.vllm import (
     VERIFY_METHOD,
     WORKER_METHOD,
     checks,
+    extend_engine,
     mismatches,
     releases,
 )
@@ -287,13 +288,17 @@ def _label(worker: Any, label: str) -> str:
     return backend.label
 
 
-def _update(worker: Any, message: str) -> Reply:
+def _update(worker: Any, message: str, engine: int = 0) -> dict[str, Any]:
+    """`engine` is this one's place among the data-parallel engines that the call reaches.
+
+    The reply's `drains` says that a `wait` pause finishes preempted requests too.
+    """
     backend, parallel = _backend_of(worker), worker.vllm_config.parallel_config
     if backend.handler is None:
         served = getattr(backend.model_config.hf_config, "quantization_config", None)
         if problem := releases.why_too_old(served) or releases.why_no_reload(backend.model):
             return {"error": problem, "refused": True}
-        rank = parallel.data_parallel_index * parallel.world_size + parallel.rank
+        rank = engine * parallel.world_size + parallel.rank
         if parallel.distributed_executor_backend == "external_launcher":
             rank = 0  # each trainer rank drives the one worker in its own process
         alone = parallel.world_size == parallel.data_parallel_size == 1
@@ -301,20 +306,15 @@ def _update(worker: Any, message: str) -> Reply:
         loader = ByKind(_WorkerLoader(worker), AdapterLoader(backend))
         backend.handler = UpdateHandler(loader, info, alone=alone)
     with set_current_vllm_config(worker.vllm_config):  # a worker's own methods do so from 0.27
-        reply = backend.handler.handle(message)
-    # vLLM returns the first data-parallel engine's answers only. The others must raise to be heard.
-    unheard = parallel.data_parallel_index > 0
-    unheard &= parallel.distributed_executor_backend != "external_launcher"
-    if unheard and ("error" in reply or reply.get("written")):
-        raise TransferError(reply.get("error", "A data-parallel engine was written to."))
-    return reply
+        return {**backend.handler.handle(message), "drains": extend_engine()}
 
 
-def _verify(worker: Any, message: str) -> Reply:
+def _verify(worker: Any, message: str, engine: int = 0) -> Reply:
     from qexport.worker.vllm import verify
 
+    check = _WorkerLoader(worker).check_plan
     with set_current_vllm_config(worker.vllm_config):
-        return verify.handle(worker, _backend_of(worker), _WorkerLoader(worker).check_plan, message)
+        return verify.handle(_backend_of(worker), check, message, engine)
 
 
 setattr(WorkerBase, WORKER_METHOD, _update)

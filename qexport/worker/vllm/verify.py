@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -19,7 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from qexport.errors import TransferError
 from qexport.layouts.transposed import is_transposed_linear
-from qexport.wire.comparison import Gap, Reading, by_weight, compare_exactly, in_an_error
+from qexport.wire.comparison import Gap, Reading, by_weight, compare_exactly
 from qexport.wire.decode import decode_weight
 from qexport.wire.messages import Reply
 from qexport.wire.plan import Plan, Role
@@ -37,7 +36,7 @@ log = logging.getLogger(__name__)
 _INPUT_AMAX = ".input_quantizer._amax"
 
 
-def handle(worker: Any, backend: Any, check: Callable[[Plan], object], message: str) -> Reply:
+def handle(backend: Any, check: Callable[[Plan], object], message: str, engine: int) -> Reply:
     """`check` refuses a plan that the model does not serve."""
     if backend.handler is None:
         return Reply(error="The engine restarted.", refused=False)
@@ -46,33 +45,13 @@ def handle(worker: Any, backend: Any, check: Callable[[Plan], object], message: 
         backend.verifier = UpdateHandler(loader, backend.handler.worker)
     reply, comparison = backend.verifier.handle(message), backend.verifier.loader.chosen
     if comparison.finished is not None:
-        reply["readings"], comparison.finished = list(map(list, comparison.finished)), None
-    parallel = worker.vllm_config.parallel_config
-    if (
-        parallel.data_parallel_index
-        and parallel.distributed_executor_backend != "external_launcher"
-    ):
-        _raise_to_be_heard(reply, parallel)
+        readings, comparison.finished = comparison.finished, None
+        where = f", on data-parallel engine {engine}" if engine else ""
+        reply["readings"] = [
+            list(it._replace(detail=it.detail + where) if it.wrong_values else it)
+            for it in readings
+        ]
     return reply
-
-
-def _raise_to_be_heard(reply: Reply, parallel: Any) -> None:
-    """vLLM returns the first data-parallel engine's answers only, and any engine's exception.
-
-    It reads no answer after an exception, so the last worker raises for all.
-    """
-    wrong = [Reading._make(each) for each in reply.get("readings", ())]
-    problems = [(reply.get("error"), [reading for reading in wrong if reading.wrong_values][:1])]
-    for group in (get_tp_group(), get_pp_group()):
-        if group.world_size > 1:
-            gathered: list[Any] = [None] * group.world_size
-            torch.distributed.all_gather_object(gathered, problems, group.cpu_group)
-            problems = [problem for each in gathered for problem in each]
-    if parallel.rank != parallel.world_size - 1:
-        return
-    for error, readings in problems:
-        if error or readings:
-            raise TransferError(error or in_an_error(readings[0], parallel.data_parallel_index))
 
 
 class Comparison:

@@ -20,6 +20,8 @@ VLLM_OPTIONS = {
     "skip_tokenizer_init": True,
     "weight_transfer_config": {"backend": "qexport"},
 }
+SMALL_CACHE = {"block_size": 32, "num_gpu_blocks_override": 12, "kv_cache_memory_bytes": 8 << 20}
+"""Room for 352 tokens on each engine, so that a few requests at once preempt each other."""
 SGLANG_OPTIONS = {
     "skip_server_warmup": True,
     "skip_tokenizer_init": True,
@@ -162,7 +164,8 @@ class HeldVllm(Process):
 def serve_vllm(folder, *, port=None, program="vllm.entrypoints.cli.main", env=None, **options):
     """`vllm serve` with qexport's plugin. Options are its flags; `None` leaves one out."""
     flags = _flags({**VLLM_OPTIONS, "dtype": _dtype(folder), **options})
-    environment = _eager(options) | (env or {})
+    # Its presence lets data-parallel engines share a NUMA node, and "0" leaves threads unbound.
+    environment = _eager(options) | {"VLLM_CPU_SIM_MULTI_NUMA": "0"} | (env or {})
     return Vllm("vllm", program, "serve", folder, *flags, port=port, environment=environment)
 
 

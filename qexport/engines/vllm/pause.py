@@ -1,0 +1,103 @@
+"""Stops a vLLM server so that no answer goes on under other weights, and sets it going again."""
+
+import logging
+import math
+import time
+from typing import Any
+
+from qexport.engines.base import InFlight
+from qexport.engines.http import Server
+
+log = logging.getLogger(__name__)
+
+_REMEDY = "With this release's plugin, they are finished first."
+_ABORTS = (
+    "vLLM has preempted requests, which its own pause does not wait for. If they do not finish"
+    f" first, they are aborted, together with those that queue behind them. {_REMEDY}"
+)
+_CANNOT_TELL = (
+    "vLLM's own pause does not wait for preempted requests, and its metrics may not show them."
+    f' Such an answer can come from two versions, unless in_flight="abort". {_REMEDY}'
+)
+_PREEMPTIONS = "vllm:num_preemptions_total"
+_COUNTS_AT_ONCE = (0, 35)  # 0.24 counts a preemption only when the request runs again
+_METRICS_LAG_SECONDS = 1.0
+_SHRINKS_TO = 0.75
+
+
+class ServerPause:
+    """Sleep at level 0 only stops the scheduler. New requests queue, where /pause turns them away.
+
+    Attributes:
+        drains: The server's plugin has `wait` finish preempted requests too.
+    """
+
+    def __init__(
+        self, server: Server, mode: InFlight, config: Any, release: tuple[int, int] | None
+    ) -> None:
+        self.drains = False
+        self._server, self._mode = server, mode
+        parallel = config.get("parallel_config") or {}
+        self._in_lockstep = parallel.get("data_parallel_size", 1) > 1 and parallel["is_moe_model"]
+        self._counts_at_once = release is not None and release >= _COUNTS_AT_ONCE
+        self._unanswered = False
+        self._settled = 0.0  # the preemptions whose requests are known to have ended
+
+    def notes(self) -> list[str]:
+        if self.drains or self._mode != "wait":
+            return []
+        count = self._server.gauge(_PREEMPTIONS)
+        unsure = [_CANNOT_TELL] if count is None or not self._counts_at_once else []
+        return [*unsure, _ABORTS] if count else unsure
+
+    def pause(self, *, paused: bool, asleep: bool, half_updated: bool) -> None:
+        """One that is `paused` may be draining still, for a trainer that has died or given up."""
+        if paused and half_updated:
+            return  # it stopped before it was written, and a mixture would run it to pause again
+        if asleep:  # nothing can run, and /sleep would erase the metrics' record of what sleeps
+            mode = "keep" if self._mode == "wait" else self._mode
+            self._server.post("/pause", mode=mode, clear_cache=False)
+            return
+        self._stop(self._mode)
+        if self._mode == "wait" and not self.drains:
+            self._end_preempted(may_resume=not paused)
+
+    def resume(self) -> None:
+        """Unlike /resume, this leaves a server stopped while any of its memory sleeps."""
+        if self._unanswered and self._in_lockstep:
+            self._stop("keep")  # such engines refuse to resume until their pause has ended
+        self._server.post("/wake_up", tags="scheduling")
+        self._unanswered = False
+
+    def _stop(self, mode: InFlight) -> None:
+        self._unanswered = True
+        self._server.post("/sleep", level=0, mode=mode)
+        self._unanswered = False
+
+    def _end_preempted(self, *, may_resume: bool) -> None:
+        """vLLM does not tell them from the new requests in its queue, so that must be emptied.
+
+        It runs on for as long as each drain leaves it markedly shorter. The rest is aborted.
+        """
+        before = math.inf
+        while True:
+            self._wait_for_metrics()
+            count = self._server.gauge(_PREEMPTIONS)
+            if not count or count == self._settled:
+                return
+            if not (waiting := self._server.gauge("vllm:num_requests_waiting")):
+                break
+            if not may_resume or waiting > _SHRINKS_TO * before:
+                log.warning("%s: aborting %d requests. %s", self._server.name, waiting, _ABORTS)
+                self._stop("abort")
+                break
+            before = waiting
+            self.resume()
+            self._stop("wait")
+        self._settled = count
+
+    def _wait_for_metrics(self) -> None:
+        """Until they are those of the drain's last step. A pause's reply can overtake them."""
+        end = time.monotonic() + _METRICS_LAG_SECONDS
+        while self._server.gauge("vllm:num_requests_running") and time.monotonic() < end:
+            time.sleep(0.01)
