@@ -13,7 +13,7 @@ from qexport.errors import TransferError, UnsupportedError
 log = logging.getLogger(__name__)
 
 _REQUESTS_AT_ONCE = 256
-_ATTEMPTS = 4  # of a request that updates keep disturbing
+_ATTEMPTS = 16  # of a request that updates keep disturbing
 
 
 class Completion(NamedTuple):

@@ -49,7 +49,7 @@ class Scripted:
         ([(answer(7), 2), (answer(8), 2)], 8, 2),
         ([(answer(7, "abort", 1), 2), (answer(8, version=2), 2)], 8, 2),
         ([(Answer([], [], "abort"), 1), (answer(8), 1)], 8, 1),
-        ([(answer(7), version) for version in range(2, 6)], 7, None),
+        ([(answer(7), version) for version in range(2, 18)], 7, None),
     ],
     ids=["undisturbed", "stamped", "in doubt", "aborted", "aborted unbegun", "always in doubt"],
 )

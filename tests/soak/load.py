@@ -63,7 +63,9 @@ class Load:
     @contextlib.contextmanager
     def _asking(self):
         def ask(prompt, max_tokens):
-            tokens, logprobs, reason = self._engine.server.generate(prompt, max_tokens)
+            # SGLang keeps room for all tokens of a request that ignores stop tokens.
+            settings = {"temperature": 1, "ignore_eos": False}
+            tokens, logprobs, reason = self._engine.server.generate(prompt, max_tokens, **settings)
             assert reason == "abort" or len(tokens) == max_tokens
             return tokens, logprobs, None
 

@@ -102,8 +102,8 @@ class Vllm(Server):
 
 
 class SGLang(Server):
-    def generate(self, prompt=PROMPT, max_tokens=8):
-        sampling = {"max_new_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    def generate(self, prompt=PROMPT, max_tokens=8, **sampling):
+        sampling = {"max_new_tokens": max_tokens, "temperature": 0, "ignore_eos": True, **sampling}
         body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         info = self.post("/generate", body)["meta_info"]
         rows = info.get("output_token_logprobs", [])
