@@ -1,8 +1,5 @@
 """What an engine says when it compares an export with what it holds."""
 
-import base64
-import json
-import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
@@ -116,14 +113,3 @@ def compare_exactly(name: str, held: Tensor, sent: Tensor) -> Reading:
     for pair in zip(*(each.reshape(-1).split(PIECE) for each in (held, sent)), strict=True):
         gap.add(*pair)
     return gap.reading(name, "tensor")
-
-
-def in_an_error(reading: Reading, engine: int) -> str:
-    """For a data-parallel engine that is heard only by raising. It survives any quoting."""
-    reading = reading._replace(detail=f"{reading.detail}, on data-parallel engine {engine}")
-    return f"qexport-reading-{base64.b32encode(json.dumps(reading).encode()).decode()}"
-
-
-def from_an_error(error: Exception) -> Reading | None:
-    found = re.search(r"qexport-reading-([A-Z2-7]+=*)", str(error))
-    return None if found is None else Reading._make(json.loads(base64.b32decode(found[1])))

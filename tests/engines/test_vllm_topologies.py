@@ -132,6 +132,7 @@ def test_an_engine_that_a_framework_holds(where, transports, tmp_path):
     assert (found["version"], found["transport"]) == ("7", transports)
     if where == "process" or vllm_release() >= (0, 32):  # an older actor does not say
         assert "asleep" in found["notes"][0]
+    assert "unfinished requests" in found["busy"]
     assert "asleep" in found["verify"]
     assert "holds part of an update" in found["mixed"]
     assert found["images"] == [["image"], []]

@@ -41,8 +41,6 @@ class Control(Protocol):
 
     def status(self) -> Status: ...
     def check(self, plan: Plan) -> None: ...
-    def notes(self) -> list[str]: ...
-    def require_idle(self) -> None: ...
     def sleeps(self) -> bool: ...
     def wake_weights(self) -> list[str]: ...
     def call_workers(self, method: str, argument: str) -> list[Any]: ...
@@ -75,7 +73,7 @@ class ServerControl:
         self.name, self.label = self.server.name, ""
         self._settings = settings
         self._keeps_label, self._has_encoder = True, False
-        self._paused = self._asleep = self._half_updated = False
+        self._paused = self._asleep = self._half_updated = self._all_reply = False
         try:
             self.release = _release(_get_if_there(self.server, "/version"))
             seconds = max(deadline.left("/server_info"), _SYSTEM_REPORT_SECONDS)
@@ -103,9 +101,6 @@ class ServerControl:
     def notes(self) -> list[str]:
         """What an update's pause may do to the requests in flight."""
         return self._pause.notes() if self._settings.pause else []
-
-    def require_idle(self) -> None:
-        """It will be paused."""
 
     def sleeps(self) -> bool:
         """Or is paused, as of the last `status`."""
@@ -140,6 +135,9 @@ class ServerControl:
         if method == WORKER_METHOD and all("mixed" in reply for reply in replies):
             self._half_updated = any(reply["mixed"] for reply in replies)
             self._pause.drains = all(reply.get("drains") for reply in replies)
+            self._all_reply = (
+                "drains" in replies[0]
+            )  # an older plugin's later engines raise instead
         return replies
 
     def within(self, seconds: float) -> "ServerControl":
@@ -156,10 +154,10 @@ class ServerControl:
         else:
             size = int(self.server.get("/get_world_size", include_dp=False)["world_size"])
             size *= parallel["data_parallel_size_local"]
-        if self._pause.drains and 0 < answered < size:
+        if self._all_reply and 0 < answered < size:
             raise UnsupportedError(
                 f"Only {answered} of its {size} workers' answers return, so an error could go"
-                " unseen. Start it with vLLM's Python API server, which loads qexport's plugin."
+                " unseen. Its API server must be vLLM's Python one, and load qexport's plugin."
             )
         return size
 
@@ -272,9 +270,6 @@ class LlmControl:
                 f" Give it a method {_RESET_ENCODER} that calls that of vLLM's engine, or connect"
                 " with flush_cache=False and flush its caches yourself."
             )
-
-    def notes(self) -> list[str]:
-        return []
 
     def require_idle(self) -> None:
         """Requests from `enqueue`, or from another thread's `generate`, outlive a call."""

@@ -20,7 +20,7 @@ from qexport.transport.base import Slot
 from qexport.transport.cuda_ipc import CudaIpc
 from qexport.transport.deadline import Deadline
 from qexport.wire import messages
-from qexport.wire.comparison import Reading, from_an_error
+from qexport.wire.comparison import Reading
 from qexport.wire.messages import Message, Reply
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Held
@@ -74,6 +74,8 @@ class PluginRoutes(EngineRoutes):
         return Status(status.version, status.halted or mixed, host_copy)
 
     def claim(self, version: int | None = None) -> None:
+        if isinstance(self._control, LlmControl):
+            self._control.require_idle()
         try:
             super().claim(version)
         except TransferError as error:
@@ -116,7 +118,8 @@ class PluginRoutes(EngineRoutes):
         self._attachment.prepare(plan, self._workers)
         self._names_adapter = plan.is_adapter and self._must_name_adapter()
         woken = self._wake_weights() if woken is None else woken
-        return [*self._checked[1], *woken]
+        pausing = self._control.notes() if isinstance(self._control, ServerControl) else []
+        return [*self._checked[1], *woken, *pausing]
 
     def choose_staging(self, *, staged: bool, hashed: bool) -> None:
         self.staged, self._hashed = staged, hashed
@@ -272,13 +275,8 @@ class _Comparison(PluginRoutes):
         return False
 
     def readings(self) -> list[Reading]:
-        try:
-            replies = self._ask(messages.FinishMessage)
-            found = [Reading._make(each) for reply in replies for each in reply["readings"]]
-        except TransferError as error:
-            if (reading := from_an_error(error)) is None:
-                raise
-            found = [reading]
+        replies = self._ask(messages.FinishMessage)
+        found = [Reading._make(each) for reply in replies for each in reply["readings"]]
         if (now := self._control.status().version) != self._version:
             raise TransferError(
                 f"It went from version {self._version} to {now} meanwhile. Verify it again."

@@ -26,6 +26,12 @@ control.has_encoder = lambda plan: True
 def exercise(engine, call):
     found = {"before": call("logprobs", prompt)}
     with qexport.connect("vllm", engine) as sender:
+        call("begin_a_request", prompt)
+        try:
+            found["busy"] = str(send(saved, sender))
+        except qexport.UnsupportedError as error:
+            found["busy"] = str(error)
+        call("end_requests")
         call("sleep", 1)
         try:
             with sender.comparing(read_plan(saved), 60, {}):

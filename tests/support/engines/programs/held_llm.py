@@ -21,6 +21,14 @@ class LLM(vllm.LLM):
         rows = zip(output.prompt_logprobs[1:], prompt[1:], strict=True)
         return [row[token].logprob for row, token in rows]
 
+    def begin_a_request(self, prompt):
+        sampling = vllm.SamplingParams(max_tokens=4, ignore_eos=True, detokenize=False)
+        self.enqueue({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
+        self.llm_engine.step()
+
+    def end_requests(self):
+        self.wait_for_completion(use_tqdm=False)
+
     def cache_an_image(self):
         """The test models have no encoder, so this leaves what one would have left."""
         self._encoder_cache()["image"] = set()
