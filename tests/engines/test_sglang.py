@@ -101,8 +101,9 @@ def test_each_route_equals_cold_loads(transport, server, pair, tmp_path):
         ("update_weight_version", "lose_reply", False),
         (f"{LOAD} 2", "refuse", True),
         (f"{LOAD} 2", "lose_reply", True),
-        ("end_weight_update 2", "refuse", True),
-        ("flush_cache", "refuse", True),
+        ("end_weight_update", "refuse", True),
+        ("flush_cache", "refuse", False),
+        ("flush_cache 2", "refuse", True),
     ],
 )
 def test_a_failed_request(stage, fault, written, server, pair):

@@ -18,6 +18,7 @@ from qexport.engines.sglang import plugin, processes, sampling, unaided
 from qexport.engines.sglang.checkpoints import Checkpoints
 from qexport.engines.sglang.handles import TorchSharedMemory, pickled_view
 from qexport.engines.sglang.layers import activation_notes, kinds
+from qexport.engines.sglang.pause import Pause, resume
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import dtype_named
 from qexport.transport.base import Slot
@@ -37,6 +38,10 @@ _TARGET = {"selector": "target"}  # by default, SGLang also loads into a specula
 _NCCL_UNKNOWN = (
     "Without this release's plugin it tells neither its NCCL nor its GPUs. If it has the trainer's"
     ' NCCL and other GPUs, connect with transport="broadcast".'
+)
+_STORED_PREFIXES = (
+    "SGLang's flush leaves the prefixes in its HiCache storage, which the old weights computed."
+    " Start it without --hicache-storage-backend."
 )
 
 _Choice = tuple[str, torch.device, list[str]]
@@ -72,7 +77,7 @@ class SGLang(EngineRoutes):
         info = self._server.get("/server_info")
         notes = self._check_model(plan, info) + self._check_workers(plan, info)
         notes += activation_notes(plan)
-        self._replicas = info.get("dp_size", 1)
+        self._from_disk_only = info.get("dp_size", 1) > 1 and not info.get("enable_dp_attention")
         self._plan, self._ranks = plan, info["tp_size"] * info.get("pp_size", 1)
         self.transport_name, self.device, slower = self._choose_transport(plan, info)
         self.transport, notes = None, notes + slower
@@ -87,15 +92,18 @@ class SGLang(EngineRoutes):
             self._checkpoints = Checkpoints(self.transports.directory)
         if info.get("speculative_algorithm"):
             notes.append("SGLang's draft model was not updated.")
+        if info.get("hicache_storage_backend") and self.settings.flush_cache:
+            notes.append(_STORED_PREFIXES)
         return notes
 
     def pause(self) -> None:
-        if self.settings.in_flight == "wait":
-            self._wait_for_requests()
-        # Retracted requests give their cache up, which a flush needs, and go on after the update.
-        held = "retract" if self.settings.flush_cache else "in_place"
-        mode = "abort" if self.settings.in_flight == "abort" else held
-        self._server.post("/pause_generation", {"mode": mode})
+        pause = Pause(
+            self._server,
+            self.settings,
+            plugin_drains=self._plugin_drains,
+            from_disk=self._from_disk_only,
+        )
+        pause.take(half_written=plain.status_from(self._label).halted)
 
     def start(self, version: int) -> None:
         self._marked = self._repacked_twice = False
@@ -157,17 +165,13 @@ class SGLang(EngineRoutes):
         self._checkpoints.keep()
 
     def flush(self) -> None:
-        # Aborted requests may take a moment to leave. But given a timeout, SGLang also waits for
-        # retracted ones, which cannot end while it is paused.
-        waits = self.settings.in_flight == "abort"
-        timeout = 0.9 * self.deadline.left("/flush_cache") if waits else 0.0
-        self._server.post("/flush_cache", timeout=timeout)
+        self._server.post("/flush_cache")
 
     def set_version(self, version: int) -> None:
         self._set_label(str(version))
 
     def resume(self) -> None:
-        self._server.post("/continue_generation", {"torch_empty_cache": False})
+        resume(self._server)
 
     def cancel(self, maybe_written: bool) -> bool:
         if self._checkpoints is not None:
@@ -209,6 +213,7 @@ class SGLang(EngineRoutes):
     def _check_workers(self, plan: Plan, info: dict[str, Any]) -> list[str]:
         workers, why_absent = plugin.ask(self._server)
         self._has_plugin = bool(workers)
+        self._plugin_drains = self._has_plugin and all(each.drains for each in workers)
         self._told = [getattr(each, "environment", None) or {} for each in workers] or [{}]
         if workers:
             return plugin.check(plan, workers)
@@ -239,22 +244,11 @@ class SGLang(EngineRoutes):
         """
         return not self._has_plugin and bool(kinds(self._plan))
 
-    def _wait_for_requests(self) -> None:
-        """SGLang has no pause that waits, but its update routes wait for running requests."""
-        if not kinds(self._plan) or self._replicas > 1:  # replicas load from disk only
-            self._end_session()
-            return
-        try:
-            self._server.post("/plugin_weight_update", {"handler": MARK, "flush_cache": False})
-        except RefusedError as error:
-            if error.status != 400:  # there is no such handler, so it only waits
-                raise
-
     def _choose_transport(self, plan: Plan, info: dict[str, Any]) -> _Choice:
         asked, host = self.settings.transport, torch.device("cpu")
         if asked == "directory":
             return asked, host, []
-        if info.get("dp_size", 1) > 1 and not info.get("enable_dp_attention"):
+        if self._from_disk_only:
             raise UnsupportedError(
                 "With data parallelism SGLang takes updates from disk only. Pass `directory`, or"
                 " start each replica as a server of its own."

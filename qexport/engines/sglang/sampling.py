@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from qexport.engines import plain
 from qexport.engines.distribution import Sampling
-from qexport.engines.http import Server
+from qexport.engines.http import RefusedError, Server
 from qexport.engines.sampling import Answer, Sampler, SamplingRequest
 from qexport.errors import UnsupportedError
 
@@ -22,13 +23,34 @@ def sampler(server: Server, sampling: Sampling) -> Sampler:
         settings = request._replace(sampling=sampling).server_settings()
         settings |= {"max_new_tokens": request.max_tokens, "n": request.samples}
         body = {"input_ids": prompt, "sampling_params": settings, "return_logprob": True}
-        reply = server.post("/generate", body)
+        try:
+            reply = server.post("/generate", body)
+        except RefusedError as error:
+            if error.status != 503:  # how it answers a request that it gave up by itself
+                raise
+            return [Answer([], [], "abort")] * request.samples
         replies = reply if isinstance(reply, list) else [reply]
         return [_answer(each["meta_info"]) for each in replies]
 
-    return Sampler(server.name, ask, Sampling(sampling.temperature))
+    def version() -> int | None:
+        return _version(server.get("/model_info").get("weight_version"))
+
+    return Sampler(server.name, ask, Sampling(sampling.temperature), version)
 
 
 def _answer(info: dict[str, Any]) -> Answer:
-    drawn = info["output_token_logprobs"]
-    return Answer([it[1] for it in drawn], [it[0] for it in drawn], info["finish_reason"]["type"])
+    reason = info["finish_reason"]["type"]
+    # A request that is aborted in the queue has no log-probs.
+    drawn = (
+        info.get("output_token_logprobs", [])
+        if reason == "abort"
+        else info["output_token_logprobs"]
+    )
+    # The scheduler notes these as it computes. The front end's `weight_version` may be a later one.
+    labels = {span["version"] for span in info.get("weight_versions", ())}
+    version = _version(*labels) if len(labels) == 1 else None
+    return Answer([it[1] for it in drawn], [it[0] for it in drawn], reason, version)
+
+
+def _version(label: object) -> int | None:
+    return plain.status_from(label).version

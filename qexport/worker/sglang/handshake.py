@@ -49,6 +49,7 @@ class WorkerState(pydantic.BaseModel):
     has_kv_scales: Whether its attention layers have a place for the cache's scales.
     fuses_shared_expert: A packed layer holds the shared expert among the routed ones.
     environment: For `qexport doctor`.
+    drains: It knows the pause marked `DRAIN`, which the first release does not.
     """
 
     problem: str | None = None
@@ -59,6 +60,7 @@ class WorkerState(pydantic.BaseModel):
     has_kv_scales: bool = False
     fuses_shared_expert: bool = False
     environment: dict[str, Any] | None = None
+    drains: bool = False
 
 
 class Greeting(pydantic.BaseModel):

@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
-from sglang.srt.managers.io_struct import BeginWeightUpdateReqOutput
+from sglang.srt.managers.io_struct import BeginWeightUpdateReqOutput, ContinueGenerationReqInput
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_parallel
 from torch import nn
 
-from qexport.worker.sglang import MARK, graphs
+from qexport.worker.sglang import DRAIN, MARK, graphs
 from qexport.worker.sglang.handshake import Greeting, WorkerState
 from qexport.worker.sglang.reload import ModelReload
 from qexport.worker.sglang.state import read_state
@@ -31,6 +31,7 @@ Original = Callable[..., Any]
 _LOADER = "sglang.srt.model_loader.loader"
 _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _MANAGER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 
 
@@ -144,6 +145,13 @@ def _check_weights(original: Original, manager: Any, request: Any) -> Any:
         return original(manager, request)
     finally:
         del runner.check_weights
+
+
+def _pause(original: Original, scheduler: Any, request: Any) -> Any:
+    """The front end has closed its gate by now. For a drain, what has passed it runs on."""
+    if getattr(request, "rid", None) != DRAIN:
+        return original(scheduler, request)
+    return scheduler.continue_generation(ContinueGenerationReqInput(torch_empty_cache=False))
 
 
 def _claim(manager: Any) -> ModelReload:
@@ -284,4 +292,5 @@ _HOOKS: dict[str, Original] = {
     f"{_MANAGER}.resume_memory_occupation": _resume_memory,
     f"{_MANAGER}.update_weights_from_disk": _from_disk,
     f"{_MANAGER}.check_weights": _check_weights,
+    f"{_SCHEDULER}.pause_generation": _pause,
 }

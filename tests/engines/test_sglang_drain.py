@@ -1,0 +1,174 @@
+"""One version an answer, from a real SGLang under load. Transformers judges each answer."""
+
+import contextlib
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import qexport
+from qexport import TransferError
+from tests.support.engines import serve_sglang
+from tests.support.engines.cases import SMALL_BUCKETS, changed, needs
+from tests.support.engines.proxy import Proxy
+from tests.support.engines.sglang_load import PREFIX, RETRACTING, ask, steady_load, wait_for_more
+from tests.support.models import tiny
+
+pytestmark = needs("sglang")
+
+SERVERS = [
+    pytest.param({}, id="plugin"),
+    pytest.param({"plugin": False}, id="no plugin"),
+    pytest.param({"dp_size": 2}, id="DP 2", marks=pytest.mark.slow),
+    pytest.param({"dp_size": 2, "plugin": False}, id="DP 2, no plugin", marks=pytest.mark.slow),
+    pytest.param({"tp_size": 2}, id="TP 2", marks=pytest.mark.slow),
+    pytest.param({"pp_size": 2}, id="PP 2", marks=pytest.mark.slow),
+]
+
+
+class Engine:
+    """Holds one model in its even versions, and another in its odd ones."""
+
+    def __init__(self, server, models, options, directory):
+        self.server, self.models, self.options = server, models, options
+        self._directory = directory if "dp_size" in options else None
+        self._versions = itertools.count(1)
+
+    def connect(self, url=None, **options):
+        url = url or self.server.url
+        options |= {"api_key": self.server.key, "directory": self._directory}
+        return qexport.connect("sglang", url, **options)
+
+    def send(self, sender, **options):
+        """The model that the server does not have."""
+        held = int("0" + "".join(filter(str.isdigit, self.server.version)))
+        version = next(it for it in self._versions if (it - held) % 2)
+        export = qexport.export_for_rollout(self.models[version % 2])
+        export.send(sender, version=version, bucket_size=SMALL_BUCKETS, **options)
+        return version
+
+    def judge(self, replies):
+        """The versions that answered."""
+        versions = set()
+        for reply in replies:
+            [span] = reply.info["weight_versions"]
+            versions.add(version := int(span["version"]))
+            assert reply.explained_by(self.models[version % 2])
+        assert not reply.explained_by(self.models[1 - version % 2])
+        return versions
+
+    def running(self):
+        return sum(it.get("num_running_reqs", 0) for it in self.server.get("/v1/loads")["loads"])
+
+    @contextlib.contextmanager
+    def slowed(self):
+        """A request of a few dozen tokens then outlasts any test."""
+        self.server.post("/slow_down", {"forward_sleep_time": 0.2})
+        try:
+            yield
+        finally:
+            self.server.post("/slow_down", {"forward_sleep_time": None})
+
+
+@pytest.fixture(scope="module")
+def models():
+    first = qexport.quantize(tiny(dtype=torch.float32, eos_token_id=None), "int4_w4a16")
+    return first, changed(first)
+
+
+@pytest.fixture(scope="module", params=SERVERS)
+def engine(request, models, tmp_path_factory):
+    folder = qexport.export_for_rollout(models[0]).save(tmp_path_factory.mktemp("model"))
+    with serve_sglang(folder, weight_version="0", **RETRACTING, **request.param) as server:
+        yield Engine(server, models, request.param, tmp_path_factory.mktemp("updates"))
+
+
+def test_steady_load_that_retracts_gets_one_version_an_answer(engine):
+    server, sent = engine.server, set()
+    clients = 8 * engine.options.get("dp_size", 1)
+    with engine.connect() as sender, steady_load(server, clients) as replies:
+        server.wait_until(lambda: any(it.info["num_retractions"] for it in replies), timeout=60)
+        for _ in range(4):
+            sent.add(engine.send(sender))
+            wait_for_more(server, replies, clients + 1)
+    assert {it.reason for it in replies} == {"length"}
+    assert engine.judge(replies) >= sent
+    assert any(it.info["cached_tokens"] >= len(PREFIX) for it in replies)
+
+
+def test_a_drain_ends_under_requests_of_one_token(engine):
+    with engine.connect() as sender, steady_load(engine.server, lengths=(1, 2)) as replies:
+        wait_for_more(engine.server, replies)
+        version = engine.send(sender)
+        wait_for_more(engine.server, replies, 9)
+    assert version in engine.judge(replies)
+
+
+def test_abort_cuts_answers_off_and_mixes_none(engine):
+    with engine.connect(in_flight="abort") as sender, ThreadPoolExecutor(1) as pool:
+        with engine.slowed():
+            request = pool.submit(ask, engine.server, PREFIX, 150)
+            engine.server.wait_until(engine.running)
+            version = engine.send(sender)
+        assert request.result().reason == "abort"
+        assert request.result().explained_by(engine.models[1 - version % 2])
+        with steady_load(engine.server) as replies:
+            wait_for_more(engine.server, replies)
+            version = engine.send(sender)
+            wait_for_more(engine.server, replies, 9)
+    assert version in engine.judge([it for it in replies if it.reason == "length"])
+
+
+def test_a_drain_that_times_out_leaves_the_old_version_and_the_retry_mixes_none(engine):
+    server, old = engine.server, int(engine.server.version)
+    with engine.connect() as sender, ThreadPoolExecutor(1) as pool:
+        with engine.slowed():
+            request = pool.submit(ask, server, PREFIX, 150)
+            server.wait_until(engine.running)
+            with pytest.raises(TransferError, match=r"(?s)waits for running.*version"):
+                engine.send(sender, timeout=4)
+            if engine.options.get("plugin", True):  # or they queue until that request ends
+                assert engine.judge([ask(server, PREFIX, 1)]) == {old}
+            assert not request.done()
+        with steady_load(server) as replies:
+            wait_for_more(server, replies)
+            assert engine.judge(replies[:4]) == {old}
+            version = engine.send(sender)
+            wait_for_more(server, replies, 9)
+    assert (request.result().reason, engine.judge([request.result()])) == ("length", {old})
+    assert version in engine.judge(replies)
+
+
+def test_the_cache_is_kept_only_when_asked(engine):
+    if "dp_size" in engine.options:
+        pytest.skip("each replica has a cache of its own")
+    for flush_cache in (False, True):
+        with engine.connect(flush_cache=flush_cache) as sender, ThreadPoolExecutor(1) as pool:
+            request = pool.submit(ask, engine.server, [*PREFIX, 3 + flush_cache], 100)
+            engine.server.wait_until(lambda: engine.running() or request.done())  # noqa: B023
+            engine.send(sender)
+        assert len(request.result().info["weight_versions"]) == 1
+        assert bool(ask(engine.server, PREFIX, 1).info["cached_tokens"]) != flush_cache
+
+
+def test_sample_tells_the_version_of_answers_on_either_side_of_an_update(engine):
+    """The update lands between the request and its computation, or between that and the reply."""
+    with Proxy(engine.server.url) as proxy, engine.connect() as sender:
+        old = engine.send(sender)
+
+        def update_after(request):
+            reply = request.forward()
+            engine.send(sender)
+            return reply
+
+        def update_before(request):
+            engine.send(sender)
+            return request.forward()
+
+        with engine.connect(proxy.url) as sampled:
+            for fault in (update_after, update_before):
+                proxy.at("generate", fault)
+                rollouts = qexport.sample(sampled, [PREFIX], max_tokens=4)
+                expected = old if fault is update_after else int(engine.server.version)
+                assert (list(rollouts.versions), proxy.stages.count("generate")) == ([expected], 1)
