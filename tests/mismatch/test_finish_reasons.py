@@ -67,6 +67,9 @@ class Aborting:
     def __init__(self, sampler):
         self.sampler = sampler(self)
 
+    def get(self, route):
+        return {"weight_version": "1"}
+
     def post(self, route, body):
         if route == "/generate":
             drawn = [[-1.0, 7, None], [-2.0, 8, None]]
