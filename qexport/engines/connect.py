@@ -1,7 +1,7 @@
 """`connect`: a sender for running inference engines."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import get_args
 
 import torch
@@ -11,14 +11,14 @@ from qexport.engines.base import EngineRoutes, InFlight, Settings
 from qexport.engines.connection import Connection
 from qexport.engines.credentials import without_locals
 from qexport.engines.lmdeploy import LMDeploy
+from qexport.engines.opener import Opener, OpenRoutes
 from qexport.engines.outgoing import Transports
 from qexport.engines.sglang.routes import SGLang
 from qexport.engines.swift import Swift
 from qexport.engines.vllm.backends import open_routes
 from qexport.errors import InputError, QExportError
-from qexport.transport.deadline import Deadline
 
-ENGINES: dict[str, Callable[[object, Settings, Transports, Deadline], EngineRoutes]] = {
+ENGINES: dict[str, OpenRoutes] = {
     "vllm": open_routes,
     "sglang": SGLang,
     "lmdeploy": LMDeploy,
@@ -37,6 +37,7 @@ def connect(
     pause: Flag = True,
     flush_cache: Flag = True,
     staged: Flag = False,
+    keep_copy: Flag = False,
     transport: str = "auto",
     directory: str | os.PathLike[str] | None = None,
     api_key: str | None = None,
@@ -56,6 +57,8 @@ def connect(
         flush_cache: With `False`, prefixes computed with the old weights stay cached.
         staged: Put full updates together in the engine's host memory while it serves, as deltas
             are, and pause it only to load them.
+        keep_copy: Keep the last version in this process's host memory, so that a replica that
+            joins, restarts or falls behind can get it although the trainer has stepped.
         transport: `"auto"`, or one of `"direct"`, `"cuda-ipc"`, `"shared-memory"`, `"broadcast"`,
             `"directory"` and `"http"`.
         directory: A directory that the engines see under the same path. Naming one selects it.
@@ -90,19 +93,20 @@ def connect(
     transports = Transports(
         usable_device(device), None if directory is None else user_path(directory)
     )
+    settings = Settings(in_flight, pause, flush_cache, transport, key, address, port)
+    opener = Opener(ENGINES[engine], settings, transports, timeout)
     engines: list[EngineRoutes] = []
     try:
-        for index, location in enumerate(locations):
-            own_port = port and port + index
-            settings = Settings(in_flight, pause, flush_cache, transport, key, address, own_port)
-            engines.append(ENGINES[engine](location, settings, transports, Deadline(timeout)))
+        for location in locations:
+            engines.append(opener.open(location, engines))
             if engines[-1].name in (other.name for other in engines[:-1]):
                 raise InputError(f"{engines[-1].name} is listed twice.")
     except QExportError:
         for opened in engines:
             opened.close()
         raise
-    return Connection(engines, transports, timeout, staged=staged)
+    options = {"staged": staged, "keep_copy": keep_copy}
+    return Connection(engines, transports, timeout, opener=opener, **options)
 
 
 def _api_key(given: object) -> str | None:

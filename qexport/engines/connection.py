@@ -1,57 +1,44 @@
-"""A sender for any number of replicas. One that fails drops out, and the others go on."""
+"""A sender for any number of replicas, which may come, go and restart."""
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from types import TracebackType
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from qexport.engines.base import EngineReader, EngineRoutes
+from qexport.engines.base import EngineRoutes
+from qexport.engines.comparing import compare_replicas
+from qexport.engines.credentials import without_locals
+from qexport.engines.delivery import Delivery, Failure
 from qexport.engines.distribution import Sampling
-from qexport.engines.outgoing import OutgoingBucket, Transports
-from qexport.engines.replica import Replica, State
-from qexport.engines.sampling import Answer, SamplingRequest, complete_in_turn
+from qexport.engines.last_version import SentVersion
+from qexport.engines.members import CLOSING_SECONDS, Members
+from qexport.engines.opener import Opener
+from qexport.engines.outgoing import Transports
+from qexport.engines.patience import TICK
+from qexport.engines.replica import Replica
+from qexport.engines.sampling import Answer, SamplingRequest
+from qexport.engines.survey import Survey
 from qexport.engines.tracebacks import drop_frames
 from qexport.errors import InputError, QExportError, TransferError, UnsupportedError
 from qexport.transport.base import BufferTransport
 from qexport.transport.cuda_ipc import CudaIpc
-from qexport.transport.deadline import in_background
 from qexport.wire.bucket import Bucket
 from qexport.wire.comparison import Readings
 from qexport.wire.patch import Patch
 from qexport.wire.plan import Plan
 from qexport.wire.sender import Held, Receipt
-from qexport.wire.target import Replay, Target, why_no_patches
-
-log = logging.getLogger(__name__)
-
-# Shares of the caller's timeout. A step gives up early enough to leave its engine safe, and to
-# let the other replicas go on.
-_STEP, _RECOVERY = 0.75, 0.2
-_LONGEST_RECOVERY = 30.0
-
-
-class Failure(NamedTuple):
-    error: Exception
-    outcome: str
-
-    def __str__(self) -> str:
-        kind = "" if isinstance(self.error, QExportError) else f"{type(self.error).__name__}: "
-        return f"{kind}{str(self.error).rstrip('.')}. {self.outcome}"
+from qexport.wire.target import Replay, Target
 
 
 class Connection(Target):
     """What `connect` returns: a `Sender`, and a context manager that closes it.
 
-    Replicas that lack a delta's base get the whole version once the others serve it.
-
-    Attributes:
-        committed: The replicas that took the last update.
-        failed: The others, each with the cause and how it was left.
+    Any thread may sample from it, or add and remove replicas, at any time.
     """
 
     def __init__(
@@ -61,168 +48,203 @@ class Connection(Target):
         timeout: float,
         *,
         staged: bool = False,
+        keep_copy: bool = False,
+        opener: Opener | None = None,
     ) -> None:
-        self.committed: list[str] = []
-        self.failed: dict[str, Failure] = {}
-        self._replicas = [Replica(routes) for routes in engines]
-        self._active: list[Replica] = []
-        self._behind: list[Replica] = []
-        self._transports, self._timeout, self._staged = transports, timeout, staged
-        self._lock, self._given_up = threading.RLock(), threading.Event()
-        self._version = 0
+        self._transports, self._opener = transports, opener
+        self._timeout = self._contact_timeout = timeout
+        self._staged, self._keep_copy = staged, keep_copy
+        self._members = Members()
+        self._survey = Survey(self._members, timeout, self._catch_up)
+        self._replay: Replay | None = None  # these two are for the next update
+        self._buffers: Sequence[int] | None = None
+        self._update: Delivery | None = None  # the open one, or the last
+        self._catching_up: Delivery | None = None
+        self._is_open = self._has_begun = False
+        self._lock = threading.RLock()  # its holder may use the transports
+        self._joining = threading.RLock()
         try:
+            for routes in engines:
+                self._members.add(Replica(routes))
             for replica in self._replicas:
                 self._first_contact(replica)
-        except QExportError:
+            self._members.note_versions()
+        except BaseException:
             self.close()
             raise
 
     @property
     def version(self) -> int | None:
-        """The newest version that a replica is known to hold."""
-        versions = [replica.found.version for replica in self._replicas]
-        return max((each for each in versions if each is not None), default=None)
+        """The highest version that a replica is known to have had. The next is counted from it."""
+        return self._members.version
 
     @property
     def transports(self) -> dict[str, str | None]:
         """Each replica's transport, once an update has chosen it."""
         return {replica.name: replica.routes.transport_name for replica in self._replicas}
 
+    @property
+    def committed(self) -> list[str]:
+        """The replicas that took the last update."""
+        update = self._update
+        return (
+            [] if update is None else [it.name for it in update.replicas if it in update.committed]
+        )
+
+    @property
+    def failed(self) -> dict[str, Failure]:
+        """Those that failed it, each with the cause and how it was left."""
+        return {} if self._update is None else self._update.failures()
+
     def versions(self) -> dict[str, int | None]:
-        """Ask each replica which version it holds. During an update, the one that it began with."""
-        with self._lock:
-            if not self._active and not self.closed:
-                for replica in self._replicas:
-                    replica.routes.deadline.restart(self._timeout)
-                    replica.found = replica.routes.status()
-            return {replica.name: replica.found.version for replica in self._replicas}
+        """Ask each replica which version it holds. During an update, the one that it began with.
+
+        One that does not answer has `None`, and if none does, that is an error.
+        """
+        with self._members.borrowed() as replicas:
+            silent = {} if self.closed else self._survey.look(replicas).silent
+        if silent and len(silent) == len(replicas):
+            raise TransferError("\n".join(f"{it.name}: {why}" for it, why in silent.items()))
+        return {it.name: None if it in silent else it.found.version for it in replicas}
+
+    @without_locals
+    def add(self, url: str | object) -> None:
+        """Take on another replica, with the options of `connect`, and send it the last version.
+
+        If an update is open, that is left to the next `sample`. If the version's bytes are gone,
+        the replica is not sampled until the next send.
+
+        Raises:
+            TransferError: It does not answer.
+        """
+        with self._joining:
+            self._require_open()
+            if self._opener is None:
+                raise InputError("Only a connection from `connect` can add a replica.")
+            self._opener.require_new(url, self._replicas)
+            replica = Replica(self._opener.open(url, self._members.in_use()))
+            try:
+                self._first_contact(replica)
+                self._members.add(replica)
+            except BaseException:
+                with contextlib.suppress(QExportError):
+                    replica.routes.close()
+                raise
+        self._survey.welcome(replica)
+
+    @without_locals
+    def remove(self, url: str | object) -> None:
+        """Send to a replica, and sample from it, no more.
+
+        It may finish an update or requests that it has begun, but fails neither by going away.
+        """
+        replicas = self._replicas
+        replica = Opener.find(url, replicas)
+        if replica is None:
+            names = ", ".join(each.name for each in replicas) or "none"
+            raise InputError(f"The connection has no such replica. It has: {names}.")
+        wait(self._members.remove(replica), CLOSING_SECONDS)
 
     def complete(
         self, prompts: list[list[int]], request: SamplingRequest
     ) -> tuple[list[Answer], Sampling]:
-        samplers = [replica.routes.sampler(request) for replica in self._replicas]
-        return complete_in_turn(samplers, prompts, request)
+        self._require_open()
+        return self._survey.complete(prompts, request)
 
     @contextlib.contextmanager
     def comparing(
         self, plan: Plan, timeout: float, readings: Readings
     ) -> Iterator[Callable[[Bucket], None]]:
-        readers: dict[str, EngineReader] = {}
-
-        def on_each(step: Callable[[Replica], object]) -> None:
-            def attempt(replica: Replica) -> None:
-                replica.routes.deadline.restart(_STEP * timeout)
-                try:
-                    step(replica)
-                except QExportError as error:
-                    refused = isinstance(error, UnsupportedError)
-                    kind = UnsupportedError if refused else TransferError
-                    raise kind(f"Cannot verify {replica.name}: {error}") from error
-
-            _at_once(self._replicas, attempt)
-
-        def show(bucket: Bucket) -> None:
-            outgoing = OutgoingBucket(bucket)
-            on_each(lambda replica: readers[replica.name].load(outgoing))
-
-        with self._lock:
-            if self.closed or self._active:
-                state = "is closed. Call `connect` again" if self.closed else "has an update open"
-                raise InputError(f"The connection {state}.")
+        with self._lock, self._members.borrowed() as replicas:
+            self._require_replicas()
+            if self._is_open:
+                raise InputError("The connection has an update open.")
             try:
-                on_each(lambda replica: readers.update({replica.name: replica.routes.reader()}))
-                on_each(lambda replica: readers[replica.name].begin(plan))
-                yield show
-                readings |= {replica.name: [] for replica in self._replicas}
-                on_each(lambda it: readings[it.name].extend(readers[it.name].readings()))
+                with compare_replicas(replicas, plan, timeout, readings) as show:
+                    yield show
             finally:
-                begun = [replica for replica in self._replicas if replica.name in readers]
-                _at_once(begun, lambda replica: self._close(replica, readers[replica.name]))
                 self._transports.release()
 
     def limit_waits(self, seconds: float) -> None:
-        self._timeout = seconds
+        self._timeout, self._has_begun = seconds, False
+
+    def expect_buffers(self, sizes: Sequence[int]) -> None:
+        self._buffers = sizes
+
+    def take_replay(self, replay: Replay | None) -> None:
+        self._replay = replay
 
     def why_no_deltas(self) -> str | None:
         plain = [each.name for each in self._replicas if not each.routes.keeps_host_copy]
         return f"{plain[0]} does not run qexport's plugin, so it takes no deltas" if plain else None
 
     def reads_from_gpu(self) -> bool:
-        return all(each.routes.device.type == "cuda" for each in self._active or self._replicas)
+        return all(each.routes.device.type == "cuda" for each in self._readers())
 
     def allocate(self, nbytes: int) -> Tensor:
+        self._require_replicas(self._readers())
         # On the GPU if any replica reads from there: the others take a copy on their way.
-        routes = min((each.routes for each in self._active or self._replicas), key=_distance)
+        routes = min((each.routes for each in self._readers()), key=_distance)
         if isinstance(routes.transport, BufferTransport):
             return routes.transport.allocate(nbytes)
         return self._transports.allocate(nbytes, routes.device)
 
     def begin_update(self, plan: Plan, version: int, base: Held | None) -> str | None:
-        with self._lock:
-            if self.closed:
-                raise InputError("The connection is closed. Call `connect` again.")
-            self._give_up()
-            self._given_up.clear()
-            self._active, self._behind, self._version = list(self._replicas), [], version
-            self.committed, self.failed = [], {}
-            delta = base is not None
-            staged = delta or self._staged
-            self._step(lambda replica: replica.begin(plan, version, staged=staged, hashed=delta))
-            # An engine that is down may come back. One that cannot take the plan is a mistake.
-            if self._refused():
-                self._give_up()
-            if not self._active:
-                raise self._error()
-            return None if base is None else self._set_aside_those_without(base)
+        with self._turn():
+            self._require_replicas()
+            self._end_update(waiting=False)
+            hashed = base is not None
+            staged = hashed or self._staged
+            sent = SentVersion(
+                plan, version, self._timeout, staged, hashed, self._replay, self._buffers
+            )
+            self._update = Delivery(sent, self._members.borrow(), self._members, self._keep_copy)
+            self._is_open = self._has_begun = True
+            with self._stepping() as update:
+                return update.begin(base)
 
     def send(self, bucket: Bucket) -> None:
-        with self._lock:
-            self._check_open()
-            self._send_to_active(bucket)
-            if not self._active:
-                raise self._error()
+        with self._stepping() as update:
+            update.send(bucket)
 
     def send_patch(self, patch: Patch) -> None:
         self.send(Bucket(torch.from_numpy(patch.data), []))  # as protocol 1 carries it
 
     def commit_update(self, expected: str | None = None, replay: Replay | None = None) -> Receipt:
-        with self._lock:
-            self._check_open()
-            done = self._commit_active(expected)
-            if self._behind:
-                assert replay is not None
-                self._active, self._behind = self._behind, []
-                for bucket in replay():
-                    if self._given_up.is_set():
-                        raise TransferError("This update was given up.")
-                    self._send_to_active(bucket)
-                done += self._commit_active(expected)
-            if self.failed:
-                raise self._error()
-            self._transports.release()
-            pauses = [each.paused_seconds for each in done if each.paused_seconds is not None]
-            notes = dict.fromkeys(note for replica in done for note in replica.notes)
-            return Receipt(paused_seconds=max(pauses, default=None), notes=tuple(notes))
+        with self._stepping() as update:
+            self._replay = self._buffers = None
+            receipt = update.commit(expected, replay)
+            self._end_update()
+            return receipt
+
+    def interrupt(self) -> None:
+        if (update := self._update) is not None and self._is_open:
+            update.interrupt()
 
     def abort(self, error: BaseException) -> None:
-        self._given_up.set()  # before the lock, which a commit holds while replicas catch up
-        with self._lock:
-            if self._active and self.committed:
-                error.add_note(f"Version {self._version} is on {', '.join(self.committed)}.")
-            for note in self._give_up():
+        """Give the update up, and note on `error` which version each replica serves."""
+        self.interrupt()  # before the lock, which the call in flight holds
+        with self._turn():
+            self._replay = self._buffers = None
+            self._end_update()
+            if (update := self._update) is None or not self._has_begun:
+                return
+            for note in update.notes(str(error)):
                 error.add_note(note)
-            if any(isinstance(each.routes.transport, CudaIpc) for each in self._replicas):
+            if any(isinstance(each.routes.transport, CudaIpc) for each in update.replicas):
                 for each in (error, *(failure.error for failure in self.failed.values())):
                     drop_frames(each)
 
     def close(self) -> None:
         """Free the transports on both sides. An unfinished update is given up."""
-        with self._lock:
+        self.interrupt()
+        with self._turn(), self._joining:
             if self.closed:
                 return
-            self.closed = True
-            self._give_up()
-            _at_once(self._replicas, self._close)
+            self.closed, self._replay = True, None
+            self._end_update()
+            wait(self._members.close(), 2 * CLOSING_SECONDS)
+            self._has_begun = False
             self._transports.close()
 
     def __enter__(self) -> Self:
@@ -236,9 +258,17 @@ class Connection(Target):
     def __repr__(self) -> str:
         return f"<Connection to {', '.join(self.transports)}>"
 
+    @property
+    def _replicas(self) -> list[Replica]:
+        return self._members.now()
+
+    def _readers(self) -> list[Replica]:
+        update = self._update if self._is_open else None
+        return self._replicas if update is None else update.active or update.replicas
+
     def _first_contact(self, replica: Replica) -> None:
         routes = replica.routes
-        routes.deadline.restart(self._timeout)
+        routes.deadline.restart(self._contact_timeout)
         try:
             replica.found = routes.status()
         except QExportError as error:
@@ -254,91 +284,64 @@ class Connection(Target):
                 " Connect without staged=True."
             )
 
-    def _set_aside_those_without(self, base: Held) -> str | None:
-        """If no replica has the base, all stay, and the reason is returned."""
-        reasons = {each: why_no_patches(each.found.host_copy, base) for each in self._active}
-        if all(reasons.values()):
-            return reasons[self._active[0]]
-        self._active = [each for each, reason in reasons.items() if not reason]
-        self._behind = [each for each, reason in reasons.items() if reason]
-        for each in self._behind:
-            each.notes = [f"Sent in full to {each.name}: {reasons[each]}.", *each.notes]
-        return None
-
-    def _send_to_active(self, bucket: Bucket) -> None:
-        outgoing = OutgoingBucket(bucket)
-        self._step(lambda replica: replica.send(outgoing))
-
-    def _commit_active(self, expected: str | None) -> list[Replica]:
-        """Returns the replicas that committed."""
-        self._step(lambda replica: replica.commit(expected))
-        done, self._active = self._active, []
-        self.committed = [*self.committed, *(replica.name for replica in done)]
-        return done
-
-    def _step(self, step: Callable[[Replica], None]) -> None:
-        def attempt(replica: Replica) -> None:
-            replica.routes.deadline.restart(_STEP * self._timeout)
-            try:
-                step(replica)
-            except Exception as error:  # noqa: BLE001  (raised once the others have gone on)
-                self.failed[replica.name] = Failure(error, self._recover(replica))
-
-        _at_once(self._active, attempt)
-        self._active = [each for each in self._active if each.name not in self.failed]
-
-    def _give_up(self) -> list[str]:
-        active, self._active, notes = self._active, [], []
-
-        def recover(replica: Replica) -> None:
-            touched = replica.state is not State.CHECKED
-            notes.append(f"{replica.name}: {self._recover(replica)}")
-            log.log(logging.WARNING if touched else logging.DEBUG, "Update given up. %s", notes[-1])
-
-        _at_once(active, recover)
-        self._transports.release()
-        return notes
-
-    def _recover(self, replica: Replica) -> str:
-        replica.routes.deadline.restart(min(_RECOVERY * self._timeout, _LONGEST_RECOVERY))
-        return replica.recover()
-
-    def _close(self, replica: Replica, reader: EngineReader | None = None) -> None:
-        replica.routes.deadline.restart(min(_RECOVERY * self._timeout, 5.0))
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """The lock, ahead of replicas that are catching up with a version that is about to go."""
+        while not self._lock.acquire(timeout=TICK):
+            if (catching_up := self._catching_up) is not None:
+                catching_up.interrupt()
         try:
-            (reader or replica.routes).close()
-        except Exception as error:  # noqa: BLE001  (the engine may be gone in any way)
-            log.debug("Closing %s failed: %s", replica.name, error)
+            yield
+        finally:
+            self._lock.release()
 
-    def _check_open(self) -> None:
-        if not self._active:
-            raise TransferError("No update is open. Call `begin` first.")
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[Delivery]:
+        with self._lock:
+            if (update := self._update) is None or not self._is_open:
+                raise TransferError("No update is open. Call `begin` first.")
+            try:
+                yield update
+            except Exception:
+                if update.is_over():
+                    self._end_update()
+                raise
 
-    def _refused(self) -> bool:
-        return any(isinstance(each.error, UnsupportedError) for each in self.failed.values())
-
-    def _error(self) -> QExportError:
-        """Ends the update, and says how each replica that failed was left."""
+    def _end_update(self, *, waiting: bool = True) -> None:
+        update, was_open, self._is_open = self._update, self._is_open, False
+        if update is not None and was_open:
+            try:
+                update.give_up(waiting=waiting)
+            finally:
+                self._members.give_back(update.replicas)
         self._transports.release()
-        lines = [f"{name}: {failure}" for name, failure in self.failed.items()]
-        if len(self._replicas) > 1:
-            took = ", ".join(self.committed) or "no replica"
-            lines.append(f"Version {self._version} was committed on {took}.")
-        error = (UnsupportedError if self._refused() else TransferError)("\n".join(lines))
-        error.__cause__ = next(iter(self.failed.values())).error
-        return error
+
+    def _catch_up(self, replicas: list[Replica]) -> dict[Replica, str] | None:
+        """Send them the last version. Returns why each failed, or `None` if now is not the time."""
+        if self._is_open:
+            return None
+        with self._lock, self._members.borrowed() as members:
+            if self._is_open:
+                return None
+            lacking = [it for it in replicas if it in members and self._members.lacks_last(it)]
+            if (last := self._members.last) is None or not lacking:
+                return {}
+            self._catching_up = Delivery(last, lacking, self._members)
+            try:
+                return self._catching_up.repeat()
+            finally:
+                self._catching_up = None
+                self._transports.release()
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise InputError("The connection is closed. Call `connect` again.")
+
+    def _require_replicas(self, replicas: Sequence[Replica] = ()) -> None:
+        self._require_open()
+        if not (replicas or self._replicas):
+            raise InputError("The connection has no replica left. Call `add`.")
 
 
 def _distance(routes: EngineRoutes) -> tuple[bool, bool]:
     return routes.device.type != "cuda", not isinstance(routes.transport, BufferTransport)
-
-
-def _at_once(replicas: list[Replica], call: Callable[[Replica], None]) -> None:
-    """Their deadlines bound the wait."""
-    others = [in_background(call, replica) for replica in replicas[1:]]
-    try:
-        if replicas:
-            call(replicas[0])
-    finally:
-        for future in others:
-            future.result()

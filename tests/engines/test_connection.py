@@ -21,7 +21,7 @@ GOOD = ["prepare", "pause", "start", "load", "load", "load", "finish", "flush", 
 class Scripted(EngineRoutes):
     def __init__(self, name="engine", fails=None, error=None, halted=False, **settings):
         super().__init__(Settings(**settings), None, Deadline(1))
-        self.name, self.steps, self.halted = name, [], halted
+        self.name, self.steps, self.halted, self.version = name, [], halted, None
         self.fails, self.error = fails, error or TransferError("out of memory")
 
     def step(self, name, result=None):
@@ -33,7 +33,7 @@ class Scripted(EngineRoutes):
         return result
 
     def status(self):
-        return Status(None, self.halted)
+        return Status(self.version, self.halted)
 
     def prepare(self, plan):
         return self.step("prepare", [])
@@ -54,7 +54,7 @@ class Scripted(EngineRoutes):
         self.step("flush")
 
     def set_version(self, version):
-        self.step("version")
+        self.version = self.step("version", version)
 
     def resume(self):
         self.step("resume")
@@ -98,7 +98,7 @@ def test_a_staged_engine_serves_until_the_last_bucket_has_come():
         ("finish", ["cancel"], "left paused"),
         ("flush", [], "left paused"),
         ("version", [], "left paused"),
-        ("resume", [], "holds version 1 but may be paused"),
+        ("resume", ["resume"], "holds version 1 but may be paused"),
     ],
 )
 def test_a_failure_and_the_retry(fails, then, outcome):
