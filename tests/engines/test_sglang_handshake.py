@@ -73,7 +73,10 @@ def checked(plan, server, directory=None, transport="http"):
     routes = SGLang("http://127.0.0.1:1", settings, transports, Deadline(10))
     routes._server = server
     replica = Replica(routes)
-    replica.begin(plan, 1, staged=False, hashed=False)
+    try:
+        replica.begin(plan, 1, staged=False, hashed=False)
+    finally:
+        routes.release()
     return replica
 
 
@@ -108,7 +111,7 @@ def test_without_the_plugin_a_session_that_loaded_nothing_is_left_for_the_next()
     server = Scripted(nvfp4, **BLACKWELL)
     for _ in range(2):
         replica = checked(nvfp4, server)
-        replica._open()
+        replica.open()
         assert "untouched" in replica.recover()
         assert server.routes[-1] == "/continue_generation"
     assert "/end_weight_update" not in server.routes
@@ -121,7 +124,7 @@ def test_experts_that_a_session_has_reshaped_are_not_called_untouched():
     model = by_modelopt(tiny("qwen3_moe"), [int4])
     experts = qexport.export_for_rollout(model, layout="compressed-tensors").plan
     replica = checked(experts, server := Scripted(experts, **HOPPER))
-    replica._open()
+    replica.open()
     assert "left paused" in replica.recover()
     assert "/continue_generation" not in server.routes
 
@@ -130,7 +133,7 @@ def test_ending_another_clients_session_is_not_called_untouched():
     nvfp4 = plan("nvfp4", "modelopt")
     replica = checked(nvfp4, server := Scripted(nvfp4, [greeting()]))
     server.in_session = True
-    replica._open()
+    replica.open()
     assert "left paused" in replica.recover()
 
 
