@@ -18,6 +18,8 @@ from qexport.transport.deadline import Deadline, in_background
 from qexport.transport.process_group import PeerError, ProcessGroup
 from qexport.transport.room import require_host_memory
 
+_STORE_SECONDS = 10.0  # for which torch goes on dialling a trainer that has just died
+
 
 class BroadcastReader(Reader):
     """If the address has `background`, it joins on another thread and then greets the trainer."""
@@ -88,7 +90,8 @@ class BroadcastReader(Reader):
         broadcast.check_reachable(host, port)
         # The trainer gives up first, so that its own limit is the one that counts.
         seconds = min(seconds, 2 * broadcast.handshake_seconds(self._device))
-        store = dist.TCPStore(host, port, timeout=timedelta(seconds=seconds))
+        store = dist.TCPStore(host, port, timeout=timedelta(seconds=min(seconds, _STORE_SECONDS)))
+        store.set_timeout(timedelta(seconds=seconds))
         rank = address["rank_offset"] + worker.rank
         self._joined = broadcast.group_on(store, address, rank, self._device)
         if self._closed:  # meanwhile

@@ -17,6 +17,7 @@ from qexport.wire.bucket import Bucket, bucket_layouts
 from tests.support.cuda import ipc, simulator
 from tests.support.deltas import SMALL, Trainer, costs, plan_of
 from tests.support.engines.gpu_workers import GpuWorker, fingerprint, side_stream
+from tests.support.engines.namespaces import constant
 from tests.support.engines.workers import PLAN, send
 from tests.support.models import tiny
 
@@ -181,6 +182,70 @@ def test_auto_prefers_ipc_and_then_nccl(gpu, failing, told, chosen, note):
             assert sender.reads_from_gpu() == (note is None)
             assert [note in each for each in notes] == [True] if note else not notes
         assert worker.state()["weights"] == THREE
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("transport", "sizes"),
+    [("cuda-ipc", r"take 1,048,576 \+ 1,048,576 bytes"), ("broadcast", "a bucket of 1,048,576 b")],
+)
+def test_gpu_buffers_that_do_not_fit_are_found_before_anything_is_written(transport, sizes):
+    """The trainer lacks room for its second IPC buffer, or the worker for NCCL's."""
+    export, ops = constant(7, 1 << 20, 1 << 20), []
+    gc.collect()
+    torch.cuda.empty_cache()
+
+    def tamper(message):
+        ops.append(message["op"])
+        elsewhere(*["cuda-ipc"] * (transport == "broadcast"))(message)
+
+    with simulator.hardware(total_memory=1 << 19 if transport == "broadcast" else 1 << 30):
+        worker = worker_for(transport, tamper=tamper)
+    room = 3 << 19 if transport == "cuda-ipc" else 1 << 30
+    with worker, simulator.hardware(total_memory=torch.cuda.memory_reserved() + room):
+        with (
+            connect(worker, transport) as sender,
+            pytest.raises(TransferError, match=f"{sizes}.*`bucket_size`"),
+        ):
+            export.send(sender, bucket_size=1 << 20)
+        assert "start" not in ops
+        with connect(worker) as sender:
+            notes = export.send(sender, bucket_size=1 << 20).notes
+            assert list(sender.transports.values()) == ["shared-memory"]
+        assert any("no room" in note for note in notes)
+        sevens = fingerprint(torch.full((1 << 18,), 7.0))
+        assert worker.state()["weights"] == {"w0": sevens, "w1": sevens}
+
+
+@pytest.mark.simulated
+def test_an_update_goes_on_when_no_more_memory_can_be_pinned(
+    export, weights, monkeypatch, tmp_path
+):
+    empty, refused = torch.empty, []
+
+    def limited(*arguments, pin_memory=False, **options):
+        if pin_memory and options["dtype"] == torch.uint8:
+            refused.append(arguments)
+            raise RuntimeError("CUDA error: out of memory")
+        return empty(*arguments, pin_memory=pin_memory, **options)
+
+    monkeypatch.setattr(torch, "empty", limited)
+    with GpuWorker(0) as worker, connect(worker, "directory", tmp_path) as sender:
+        export.send(sender, bucket_size=BUCKET)
+        assert worker.state()["weights"] == weights
+    assert refused
+
+
+def test_a_staged_bucket_has_arrived_over_nccl_before_its_load(export, weights):
+    ops = []
+    with (
+        worker_for("broadcast", tamper=lambda message: ops.append(message["op"])) as worker,
+        qexport.connect("vllm", worker, transport="broadcast", staged=True) as sender,
+        side_stream(),
+    ):
+        export.send(sender, bucket_size=BUCKET)
+        assert worker.state()["weights"] == weights
+    assert ops.count("receive") == ops.count("load") > 1
 
 
 def test_a_group_that_stalls_leaves_time_for_the_next_transport():

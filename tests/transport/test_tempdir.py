@@ -65,3 +65,21 @@ def test_a_root_that_is_a_file(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(TransferError, match="Cannot make a temporary folder"):
         TempFolder(tmp_path / "file")
+
+
+def test_a_container_that_comes_back_under_another_name_sweeps_up_too(tmp_path, monkeypatch):
+    living = TempFolder(tmp_path)
+    crash(tmp_path, with_cleaner=True)
+    monkeypatch.setattr("socket.gethostname", lambda: "the-next-pod")
+    latest = TempFolder(tmp_path)
+    assert set(tmp_path.iterdir()) == {living.path, latest.path}
+
+
+@pytest.mark.parametrize(("hours", "left"), [(1, {"lock", "bucket-7", "reserved"}), (25, {"lock"})])
+def test_another_hosts_buckets_go_after_a_day(hours, left, tmp_path):
+    (theirs := tmp_path / f"qexport-{'0' * 8}-{'0' * 16}").mkdir()
+    for name in ("lock", "bucket-7", "reserved"):
+        (theirs / name).write_text("of another host")
+    os.utime(theirs, (time.time() - 3600 * hours,) * 2)
+    TempFolder(tmp_path, shared=True)
+    assert {path.name for path in theirs.iterdir()} == left

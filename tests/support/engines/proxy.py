@@ -43,7 +43,7 @@ class Proxy:
     stages: Those of all requests so far.
     """
 
-    def __init__(self, url):
+    def __init__(self, url, host="127.0.0.1"):
         self.stages, self._fault = [], None
         self._released, self._stalled = threading.Event(), []
         limits = httpx.Limits(max_keepalive_connections=0)
@@ -64,8 +64,8 @@ class Proxy:
             def log_message(self, *arguments):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self._server = ThreadingHTTPServer((host, 0), Handler)
+        self.url = f"http://{host}:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     def at(self, stage, fault):
