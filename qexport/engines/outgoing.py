@@ -2,15 +2,17 @@
 
 import secrets
 import threading
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 
+from qexport.transport import gpu_memory
 from qexport.transport.base import Handle, Transport
 from qexport.transport.buffers import HostPool, Lease
+from qexport.transport.room import NoRoomError, buffers_take
 from qexport.wire.bucket import ALIGNMENT, Bucket, BucketLayout, digest_of, layout_of, with_data
 from qexport.wire.digest import digest
 from qexport.wire.messages import LayoutRef
@@ -87,6 +89,17 @@ class Transports:
         """Private memory, for transports that have none of their own."""
         self._lease = self._lease or self._pool.lease(device, pinned=self.device.type == "cuda")
         return self._lease.allocate(nbytes)
+
+    def reserve(self, sizes: Sequence[int], device: torch.device) -> None:
+        """For `allocate` on a GPU, where torch's cache keeps them until then."""
+        with self._lock:
+            try:
+                [gpu_memory.empty(size, device) for size in sizes]
+            except torch.OutOfMemoryError:
+                raise NoRoomError(
+                    f"{buffers_take(sizes)} {device} has no room for them. Lower `bucket_size`, or"
+                    ' connect with device="cpu".'
+                ) from None
 
     def get(self, kind: type[Transport], *arguments: Any) -> Transport:
         with self._lock:

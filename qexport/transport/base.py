@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qexport.errors import TransferError
 from qexport.transport import pinned
-from qexport.transport.room import NoRoomError
+from qexport.transport.room import NoRoomError, buffers_take
 
 _SPARE = 0
 
@@ -79,8 +79,7 @@ class BufferTransport(Transport):
             if problem and kept:
                 problem = self._take_all(sizes)
         if problem:
-            parts = " + ".join(f"{size:,}" for size in sizes)
-            raise NoRoomError(f"The update's buffers take {parts} bytes. {problem}")
+            raise NoRoomError(f"{buffers_take(sizes)} {problem}")
 
     def allocate(self, nbytes: int) -> Tensor:
         """Memory to encode a bucket into, which `place` takes without a copy."""

@@ -1,7 +1,7 @@
 """Whether host memory is there, before it is written. Linux grants any amount, and kills later."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -19,6 +19,10 @@ _UNCHECKED = 16 << 20  # a process that lacks this much is lost anyway
 
 class NoRoomError(TransferError):
     """Memory or disk is short. Another transport may not need it."""
+
+
+def buffers_take(sizes: Sequence[int]) -> str:
+    return f"The update's buffers take {' + '.join(f'{size:,}' for size in sizes)} bytes."
 
 
 def require_host_memory(nbytes: int, what: str, remedy: str) -> None:

@@ -218,6 +218,20 @@ def test_gpu_buffers_that_do_not_fit_are_found_before_anything_is_written(transp
 
 
 @pytest.mark.simulated
+def test_a_trainer_with_no_room_for_nccls_buffers_goes_through_the_host():
+    gc.collect()
+    torch.cuda.empty_cache()
+    with (
+        worker_for("broadcast", tamper=elsewhere("cuda-ipc")) as worker,
+        simulator.hardware(total_memory=torch.cuda.memory_reserved() + (3 << 19)),
+        connect(worker) as sender,
+    ):
+        (note,) = constant(7, 1 << 20, 1 << 20).send(sender, bucket_size=1 << 20).notes
+    assert "(shared-memory)" in note
+    assert "take 1,048,576 + 1,048,576 bytes" in note
+
+
+@pytest.mark.simulated
 def test_an_update_goes_on_when_no_more_memory_can_be_pinned(
     export, weights, monkeypatch, tmp_path
 ):

@@ -68,6 +68,24 @@ def test_a_link_that_dies_in_a_staged_update_leaves_the_engine_serving(delta):
     assert engine.values() == {3}
 
 
+@isolated
+def test_a_trainer_that_is_lost_in_the_pause_holds_up_no_successor():
+    def fault(message):
+        if message["op"] == "receive":
+            link.cut()
+        if message["op"] == "poll" and "receive" in engine.steps:
+            engine.tamper = lambda message: None
+            raise ConnectionError("no route to host")
+
+    engine, link = Serving(), Link()
+    engine.tamper = fault
+    with connect(engine) as lost, pytest.raises(TransferError, match="no route to host"):
+        send(1, lost, timeout=3600)
+    with qexport.connect("vllm", engine, transport="shared-memory") as successor:
+        send(2, successor)
+    assert engine.values() == {2}
+
+
 @pytest.mark.parametrize("older", [False, True])
 @pytest.mark.parametrize(
     ("address", "cause"), [("127.0.0.1", "Connection refused"), (Link.UNREACHABLE, "timed out")]

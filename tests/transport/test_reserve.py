@@ -141,6 +141,17 @@ def test_a_containers_memory_limit(options, what, cgroup, monkeypatch):
     assert engine.models[0].events == []
 
 
+def test_a_trainer_with_no_memory_for_a_deltas_base(cgroup, monkeypatch):
+    monkeypatch.setattr(room, "_UNCHECKED", 4 * BUCKET)
+    ops = []
+    with (
+        qexport.connect("vllm", Workers(tamper=lambda it: ops.append(it["op"]))) as sender,
+        pytest.raises(TransferError, match="A copy of the weights takes 2,097,152 bytes"),
+    ):
+        send(1, sender, delta=True)
+    assert "check" not in ops
+
+
 def test_a_senders_buffers_are_all_taken_before_its_first_bucket():
     calls = []
 

@@ -94,7 +94,9 @@ class Attachment:
         def load() -> None:
             self._ask(messages.LoadMessage, bucket=bucket)
 
-        ahead = serving and self._in_background
+        # Over gloo one more request costs little, and a lost trainer then holds up no successor.
+        over_gloo = transport is None and self._routes.device.type == "cpu"
+        ahead = (serving or over_gloo) and self._in_background
         if transport is None and not ahead:
             self._group.broadcast(load, data)
             return
@@ -141,6 +143,8 @@ class Attachment:
                 raise NoRoomError(str(error)) from error
         if routes.transport is not None:
             routes.transport.reserve(buffers)
+        elif routes.device.type == "cuda":
+            self._transports.reserve(buffers, routes.device)
 
     def _notes(self) -> list[str]:
         """Why the transport is slower than it could be."""
