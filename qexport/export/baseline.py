@@ -45,7 +45,9 @@ class Baseline:
         self.index = PlanIndex(plan)
         self.held = Held(None)
         self.gpu = GpuBaseline(self.index)
-        self._bytes = MappedMemory(self.index.nbytes).bytes
+        memory = MappedMemory(self.index.nbytes)
+        memory.require_room(self.index.nbytes)
+        self._bytes = memory.bytes
         self._hashes = self.index.new_hashes()
         self._ends = np.array(self.index.offsets[1:], np.int64)
         widths = [_code_width(plan, spec) for spec in plan.tensors]

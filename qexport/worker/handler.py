@@ -164,7 +164,8 @@ class UpdateHandler:
         reader, device = self._attached(message.nbytes, self._largest_bucket), self.worker.device
         try:
             reader.reserve(message.nbytes)
-            if device.type == "cuda" and getattr(self.loader, "keeps_tensors", False):
+            keeps = getattr(self.loader, "keeps_tensors", False)
+            if device.type == "cuda" and keeps and not isinstance(reader, BroadcastReader):
                 gpu_memory.empty(message.nbytes, device)  # torch's cache keeps it for `_take`
         except (NoRoomError, torch.OutOfMemoryError) as error:
             advice = _MAKE_ROOM * (device.type == "cuda")
