@@ -69,7 +69,8 @@ def elsewhere(*transports):
         if message["transport"] == "broadcast":
             message["transport"] = "lost"
         message["address"]["folder"] = f"/dev/shm/qexport-{'0' * 8}-{'0' * 16}"
-        message["shipment"]["ticket"]["handles"] = []
+        if message["shipment"]:
+            message["shipment"]["ticket"]["handles"] = []
 
     return tamper
 
@@ -117,7 +118,8 @@ def test_a_steady_send_waits_twice_a_bucket_and_stays_on_the_gpu(transport, expo
     totals, buckets, nbytes = steady_send(export, transport)
     assert totals["sync"] <= 2 * buckets, simulator.counts
     assert totals["d2h"] + totals["h2d"] <= 512 * buckets, simulator.counts
-    assert totals["nccl"] == (nbytes if transport == "broadcast" else 0)
+    greeting = 2 * 64
+    assert totals["nccl"] == (nbytes + greeting if transport == "broadcast" else 0)
 
 
 @pytest.mark.simulated
