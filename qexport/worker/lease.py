@@ -29,8 +29,6 @@ _REMEMBERED = 256  # trainers whose claims may still come to something
 class LeaseHeldError(TransferError):
     """Another trainer is updating the engine, and this one has changed nothing."""
 
-    stops_update = True  # on every replica, or each trainer could go on with some
-
     def __init__(self, holder: str, remedy: str = "") -> None:
         remedy = remedy or "One that has died is replaced within seconds."
         super().__init__(
