@@ -14,7 +14,7 @@ from qexport.errors import InputError, TransferError
 from qexport.transport.lock import locked
 from qexport.versions import stored
 from qexport.versions.listing import Listing
-from qexport.versions.stored import Draft, StoredVersion
+from qexport.versions.stored import SENDING, Draft, StoredVersion
 from qexport.wire import disk
 from qexport.wire.bucket import Bucket
 from qexport.wire.disk import TokenizerFiles
@@ -26,7 +26,6 @@ from qexport.wire.target import Replay, Target, why_no_patches
 
 log = logging.getLogger(__name__)
 
-_PURPOSE = "sending"
 _ONE_TRAINER = "Give each trainer a directory of its own."
 
 
@@ -53,7 +52,7 @@ class VersionDirectory(Target):
         self._update: _OpenVersion | None = None
         self._index: PlanIndex | None = None
         self._lock, self._listing = threading.Lock(), Listing(self.path)
-        self._swept_at, self._timeout = 0, DEFAULT_TIMEOUT
+        self._timeout = DEFAULT_TIMEOUT
         self._sound: object = None
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -99,7 +98,7 @@ class VersionDirectory(Target):
             number = found[-1].number + 1 if found else 1
             entry = StoredVersion.at(self.path, number, version, snapshot=delta_base is None)
             with self._listing.changing(folders=1):
-                draft = Draft(self.path, _PURPOSE)
+                draft = Draft(self.path, SENDING)
             stack.callback(draft.discard)
             if entry.snapshot:
                 draft.describe(plan, self._tokenizer_files)
@@ -130,15 +129,13 @@ class VersionDirectory(Target):
         """Keep other writers out until `stack` is closed. Returns what the directory holds."""
         try:
             with self._listing.changing():
-                stack.enter_context(locked(self.path / f".{_PURPOSE}.lock", 0, optional=True))
+                stack.enter_context(locked(self.path / f".{SENDING}.lock", 0, optional=True))
         except filelock.Timeout:
             raise TransferError(
                 f"Another trainer is writing to {self.path}. {_ONE_TRAINER}"
             ) from None
-        self._listing.entries()
-        if self._swept_at != self._listing.listings:
-            disk.sweep(self.path.glob(disk.hidden_pattern(_PURPOSE)), _PURPOSE)
-        found, self._swept_at = self._listing.entries(), self._listing.listings
+        found, pattern = self._listing.entries(), disk.hidden_pattern(SENDING)
+        disk.sweep((it for it in self._listing.hidden if it.match(pattern)), SENDING)
         return found
 
     def _why_snapshot(self, found: list[StoredVersion], base: Held) -> str | None:

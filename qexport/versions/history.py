@@ -154,9 +154,3 @@ def buckets(host_copy: HostCopy, bucket_size: int) -> Iterator[Bucket]:
         ):
             out.copy_(held)
         yield layout.bucket(buffer)
-
-
-def prune_versions(directory: PathLike, keep: int) -> list[int]:
-    from qexport.versions.pruning import prune_versions
-
-    return prune_versions(directory, keep)

@@ -20,14 +20,15 @@ class Listing:
     """It lists again only after someone else has changed the directory.
 
     A directory's times are too coarse to tell that alone. But most file systems count its folders
-    among its links, and every entry is a folder. On the others it lists each time.
+    among its links, and every entry is a folder. On the others it lists each time, and so it does
+    while a folder may vanish that would make up for a new one.
 
     Attributes:
-        listings: How often it has.
+        hidden: The drafts and half-deleted entries that it saw when it last listed.
     """
 
     def __init__(self, root: Path) -> None:
-        self.listings = 0
+        self.hidden: list[Path] = []
         self._root = root
         self._entries: list[StoredVersion] = []
         self._stamp: _Stamp | None = None
@@ -36,8 +37,8 @@ class Listing:
         """As `stored.scan`."""
         now = self._now()
         if now is None or now != self._stamp or now.links < 2 + max(1, len(self._entries)):
-            self._entries, self._stamp = stored.scan(self._root, self._entries), now
-            self.listings += 1
+            self._entries, self.hidden = stored.scan_all(self._root, self._entries)
+            self._stamp = None if self.hidden else now
         return self._entries
 
     @contextlib.contextmanager
@@ -46,7 +47,8 @@ class Listing:
         known, self._stamp, before = self._stamp, None, self._now()
         yield
         after = self._now()
-        if before and after and before == known and after.links == before.links + folders:
+        is_ours = before and after and before == known and after.links == before.links + folders
+        if is_ours and all(oldest.path.exists() for oldest in self._entries[:1]):
             self._entries, self._stamp = [*self._entries, adds] if adds else self._entries, after
 
     def _now(self) -> _Stamp | None:

@@ -11,14 +11,12 @@ from qexport.arguments import DEFAULT_TIMEOUT, Count, user_path, validated
 from qexport.errors import InputError, printable
 from qexport.transport.lock import locked
 from qexport.versions import history, stored
-from qexport.versions.stored import Draft, StoredVersion
+from qexport.versions.stored import PRUNING, Draft, StoredVersion
 from qexport.wire import disk
 from qexport.wire.bucket import DEFAULT_BUCKET_SIZE
 from qexport.worker.host_copy import HostCopy
 
 log = logging.getLogger(__name__)
-
-_PURPOSE = "pruning"
 
 
 @validated
@@ -36,7 +34,7 @@ def prune_versions(directory: str | os.PathLike[str], keep: Count) -> list[int]:
     if not os.path.isdir(root):  # the lock would make it
         raise InputError(f"The versions in {root} cannot be listed: there is no such folder.")
     try:
-        with locked(root / f".{_PURPOSE}.lock", DEFAULT_TIMEOUT, optional=True):
+        with locked(root / f".{PRUNING}.lock", DEFAULT_TIMEOUT, optional=True):
             return _prune(root, keep)
     except OSError as error:
         cause = "another process holds it" if isinstance(error, filelock.Timeout) else None
@@ -50,7 +48,7 @@ def prune_versions(directory: str | os.PathLike[str], keep: Count) -> list[int]:
 
 
 def _prune(root: Path, keep: int) -> list[int]:
-    disk.sweep(root.glob(disk.hidden_pattern(_PURPOSE)), _PURPOSE)
+    disk.sweep(root.glob(disk.hidden_pattern(PRUNING)), PRUNING)
     with stored.renaming(root):
         found = history.some_versions(root)
     oldest = found[-keep:][0]
@@ -70,7 +68,7 @@ def _write_snapshot(
 ) -> StoredVersion:
     root = delta.path.parent
     entry = StoredVersion.at(root, delta.number, delta.version, snapshot=True)
-    draft = Draft(root, _PURPOSE)
+    draft = Draft(root, PRUNING)
     try:
         for bucket in history.buckets(host_copy, DEFAULT_BUCKET_SIZE):
             draft.add(host_copy.index.groups_in(bucket), bucket.data.numpy())
@@ -96,7 +94,7 @@ def _remove_before(first: StoredVersion) -> None:
         with stored.renaming(root):
             # Newest first, so that a run that is cut short leaves no delta without its base.
             for entry in reversed(older):
-                hidden.append(entry.path.rename(root / disk.hidden_name(_PURPOSE)))
+                hidden.append(entry.path.rename(root / disk.hidden_name(PRUNING)))
     finally:
         for folder in hidden:
             disk.delete(folder)

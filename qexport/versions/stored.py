@@ -26,10 +26,12 @@ from qexport.wire.versioned import OtherVersionError, UnreadableError, read_vers
 
 FORMAT_VERSION = 1
 MANIFEST, DATA, PLAN, FILES = "manifest.json", "data.bin", "plan.json", "files"
+SENDING, PRUNING = "sending", "pruning"
 LARGEST_VERSION = 2**64 - 1
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 _NAME = re.compile(r"([0-9]{8,20})-v([0-9]{1,20})\.(snapshot|delta)")
+_HIDDEN = re.compile(rf"\.({SENDING}|{PRUNING})-[0-9a-f]{{16}}")
 _RECORD = struct.Struct("<IIQ")  # a whole bucket's groups from and to, or zeros for a patch; bytes
 
 
@@ -167,13 +169,18 @@ class StoredVersion:
         return content
 
 
-def scan(root: Path, known: Iterable[StoredVersion] = ()) -> list[StoredVersion]:
-    """Oldest first. Where a version is there as a snapshot and as a delta, the snapshot is last.
+def scan(root: Path) -> list[StoredVersion]:
+    """Oldest first. Where a version is there as a snapshot and as a delta, the snapshot is last."""
+    return scan_all(root, ())[0]
+
+
+def scan_all(root: Path, known: Iterable[StoredVersion]) -> tuple[list[StoredVersion], list[Path]]:
+    """The entries, and the hidden folders of writers and pruners.
 
     Args:
         known: From an earlier scan, which saves most of the work.
     """
-    by_name, found = {entry.path.name: entry for entry in known}, []
+    by_name, found, hidden = {entry.path.name: entry for entry in known}, [], []
     try:
         with os.scandir(root) as items:
             for item in items:
@@ -182,9 +189,11 @@ def scan(root: Path, known: Iterable[StoredVersion] = ()) -> list[StoredVersion]
                 elif (it := _NAME.fullmatch(item.name)) and item.is_dir():
                     is_snapshot = it[3] == "snapshot"
                     found.append(StoredVersion(int(it[1]), int(it[2]), is_snapshot, root / it[0]))
+                elif _HIDDEN.fullmatch(item.name):
+                    hidden.append(root / item.name)
     except OSError as error:
         raise InputError(f"The versions in {root} cannot be listed: {error.strerror}.") from None
-    return sorted(found, key=lambda entry: (entry.number, entry.snapshot, entry.version))
+    return sorted(found, key=lambda entry: (entry.number, entry.snapshot, entry.version)), hidden
 
 
 def chain(entries: list[StoredVersion], last: StoredVersion) -> list[StoredVersion]:

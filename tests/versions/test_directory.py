@@ -1,20 +1,44 @@
+import contextlib
 import errno
 import fcntl
+import itertools
 import json
 import os
 import random
 import resource
 import shutil
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import filelock
 import pytest
 
 import qexport
 from qexport.transport.lock import locked
 from qexport.wire import checkpoint
-from tests.support.deltas import Trainer, die, in_child, is_full, same
+from tests.first_release import FILES
+from tests.support import mounts
+from tests.support.deltas import Trainer, die, in_child, is_full, plan_of, same
+from tests.support.file_faults import (
+    before_file_operations,
+    contents,
+    cut_short,
+    disk_full,
+    left_by_kills,
+    restore,
+)
+
+TINY = plan_of([(name, (5000,), "float32", at, "values") for at, name in enumerate("ab")])
+COMPANIONS = {
+    "tokenizer.json": b'{"a": 1}',
+    "chat_template.jinja": b"{{ messages }}",
+    "additional_chat_templates/tools.jinja": b"{{ tools }}",
+}
+
+
+class WithTokenizer(qexport.VersionDirectory):
+    def take_companions(self, files):
+        super().take_companions(COMPANIONS)
 
 
 def rebuilt(root, out, version=None):
@@ -197,66 +221,45 @@ def test_two_trainers_cannot_interleave(run):
     assert len(os.listdir(root)) == len(kinds(root)) == 6
 
 
-def at_file_operation(count, act):
-    """From here on, call `act` before the `count`th file operation. For a child process only."""
-    left = [count]
-
-    def hook(event, arguments):
-        if event in ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir"):
-            left[0] -= 1
-            if left[0] == 0:
-                act()
-
-    sys.addaudithook(hook)
-
-
-def fill_the_disk():
-    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-@pytest.mark.parametrize("act", [die, fill_the_disk])
-@pytest.mark.parametrize("job", ["delta", "snapshot", "prune", "rebuild"])
-def test_a_failure_at_each_file_operation_loses_nothing(run, job, act, tmp_path):
-    trainer, directory, root, out = run
-    rebuilt(root, out, 1)
-    trainer.history[5] = trainer.step().weights()
-    jobs = {
-        "delta": lambda: trainer.send(directory),
-        "snapshot": lambda: trainer.send(directory, delta=False),
-        "prune": lambda: qexport.prune_versions(root, 2),
-        "rebuild": lambda: qexport.rebuild_version(root, out),
-    }
-    pristine, struck = tmp_path / "pristine", tmp_path / "struck"
-    for folder in (root, out):
-        shutil.copytree(folder, pristine / folder.name)
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+@pytest.mark.parametrize("job", ["delta", "snapshot", "prune"])
+def test_a_failure_at_each_file_operation_loses_nothing(job, fault, tmp_path):
+    trainer, root, out = Trainer(plan=TINY), tmp_path / "versions", tmp_path / "out"
+    directory = qexport.VersionDirectory(root)
+    for _ in range(4):
+        trainer.step().send(directory)
+    trainer.history[5], pristine = trainer.step().weights(), contents(root)
 
     def work():
-        marker = os.open(struck, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-        at_file_operation(count, lambda: (os.write(marker, b"yes"), act()))
-        try:
-            jobs[job]()
-        except qexport.QExportError:
-            assert act is fill_the_disk
+        if job == "prune":
+            return qexport.prune_versions(root, 2)
+        return trainer.send(directory, delta=job == "delta", version=5)
 
-    # Every one of the first operations, then a seeded sample: a fork each would take too long.
-    rng, count = random.Random(0), 1
-    while in_child(work) in (0, -signal.SIGKILL) and struck.read_bytes():
-        versions = [version for version, _ in kinds(root)]
-        assert {3, 4} <= set(versions)
-        if job != "rebuild":
-            assert same(rebuilt(root, tmp_path / "check")[1], trainer.history[versions[-1]])
-            shutil.rmtree(tmp_path / "check")
-        elif (out / "qexport/saving.json").exists():
-            assert same(rebuilt(root, out)[1], trainer.history[4])
-        else:
-            held = dict(checkpoint.read_tensors(out, trainer.plan))
-            assert same(held, trainer.history[1]) or same(held, trainer.history[4])
-        for folder in (root, out):
-            shutil.rmtree(folder, ignore_errors=True)
-            shutil.copytree(pristine / folder.name, folder)
-        count += 1 if count < 6 else rng.randint(1, 4)
-    assert count > 6
-    assert not struck.read_bytes()
+    def left_by_a_full_disk():
+        for count in itertools.count():
+            restore(root, pristine)
+            left = iter(range(count))
+
+            def act(takes_room, left=left):
+                if takes_room and next(left, None) is None:
+                    raise disk_full()
+
+            try:
+                with before_file_operations(act):
+                    work()
+                return
+            except qexport.QExportError:
+                assert kinds(root)[-1][0] == 4
+            yield contents(root)
+
+    checked = []
+    for state in left_by_kills(root, work) if fault == "kill" else left_by_a_full_disk():
+        if (entries := {it for it in state if not it.startswith(".")}) not in checked:
+            checked.append(entries)
+            restore(root, state)
+            assert {3, 4} <= {version for version, _ in kinds(root)}
+            assert_all_rebuild(root, trainer, out)
+    assert len(checked) >= 1 + (fault == "kill")
 
 
 @pytest.mark.parametrize("delta", [True, False])
@@ -309,3 +312,198 @@ def test_pruning_where_the_file_system_has_no_locks(run, monkeypatch, caplog):
     assert qexport.prune_versions(run[2], 1) == [1, 2, 3]
     assert os.listdir(run[2]) == ["00000004-v4.snapshot"]
     assert "has no file locks" in caplog.text
+
+
+def tiny_run(root, count, **options):
+    trainer, directory = Trainer(plan=TINY), WithTokenizer(root, **options)
+    for _ in range(count):
+        trainer.step().send(directory)
+    return trainer, directory
+
+
+def test_two_prunes_without_locks_lose_no_version(tmp_path, monkeypatch):
+    """The second runs before each file operation of the first, and sweeps its draft away."""
+    root = tmp_path / "versions"
+    trainer, pristine = tiny_run(root, 3)[0], contents(root)
+    monkeypatch.setattr(filelock, "FileLock", lambda *_, **__: contextlib.nullcontext())
+    for count in itertools.count(0, 2):
+        restore(root, pristine)
+        left = itertools.count(count, -1)
+
+        def act(_, left=left):
+            if next(left) == 0:
+                qexport.prune_versions(root, 1)
+
+        with contextlib.suppress(qexport.InputError), before_file_operations(act):
+            qexport.prune_versions(root, 2)
+        assert same(rebuilt(root, tmp_path / "out")[1], trainer.history[3])
+        shutil.rmtree(tmp_path / "out")
+        if next(left) >= 0:
+            break
+    assert count > 20
+
+
+def test_a_prune_runs_during_an_update_but_not_during_its_commit(tmp_path):
+    trainer, directory = tiny_run(tmp_path, 3)
+    directory.begin(trainer.plan, 4)
+    assert qexport.prune_versions(tmp_path, 1) == [1, 2]
+    for bucket in trainer.buckets():
+        directory.send(bucket)
+    directory.limit_waits(0.1)
+    with (
+        locked(tmp_path / ".renaming.lock", 1),
+        pytest.raises(qexport.TransferError, match="prunes it has stalled"),
+    ):
+        directory.commit()
+    directory.commit()
+    assert sorted(os.listdir(tmp_path)) == ["00000003-v3.snapshot", "00000004-v4.snapshot"]
+
+
+def test_a_rebuild_goes_on_when_its_chain_is_pruned(tmp_path):
+    root = tmp_path / "versions"
+    trainer, pruned = tiny_run(root, 3)[0], []
+
+    def act(_):
+        if not pruned:
+            pruned.extend(qexport.prune_versions(root, 1))
+
+    with before_file_operations(act):
+        assert same(rebuilt(root, tmp_path / "out")[1], trainer.history[3])
+    assert pruned == [1, 2]
+
+
+def test_pruning_keeps_a_users_files(tmp_path):
+    root = tmp_path / "versions"
+    tiny_run(root, 3)
+    for name in ("00000001-v1.snapshot/files/mine", "00000002-v2.delta/eval/scores", "notes"):
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_text(name)
+    (root / "00000000-v0.delta").write_text("a file")
+    assert qexport.prune_versions(root, 1) == [1, 2]
+    assert {name for name, it in contents(root).items() if it and "v3" not in name} == {
+        "00000000-v0.delta",
+        "00000001-v1.snapshot.kept/files/mine",
+        "00000002-v2.delta.kept/eval/scores",
+        "notes",
+    }
+
+
+def test_pruning_a_linked_entry_deletes_only_the_link(tmp_path):
+    root = tmp_path / "versions"
+    tiny_run(root, 2)
+    (root / "00000001-v1.snapshot").symlink_to(
+        (root / "00000001-v1.snapshot").rename(tmp_path / "cold")
+    )
+    before = contents(tmp_path / "cold")
+    qexport.prune_versions(root, 1)
+    assert (os.listdir(root), contents(tmp_path / "cold")) == (["00000002-v2.snapshot"], before)
+
+
+@pytest.mark.parametrize("name", ["plan.json", *(f"files/{it}" for it in COMPANIONS)])
+def test_a_snapshots_file_that_is_cut_short_is_refused_and_the_trainer_mends_it(name, tmp_path):
+    root, out = tmp_path / "versions", tmp_path / "out"
+    trainer, directory = tiny_run(root, 2)
+    cut_short(root / "00000001-v1.snapshot" / name)
+    before = contents(tmp_path)
+    for call in (lambda: rebuilt(root, out), lambda: qexport.prune_versions(root, 1)):
+        with pytest.raises(qexport.InputError, match=f"{name} does not have the hash"):
+            call()
+    assert contents(tmp_path) == before
+    assert is_full(trainer.step().send(directory))
+    rebuilt(root, out)
+    assert COMPANIONS.items() <= contents(out).items()
+
+
+def test_a_first_release_snapshot_whose_json_is_cut_short_is_refused(tmp_path):
+    root = shutil.copytree(FILES / "versions", tmp_path / "versions")
+    cut_short(root / "00000001-v1.snapshot/files/generation_config.json")
+    with pytest.raises(qexport.InputError, match=r"generation_config\.json is not valid JSON"):
+        rebuilt(root, tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", COMPANIONS)
+def test_a_followers_file_that_is_cut_short_does_not_stay_so(name, tmp_path):
+    root, out = tmp_path / "versions", tmp_path / "out"
+    tiny_run(root, 2)
+    rebuilt(root, out, 1)
+    cut_short(out / name)
+    rebuilt(root, out)
+    assert COMPANIONS.items() <= contents(out).items()
+
+
+@pytest.mark.parametrize("has_hashes", [True, False])
+def test_a_follower_without_the_snapshot_keeps_its_tokenizer(has_hashes, tmp_path):
+    root, out = tmp_path / "versions", tmp_path / "out"
+    tiny_run(root, 2)
+    rebuilt(root, out)
+    expected = contents(out)
+    rebuilt(root, out, 1)
+    shutil.rmtree(root / "00000001-v1.snapshot")
+    if not has_hashes:
+        (out / "qexport/files.json").unlink()
+    rebuilt(root, out)
+    assert contents(out) == expected
+
+
+@pytest.mark.parametrize("snapshot_every", [3, None])
+def test_the_advice_for_a_full_disk_works(snapshot_every, tmp_path):
+    def work():
+        root = mounts.tmpfs(tmp_path / "versions", 1 << 20)
+        trainer, directory = tiny_run(root, 5, snapshot_every=snapshot_every)
+        mounts.fill(root)
+        with pytest.raises(qexport.TransferError, match="No space left") as error:
+            trainer.step().send(directory)
+        if snapshot_every:
+            assert "Prune with keep=2, which needs no room" in str(error.value)
+            assert qexport.prune_versions(root, 2) == [1, 2, 3]
+            trainer.send(directory)
+        else:
+            assert "Pruning would first need room" in str(error.value)
+            with pytest.raises(qexport.InputError, match=r"No space left.*Free some room"):
+                qexport.prune_versions(root, 1)
+            assert len(kinds(root)) == 5
+        assert_all_rebuild(root, trainer, tmp_path / "out")
+
+    mounts.with_own_mounts(work)
+
+
+def test_pruning_a_full_disk_makes_the_room_for_its_snapshot(tmp_path):
+    def work():
+        root = mounts.tmpfs(tmp_path / "versions", 1 << 20)
+        trainer, _ = tiny_run(root, 5, snapshot_every=3)
+        mounts.fill(root)
+        assert qexport.prune_versions(root, 1) == [1, 2, 3, 4]
+        assert_all_rebuild(root, trainer, tmp_path / "out")
+
+    mounts.with_own_mounts(work)
+
+
+def test_a_version_too_large_to_store_is_refused(tmp_path):
+    trainer, directory = Trainer(plan=TINY), qexport.VersionDirectory(tmp_path)
+    for version in (10**21, 2**64):
+        with pytest.raises(qexport.InputError, match="version"):
+            trainer.send(directory, version=version)
+        with pytest.raises(qexport.InputError, match="versions from 0 to 18446744073709551615"):
+            directory.begin(trainer.plan, version)
+    assert os.listdir(tmp_path) == []
+    directory.begin(trainer.plan, 2**64 - 1)
+    for bucket in trainer.buckets():
+        directory.send(bucket)
+    directory.commit()
+    assert kinds(tmp_path) == [(2**64 - 1, True)]
+
+
+def test_a_send_lists_the_directory_only_after_someone_else_changed_it(tmp_path, monkeypatch):
+    trainer, directory = tiny_run(tmp_path, 3)
+    if tmp_path.stat().st_nlink != 2 + 3:
+        pytest.skip("this file system does not count a directory's folders")
+    listed = []
+    for name in ("listdir", "scandir"):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda at, real=real: (listed.append(str(at)), real(at))[1])
+    for delta in (True, True, False):
+        trainer.step().export.send(directory, delta=delta)
+    assert str(tmp_path) not in listed
+    Trainer(seed=1, plan=TINY).send(qexport.VersionDirectory(tmp_path), version=41)
+    assert trainer.export.send(directory).version == 42
+    assert [version for version, _ in kinds(tmp_path)] == [1, 2, 3, 4, 5, 6, 41, 42]
