@@ -29,7 +29,7 @@ def export(
     checkpoint.require_replaceable(out)
     if os.path.isdir(name := model_options["model"]) and out.is_dir() and out.samefile(name):
         raise InputError(f"{out} is the model itself, which would be lost. Name another folder.")
-    _require_intact(name)
+    checkpoint.require_intact(Path(name))
     with terminal.stage("Starting"):
         from qexport.cli import quantizing
 
@@ -179,11 +179,6 @@ def _is_saved(name: str) -> bool:
     return os.path.isfile(Path(name, checkpoint.PLAN_FILE))
 
 
-def _require_intact(name: str) -> None:
-    if _is_saved(name):
-        checkpoint.require_intact(Path(name))
-
-
 def _opened(terminal: Terminal, name: str, like: str | None) -> Any:
     """A saved export or a quantized checkpoint as it is. Any other model goes folded, or `like`."""
     if _is_saved(name) and like is None:
@@ -192,7 +187,7 @@ def _opened(terminal: Terminal, name: str, like: str | None) -> Any:
         return open_saved(Path(name))
     from qexport.cli import quantizing
 
-    _require_intact(name)
+    checkpoint.require_intact(Path(name))
     return quantizing.export_of(quantizing.quantized(terminal, name, like=like))
 
 

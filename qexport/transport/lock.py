@@ -25,7 +25,9 @@ def locked(file: Path, timeout: float, *, optional: bool = False) -> Iterator[No
     """
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(filelock.FileLock(file, timeout=timeout, thread_local=False))
+            # The trainer and the job that prunes its directory may be two users'.
+            lock = filelock.FileLock(file, timeout=timeout, mode=0o666, thread_local=False)
+            stack.enter_context(lock)
         except (OSError, NotImplementedError) as error:  # older filelock raises the latter
             number = error.errno if isinstance(error, OSError) else errno.ENOSYS
             if number not in _NO_LOCKS:

@@ -13,7 +13,7 @@ from qexport.arguments import DEFAULT_TIMEOUT, OptionalCount, user_path, validat
 from qexport.errors import InputError, TransferError
 from qexport.transport.lock import locked
 from qexport.versions import stored
-from qexport.versions.listing import Listing
+from qexport.versions.listing import CachedListing
 from qexport.versions.stored import SENDING, Draft, StoredVersion
 from qexport.wire import disk
 from qexport.wire.bucket import Bucket
@@ -51,7 +51,7 @@ class VersionDirectory(Target):
         self._tokenizer_files: TokenizerFiles = {}
         self._update: _OpenVersion | None = None
         self._index: PlanIndex | None = None
-        self._lock, self._listing = threading.Lock(), Listing(self.path)
+        self._lock, self._listing = threading.Lock(), CachedListing(self.path)
         self._timeout = DEFAULT_TIMEOUT
         self._sound: object = None
         try:

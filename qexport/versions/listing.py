@@ -16,7 +16,7 @@ class _Stamp(NamedTuple):
     changed: int
 
 
-class Listing:
+class CachedListing:
     """It lists again only after someone else has changed the directory.
 
     A directory's times are too coarse to tell that alone. But most file systems count its folders
@@ -44,12 +44,13 @@ class Listing:
     @contextlib.contextmanager
     def changing(self, folders: int = 0, adds: StoredVersion | None = None) -> Iterator[None]:
         """Around a short change of the writer's own, which makes so many more `folders`."""
-        known, self._stamp, before = self._stamp, None, self._now()
+        entries, known, before = self._entries, self._stamp, self._now()
+        self._stamp = None
         yield
         after = self._now()
         is_ours = before and after and before == known and after.links == before.links + folders
-        if is_ours and all(oldest.path.exists() for oldest in self._entries[:1]):
-            self._entries, self._stamp = [*self._entries, adds] if adds else self._entries, after
+        if is_ours and all(oldest.path.exists() for oldest in entries[:1]):
+            self._entries, self._stamp = [*entries, adds] if adds else entries, after
 
     def _now(self) -> _Stamp | None:
         try:

@@ -39,13 +39,16 @@ class ShardWriter:
         self._attributes: dict[str, Tensor] = {}
         self._shards: list[list[str]] = []
 
-    def add(self, bucket: Bucket) -> None:
+    def add(self, bucket: Bucket) -> Path | None:
+        """Returns the shard, if the bucket makes one."""
         tensors = dict(Bucket(bucket.data.cpu(), bucket.entries).tensors())
         for name in [name for name in tensors if self._plan.by_name[name].role in ATTRIBUTE_ROLES]:
             self._attributes[name] = tensors.pop(name).clone()
-        if tensors:
-            _save(tensors, self.folder / str(len(self._shards)))
-            self._shards.append(list(tensors))
+        if not tensors:
+            return None
+        _save(tensors, shard := self.folder / str(len(self._shards)))
+        self._shards.append(list(tensors))
+        return shard
 
     def finish(self) -> None:
         folder, files = self.folder, dict[str, str]()
@@ -94,10 +97,11 @@ def write(
         _writing(directory) as target,
         drafting(target, plan, tokenizer_files, timeout, inherit) as draft,
     ):
-        write_files(draft, {PLAN_FILE: plan.to_json().encode()})
-        writer = (AdapterWriter if plan.is_adapter else ShardWriter)(draft, plan)
+        write_files(draft.folder, {PLAN_FILE: plan.to_json().encode()})
+        writer = (AdapterWriter if plan.is_adapter else ShardWriter)(draft.folder, plan)
         for bucket in buckets:
-            writer.add(bucket)
+            if shard := writer.add(bucket):
+                draft.added(shard)
         writer.finish()
     return directory
 
@@ -171,7 +175,9 @@ def tensor_reader(
 
 
 def require_intact(directory: Path) -> None:
-    """Before another library reads a checkpoint that may be a saved export."""
+    """Before anyone's checkpoint is read, which may be a saved export."""
+    if not os.path.isfile(directory / PLAN_FILE):
+        return
     checker = HashChecker(directory)
     for name in checker.changed(weights=True):
         checker.require(name)

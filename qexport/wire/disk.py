@@ -21,6 +21,7 @@ RelativeName = Annotated[str, pydantic.Field(pattern=r"^([^/\\.\x00][^/\\\x00]*(
 
 LARGEST_LISTING = 16 << 20
 """Bytes of a file that lists others. Ten thousand shards take 1 MiB."""
+_WORTH_CACHING = 1 << 20
 
 
 def hash_of(content: Path | bytes) -> str:
@@ -31,8 +32,20 @@ def hash_of(content: Path | bytes) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
-def hashes_in(folder: Path) -> dict[str, str]:
-    return {name: hash_of(folder / name) for name in names_in(folder)}
+class HashCache:
+    """`hash_of`, which reads a file again only if it has changed. A rename is no change."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int, int, int], str] = {}
+
+    def __call__(self, path: Path) -> str:
+        stat = path.stat()
+        if stat.st_size < _WORTH_CACHING:
+            return hash_of(path)
+        key = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        if key not in self._known or not stat.st_ino:  # some file systems have no inodes
+            self._known[key] = hash_of(path)
+        return self._known[key]
 
 
 def names_in(folder: Path) -> list[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
@@ -52,7 +52,7 @@ class Journal(pydantic.BaseModel, strict=True):
     files: dict[RelativeName, list[Hash | Literal["any", "unknown"]]]
 
 
-class Verdict(enum.Enum):
+class Treatment(enum.Enum):
     REPLACE = enum.auto()  # or delete, if the new export has no such file
     KEEP = enum.auto()  # a user has edited it, and qexport would only write the same again
     SET_ASIDE = enum.auto()  # it is damaged, or nothing says whose it is
@@ -114,30 +114,34 @@ def require_own_weights(folder: Path, written: Written) -> None:
     """Such as `save_pretrained` leaves. Transformers loads the first in place of any shards."""
     if (folder / "model.safetensors").exists():
         raise _not_ours(folder, "model.safetensors", written)
-    judge(folder, INDEX_FILE, written, None, None)
+    judge(folder, INDEX_FILE, written, None)
 
 
 def judge(
-    folder: Path, name: str, written: Written, new: Path | None, new_hash: str | None
-) -> Verdict:
+    folder: Path,
+    name: str,
+    written: Written,
+    new: Path | None,
+    hash_of: Callable[[Path], str] = hash_of,
+) -> Treatment:
     """What to do with the file that is there. Raises if it is a user's, and in the way.
 
     Args:
         new: What the new export has under this name, if anything.
     """
-    path, hashes = folder / name, written.get(name, set())
+    path, hashes, new_hash = folder / name, written.get(name, set()), new and hash_of(new)
     if not path.exists() and not path.is_symlink():
-        return Verdict.REPLACE
+        return Treatment.REPLACE
     if not path.is_file():
         raise _not_ours(folder, name, {})
     if ANY in hashes or hash_of(path) in (*hashes, new_hash):
-        return Verdict.REPLACE
+        return Treatment.REPLACE
     if hashes and _is_damaged(path, new):
-        return Verdict.SET_ASIDE
+        return Treatment.SET_ASIDE
     if new is not None and new_hash in hashes and _may_stay(path, name, new):
-        return Verdict.KEEP
+        return Treatment.KEEP
     if UNKNOWN in hashes:
-        return Verdict.SET_ASIDE
+        return Treatment.SET_ASIDE
     raise _not_ours(folder, name, written)
 
 

@@ -19,7 +19,7 @@ from qexport.errors import printable
 from qexport.transport.lock import locked
 from qexport.wire import adapter, disk, ownership
 from qexport.wire.disk import TokenizerFiles
-from qexport.wire.ownership import ANY, LOCK_FILE, PURPOSE, UNKNOWN, Journal, Verdict, Written
+from qexport.wire.ownership import ANY, LOCK_FILE, PURPOSE, UNKNOWN, Journal, Treatment, Written
 from qexport.wire.plan import Plan
 from qexport.wire.saved_files import (
     HASHES_FILE,
@@ -47,8 +47,8 @@ _UNFINISHED = {
 @contextlib.contextmanager
 def drafting(
     target: Path, plan: Plan, files: TokenizerFiles, timeout: float, inherit: bool = False
-) -> Iterator[Path]:
-    """A folder with the config and `files`, to write the weights to. It then becomes `target`.
+) -> Iterator["ExportDraft"]:
+    """It has the config and `files`, and takes the weights. It then becomes `target`.
 
     Another save to `target` waits meanwhile. Raises `OSError`.
 
@@ -60,15 +60,15 @@ def drafting(
         target.parent.mkdir(parents=True, exist_ok=True)
         with locked(target.with_name(f".{target.name}.lock"), timeout, optional=True):
             if not target.exists():
-                with _beside(target) as draft:
-                    disk.write_files(draft, files)
+                with _beside(target) as folder:
+                    draft = ExportDraft(folder, files)
                     yield draft
-                    disk.write_files(draft, {HASHES_FILE: _listed(disk.hashes_in(draft))})
-                    draft.rename(target)
+                    disk.write_files(folder, {HASHES_FILE: _listed(draft.hashes())})
+                    folder.rename(target)
                 return
     with locked(target / LOCK_FILE, timeout, optional=True), _inside(target) as work:
         replacement = _Replacement(target, work, plan, files, inherit)
-        yield replacement.draft
+        yield replacement
         replacement.finish()
 
 
@@ -105,49 +105,73 @@ def _listed(hashes: dict[str, str]) -> bytes:
     return json_bytes(FileHashes(files=files).model_dump())
 
 
-class _Replacement:
+class ExportDraft:
+    """An export being written, under a hidden name."""
+
+    def __init__(self, folder: Path, files: TokenizerFiles) -> None:
+        self.folder, self._hash_of = folder, disk.HashCache()
+        disk.write_files(folder, files)
+
+    def added(self, shard: Path) -> None:
+        """Hashes it while it is still in the page cache."""
+        self._hash_of(shard)
+
+    def hashes(self) -> dict[str, str]:
+        return {name: self._hash_of(self.folder / name) for name in disk.names_in(self.folder)}
+
+
+class _Replacement(ExportDraft):
     """Making one refuses what can be known before the weights are written."""
 
     def __init__(
         self, target: Path, work: Path, plan: Plan, files: TokenizerFiles, inherit: bool
     ) -> None:
-        self.draft, self._work, self._target = work / "new", work, target
+        self._work, self._target = work, target
         self._is_adapter = plan.is_adapter
         self._written, inferred_from = ownership.written_in(target)
         ownership.require_same_kind(target, self._written, plan)
-        disk.write_files(self.draft, files)
-        new = disk.hashes_in(self.draft)
+        super().__init__(work / "new", files)
+        self._earlier = sorted(it for it in target.glob(SHARDS) if it.name in self._written)
+        self._unread = (it for it in self._earlier if ANY not in self._written[it.name])
+        new = self.hashes()
         self._inherited = self._tokenizer_hashes(new) if inherit else {}
         if inferred_from is not None:
             plans = inferred_from, plan
             self._written = ownership.without_added(target, self._written, plans, new)
-        self._verdicts(new, weights=False)
+        self._treatments(new, weights=False)
+
+    def added(self, shard: Path) -> None:
+        """Its share of `finish`, for which the other ranks wait no longer than for a shard."""
+        super().added(shard)
+        disk.sync(shard)
+        if earlier := next(self._unread, None):
+            self._hash_of(earlier)
 
     def finish(self) -> None:
         target, work = self._target, self._work
-        new = disk.hashes_in(self.draft)
-        verdicts = self._verdicts(new, weights=True)
-        moving = [name for name in new if verdicts[name] is not Verdict.KEEP]
+        new = self.hashes()
+        treatments = self._treatments(new, weights=True)
+        moving = [name for name in new if treatments[name] is not Treatment.KEEP]
         self._prepare(new, moving)
         last = adapter.WEIGHTS_FILE if self._is_adapter else INDEX_FILE
 
         os.replace(work / JOURNAL_FILE, target / JOURNAL_FILE)
         disk.sync((target / JOURNAL_FILE).parent)
-        self._close(last, verdicts.pop(last))
+        self._close(last, treatments.pop(last))
         disk.sync(target)
-        verdicts.pop(UNFINISHED_FILE, None)
-        for name, verdict in verdicts.items():
-            if verdict is Verdict.KEEP:
+        treatments.pop(UNFINISHED_FILE, None)
+        for name, treatment in treatments.items():
+            if treatment is Treatment.KEEP:
                 log.warning("%s was edited, so it is left as it is.", printable(target / name))
-            elif verdict is Verdict.SET_ASIDE:
+            elif treatment is Treatment.SET_ASIDE:
                 self._set_aside(name)
             elif name not in new:
                 (target / name).unlink(missing_ok=True)
         # The hashes after the rest, so that a reader who has the new ones finds no old file.
         for name in (*(it for it in moving if it != last), HASHES_FILE):
-            os.replace(self.draft / name, target / name)
+            os.replace(self.folder / name, target / name)
         disk.sync(*{(target / name).parent for name in moving})
-        os.replace(self.draft / last, target / last)
+        os.replace(self.folder / last, target / last)
         (target / UNFINISHED_FILE).unlink(missing_ok=True)
         disk.sync(target)
         (target / JOURNAL_FILE).unlink()
@@ -161,15 +185,15 @@ class _Replacement:
                 found[name] = now if hashes & {now, UNKNOWN} else min(hashes)
         return found
 
-    def _verdicts(self, new: dict[str, str], *, weights: bool) -> dict[str, Verdict]:
+    def _treatments(self, new: dict[str, str], *, weights: bool) -> dict[str, Treatment]:
         ownership.require_own_weights(self._target, self._written)
         return {
             name: ownership.judge(
                 self._target,
                 name,
                 self._written,
-                self.draft / name if name in new else None,
-                new.get(name),
+                self.folder / name if name in new else None,
+                self._hash_of,
             )
             for name in sorted({*self._written, *new} - self._inherited.keys())
             if weights or not is_weights(name)
@@ -184,22 +208,23 @@ class _Replacement:
             both.setdefault(name, set()).add(it)
         journal = Journal(files={name: sorted(hashes) for name, hashes in both.items()})
         disk.write_files(work, {**unfinished, JOURNAL_FILE: json_bytes(journal.model_dump())})
-        disk.write_files(self.draft, {HASHES_FILE: _listed(new | self._inherited)})
+        disk.write_files(self.folder, {HASHES_FILE: _listed(new | self._inherited)})
         disk.sync(*(path for path in work.rglob("*") if path.is_file()))
-        shard = next((it for it in target.glob(SHARDS) if it.name in self._written), None)
         for name in (*moving, HASHES_FILE):
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            earlier = shard if shard is not None and fnmatchcase(name, SHARDS) else target / name
-            _copy_permissions(earlier, self.draft / name)
+            earlier = (
+                self._earlier[0] if self._earlier and fnmatchcase(name, SHARDS) else target / name
+            )
+            _copy_permissions(earlier, self.folder / name)
         if unfinished:
             _copy_permissions(target / INDEX_FILE, work / INDEX_FILE)
 
-    def _close(self, last: str, verdict: Verdict) -> None:
+    def _close(self, last: str, treatment: Treatment) -> None:
         """From here until `last` is back, every loader refuses the folder."""
         target, work = self._target, self._work
         if not self._is_adapter:  # first, since some loaders take every shard if there is no index
             os.replace(work / UNFINISHED_FILE, target / UNFINISHED_FILE)
-        if verdict is Verdict.SET_ASIDE:
+        if treatment is Treatment.SET_ASIDE:
             self._set_aside(last)
         if self._is_adapter:
             (target / last).unlink(missing_ok=True)

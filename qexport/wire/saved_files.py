@@ -10,7 +10,7 @@ import pydantic
 from qexport.errors import InputError
 from qexport.layouts import PACKED
 from qexport.wire import adapter
-from qexport.wire.disk import Hash, RelativeName, hash_of, read_listing
+from qexport.wire.disk import Hash, HashCache, RelativeName, read_listing
 from qexport.wire.plan import Plan
 from qexport.wire.versioned import OtherVersionError, read_versioned
 
@@ -94,23 +94,17 @@ def read_hashes(folder: Path) -> dict[str, str] | None:
 
 
 class HashChecker:
-    """Checks a saved export's files. Each is read once, and again only if it has changed."""
+    """Checks a saved export's files."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._hashes = folder, read_hashes(folder)
-        self._passed: set[tuple[str, int, int, int]] = set()
+        self._folder, self._hashes, self._hash_of = folder, read_hashes(folder), HashCache()
 
     def matches(self, name: str) -> bool:
-        if self._hashes is None:
-            return True
         try:
-            stat = (self._folder / name).stat()
-            seen = (name, stat.st_ino, stat.st_size, stat.st_ctime_ns)
-            if seen in self._passed or hash_of(self._folder / name) == self._hashes.get(name):
-                self._passed.add(seen)
+            hashes = self._hashes
+            return hashes is None or self._hash_of(self._folder / name) == hashes.get(name)
         except OSError:
             return False
-        return seen in self._passed
 
     def require(self, name: str) -> None:
         """Call it after opening the file, so that one which a save has just replaced is noticed."""

@@ -6,6 +6,7 @@ import shutil
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import peft
 import pytest
@@ -16,7 +17,7 @@ from safetensors import SafetensorError
 
 import qexport
 from qexport.cli import main
-from qexport.wire import checkpoint
+from qexport.wire import checkpoint, disk
 from tests.first_release import FILES
 from tests.support import mounts
 from tests.support.deltas import same
@@ -401,3 +402,18 @@ def test_a_tilde_is_the_home_directory_in_every_path(a, tmp_path, monkeypatch):
     for call in (a.save, qexport.VersionDirectory, qexport.list_versions):
         with pytest.raises(qexport.InputError, match="no user's home"):
             call("~no-such-user/x")
+
+
+def test_a_large_shard_is_hashed_once_and_its_hash_is_the_files(tmp_path, monkeypatch):
+    export, hashed = qexport.export_for_rollout(tiny(vocab_size=8192)), []
+    export.save(tmp_path, shard_size=1 << 20)
+    real = disk.hash_of
+    monkeypatch.setattr(disk, "hash_of", lambda it: (hashed.append(it), real(it))[1])
+    export.save(tmp_path, shard_size=1 << 20)
+    names = [it.name for it in hashed if isinstance(it, Path)]
+    assert names.count("0") == 1
+    assert sum(name.startswith("model-00001") for name in names) == 1  # the earlier one
+    for name, expected in json.loads((tmp_path / "qexport/files.json").read_text())[
+        "files"
+    ].items():
+        assert xxhash.xxh3_128_hexdigest((tmp_path / name).read_bytes()) == expected

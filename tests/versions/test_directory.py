@@ -507,3 +507,10 @@ def test_a_send_lists_the_directory_only_after_someone_else_changed_it(tmp_path,
     Trainer(seed=1, plan=TINY).send(qexport.VersionDirectory(tmp_path), version=41)
     assert trainer.export.send(directory).version == 42
     assert [version for version, _ in kinds(tmp_path)] == [1, 2, 3, 4, 5, 6, 41, 42]
+
+
+def test_another_user_can_wait_for_a_lock(tmp_path):
+    trainer, directory = tiny_run(tmp_path, 1)
+    directory.begin(trainer.plan, 2)
+    assert (tmp_path / ".sending.lock").stat().st_mode & 0o666 == 0o666
+    directory.abort()

@@ -306,7 +306,7 @@ def delete_first(host_copy, delta, files, write=pruning._write_snapshot):
 
 MUTANTS = {
     "a prune takes a user's files": (pruning, "_move_out_users_files", lambda entry: None),
-    "a writer misses another's versions": (listing.Listing, "entries", listed_once),
+    "a writer misses another's versions": (listing.CachedListing, "entries", listed_once),
     "a snapshot's files have no hashes": (stored.StoredVersion, "_read", unchecked),
     "a prune deletes before it writes": (pruning, "_write_snapshot", delete_first),
     "a half-replaced export loads": (replacing._Replacement, "_close", lambda *_: None),

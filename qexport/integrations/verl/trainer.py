@@ -84,7 +84,7 @@ class QuantizedTrainer(BaseEngine):
     def _save_export(self, checkpoint: str) -> None:
         if self.options.save_export:
             self._make_current()
-            self.export.save(Path(checkpoint, EXPORT_FOLDER))
+            self.export.save(Path(checkpoint, EXPORT_FOLDER), self.model_config.get_processor())
 
     def _make_current(self) -> None:
         """Put the weights where the forward pass has them, and measure their amax there."""
