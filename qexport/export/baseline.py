@@ -107,6 +107,10 @@ class Baseline:
         self.gpu.finish()
         return share
 
+    def holds(self, held: Held | None) -> bool:
+        """Whether `finish` gave it that name, and no bucket has come since."""
+        return self.held is held and not self._next_group
+
     def buckets(self, bucket_size: int) -> Iterator[Bucket]:
         """The whole version again, as views of the copy."""
         rest = torch.from_numpy(self._bytes)

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import os
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,14 +13,14 @@ from torch import Tensor
 from qexport.arguments import (
     DEFAULT_TIMEOUT,
     ByteCount,
-    timeout_or,
     usable_device,
     user_path,
     validated,
 )
 from qexport.errors import InputError
 from qexport.export.state import ExportState
-from qexport.export.update import Update
+from qexport.export.step_guard import StepGuard
+from qexport.export.update import send_update
 from qexport.export.verification import Verification
 from qexport.export.weight_source import WeightSource, weight_source
 from qexport.sources.tokenizer_files import require_savable, with_tokenizer
@@ -67,8 +66,8 @@ class Export:
         state = self._state
 
         def start(call: Ranks) -> Iterator[tuple[str, Tensor]]:
-            state.check(call)
-            return state.stream.tensors(call)
+            guard = state.check(call).guard
+            return state.stream.tensors(call, guard)
 
         return state.ranks.iterate("the iteration", state.timeout, start)
 
@@ -92,8 +91,8 @@ class Export:
 
         def start(call: Ranks) -> Iterator[Bucket]:
             receivers = _within_group(call, ranks)
-            self._state.check(call, f"bucket_size={bucket_size!r}, ranks={receivers}")
-            return self._buckets(call, receivers, bucket_size, device)
+            guard = self._state.check(call, f"bucket_size={bucket_size!r}, ranks={receivers}").guard
+            return self._buckets(call, receivers, bucket_size, device, guard)
 
         return self._state.ranks.iterate("buckets", self._state.timeout, start)
 
@@ -117,10 +116,10 @@ class Export:
         with state.ranks.collective("save", state.timeout) as call:
             path = _save_path(directory, shard_size)
             require_savable(tokenizer)
-            state.check(call, f"shard_size={shard_size!r}")
+            guard = state.check(call, f"shard_size={shard_size!r}").guard
             buffers = Buffers(HostPool().lease(torch.device("cpu")).allocate)  # too large to keep
             buckets, bound = (
-                state.stream.buckets(call, [0], shard_size, buffers),
+                state.stream.buckets(call, [0], shard_size, buffers, guard=guard),
                 state.stream.bound,
             )
             if call.rank == 0:
@@ -142,17 +141,18 @@ class Export:
     ) -> Report:
         """Update an engine. The next bucket is encoded while the last one travels.
 
+        Weights that change before all are read abort it. After any failure or Ctrl-C, the error's
+        notes say which version is served.
+
         Args:
             sender: With several ranks, `None` on those that feed no engine.
             timeout: The longest that any one wait may take, in seconds.
-            version: By default, the last one plus one.
+            version: Up to 2**63 - 1. By default, one above the last that this export or this
+                sender was given, or that the engine holds.
             delta: Send only what changed since the version that the engine holds. An engine that
                 cannot take that gets everything, and the report's notes say why.
         """
-        state, started = self._state, time.perf_counter()
-        # The arguments are checked inside, so that one rank's mistake is raised on all.
-        with state.ranks.collective("send", timeout_or(timeout, state.timeout)) as call:
-            return Update(state, call, sender, bucket_size, timeout, version, delta).run(started)
+        return send_update(self._state, sender, bucket_size, timeout, version, delta)
 
     def recalibrate(
         self, calibration: "Calibration | None" = None, *, tokenizer: "Tokenizer | None" = None
@@ -202,13 +202,14 @@ class Export:
         receivers: Sequence[int],
         bucket_size: int,
         device: torch.device | str | None,
+        guard: StepGuard | None = None,
     ) -> Iterator[Bucket]:
         stream = self._state.stream
         lease = self._state.pool.lease(
             stream.device(call) if device is None else usable_device(device),
             pinned=stream.encoding_device(call).type == "cuda",
         )
-        buckets = stream.buckets(call, receivers, bucket_size, Buffers(lease.allocate))
+        buckets = stream.buckets(call, receivers, bucket_size, Buffers(lease.allocate), guard=guard)
 
         def then_release() -> Iterator[Bucket]:
             yield from buckets

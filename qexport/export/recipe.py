@@ -17,7 +17,7 @@ from qexport.sources.fsdp1_root import with_fsdp1_root
 from qexport.sources.megatron import gathering
 from qexport.sources.megatron.chunks import bare_chunks, is_megatron, wrapped_chunks
 from qexport.sources.passes.watch import Watch
-from qexport.sources.source import ReadOptions, Source
+from qexport.sources.source import ReadOptions, Source, Watched
 from qexport.sources.structure import Structure
 from qexport.sources.tokenizer_files import with_tokenizer
 from qexport.sources.walk import enabled_quantizers
@@ -135,6 +135,7 @@ class RecipeReader:
             deferred=lambda: refresh,
             passes=None,
             tokenizer_files=lambda: with_tokenizer(source.tokenizer_files(), self._tokenizer),
+            calibrated=Watched(),
         )
 
     def _quantize(self, is_loaded: bool, request: ReadOptions) -> None:

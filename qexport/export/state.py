@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qexport.errors import InputError
 from qexport.export.baselines import Baselines
+from qexport.export.step_guard import StepGuard
 from qexport.export.stream import Stream
 from qexport.kernels.addresses import Addresses, Tracker
 from qexport.planning.checks import Preflight
@@ -21,6 +22,19 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+class Checked(NamedTuple):
+    """What a pass starts from.
+
+    Attributes:
+        values: What each rank brought.
+        addresses: Of the model's tensors, if the checks looked them up.
+    """
+
+    values: list[Any]
+    guard: StepGuard
+    addresses: Addresses | None
+
+
 class ExportState:
     """Every rank makes one at the same time. A model that has no weights yet is planned too.
 
@@ -34,6 +48,7 @@ class ExportState:
         timeout: For every call but `send`.
         stream: Of the plan that the ranks last agreed on.
         version: That of the last update, or 0.
+        given: The last version whose commit was asked for, even if that failed.
         refuses_bypasses: False while a report lists the weights that skip their quantizers.
     """
 
@@ -47,13 +62,14 @@ class ExportState:
         recipe: "RecipeReader | None" = None,
     ) -> None:
         self.ranks, self.timeout, self.recipe = ranks, timeout, recipe
-        self.version, self.refuses_bypasses = 0, True
+        self.version, self.given, self.refuses_bypasses = 0, 0, True
         self._has_looked = False
         self.pool, self.baselines = HostPool(), Baselines()
         self._read, self._bind, self._options = read, bind, options
         with ranks.collective("export_for_rollout", timeout) as call:
             self._plan(call)
             if self.stream.bound.source.is_loaded():
+                self.stream.bound.source.require_storage()
                 self._preflight.run(call)
             call.barrier("the end")
 
@@ -63,13 +79,10 @@ class ExportState:
             self._plan(self.ranks)
         return self.stream.bound
 
-    def check(
-        self, call: Ranks, options: str = "", value: Any = None
-    ) -> tuple[list[Any], Addresses | None]:
+    def check(self, call: Ranks, options: str = "", value: Any = None) -> Checked:
         """Before a pass: plan again if any rank's model has changed, and check the live values.
 
-        All ranks must give the same `options`. Returns each one's `value`, which is JSON, and the
-        addresses of the model's tensors if the checks looked them up.
+        All ranks must give the same `options`. Each may bring a `value`, which is JSON.
         """
         label = f"plan {self.stream.bound.plan.fingerprint[:8]} ({options})"
         is_due = self.recipe is not None and self.recipe.begin_pass()
@@ -81,12 +94,14 @@ class ExportState:
             # One rank must not raise while the others are in the amax's all-reduce.
             self.stream.bound.source.require_storage()
             call.barrier("the weights")
+        guard = StepGuard(self.stream.bound.source, self.stream.spots)
         addresses = self._preflight.run(call, self.refuses_bypasses)
         if self.recipe is not None and self.recipe.is_stale:  # all ranks have measured the same
             self._plan(call)
+            guard = StepGuard(self.stream.bound.source, self.stream.spots)
             addresses = self._preflight.run(call, self.refuses_bypasses)
         self._warn_if_no_pass_is_seen()
-        return list(values), addresses
+        return Checked(list(values), guard, addresses)
 
     def recalibrate(self, calibration: Any, tokenizer: Any) -> None:
         if self.recipe is None:

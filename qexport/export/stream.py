@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,8 @@ from qexport.export.encoder import Encoder
 from qexport.export.gather import gathered
 from qexport.export.outputs import Outputs, in_bucket, in_tensors, require_room
 from qexport.export.route import Route, Router, Span, Step
+from qexport.export.spots import SpotReader
+from qexport.export.step_guard import SpotReaders, StepGuard
 from qexport.export.tables import TablePass, Tables
 from qexport.formats.dtypes import dtype_named
 from qexport.kernels.addresses import Addresses, Tracker
@@ -48,6 +50,7 @@ class Stream:
         self.bound, self.shard_map = bound, shard_map
         self._routes: dict[tuple[int, tuple[int, ...]], list[Route]] = {}
         self._pool, self._tables = HostPool(), Tables(bound.source, tracker)
+        self.spots = SpotReaders(*map(SpotReader, (bound.source.trained, bound.source.calibrated)))
 
     @functools.cached_property
     def static_activations(self) -> dict[str, Any]:
@@ -94,20 +97,28 @@ class Stream:
         *,
         wait: bool = True,
         addresses: Addresses | None = None,
+        guard: StepGuard | None = None,
+        paced: bool = False,
     ) -> Iterator[Bucket]:
         """In memory from `buffers`. A rank that is no receiver does its share, and gets none.
 
         Args:
             wait: Until any stream or process may read a bucket. Without, the current stream may.
             addresses: The model's, if this call has looked them up already.
+            paced: For a caller that may wait twice between two buckets: for the one before, as
+                always, and for this one if it is the last, or the next needs its buffer. The ranks
+                then meet between the two waits, so that each has a timeout of its own.
         """
         routes = self.routes(ranks, receivers, bucket_size)
         sizes = [route.layout.nbytes for route in routes]
         destinations = buffers.each(sizes, bucket_size) if ranks.rank in receivers else None
         tables = TablePass(self._tables, routes, addresses)
-        return self._buckets(ranks, tables, routes, destinations, counts or Counts(), wait)
+        waits = [size > bucket_size for size in sizes[1:]] + [True]
+        meetings = [paced and it for it in waits]
+        counts = counts or Counts()
+        return self._buckets(ranks, tables, routes, destinations, counts, wait, guard, meetings)
 
-    def tensors(self, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, ranks: Ranks, guard: StepGuard) -> Iterator[tuple[str, Tensor]]:
         """Every rank gets every tensor, in memory of its own."""
         size = _ITERATION_ALONE if ranks.size == 1 else _ITERATION_TOGETHER
         routes = self.routes(ranks, range(ranks.size), size)
@@ -117,11 +128,11 @@ class Stream:
         for number, route in enumerate(routes, 1):
             label, layout, device = f"bucket {number}", route.layout, self.encoding_device(ranks)
             lease, home = self._pool.lease(device), self.device(ranks)
-            scratch = lease.allocate(scratch_size)
+            scratch, check = lease.allocate(scratch_size), _check(guard, route is routes[-1])
             # Only runs of a bucket can be exchanged, or leave the device in one copy.
             if route.sends or route.receives or device != home:
                 bucket = lease.allocate(largest)
-                self._fill_bucket(ranks, tables, label, route, bucket, scratch)
+                self._fill_bucket(ranks, tables, label, route, bucket, scratch, check)
                 bucket = bucket[: layout.nbytes].to(home)
                 outs = [view.clone() for _, view in layout.bucket(bucket).tensors()]
             else:
@@ -129,7 +140,7 @@ class Stream:
                     torch.empty(spec.shape, dtype=dtype_named(spec.dtype), device=device)
                     for spec in layout.specs
                 ]
-                self._fill(ranks, tables, label, route, in_tensors(layout, outs, scratch))
+                self._fill(ranks, tables, label, route, in_tensors(layout, outs, scratch), check)
             lease.release()
             yield from zip((spec.name for spec in layout.specs), outs, strict=True)
 
@@ -147,6 +158,8 @@ class Stream:
         destinations: Iterator[Tensor] | None,
         counts: Counts,
         wait: bool,
+        guard: StepGuard | None,
+        meetings: list[bool],
     ) -> Iterator[Bucket]:
         lease = scratch = spare = None
         done = list(itertools.accumulate(route.layout.nbytes for route in routes))
@@ -168,9 +181,8 @@ class Stream:
                     busy = (it for it in routes if destinations is not None or it.tasks or it.steps)
                     spare = lease.allocate(max((it.layout.nbytes for it in busy), default=0))
                 bucket = spare
-            counts.clipped += self._fill_bucket(
-                ranks, tables, f"bucket {index + 1}", route, bucket, scratch
-            )
+            label, check = f"bucket {index + 1}", _check(guard, route is routes[-1])
+            counts.clipped += self._fill_bucket(ranks, tables, label, route, bucket, scratch, check)
             counts.encoded += route.encoded
             if destination is not None:
                 queued = bool(route.copies or (route.receives and ranks.device != bucket.device))
@@ -179,6 +191,8 @@ class Stream:
                 lease.release()
             if destination is not None:
                 yield route.layout.bucket(destination)
+            if meetings[index]:
+                ranks.barrier(f"the end of {label}")
             progress.report(done[index], done[-1])
 
     def _fill_bucket(
@@ -189,6 +203,7 @@ class Stream:
         route: Route,
         bucket: Tensor,
         scratch: Tensor,
+        check: Callable[[], None],
     ) -> int:
         def peer_bytes(spans: list[Span]) -> list[PeerBytes]:
             return [
@@ -199,7 +214,8 @@ class Stream:
         if route.tasks or route.receives or any(step.tasks for step in route.steps):
             route.layout.zero_gaps(bucket)
         outputs, sends = in_bucket(route.layout, bucket, scratch), peer_bytes(route.sends)
-        return self._fill(ranks, tables, label, route, outputs, sends, peer_bytes(route.receives))
+        receives = peer_bytes(route.receives)
+        return self._fill(ranks, tables, label, route, outputs, check, sends, receives)
 
     @torch.no_grad()
     def _fill(
@@ -209,6 +225,7 @@ class Stream:
         label: str,
         route: Route,
         outputs: Outputs,
+        check: Callable[[], None],
         sends: Sequence[PeerBytes] = (),
         receives: Sequence[PeerBytes] = (),
     ) -> int:
@@ -231,11 +248,19 @@ class Stream:
                 encoder.flush()
             first += len(step.tasks)
         clipped = encoder.finish()
+        check()  # before the exchange, whose barrier raises a failure on every rank
         _exchange(ranks, label, device, sends, receives)
         if copies := tables.copy(encoder, route, addresses):
             places, pieces = map(views, zip(*copies, strict=True))
             torch._foreach_copy_(places, pieces)
         return clipped
+
+
+def _check(guard: StepGuard | None, last: bool) -> Callable[[], None]:
+    """For when a bucket has been encoded. After the last, the trainer may do as it likes."""
+    if guard is None:
+        return lambda: None
+    return guard.require_unchanged if last else guard.require_no_writer
 
 
 def _complete(bucket: Tensor, destination: Tensor, queued: bool, wait: bool) -> None:

@@ -4,7 +4,6 @@ It is the same for one process as for many ranks, and for a delta as for a full 
 """
 
 import dataclasses
-import logging
 import time
 from collections.abc import Iterator
 from typing import Annotated
@@ -12,10 +11,14 @@ from typing import Annotated
 import pydantic
 import torch
 
-from qexport.arguments import ByteCount, MustBe, Timeout, usable_device, validated
+from qexport.arguments import ByteCount, MustBe, Timeout, timeout_or, usable_device, validated
+from qexport.engines.connection import Connection
 from qexport.errors import InputError, QExportError, TransferError
 from qexport.export.baseline import Baseline
+from qexport.export.outcome import UpdateOutcome
+from qexport.export.replay import BaselineReplay, ExportReplay
 from qexport.export.sender_thread import SenderThread
+from qexport.export.sole_send import sole_send
 from qexport.export.state import ExportState
 from qexport.export.stream import Counts, Stream
 from qexport.sources.source import MTP, SPLIT_INPUT
@@ -28,22 +31,43 @@ from qexport.wire.plan import Plan
 from qexport.wire.sender import Receipt, Report, Sender, SenderOptions
 from qexport.wire.target import SenderTarget, Target
 
-log = logging.getLogger(__name__)
-
-Version = Annotated[pydantic.NonNegativeInt | None, MustBe("a whole number from 0 up")]
+HIGHEST_VERSION = 2**63 - 1
+Version = Annotated[
+    Annotated[int, pydantic.Field(ge=0, le=HIGHEST_VERSION)] | None,
+    MustBe("a whole number from 0 up to 2**63 - 1"),
+]
 
 _MAKE_ONE = "Make one with qexport.connect, qexport.LocalEngine or qexport.Receiver."
 
 
+def send_update(
+    state: ExportState,
+    sender: Sender | None,
+    bucket_size: int,
+    timeout: float,
+    version: int | None,
+    delta: bool,
+) -> Report:
+    started, outcome = time.perf_counter(), UpdateOutcome(state, sender)
+    seconds = timeout_or(timeout, state.timeout)
+    try:
+        # The arguments are checked inside, so that one rank's mistake is raised on all.
+        with state.ranks.collective("send", seconds) as call, sole_send(sender):
+            return Update(state, call, outcome, bucket_size, timeout, version, delta).run(started)
+    except BaseException as error:
+        outcome.note_on(error)
+        raise
+
+
 class Update:
-    """Every rank makes one, within `call`. Ranks that feed no engine have no `sender`."""
+    """Every rank makes one, within `call`. Ranks that feed no engine have no sender."""
 
     @validated
     def __init__(
         self,
         state: ExportState,
         call: Ranks,
-        sender: Sender | None,
+        outcome: UpdateOutcome,
         bucket_size: ByteCount,
         timeout: Timeout,
         version: Version,
@@ -51,6 +75,7 @@ class Update:
     ) -> None:
         self._state, self._call, self._timeout = state, call, timeout
         self._bucket_size, self._asked_version = bucket_size, version
+        self._outcome, sender = outcome, outcome.sender
         self._options = SenderOptions(sender)
         target, self._why_full = _as_target(sender, delta)
         self._has_target = target is not None
@@ -60,43 +85,31 @@ class Update:
             asked_device()  # a mistake in it is raised before any engine hears of the update
         self._thread = SenderThread(target, timeout)
         self._baseline: Baseline | None = None
+        self._replay: BaselineReplay | ExportReplay | None = None
         self._counts, self._bytes_sent, self._encode_seconds = Counts(), 0, 0.0
 
     def run(self, started: float) -> Report:
-        state, call, thread = self._state, self._call, self._thread
+        call, thread = self._call, self._thread
         self._agree()
-        self._outgrown = _most_outgrown(state.stream)
-        stream, check_seconds = state.stream, time.perf_counter() - started
+        stream, check_seconds = self._state.stream, time.perf_counter() - started
         plan = stream.bound.plan
-        self._options.before_begin(self._timeout, stream.bound.source.tokenizer_files)
-        on_gpu = stream.encoding_device(call).type == "cuda"
-        lease = state.pool.lease(self._bucket_device(), pinned=on_gpu)
         try:
-            thread.start("begin", "the start of the update", self._begin, plan)
-            thread.wait()
-            for number, bucket in enumerate(self._buckets(lease), 1):
-                thread.start("send", f"bucket {number}", self._send, bucket)
-            thread.wait()
-            call.barrier("the commit")  # no engine commits until every engine has all its buckets
-            try:
-                thread.start("commit", "the commit", self._commit)
-                receipt = thread.wait() or Receipt()
-            except QExportError as error:
-                self._share_outcome(error)
-                raise
+            self._outcome.open(self._receivers)
+            receipt = self._transfer(stream)
+            counts = self._share_outcome(None)
         except BaseException as error:
-            call.fail(error)  # first, since the target may be slow to answer this too
-            self._abort(error)
+            thread.interrupt()
+            call.fail(error)  # first, since the target may be slow to answer the abort too
+            self._outcome.abort(error, call, thread)
+            if self._baseline is not None and not self._outcome.committed:
+                self._baseline.gpu.free()  # its memory may be what the update lacked
             raise
-        lease.release()  # only now: after a failure, a late call may still read a buffer
-        state.version = self._version
-        counts = self._share_outcome(None)
 
         in_full = [f"Sent in full: {self._why_full}."] if self._why_full else []
         stale = [f"MTP head not updated: {plan.skips[MTP]}."] if MTP in plan.skips else []
         split = [f"{name}: {SPLIT_INPUT}." for name in stream.bound.source.split_inputs[:1]]
         return Report(
-            version=self._version,
+            version=self._outcome.version,
             bytes_sent=self._bytes_sent if receipt.bytes_sent is None else receipt.bytes_sent,
             seconds=time.perf_counter() - started,
             stages={"check": check_seconds, "encode": self._encode_seconds, **thread.seconds},
@@ -110,21 +123,66 @@ class Update:
         )
 
     def _agree(self) -> None:
-        """On the plan, the version, the ranks that receive and their routes. Refusals come here."""
+        """On the plan, the version and the ranks that receive. Refusals come here."""
         state, asked = self._state, self._asked_version
-        last = max(state.version, self._options.version()) if asked is None else None
+        given = state.given, self._outcome.sent.given
+        last = max(*given, self._options.version()) if asked is None else None
+        mine = [self._has_target, last]
         options = f"bucket_size={self._bucket_size}, version={asked}"
-        values, self._addresses = state.check(self._call, options, [self._has_target, last])
+        values, self._guard, self._addresses = state.check(self._call, options, mine)
         self._receivers = [rank for rank, (has_target, _) in enumerate(values) if has_target]
         if not self._receivers:
             raise InputError(f"No rank passed a sender to send, and at least one must. {_MAKE_ONE}")
-        self._version = max(last for _, last in values) + 1 if asked is None else asked
+        self._outcome.version = _after(max(it for _, it in values)) if asked is None else asked
         if self._call.size > 1:
             # Two buckets, the scratch buffer and the routes then fit in two of the size asked for.
             self._bucket_size = max(1, self._bucket_size // 2)
-        routes = state.stream.routes(self._call, self._receivers, self._bucket_size)
+
+    def _transfer(self, stream: Stream) -> Receipt:
+        state, call, thread = self._state, self._call, self._thread
+        self._outgrown = _most_outgrown(stream)
+        routes = stream.routes(call, self._receivers, self._bucket_size)
         sizes = [route.layout.nbytes for route in routes]
         self._options.expect_buffers(buffer_sizes(sizes, self._bucket_size, 2))
+        self._options.before_begin(self._timeout, stream.bound.source.tokenizer_files)
+        on_gpu = stream.encoding_device(call).type == "cuda"
+        lease = state.pool.lease(self._bucket_device(), pinned=on_gpu)
+        holds_all = call.size == 1 or stream.bound.source.sharding is None
+        if isinstance(self._outcome.sender, Connection) and holds_all and not self._is_delta:
+            routing = call.rank, self._receivers, self._bucket_size
+            self._replay = ExportReplay(stream, self._guard, *routing)
+        self._begin_everywhere(stream.bound.plan)
+        for number, bucket in enumerate(self._buckets(lease), 1):
+            thread.start("send", f"bucket {number}", self._send, bucket)
+        thread.wait()
+        self._outcome.agree_to_commit(call)
+        try:
+            thread.start("commit", "the commit", self._commit)
+            receipt: Receipt = thread.wait() or Receipt()
+        except QExportError as error:
+            self._share_outcome(error)
+            raise
+        lease.release()  # only now: after a failure, a late call may still read a buffer
+        state.version = self._outcome.version
+        return receipt
+
+    def _begin_everywhere(self, plan: Plan) -> None:
+        """Only `begin` shows that an engine holds the number that was chosen, or a later one."""
+        call, thread, outcome = self._call, self._thread, self._outcome
+        is_ours, is_first = isinstance(outcome.sender, Target), True
+        while True:
+            thread.start("begin", "the start of the update", self._begin, plan)
+            held = thread.wait()
+            # A user's sender is asked once, since it may answer with the number that it was given.
+            newest = outcome.share_held(call, held if is_ours or is_first else None)
+            if self._asked_version is not None or newest < outcome.version:
+                return
+            if not is_ours:  # ours begin afresh, and keep their hold on the engine
+                why = TransferError(f"An engine holds version {newest}, so this one begins again.")
+                thread.start("abort", "the abort", lambda target, why: target.abort(why), why)
+                thread.wait()
+            call.barrier("a new version")
+            outcome.version, is_first = _after(newest), False
 
     def _bucket_device(self) -> torch.device:
         stream, asked = self._state.stream, self._options.device()
@@ -145,8 +203,12 @@ class Update:
             self._counts,
             wait=self._wait,
             addresses=self._addresses,
+            guard=self._guard,
+            paced=True,
         )
         self._addresses = None  # they keep the model's tensors alive
+        if isinstance(self._replay, ExportReplay):
+            buckets = map(self._replay.record, buckets)
         for bucket in buckets:
             self._encode_seconds += time.perf_counter() - started
             yield bucket
@@ -154,18 +216,23 @@ class Update:
 
     # The next three run on the sender's thread, so that finding a delta overlaps encoding too.
 
-    def _begin(self, target: Target, plan: Plan) -> None:
+    def _begin(self, target: Target, plan: Plan) -> int | None:
         if self._is_delta:
             self._baseline = self._state.baselines.find(target, plan)
+            self._replay = BaselineReplay(self._baseline, self._bucket_size)
+        target.take_replay(self._replay)
         base = None if self._baseline is None else self._baseline.held
-        self._why_full = target.begin_update(plan, self._version, base) or self._why_full
+        why_full = target.begin_update(plan, self._outcome.version, base)
+        self._why_full = why_full if self._is_delta else self._why_full
+        return target.version
 
     def _send(self, target: Target, bucket: Bucket) -> None:
         payload: Bucket | Patch = bucket
         if self._baseline is not None:
             self._state.baselines.remove(self._baseline)
             listing, from_gpu = self._why_full is None, target.reads_from_gpu()
-            payload = self._baseline.diff(bucket, self._version, listing=listing, from_gpu=from_gpu)
+            version = self._outcome.version
+            payload = self._baseline.diff(bucket, version, listing=listing, from_gpu=from_gpu)
         self._bytes_sent += len(payload.data)
         if isinstance(payload, Patch):
             target.send_patch(payload)
@@ -173,33 +240,19 @@ class Update:
             target.send(payload)
 
     def _commit(self, target: Target) -> Receipt:
-        if (baseline := self._baseline) is None:
-            return target.commit_update()
-        changed = baseline.finish(self._version)
+        baseline, replay = self._baseline, self._replay
+        if baseline is None or not isinstance(replay, BaselineReplay):
+            return self._outcome.commit(target.commit_update)
+        changed = baseline.finish(self._outcome.version)
+        replay.held = held = baseline.held
         try:
-            receipt = target.commit_update(
-                baseline.held.hash, lambda: baseline.buckets(self._bucket_size)
-            )
+            receipt = self._outcome.commit(lambda: target.commit_update(held.hash, replay))
         finally:  # after a failure too: some replicas may have committed
             self._state.baselines.add(baseline, target)
         saved = baseline.index.nbytes - self._bytes_sent
         why = baseline.gpu.why_not
         notes = (*receipt.notes, f"Compared on the host: {why}.") if why else receipt.notes
         return dataclasses.replace(receipt, bytes_saved=saved, changed=changed, notes=notes)
-
-    def _abort(self, error: BaseException) -> None:
-        """Tell the target, and note on `error` if that fails too."""
-        try:
-            self._thread.wait()
-        except QExportError as other:
-            log.debug("The call in flight during an abort failed: %s", other)
-        if self._baseline is not None:
-            self._baseline.gpu.free()  # its memory may be what the update lacked
-        self._thread.start("abort", "the abort", lambda target: target.abort(error))
-        try:
-            self._thread.wait()
-        except QExportError as other:
-            error.add_note(str(other))
 
     def _share_outcome(self, error: QExportError | None) -> Counts:
         """Learn which engines committed. Raises unless all did, or this rank has an `error`."""
@@ -219,6 +272,12 @@ class Update:
             if done:
                 error.add_note(note)
         return Counts(sum(encoded), sum(clipped))
+
+
+def _after(version: int) -> int:
+    if version >= HIGHEST_VERSION:
+        raise InputError(f"No version follows {version}: the highest is 2**63 - 1. Pass version=.")
+    return version + 1
 
 
 def _as_target(sender: Sender | None, delta: bool) -> tuple[Target | None, str | None]:

@@ -25,7 +25,6 @@ class Preflight:
 
     def run(self, ranks: Ranks, refuse_bypasses: bool = True) -> Addresses | None:
         """Returns the addresses of the model's tensors, if a check needed them."""
-        self._bound.source.prepare()
         if (passes := self._bound.source.passes) is not None:
             passes.watch_next()
             if refuse_bypasses and (bypasses := passes.bypasses()):

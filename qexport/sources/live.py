@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from qexport.compat.torch import local_shard, own_buffers, own_parameters
 from qexport.sources import quantizers
-from qexport.sources.sharded import ShardedParam
+from qexport.sources.sharded import ShardedParam, factor_locations
+from qexport.sources.source import Watched
 from qexport.sources.walk import Param, await_offload
 
 Slot = tuple[nn.Module, str, str]
@@ -81,18 +82,42 @@ class ParamTensors:
 
 
 class LiveTensors:
-    """`Source.tensors` for `params` and for the quantizers in `models`."""
+    """`Source.tensors` for `params` and for the quantizers in `models`.
+
+    Attributes:
+        calibrated: The quantizers' tensors alone.
+    """
 
     def __init__(self, params: Iterable[Param], models: Iterable[nn.Module]) -> None:
-        slots: list[Slot] = []
-        for module in (module for model in models for module in model.modules()):
+        names: dict[Slot, str] = {}
+        for name, module in chain.from_iterable(model.named_modules() for model in models):
             if quantizers.is_stage(module):
-                slots += _slots_in(module, "_buffers", own_buffers(module))
+                slots = _slots_in(module, "_buffers", own_buffers(module))
                 slots += _slots_in(module, "_parameters", own_parameters(module))
-        self._params, self._attributes = ParamTensors(params), Slots(slots)
+                names |= {slot: f"{name}.{slot[2]}" for slot in slots}
+        self._params, self._attributes = ParamTensors(params), Slots(names)
+        self.calibrated = Watched(list(names.values()), self._attributes)
 
     def __call__(self) -> list[Tensor]:
         return self._params() + self._attributes()
+
+
+def trained_tensors(params: Iterable[Param]) -> Watched:
+    """`params` and their LoRA factors. Each in a flat parameter is apart, since few may train."""
+    plain: dict[Slot, str] = {}
+    shards = []
+    for param in params:
+        if isinstance(param, ShardedParam):
+            shards += [param.shard, *chain.from_iterable(param.factors.values())]
+            continue
+        plain.setdefault(_slot_of(param), param.name)
+        for adapter in param.adapters:
+            for module, _, attr in factor_locations(param.adapter, adapter):
+                plain[module, "_parameters", attr] = f"The LoRA adapter of {param.name}"
+    slots = Slots(plain)
+    reads = [it.flat.local if it.flat else functools.partial(_local, it.sharded) for it in shards]
+    names = [*plain.values(), *(shard.name for shard in shards)]
+    return Watched(names, lambda: slots() + [read() for read in reads])
 
 
 def _slot_of(param: Param) -> Slot:

@@ -77,7 +77,7 @@ def walk_sharded(model: nn.Module) -> tuple[list[Param | QuantizerRef], Sharding
     finder, sharding = ShardFinder(model), Sharding()
     for index, item in enumerate(items):
         if isinstance(item, Param):
-            factors = {name: list(_factor_locations(item.adapter, name)) for name in item.adapters}
+            factors = {name: list(factor_locations(item.adapter, name)) for name in item.adapters}
             own = (item.module, item.slots, item.attr)
             if any(finder.is_sharded(*it) for it in itertools.chain([own], *factors.values())):
                 items[index] = _as_sharded(item, finder, sharding, factors)
@@ -108,7 +108,7 @@ def _as_sharded(
     return ShardedParam(**fields, shard=shard, factors=factors, sharding=sharding)
 
 
-def _factor_locations(adapter: Any, name: str) -> Iterator[_Location]:
+def factor_locations(adapter: Any, name: str) -> Iterator[_Location]:
     if name in adapter.lora_embedding_A:
         for table in (adapter.lora_embedding_A, adapter.lora_embedding_B):
             yield table, own_parameters(table), name

@@ -3,7 +3,7 @@
 Nothing here holds a tensor. Each read looks its storage up again, since trainers offload weights.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -227,6 +227,13 @@ class Passes(Protocol):
     def seen(self) -> PassesSeen: ...
 
 
+class Watched(NamedTuple):
+    """Looks up what this rank holds of some tensors, in the order of the trainer's `names`."""
+
+    names: Sequence[str] = ()
+    tensors: Callable[[], list[Tensor]] = list
+
+
 @dataclass(frozen=True)
 class Source:
     """A whole model.
@@ -250,6 +257,8 @@ class Source:
             Until `changed`, a part that is a view of one stays the same view of whatever is in
             its place, so an encoder may follow its address. Other parts must be read each time.
         trains_on: The device that it trains on, given that of its weights.
+        trained: The parameters, buffers and LoRA factors that a pass reads.
+        calibrated: The quantizers' tensors that it reads, if the trainer can write to them.
     """
 
     config: dict[str, Any]
@@ -270,6 +279,8 @@ class Source:
     split_inputs: tuple[str, ...] = ()
     tensors: Callable[[], list[Tensor]] = list
     trains_on: Callable[[torch.device], torch.device] = lambda weights: weights
+    trained: Watched = field(default_factory=Watched)
+    calibrated: Watched = field(default_factory=Watched)
 
     def training_device(self) -> torch.device:
         """The device whose arithmetic counts. The weights may have been offloaded from it."""
@@ -278,12 +289,6 @@ class Source:
     def is_loaded(self) -> bool:
         """Whether it is known to have its weights."""
         return self.device().type != "meta" and self.deferred() is None
-
-    def prepare(self) -> None:
-        """Before a pass: calibrate if that was left until now, and raise if a weight is gone."""
-        self.require_storage()
-        if calibrate := self.deferred():
-            calibrate()
 
 
 def whole(shape: tuple[int, ...], read: Callable[[], Tensor]) -> tuple[Part, ...]:

@@ -19,6 +19,7 @@ from qexport.errors import InputError, QExportError, TransferError
 from qexport.transport.barrier import StoreBarrier, Verdict
 from qexport.transport.process_group import PeerBytes, PeerError, ProcessGroup
 from qexport.transport.ranks import Ranks, SingleRank
+from qexport.transport.store import SilentStoreError
 
 T = TypeVar("T")
 
@@ -60,6 +61,7 @@ class GroupRanks(Ranks):
             self.device = torch.device("cuda", torch.cuda.current_device())
         self._shared = _BetweenCalls(StoreBarrier(group, self.name))
         self._what, self._timeout, self._failed = "", 0.0, False
+        self._absent: Sequence[int] = ()
 
     def collective(self, what: str, timeout: float) -> contextlib.AbstractContextManager[Ranks]:
         # A copy, since an iterator's call may stay open while others come and go.
@@ -74,24 +76,27 @@ class GroupRanks(Ranks):
     def barrier(self, label: str, value: Any = None) -> list[Any]:
         verdict = self._wait(f"{label} of {self._what}", value)
         if verdict.message is not None:
-            self._failed = True
+            self._failed, self._absent = True, verdict.absent
             raise verdict.as_error()
         return verdict.values or [None] * self.size
 
     def all_gather_json(self, label: str, value: Any) -> list[tuple[list[int], Any]]:
-        store, prefix = self._shared.barrier.store, self._shared.barrier.key
+        def ask(call: Callable[[Any], T]) -> T:
+            return self._shared.barrier.store.ask(f"{label} of {self._what}", self._timeout, call)
+
+        prefix = self._shared.barrier.key
         text = json.dumps(value).encode()
         mine = hashlib.sha256(text).hexdigest()
         givers: dict[str, list[int]] = {}
         for rank, digest in enumerate(self.barrier(label, mine)):
             givers.setdefault(digest, []).append(rank)
         if givers[mine][0] == self.rank:
-            store.set(f"{prefix}/{mine}", zstandard.compress(text))
+            ask(lambda store: store.set(f"{prefix}/{mine}", zstandard.compress(text)))
         self.barrier(label)
-        texts = [store.get(f"{prefix}/{digest}") for digest in givers]
+        texts = ask(lambda store: [store.get(f"{prefix}/{digest}") for digest in givers])
         self.barrier(label)
         if givers[mine][0] == self.rank:
-            store.delete_key(f"{prefix}/{mine}")
+            ask(lambda store: store.delete_key(f"{prefix}/{mine}"))
         values = [json.loads(zstandard.decompress(text)) for text in texts]
         return list(zip(givers.values(), values, strict=True))
 
@@ -112,6 +117,10 @@ class GroupRanks(Ranks):
             bases = (it.__name__ for it in type(error).__mro__ if it.__module__ == errors.__name__)
             public = next(bases, kind)
             self._report(Verdict(message=f"On {self.name([self.rank])}: {text}", error=public))
+
+    def share_notes(self, note: str | None, writers: Sequence[int]) -> dict[int, str]:
+        others = [rank for rank in writers if rank != self.rank]
+        return self._shared.barrier.share_notes(note, others, self._absent, self._patience())
 
     @contextlib.contextmanager
     def _call(self, what: str, timeout: float) -> Iterator[Ranks]:
@@ -141,10 +150,12 @@ class GroupRanks(Ranks):
                 raise verdict.as_error()
             missed = None if verdict.present is None else verdict.message
 
+    def _patience(self) -> float:
+        """A little longer, so that a rank whose sender stalls reports that before it is blamed."""
+        return self._timeout + 1 + self._timeout / 20
+
     def _wait(self, label: str, value: Any) -> Verdict:
-        # A little longer, so that a rank whose sender stalls reports that before it is blamed.
-        timeout = self._timeout + 1 + self._timeout / 20
-        verdict = self._shared.barrier.wait(label, value, timeout)
+        verdict = self._shared.barrier.wait(label, value, self._patience())
         if verdict.message is not None:
             self._close_group()
         return verdict
@@ -154,29 +165,37 @@ class GroupRanks(Ranks):
         try:
             return move(self._group())
         except PeerError as error:
-            other = "another rank" if error.peer is None else self.name([error.peer])
+            lost = [] if error.peer is None else [error.peer]
+            other = self.name(lost) if lost else "another rank"
             message = (
                 f"{self.name([self.rank]).capitalize()} lost {other} during {label} of"
                 f" {self._what}: stalled or dead ({error})."
             )
         # Outside the handler, whose traceback would keep the group's sockets open.
-        raise self._report(Verdict(message=message)).as_error()
+        raise self._report(Verdict(message=message, absent=lost)).as_error()
 
     def _group(self) -> ProcessGroup:
-        shared = self._shared
-        if shared.group is None:
-            store = shared.barrier.store
+        shared, prefix = self._shared, f"{self._shared.barrier.attempt}/group"
+
+        def connect(store: Any) -> ProcessGroup:
             if self.device.type == "cuda":
                 # A handshake that stalls would block the connection that must report it.
                 store = store.clone()
-            store = dist.PrefixStore(f"{shared.barrier.attempt}/group", store)
-            shared.group = ProcessGroup(store, self.rank, self.size, self.device)
-            shared.group.connect(self._timeout)
+            group = ProcessGroup(dist.PrefixStore(prefix, store), self.rank, self.size, self.device)
+            group.connect(self._timeout)
+            return group
+
+        if shared.group is None:
+            try:
+                shared.group = shared.barrier.store.ask("a new group", self._patience(), connect)
+            except SilentStoreError:
+                raise PeerError(f"no connection within {self._timeout:g} s") from None
         return shared.group
 
     def _report(self, failure: Verdict) -> Verdict:
         self._failed = True
         first = self._shared.barrier.fail(failure)
+        self._absent = first.absent
         self._close_group()
         return first
 

@@ -69,6 +69,10 @@ class Ranks(ABC):
     def fail(self, error: BaseException) -> None:
         """Have every other rank raise, without waiting for any. Only the first call counts."""
 
+    @abstractmethod
+    def share_notes(self, note: str | None, writers: Sequence[int]) -> dict[int, str]:
+        """After `fail`: the `note` of each other rank in `writers` that gives one in time."""
+
 
 class SingleRank(Ranks):
     """A process that holds the whole model. It waits for nobody."""
@@ -103,3 +107,6 @@ class SingleRank(Ranks):
 
     def fail(self, error: BaseException) -> None:
         """There is no other rank to tell."""
+
+    def share_notes(self, note: str | None, writers: Sequence[int]) -> dict[int, str]:
+        return {}

@@ -40,6 +40,7 @@ class Sender(Protocol):
     A sender may also have any of these attributes:
 
     - `version`: the version that its engine serves, from which the next one is counted.
+    - `mixed`: `True` while its engine holds parts of two versions.
     - `device`: where it wants its buckets.
     - `allocate(nbytes)`: returns a flat `uint8` tensor to encode a bucket into, such as shared
       memory. It is called after `begin`, at most three times an update, and the tensors of one
@@ -53,7 +54,11 @@ class Sender(Protocol):
     """
 
     def begin(self, plan: Plan, version: int) -> Held | None:
-        """Raise here to refuse the plan."""
+        """Raise here to refuse the plan.
+
+        If it returns a version that is not below a default `version`, the update is aborted, and
+        begins again with the number after that.
+        """
 
     def send(self, bucket: Bucket) -> None:
         """Return once the bucket's memory may be written again."""

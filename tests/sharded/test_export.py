@@ -187,6 +187,7 @@ def test_verify_sees_bytes_that_were_damaged_between_ranks(model):
 def test_nothing_is_pickled(model):
     def work():
         fully_shard(model)
+        qexport.export_for_rollout(model, keep_attrs=False).send(Recorder())  # Numba's cache is one
         saved = pickle.dumps, pickle.loads, pickle.Pickler, pickle.Unpickler
         pickle.dumps = pickle.loads = pickle.Pickler = pickle.Unpickler = None
         dist.distributed_c10d._pickler = dist.distributed_c10d._unpickler = None
@@ -196,7 +197,6 @@ def test_nothing_is_pickled(model):
         finally:
             pickle.dumps, pickle.loads, pickle.Pickler, pickle.Unpickler = saved
 
-    dict(qexport.export_for_rollout(model, keep_attrs=False))  # Numba's cache is a pickle
     run_ranks(2, work)
 
 
@@ -363,6 +363,10 @@ def test_the_death_of_the_rank_that_hosts_the_store(model, tmp_path):
     assert (tmp_path / "raised").exists()
 
 
+class Broken(Recorder):
+    limit_waits = 3
+
+
 def test_ranks_that_make_different_calls_all_raise(model, expected, tmp_path):
     def work():
         export, rank = sharded(model), dist.get_rank()
@@ -376,12 +380,13 @@ def test_ranks_that_make_different_calls_all_raise(model, expected, tmp_path):
             (lambda: export.send(Recorder(), bucket_size=-rank or 1), "must be a positive"),
             (lambda: export.send(Recorder(), timeout=-rank or 9), "timeout must be"),
             (lambda: export.save(tmp_path, shard_size=-rank or 1), "shard_size must be"),
+            (lambda: export.save(None if rank else tmp_path), "None is not a path"),
         ]
         for mistake, message in misreceives:
             with pytest.raises(qexport.InputError, match=message):
                 mistake()
-        with pytest.raises(TypeError if rank else qexport.TransferError, match="NoneType"):
-            export.save(None if rank else tmp_path)
+        with pytest.raises(TypeError if rank else qexport.TransferError, match="not callable"):
+            export.send(Recorder() if rank == 0 else Broken())
         assert_same_tensors(dict(export), expected)
 
     run_ranks(2, work)

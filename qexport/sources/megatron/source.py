@@ -18,7 +18,7 @@ from qexport.compat.torch import own_parameters
 from qexport.errors import UnsupportedError
 from qexport.formats.dtypes import COMPUTE_DTYPES
 from qexport.sources.collect import Collector
-from qexport.sources.live import LiveTensors, ParamTensors
+from qexport.sources.live import LiveTensors, ParamTensors, trained_tensors
 from qexport.sources.megatron import (
     bridge_matching,
     bridges,
@@ -93,6 +93,7 @@ def read(model: Any, request: ReadOptions) -> Source:
 
     held, structures, before = ParamTensors(reader.params), list(map(Structure, wrapped)), state()
     complete = functools.partial(checkpoint.complete, settings.num_moe_experts)
+    live = LiveTensors(reader.params, chunks)
     return dataclasses.replace(
         checkpoint.source,
         device=lambda: next(chunks[0].parameters()).device,
@@ -103,7 +104,9 @@ def read(model: Any, request: ReadOptions) -> Source:
         activation_quantizers=collector.activation_quantizers,
         skips=collector.skips,
         sharding=Sharding(collector.order, reader.claims, complete),
-        tensors=LiveTensors(reader.params, chunks),
+        tensors=live,
+        trained=trained_tensors(reader.params),
+        calibrated=live.calibrated,
     )
 
 

@@ -14,7 +14,7 @@ from qexport.errors import UnsupportedError
 from qexport.sources import quantizers, wrappers
 from qexport.sources.folded import record_of
 from qexport.sources.fsdp1_root import with_fsdp1_root
-from qexport.sources.live import ParamTensors
+from qexport.sources.live import ParamTensors, trained_tensors
 from qexport.sources.sharded import ShardedParam
 from qexport.sources.source import Part, Source, Weight
 from qexport.sources.structure import Structure
@@ -81,6 +81,7 @@ def read_adapter(wrapped: Any, dtype: torch.dtype | None, gather: Gather) -> Sou
         dtype=dtype,
         changed=lambda: structure.changed(wrapped) or is_meta() != was_meta,
         require_storage=require_storage,
+        trained=trained_tensors(found.factors),
     )
 
 

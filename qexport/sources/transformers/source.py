@@ -10,7 +10,7 @@ from qexport.errors import UnsupportedError
 from qexport.layouts.fusion import DECLARED
 from qexport.sources import deferred, flat, quantizers
 from qexport.sources.collect import Collector
-from qexport.sources.live import LiveTensors, ParamTensors
+from qexport.sources.live import LiveTensors, ParamTensors, trained_tensors
 from qexport.sources.placeholders import require_values
 from qexport.sources.sharded import ShardedParam, walk_sharded
 from qexport.sources.source import ReadOptions, Source
@@ -85,6 +85,8 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         return _ties(model, by_name, request.absorb)[0] != ties
 
     structure, declared_before = Structure(wrapped), declared()
+    sent = [each for each in params if each.name not in ties]
+    live = LiveTensors(sent, [wrapped])
     return Source(
         config=config.engine_config(model, dtype, untied, without_heads=bool(heads)),
         dtype=dtype,
@@ -103,7 +105,9 @@ def read(wrapped: nn.Module, request: ReadOptions) -> Source:
         ),
         sharding=sharding if any(isinstance(each, ShardedParam) for each in params) else None,
         deferred=lambda: deferred.calibration_of(model),
-        tensors=LiveTensors((each for each in params if each.name not in ties), [wrapped]),
+        tensors=live,
+        trained=trained_tensors(sent),
+        calibrated=live.calibrated,
     )
 
 
