@@ -417,3 +417,14 @@ def test_a_large_shard_is_hashed_once_and_its_hash_is_the_files(tmp_path, monkey
         "files"
     ].items():
         assert xxhash.xxh3_128_hexdigest((tmp_path / name).read_bytes()) == expected
+
+
+def test_a_packed_export_with_a_changed_shard_is_not_dequantized(tmp_path):
+    export = qexport.export_for_rollout(
+        tiny(**SIZES), recipe="fp8_channel", layout="compressed-tensors"
+    )
+    (shard,) = export.save(tmp_path).glob("*.safetensors")
+    qexport.load_dequantized(tmp_path)
+    shard.write_bytes(shard.read_bytes()[:-1] + bytes([shard.read_bytes()[-1] ^ 1]))
+    with pytest.raises(qexport.InputError, match="does not have the hash"):
+        qexport.load_dequantized(tmp_path)

@@ -18,7 +18,7 @@ from qexport.planning.planner import bind_plan
 from qexport.sources import read_source
 from qexport.sources.source import ReadOptions
 from qexport.training.quantize import quantize_on_meta
-from qexport.wire.checkpoint import PLAN_FILE, read_plan, read_tensors
+from qexport.wire.checkpoint import PLAN_FILE, read_plan, read_tensors, require_intact
 from qexport.wire.config import without_quantization
 from qexport.wire.plan import Plan
 from qexport.wire.quantized import CheckpointName, QuantizedCheckpoint, open_checkpoint
@@ -40,6 +40,7 @@ def load_dequantized(
         dtype: By default, the one in the checkpoint's config.
     """
     release = open_checkpoint(checkpoint)
+    require_intact(release.folder)
     plan = plan_of(release)
     tensors = [it for it in plan.tensors if it.role not in ("input_scale", "kv_scale")]
     plan = dataclasses.replace(plan, tensors=tuple(tensors), activations={})
