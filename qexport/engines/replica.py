@@ -142,7 +142,7 @@ class Replica:
         """`check` raises if the update is to stop. It is called only where stopping is safe."""
         if self.state is State.CHECKED:
             if not self.routes.staged:
-                self._pause()
+                self._pause(check)
                 check()
             self.state = State.OPEN
             self.routes.start(self.version)
@@ -166,7 +166,7 @@ class Replica:
             check()
             routes.verify(expected)
             check()
-            self._pause()
+            self._pause(check)
             check()
         self.state = State.WRITTEN
         routes.finish()
@@ -291,12 +291,13 @@ class Replica:
         known = f"It serves {has}." if answered else says
         return f"Its weights are untouched, and it keeps its old version. {known}"
 
-    def _pause(self) -> None:
+    def _pause(self, check: Callable[[], None]) -> None:
         if self._pauses and not self._has_paused:
             # Clients have waited already, whenever the workers were busy with this update.
             self._paused_at = self._paused_at or time.perf_counter() - self.routes.busy_seconds
             self._has_paused = True
-            self.routes.pause()
+            with self.routes.deadline.checking(check):  # a drain may take minutes
+                self.routes.pause()
 
 
 def rank(version: int | None) -> int:

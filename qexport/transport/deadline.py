@@ -17,9 +17,14 @@ T = TypeVar("T")
 
 
 class Deadline:
-    """The time left for one step of an update. Every wait in the step draws on it."""
+    """The time left for one step of an update. Every wait in the step draws on it.
+
+    Attributes:
+        check: Raises if the update was given up. A long wait that is safe to leave calls it.
+    """
 
     def __init__(self, seconds: float) -> None:
+        self.check: Callable[[], None] = lambda: None
         self.restart(seconds)
 
     def restart(self, seconds: float) -> None:
@@ -49,6 +54,14 @@ class Deadline:
             yield
         finally:
             self.seconds, self._end = whole
+
+    @contextlib.contextmanager
+    def checking(self, check: Callable[[], None]) -> Iterator[None]:
+        before, self.check = self.check, check
+        try:
+            yield
+        finally:
+            self.check = before
 
     def expired(self, what: str) -> TransferError:
         return TransferError(f"No answer to {what} within {self.seconds:.3g} s.")
