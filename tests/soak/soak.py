@@ -26,13 +26,16 @@ STALLS = ("trainer interrupted", "engine frozen", "link stalled", "link cut")
 
 
 class Soak:
-    """Attributes:
-    struck: How often each fault came while a send was under way.
-    longest_wait: From a fault to the end of the send that it stalled, over that send's timeout.
+    """With `defaults`, every trainer connects with them. Otherwise the dice choose its options.
+
+    Attributes:
+        struck: How often each fault came while a send was under way.
+        longest_wait: From a fault to the end of the send that it met, over that send's timeout.
     """
 
-    def __init__(self, name, folder, seed):
+    def __init__(self, name, folder, seed, *, defaults=False):
         self.version, self.struck, self.longest_wait, self.pauses = 0, collections.Counter(), 0, []
+        self._defaults, self._failed = defaults, 0
         self._dice, self._base = random.Random(seed), folder / "base"
         save_base(self._base)
         self._policy = Policy(self._base)
@@ -93,6 +96,7 @@ class Soak:
         faults += [f"{it} is left behind." for it in self._segments if it.exists()]
         return [*self.load.errors, *faults], {
             "updates": self.version,
+            "sends that a fault ended": self._failed,
             "answers": len(self.load.answers),
             "answers across an update": sum(len(it.possible) > 1 for it in self.load.answers),
             "answers with a version": sum(it.named is not None for it in self.load.answers),
@@ -175,6 +179,7 @@ class Soak:
         self._link.disarm()
         log.info("%s", outcome)
         self.struck[name] += bool(times)
+        self._failed += bool(outcome and outcome.error)
         if times and outcome:
             self.longest_wait = max(self.longest_wait, (outcome.ended - times[0]) / TIMEOUT)
         if outcome and not ends:
@@ -221,6 +226,8 @@ class Soak:
         return self._dice.random() < 0.3
 
     def _any_options(self):
+        if self._defaults:
+            return {}
         return {
             "transport": self._dice.choice(["auto", "auto", "broadcast"]),
             "in_flight": self._dice.choice(["wait", "wait", "wait", "abort"]),

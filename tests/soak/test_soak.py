@@ -38,7 +38,7 @@ def assert_sound(soak, **more):
 
 @pytest.mark.parametrize("name", [ON_EACH[0], ON_EACH[2]])
 def test_a_few_updates(name, tmp_path):
-    with Soak(name, tmp_path, SEED) as soak:
+    with Soak(name, tmp_path, SEED, defaults=True) as soak:
         soak.update()
         run(soak, random.Random(SEED), 10, ["trainer killed", "second trainer", *STALLS])
         assert_sound(soak)
