@@ -121,8 +121,9 @@ def test_a_failed_request(stage, fault, server, proxy, pair):
         proxy.at(stage, getattr(proxy, fault))
         with pytest.raises(TransferError, match=message) as caught:
             pair.send("B", sender, timeout=timeout, bucket_size=1 << 20)
-        assert ("paused" in str(caught.value)) == written
-        assert server.paused == (written and (stage, fault) != ("resume", "lose_reply"))
+        held = written and stage != "resume"  # which is asked for once more
+        assert ("paused" in str(caught.value), server.paused) == (held, held)
+        assert f"version {1 + written}" in str(caught.value)
         if stage != "pause":
             proxy.release()  # a request that arrives late must do no harm
         if not written:
