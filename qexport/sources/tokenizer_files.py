@@ -158,7 +158,11 @@ def _as_list(tokens: object) -> list[object]:
 
 
 def _settings_in(content: Path | bytes) -> dict[str, Any]:
-    return read_json(content) if isinstance(content, Path) else dict(json.loads(content))
+    try:
+        return read_json(content) if isinstance(content, Path) else dict(json.loads(content))
+    except InputError as error:  # Transformers loads the model without it too
+        log.warning("The export goes without its settings. %s", error)
+        return {}
 
 
 def _generation_bytes(settings: dict[str, Any]) -> bytes:

@@ -156,11 +156,12 @@ def _not_ours(folder: Path, name: str, written: Written) -> InputError:
 def _is_damaged(path: Path, new: Path | None) -> bool:
     if fnmatchcase(path.name, SHARDS):  # someone else's shards come with an index of their own
         return True
-    if new is not None and path.stat().st_size < new.stat().st_size:
-        with open(new, "rb") as whole:
-            if whole.read(path.stat().st_size) == path.read_bytes():
-                return True
-    return path.suffix == ".json" and _json_in(path) is None
+    if path.suffix == ".json":
+        return _json_in(path) is None
+    if new is None or path.stat().st_size >= new.stat().st_size:
+        return False
+    with open(new, "rb") as whole:
+        return whole.read(path.stat().st_size) == path.read_bytes()
 
 
 def _may_stay(path: Path, name: str, new: Path) -> bool:

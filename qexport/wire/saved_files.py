@@ -12,7 +12,7 @@ from qexport.layouts import PACKED
 from qexport.wire import adapter
 from qexport.wire.disk import Hash, HashCache, RelativeName, read_listing
 from qexport.wire.plan import Plan
-from qexport.wire.versioned import OtherVersionError, read_versioned
+from qexport.wire.versioned import OtherVersionError, UnreadableError, read_versioned
 
 FORMAT_VERSION = 1
 
@@ -88,9 +88,8 @@ def read_hashes(folder: Path) -> dict[str, str] | None:
     except OtherVersionError as error:
         raise InputError(f"{path} {error}. Use the qexport release that wrote it.") from None
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"{path} is damaged or cannot be read: {error}. Copy the export or save it again."
-        ) from None
+        fault = error if isinstance(error, UnreadableError) else f"cannot be read: {error}"
+        raise InputError(f"{path} {fault}. Copy the export or save it again.") from None
 
 
 class HashChecker:

@@ -123,3 +123,11 @@ def test_what_is_no_tokenizer_is_refused(wrong, tmp_path):
     with pytest.raises(qexport.InputError, match="tokenizer must be one of Transformers'"):
         qexport.export_for_rollout(tiny(num_hidden_layers=1)).save(tmp_path / "out", wrong)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_generation_config_that_transformers_passed_over_stops_no_save(folder, tmp_path, caplog):
+    source = shutil.copytree(folder, tmp_path / "model")
+    (source / "generation_config.json").write_text('{"eos_token_id": [2, 3],}')
+    export = qexport.export_for_rollout(AutoModelForCausalLM.from_pretrained(source))
+    assert stops(export.save(tmp_path / "out")) == 2
+    assert "generation_config.json is missing or damaged" in caplog.text
