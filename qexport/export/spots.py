@@ -118,10 +118,8 @@ class SpotReader:
     @torch.no_grad()
     def read(self) -> Spots:
         tensors, places = self._tensors(), self._places
-        # Another thread may give a parameter new memory, and the old must outlast the kernel.
-        held = list(
-            map(Tensor.untyped_storage, compress(tensors, places.counted if places else ()))
-        )
+        # Another thread may offload a tensor, whose old memory must then outlast the launch.
+        held = list(map(Tensor.untyped_storage, tensors))
         where = list(map(Tensor.data_ptr, tensors)), list(map(_NBYTES, tensors))
         if places is None or where != places[:2]:
             places = self._places = self._find(tensors, *where)

@@ -73,15 +73,19 @@ class TablePass:
         batch = encoder.batch
         if not route.tasks or not isinstance(batch, FusedBatch):
             return list(range(len(route.tasks)))
+        # Another thread may offload a weight, whose old memory must then outlast the launch.
         addresses = self._addresses
-        if addresses is not None and addresses.moved(self._planned[route].inputs):
+        held = None if addresses is None else addresses.hold(self._planned[route].inputs)
+        if addresses is not None and held is None:
             self._tables.source.require_storage()  # a sender or an iteration's caller has run
             addresses = None
         if addresses is None or addresses.device != batch.device:
+            held = list(map(Tensor.untyped_storage, self._tables.source.tensors()))
             addresses = self._addresses = self._tables.tracker.addresses(batch.device)
             self._planned = {each: self._plan(batch, each, addresses) for each in self._routes}
         planned = self._planned[route]
         batch.run(planned.table, np.concatenate([addresses.values, outputs]))
+        del held
         return planned.rest
 
     def copy(self, encoder: Encoder, route: Route, outputs: Int64s) -> list[tuple[Window, Window]]:

@@ -77,10 +77,11 @@ class Addresses:
         base = self._furthest[index]
         return Operand(base, start - int(self.values[base]), view.dtype)
 
-    def moved(self, bases: Int64s) -> bool:
-        """Whether one of these tensors has been given other memory since."""
-        tensors = map(self._tensors.__getitem__, bases.tolist())
-        return list(map(Tensor.data_ptr, tensors)) != self._all[bases].tolist()
+    def hold(self, bases: Int64s) -> list[torch.UntypedStorage] | None:
+        """The memory of these tensors, or `None` if one has been given other memory since."""
+        tensors = list(map(self._tensors.__getitem__, bases.tolist()))
+        held = list(map(Tensor.untyped_storage, tensors))
+        return held if list(map(Tensor.data_ptr, tensors)) == self._all[bases].tolist() else None
 
     @functools.cached_property
     def _furthest(self) -> list[int]:

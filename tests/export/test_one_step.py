@@ -11,6 +11,7 @@ import torch
 import qexport
 from qexport.export import spots
 from qexport.export.encoder import Encoder
+from qexport.kernels.fused import FusedBatch
 from tests.support.cuda import simulator
 from tests.support.exports import quantized
 from tests.support.models import tiny, tokens, train
@@ -231,6 +232,25 @@ def test_moving_the_weights_is_no_reason_to_abort(how):
                 weight.data.copy_(saved)
 
     assert_commits(qexport.export_for_rollout(model), begin=move)
+
+
+def test_an_offload_just_as_a_kernel_starts_changes_nothing(monkeypatch):
+    """The kernels go by address, and the allocator may hand the old memory to anyone."""
+    model, launch, others = quantized("fp8"), FusedBatch.run, []
+    export = qexport.export_for_rollout(model)
+    expected = dict(export)
+
+    def offloading(batch, table, addresses):
+        for weight in model.parameters():
+            weight.data = weight.data.clone()
+            others.append(torch.full_like(weight, 3))
+        launch(batch, table, addresses)
+
+    monkeypatch.setattr(FusedBatch, "run", offloading)
+    sender = Recorder()
+    export.send(sender, bucket_size=500_000)
+    assert others
+    assert_same_tensors(sender.tensors, expected)
 
 
 def test_a_step_once_the_last_weight_is_read_changes_nothing():
