@@ -4,6 +4,7 @@ A step that is held up half way leaves no trace in the weights, and a hook would
 before the hook was added. So this looks at what the other threads are running.
 """
 
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -64,18 +65,32 @@ _WRITERS = {
 
 def write_under_way(tensors: Callable[[], list[Tensor]]) -> str | None:
     """Words for what another thread is doing to these tensors, if one is."""
-    frames = sys._current_frames()  # noqa: SLF001
-    del frames[threading.get_ident()]
-    frame: FrameType | None
-    for frame in frames.values():
-        while frame is not None:
-            writer = _WRITERS.get(frame.f_code.co_name)
-            if writer and frame.f_globals.get("__name__", "").startswith(writer.package):
-                written = _storages(writer.writes(frame.f_locals))
-                if written and not written.isdisjoint(_storages(tensors())):
-                    return writer.what
-            frame = frame.f_back
+    for writer, frame in _calls_of_writers():
+        written = _storages(writer.writes(frame.f_locals))
+        if written and not written.isdisjoint(_storages(tensors())):
+            return writer.what
     return None
+
+
+def _calls_of_writers() -> list[tuple[_Writer, FrameType]]:
+    # Before Python 3.12, making a frame's object may run the collector, and with it other threads.
+    # One that returns from that frame meanwhile crashes the process.
+    collects, calls = gc.isenabled(), []
+    gc.disable()
+    try:
+        frames = sys._current_frames()  # noqa: SLF001
+        del frames[threading.get_ident()]
+        frame: FrameType | None
+        for frame in frames.values():
+            while frame is not None:
+                writer = _WRITERS.get(frame.f_code.co_name)
+                if writer and frame.f_globals.get("__name__", "").startswith(writer.package):
+                    calls.append((writer, frame))
+                frame = frame.f_back
+    finally:
+        if collects:
+            gc.enable()
+    return calls
 
 
 def _storages(tensors: Iterable[Tensor]) -> set[int]:
