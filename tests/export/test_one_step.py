@@ -1,7 +1,12 @@
 """An export holds the weights of one step. A sender's calls come from another thread."""
 
 import copy
+import functools
+import gc
+import multiprocessing
+import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -12,6 +17,7 @@ import qexport
 from qexport.export import spots
 from qexport.export.encoder import Encoder
 from qexport.kernels.fused import FusedBatch
+from qexport.sources.writers import write_under_way
 from tests.support.cuda import simulator
 from tests.support.exports import quantized
 from tests.support.models import tiny, tokens, train
@@ -180,6 +186,42 @@ def test_a_load_or_a_calibration_that_is_under_way_is_refused(what):
         finally:
             release.set()
     done.result()
+
+
+def test_a_step_with_a_closure_counts_once_it_writes():
+    model = tiny()
+    step = functools.partial(step_of(model, foreach=False), lambda: 1.0)
+    with held_step(step), pytest.raises(qexport.TransferError, match="Another thread is in"):
+        qexport.export_for_rollout(model).send(Recorder())
+
+
+def test_looking_at_threads_that_end_meanwhile_does_not_crash():
+    """A finalizer lets them run, and Python 3.11 may call one as it makes a frame object."""
+
+    class Garbage:
+        def __del__(self):
+            time.sleep(1e-4)
+
+    def look():
+        gc.freeze()
+        for _ in range(200):
+            for _ in range(4):
+                threading.Thread(target=lambda: (lambda: time.sleep(1e-4))()).start()
+            gc.disable()
+            garbage = Garbage()
+            garbage.cycle = garbage
+            del garbage
+            gc.set_threshold(gc.get_count()[0] + random.randrange(12))
+            gc.enable()
+            write_under_way(list)
+            assert gc.isenabled()
+
+    child = multiprocessing.get_context("fork").Process(target=look, daemon=True)
+    child.start()
+    child.join(120)
+    code = child.exitcode
+    child.kill()
+    assert code == 0
 
 
 def test_another_models_step_is_no_reason_to_abort():
