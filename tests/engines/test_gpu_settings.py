@@ -48,7 +48,7 @@ def test_sglangs_cumem_setting_is_checked_first(trainer, launcher, flags, advice
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
     engine = SGLang("http://127.0.0.1:1", options, Transports(GPU, None), Deadline(1))
     answer = {"model_path": "", "model_type": "llama", "tp_size": 1, "device": "cuda", **flags}
-    engine._server.get, engine._join = lambda route: answer, joined.append
+    engine._server.get, engine._join = lambda route: answer, lambda: joined.append(True)
     engine._server.post = lambda route, body: {}  # the handshake, which no plugin answers
     engine.status()
     plan = qexport.export_for_rollout(tiny()).plan

@@ -56,12 +56,12 @@ def sglang(monkeypatch):
 
     def prepared(told, launcher, transport="auto"):
         workers = [WorkerState(environment=told)] if told else []
-        monkeypatch.setattr(plugin, "ask", lambda server: (workers, "It lacks the plugin"))
+        monkeypatch.setattr(plugin, "ask", lambda server, **_: (workers, "It lacks the plugin"))
         monkeypatch.setattr(processes, "find", lambda: [] if launcher is None else ["scheduler"])
         monkeypatch.setattr(processes, "environment", lambda scheduler: {"PATH": "", **launcher})
         routes = routes_of(SGLang, transport)
         routes._server.get = lambda route: {"model_path": "", "tp_size": 1, "device": "cuda"}
-        routes._check_model, routes._join = lambda plan, info: [], lambda started: None
+        routes._check_model, routes._join = lambda plan, info: [], lambda: None
         routes.status()
         return routes, routes.prepare(PLAN)
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -103,7 +102,7 @@ def test_each_route_equals_cold_loads(transport, server, pair, tmp_path):
         (f"{LOAD} 2", "lose_reply", True),
         ("end_weight_update", "refuse", True),
         ("flush_cache", "refuse", False),
-        ("flush_cache 2", "refuse", True),
+        ("update_weight_version 2", "refuse", True),
     ],
 )
 def test_a_failed_request(stage, fault, written, server, pair):
@@ -112,7 +111,8 @@ def test_a_failed_request(stage, fault, written, server, pair):
             proxy.at(stage, getattr(proxy, fault))
             with pytest.raises(TransferError, match="left paused" if written else "old version"):
                 pair.send("B", sender)
-        assert ("continue_generation" in proxy.stages) != written
+        switches = [it for it in proxy.stages if it.endswith("_generation")]
+        assert switches[-1] == ("pause_generation" if written else "continue_generation")
         assert server.version == ("incomplete after 1" if written else "1")
         with pair.connect(proxy.url) as sender:
             if written:  # another trainer, whose early failure must not resume the mix
@@ -163,7 +163,7 @@ def test_what_it_cannot_serve_is_refused_before_pausing(server, pair):
         for model, options, cause in cases:
             with pytest.raises(UnsupportedError, match=cause):
                 qexport.export_for_rollout(model, **options).send(sender)
-        assert set(proxy.stages) == {"model_info", "server_info"}
+        assert set(proxy.stages) == {"model_info", "server_info", "weights_checker"}
 
 
 def test_the_key_comes_from_the_environment_and_reaches_no_log(server, pair, monkeypatch, caplog):
@@ -175,13 +175,14 @@ def test_the_key_comes_from_the_environment_and_reaches_no_log(server, pair, mon
     monkeypatch.setenv("QEXPORT_API_KEY", server.key)
     with caplog.at_level(logging.DEBUG), qexport.connect("sglang", server.url) as sender:
         pair.send("B", sender)
-    assert "begin_weight_update" in caplog.text
+    assert "send_request_headers" in caplog.text
     assert server.key not in caplog.text + repr(sender)
 
 
 def test_segments_are_private_and_do_not_pile_up(server, pair):
     def segments():
-        return list(Path("/dev/shm").glob(f"torch_{os.getpid()}_*"))
+        mapped = psutil.Process().memory_maps()
+        return sorted(Path(it.path) for it in mapped if it.path.startswith("/dev/shm/qexport"))
 
     def descriptors():
         return sum(psutil.Process(pid).num_fds() for pid in server.members())
@@ -193,7 +194,8 @@ def test_segments_are_private_and_do_not_pile_up(server, pair):
             pair.send("B", sender)
         assert (segments(), descriptors() <= before + 1) == (first, True)
         assert {path.stat().st_mode & 0o777 for path in first} == {0o600}
-    assert not segments()
+    assert first
+    assert not any(path.exists() for path in first)
 
 
 def test_its_loaders_expect_the_tensors_of_the_packed_layouts(tmp_path):

@@ -1,87 +1,31 @@
 """One version an answer, from a real SGLang under load. Transformers judges each answer."""
 
-import contextlib
-import itertools
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
 import qexport
 from qexport import TransferError
-from tests.support.engines import serve_sglang
-from tests.support.engines.cases import SMALL_BUCKETS, changed, needs
+from tests.support.engines.cases import needs
 from tests.support.engines.proxy import Proxy
-from tests.support.engines.sglang_load import PREFIX, RETRACTING, ask, steady_load, wait_for_more
-from tests.support.models import tiny
+from tests.support.engines.sglang_load import (
+    PREFIX,
+    SERVERS,
+    ask,
+    serving,
+    steady_load,
+    wait_for_more,
+)
 
 pytestmark = needs("sglang")
 
-SERVERS = [
-    pytest.param({}, id="plugin"),
-    pytest.param({"plugin": False}, id="no plugin"),
-    pytest.param({"dp_size": 2}, id="DP 2", marks=pytest.mark.slow),
-    pytest.param({"dp_size": 2, "plugin": False}, id="DP 2, no plugin", marks=pytest.mark.slow),
-    pytest.param({"tp_size": 2}, id="TP 2", marks=pytest.mark.slow),
-    pytest.param({"pp_size": 2}, id="PP 2", marks=pytest.mark.slow),
-]
-
-
-class Engine:
-    """Holds one model in its even versions, and another in its odd ones."""
-
-    def __init__(self, server, models, options, directory):
-        self.server, self.models, self.options = server, models, options
-        self._directory = directory if "dp_size" in options else None
-        self._versions = itertools.count(1)
-
-    def connect(self, url=None, **options):
-        url = url or self.server.url
-        options |= {"api_key": self.server.key, "directory": self._directory}
-        return qexport.connect("sglang", url, **options)
-
-    def send(self, sender, **options):
-        """The model that the server does not have."""
-        held = int("0" + "".join(filter(str.isdigit, self.server.version)))
-        version = next(it for it in self._versions if (it - held) % 2)
-        export = qexport.export_for_rollout(self.models[version % 2])
-        export.send(sender, version=version, bucket_size=SMALL_BUCKETS, **options)
-        return version
-
-    def judge(self, replies):
-        """The versions that answered."""
-        versions = set()
-        for reply in replies:
-            [span] = reply.info["weight_versions"]
-            versions.add(version := int(span["version"]))
-            assert reply.explained_by(self.models[version % 2])
-        assert not reply.explained_by(self.models[1 - version % 2])
-        return versions
-
-    def running(self):
-        return sum(it.get("num_running_reqs", 0) for it in self.server.get("/v1/loads")["loads"])
-
-    @contextlib.contextmanager
-    def slowed(self):
-        """A request of a few dozen tokens then outlasts any test."""
-        self.server.post("/slow_down", {"forward_sleep_time": 0.2})
-        try:
-            yield
-        finally:
-            self.server.post("/slow_down", {"forward_sleep_time": None})
-
-
-@pytest.fixture(scope="module")
-def models():
-    first = qexport.quantize(tiny(dtype=torch.float32, eos_token_id=None), "int4_w4a16")
-    return first, changed(first)
-
 
 @pytest.fixture(scope="module", params=SERVERS)
-def engine(request, models, tmp_path_factory):
-    folder = qexport.export_for_rollout(models[0]).save(tmp_path_factory.mktemp("model"))
-    with serve_sglang(folder, weight_version="0", **RETRACTING, **request.param) as server:
-        yield Engine(server, models, request.param, tmp_path_factory.mktemp("updates"))
+def engine(request, tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("sglang"), **request.param) as engine:
+        yield engine
 
 
 def test_steady_load_that_retracts_gets_one_version_an_answer(engine):
@@ -138,6 +82,28 @@ def test_a_drain_that_times_out_leaves_the_old_version_and_the_retry_mixes_none(
             wait_for_more(server, replies, 9)
     assert (request.result().reason, engine.judge([request.result()])) == ("length", {old})
     assert version in engine.judge(replies)
+
+
+def test_ctrl_c_does_not_wait_for_the_drain(engine):
+    server, old = engine.server, int(engine.server.version)
+
+    def interrupt(request):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return request.forward()
+
+    with (
+        Proxy(server.url) as proxy,
+        engine.connect(proxy.url) as sender,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        proxy.at("flush_cache", interrupt)
+        with engine.slowed():
+            request = pool.submit(ask, server, PREFIX, 150)
+            server.wait_until(engine.running)
+            with pytest.raises(KeyboardInterrupt):
+                engine.send(sender)
+            assert not request.done()
+        assert engine.judge([request.result(), ask(server, PREFIX, 4)]) == {old}
 
 
 def test_the_cache_is_kept_only_when_asked(engine):

@@ -12,23 +12,25 @@ from concurrent import futures
 from qexport.engines.base import Settings
 from qexport.engines.http import RefusedError, Server
 from qexport.transport.deadline import in_background
-from qexport.worker.sglang import DRAIN, MARK
+from qexport.worker.sglang import MARK
+from qexport.worker.sglang.handshake import RequestMark
 
+_LONGEST_WAIT = 0.25
 _FEWEST_WRITERS, _MOST_WRITERS = 16, 128
 _RUNNING = "the pause, which waits for running requests"
 
 
 class Pause:
     """Args:
-    plugin_drains: The plugin lets the schedulers run behind a closed gate.
+    mark: For a plugin that keeps the lease. It lets the schedulers run behind a closed gate.
     from_disk: Updates open no session, so there is none to end by mistake.
     """
 
     def __init__(
-        self, server: Server, settings: Settings, *, plugin_drains: bool, from_disk: bool
+        self, server: Server, settings: Settings, mark: RequestMark | None, *, from_disk: bool
     ) -> None:
-        self._server, self._settings = server, settings
-        self._plugin_drains, self._from_disk = plugin_drains, from_disk
+        self._server, self._settings, self._mark = server, settings, mark
+        self._from_disk = from_disk
 
     def take(self, half_written: bool) -> None:
         if self._settings.in_flight == "keep":
@@ -42,20 +44,26 @@ class Pause:
                 self._pause("retract")
                 self._pause("abort")
             elif self._settings.in_flight == "abort":
-                resume(self._server)  # an aborted request leaves with its next step
+                self.resume()  # an aborted request leaves with its next step
                 self._pause("abort")
                 self._wait_until_idle()
-            elif self._plugin_drains:
-                self._pause("in_place", rid=DRAIN)
+            elif self._mark is not None:
+                self._pause("in_place", op="drain")
                 self._wait_until_idle()
             else:
-                resume(self._server)
+                self.resume()
                 self._drain_behind(writers)
                 writers = min(2 * writers, _MOST_WRITERS)
             self._pause("in_place")
 
-    def _pause(self, mode: str, **more: str) -> None:
-        self._server.post("/pause_generation", {"mode": mode, **more})
+    def resume(self) -> None:
+        self._server.post("/continue_generation", {"torch_empty_cache": False, **self._rid()})
+
+    def _pause(self, mode: str, op: str = "update") -> None:
+        self._server.post("/pause_generation", {"mode": mode, **self._rid(op)})
+
+    def _rid(self, op: str = "update") -> dict[str, str]:
+        return {"rid": self._mark.model_copy(update={"op": op}).rid} if self._mark else {}
 
     def _is_idle(self) -> bool:
         """Both routes refuse unless every scheduler is idle. One that is paused may have a queue.
@@ -78,9 +86,13 @@ class Pause:
         # The flush could wait, but would turn others away meanwhile, even if its trainer had died.
         started = time.monotonic()
         while not self._is_idle():
-            interval = min(0.005 + (time.monotonic() - started) / 20, 0.25)
-            time.sleep(min(interval, self._server.deadline.left(_RUNNING)))
-            self._server.deadline.left(_RUNNING)
+            time.sleep(min(0.005 + (time.monotonic() - started) / 20, self._patience()))
+            self._patience()  # or the next request would take the blame
+
+    def _patience(self) -> float:
+        """How long to wait before asking again. Raises if the update is out of time or given up."""
+        self._server.deadline.check()
+        return min(self._server.deadline.left(_RUNNING), _LONGEST_WAIT)
 
     def _drain_behind(self, count: int) -> None:
         """Returns when running requests have ended, and new ones are still held for a moment.
@@ -92,9 +104,9 @@ class Pause:
         """
         writers = [in_background(self._write_nothing) for _ in range(count)]
         waiting = [each for each in writers if not each.done()] or writers
-        seconds = self._server.deadline.left(_RUNNING)
-        done, _ = futures.wait(waiting, seconds, futures.FIRST_COMPLETED)
-        self._server.deadline.left(_RUNNING)
+        while not (done := futures.wait(waiting, self._patience(), futures.FIRST_COMPLETED).done):
+            pass
+        self._patience()
         for each in done:
             each.result()
 
@@ -106,7 +118,3 @@ class Pause:
         except RefusedError as error:
             if error.status != 400:  # there is no such session, or no such handler
                 raise
-
-
-def resume(server: Server) -> None:
-    server.post("/continue_generation", {"torch_empty_cache": False})

@@ -1,6 +1,7 @@
 """The handshake with qexport's plugin, and the refusals that follow from what its workers tell."""
 
-from typing import NamedTuple
+import json
+from typing import Any, NamedTuple
 
 from qexport.engines.http import RefusedError, Server
 from qexport.engines.sglang.layers import (
@@ -14,6 +15,7 @@ from qexport.errors import UnsupportedError
 from qexport.formats import FORMATS
 from qexport.layouts.base import FP8_TENSOR, UE8M0_PER_GROUP, dynamic
 from qexport.wire.layers import WITHOUT_KV_B_PROJ, has_kv_scales
+from qexport.wire.messages import Message, Reply
 from qexport.wire.plan import Plan
 from qexport.wire.versioned import UnreadableError
 from qexport.worker.sglang import MARK, handshake
@@ -32,14 +34,26 @@ class PluginAnswer(NamedTuple):
     why_absent: str = ""
 
 
-def ask(server: Server) -> PluginAnswer:
+def ask(server: Server, **mark: str) -> PluginAnswer:
     try:
-        ranks = server.post(handshake.ROUTE, handshake.REQUEST).get("ranks") or []
+        return read_answer(_gather(server, handshake.REQUEST | mark))
     except RefusedError as error:
         if error.status in (401, 403):
             raise
-        ranks = []
-    return read_answer([rank["checksums"].get(MARK) for rank in ranks])
+        return read_answer([])
+
+
+def tell(server: Server, message: Message) -> list[Reply]:
+    """One of the lease's messages. Only the rank that decides has something to say."""
+    body = handshake.REQUEST | {"skip_tensor_list": [MARK, message.to_json()]}
+    replies = map(json.loads, filter(None, _gather(server.within(message.seconds), body)))
+    return [next(filter(None, replies), Reply())]
+
+
+def _gather(server: Server, body: dict[str, Any]) -> list[str | None]:
+    reply = server.post(handshake.ROUTE, body)
+    ranks = reply.get("ranks") if isinstance(reply, dict) else None
+    return [rank["checksums"].get(MARK) for rank in ranks or []]
 
 
 def read_answer(greetings: list[str | None]) -> PluginAnswer:

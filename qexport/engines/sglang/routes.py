@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-import os
+import secrets
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,42 +11,37 @@ import torch
 
 from qexport.engines import checks, plain
 from qexport.engines.base import EngineRoutes, Settings, Status
-from qexport.engines.group import WeightUpdateGroup, check_nccl, through_the_host
 from qexport.engines.http import RefusedError, Server
+from qexport.engines.lease import RenewedLease, UpdateLease
 from qexport.engines.outgoing import OutgoingBucket, Transports
 from qexport.engines.sampling import Sampler, SamplingRequest
 from qexport.engines.sglang import plugin, processes, sampling, unaided
 from qexport.engines.sglang.checkpoints import Checkpoints
+from qexport.engines.sglang.choice import Reach, from_disk_only
+from qexport.engines.sglang.group import SGLangGroup
 from qexport.engines.sglang.handles import TorchSharedMemory, pickled_view
 from qexport.engines.sglang.layers import activation_notes, kinds
-from qexport.engines.sglang.pause import Pause, resume
-from qexport.errors import UnsupportedError
+from qexport.engines.sglang.leftovers import Links
+from qexport.engines.sglang.pause import Pause
+from qexport.errors import TransferError, UnsupportedError
 from qexport.formats.dtypes import dtype_named
 from qexport.transport.base import Slot
 from qexport.transport.cuda_ipc import CudaIpc
 from qexport.transport.deadline import Deadline
-from qexport.transport.ipc_memory import why_not_shareable
-from qexport.transport.process_group import gpu_uuid
-from qexport.transport.shared_memory import shared_memory_free
-from qexport.wire.bucket import DEFAULT_BUCKET_SIZE, Bucket, Entry
+from qexport.transport.room import NoRoomError
+from qexport.wire.bucket import Bucket, Entry
 from qexport.wire.config import check_config, check_dtype, check_no_activations, check_quantization
 from qexport.wire.plan import Plan
 from qexport.worker.sglang import MARK
+from qexport.worker.sglang.handshake import RequestMark
 
 TRANSPORTS = ("cuda-ipc", "shared-memory", "broadcast", "directory", "http")
-_CUMEM = "NCCL_CUMEM_ENABLE"
+_LAST_WAIT = 2.0
 _TARGET = {"selector": "target"}  # by default, SGLang also loads into a speculative draft
-_NCCL_UNKNOWN = (
-    "Without this release's plugin it tells neither its NCCL nor its GPUs. If it has the trainer's"
-    ' NCCL and other GPUs, connect with transport="broadcast".'
-)
 _STORED_PREFIXES = (
     "SGLang's flush leaves the prefixes in its HiCache storage, which the old weights computed."
     " Start it without --hicache-storage-backend."
 )
-
-_Choice = tuple[str, torch.device, list[str]]
-"""A transport, the device of its buckets, and notes for the report."""
 
 
 class SGLang(EngineRoutes):
@@ -57,12 +53,13 @@ class SGLang(EngineRoutes):
         self._server = Server(url, settings.api_key, deadline)
         self.name = self._server.name
         self.staged = settings.transport == "directory"
-        self._group = WeightUpdateGroup.of(self._server, settings, deadline)
+        self._group = SGLangGroup(self._server, settings)
+        self._links, self._sender = Links(self.name), secrets.token_hex(8)
         self._checkpoints: Checkpoints | None = None
         self._model: dict[str, Any] = {}
-        self._label, self._joined = "", ("", self.device)
+        self._label = self._found = ""  # as last read, and as this update found it
         self._unanswered: Slot | None = None
-        self._marked = self._has_broadcast = self._has_plugin = self._repacked_twice = False
+        self._marked = self._has_plugin = self._repacked_twice = False
 
     def status(self) -> Status:
         self._model = self._server.get("/model_info")
@@ -71,39 +68,51 @@ class SGLang(EngineRoutes):
         self._label = str(self._model.get("weight_version"))
         return plain.status_from(self._label)
 
+    def new_lease(self) -> UpdateLease:
+        self._server.guard = None
+        workers, _ = plugin.ask(self._server)
+        if not workers or not all(each.leases for each in workers):
+            return super().new_lease()
+        tell = functools.partial(plugin.tell, self._server)
+        lease = RenewedLease(tell, self._sender, self.deadline)
+        self._server.guard = lease.confirm
+        return lease
+
     def prepare(self, plan: Plan) -> list[str]:
         checks.check_layout(plan, "SGLang")
         check_no_activations(plan, "SGLang")
         info = self._server.get("/server_info")
         notes = self._check_model(plan, info) + self._check_workers(plan, info)
         notes += activation_notes(plan)
-        self._from_disk_only = info.get("dp_size", 1) > 1 and not info.get("enable_dp_attention")
         self._plan, self._ranks = plan, info["tp_size"] * info.get("pp_size", 1)
-        self.transport_name, self.device, slower = self._choose_transport(plan, info)
-        self.transport, notes = None, notes + slower
-        if self.transport_name == "cuda-ipc":
-            self.transport = self.transports.get(CudaIpc, self.transports.device)
-        elif self.transport_name == "shared-memory":
-            self.transport = self.transports.get(TorchSharedMemory)
-        elif self.transport_name == "broadcast":
-            self._join(str(info.get("startup_time")))
-        elif self.transport_name == "directory" and self._checkpoints is None:
-            assert self.transports.directory is not None
-            self._checkpoints = Checkpoints(self.transports.directory)
+        self._found, self._started = self._label, str(info.get("startup_time"))
+        self._pause = Pause(
+            self._server, self.settings, self._request_mark(), from_disk=from_disk_only(info)
+        )
+        reach = Reach(self._server, info, self._told, self.transports.device)
+        name, device, slower = reach.choose(plan, self.settings.transport, self.transport_name)
+        self._use(name, device)
+        notes += slower
         if info.get("speculative_algorithm"):
             notes.append("SGLang's draft model was not updated.")
         if info.get("hicache_storage_backend") and self.settings.flush_cache:
             notes.append(_STORED_PREFIXES)
         return notes
 
+    def reserve(self, buffers: Sequence[int] | None) -> list[str]:
+        notes: list[str] = []
+        while True:
+            try:
+                return notes + super().reserve(buffers)
+            except NoRoomError as error:
+                if self.settings.transport != "auto":
+                    raise
+                name = "shared-memory" if self.transport_name == "cuda-ipc" else "broadcast"
+                notes.append(f"The weights go to {self.name} by {name}, which is slower. {error}")
+            self._use(name, torch.device("cpu"))  # NCCL may be what `prepare` passed over
+
     def pause(self) -> None:
-        pause = Pause(
-            self._server,
-            self.settings,
-            plugin_drains=self._plugin_drains,
-            from_disk=self._from_disk_only,
-        )
-        pause.take(half_written=plain.status_from(self._label).halted)
+        self._pause.take(half_written=plain.status_from(self._found).halted)
 
     def start(self, version: int) -> None:
         self._marked = self._repacked_twice = False
@@ -111,6 +120,7 @@ class SGLang(EngineRoutes):
             self._checkpoints.start(self._plan)
             return
         self._mark()
+        self._links.sweep()  # the schedulers have answered, so they are past any earlier request
         body = {**_TARGET, **self._for_plugin()}
         try:
             self._server.post("/begin_weight_update", body)
@@ -125,7 +135,12 @@ class SGLang(EngineRoutes):
 
     def load(self, outgoing: OutgoingBucket) -> None:
         bucket = plain.checkpoint_part(outgoing.bucket, self._plan)
-        common = {"load_format": "flattened_bucket", "flush_cache": False, **_TARGET}
+        common = {
+            "load_format": "flattened_bucket",
+            "flush_cache": False,
+            **_TARGET,
+            **self._fence(),
+        }
         if not bucket.entries:
             return
         if self._checkpoints is not None:
@@ -138,29 +153,33 @@ class SGLang(EngineRoutes):
             packed = outgoing.once("without gaps", lambda: plain.without_gaps(bucket))
             body = {**plain.manifest(packed), "group_name": self._group.name, **common}
             route = "/update_weights_from_distributed"
-            with plain.nccl_advice(self.device, untried=not self._has_broadcast):
+            with plain.nccl_advice(self.device, untried=not self._group.is_tried):
                 self._group.broadcast(lambda: self._server.post(route, body), packed.data)
-            self._has_broadcast = True
+            self._group.is_tried = True
         else:
-            if isinstance(self.transport, CudaIpc):
-                payloads = [self._payload(outgoing, bucket)] * self._ranks
-            else:
-                payloads = [self._payload(outgoing, bucket) for _ in range(self._ranks)]
+            payloads = [self._payload(outgoing, bucket)] * self._ranks
             body = {"serialized_named_tensors": payloads, **common}
             try:
                 self._server.post("/update_weights_from_tensor", body)
-            except RefusedError:
+            except RefusedError as error:
                 self._unanswered = None
+                if error.status == 400:  # any other may be a proxy's
+                    self._links.remove()
                 raise
             self._unanswered = None
+            self._links.remove()
+
+    def verify(self, expected: str | None) -> None:
+        if self._checkpoints is not None:  # a full disk shows before the pause
+            self._folder = self._checkpoints.finish()
 
     def finish(self) -> None:
         if self._checkpoints is None:
-            self._server.post("/end_weight_update")
+            self._server.post("/end_weight_update", self._fence())
             return
         self._mark()
         self._end_session()
-        body = {"model_path": str(self._checkpoints.finish()), "flush_cache": False}
+        body = {"model_path": str(self._folder), "flush_cache": False}
         self._server.post("/update_weights_from_disk", body | self._for_plugin())
         self._checkpoints.keep()
 
@@ -171,7 +190,7 @@ class SGLang(EngineRoutes):
         self._set_label(str(version))
 
     def resume(self) -> None:
-        resume(self._server)
+        self._pause.resume()
 
     def cancel(self, maybe_written: bool) -> bool:
         if self._checkpoints is not None:
@@ -183,12 +202,13 @@ class SGLang(EngineRoutes):
         elif not self.staged and unaided.begin_changes_layers(self._plan, self._launch):
             return False
         if self._marked:
-            self._set_label(self._label)
+            self._set_label(self._found)
         return True
 
     def close(self) -> None:
         self._unanswered = None
         with contextlib.closing(self._server):
+            self._remove_links()
             if self._checkpoints is not None:
                 self._checkpoints.close()
             self._group.close()
@@ -211,9 +231,9 @@ class SGLang(EngineRoutes):
         return notes
 
     def _check_workers(self, plan: Plan, info: dict[str, Any]) -> list[str]:
-        workers, why_absent = plugin.ask(self._server)
+        workers, why_absent = plugin.ask(self._server, **self._fence())
         self._has_plugin = bool(workers)
-        self._plugin_drains = self._has_plugin and all(each.drains for each in workers)
+        self._groups = workers[0].groups if workers and self._fence() else None
         self._told = [getattr(each, "environment", None) or {} for each in workers] or [{}]
         if workers:
             return plugin.check(plan, workers)
@@ -234,7 +254,16 @@ class SGLang(EngineRoutes):
         return dict(set.intersection(*found)) if found else {}
 
     def _for_plugin(self) -> dict[str, str]:
-        return {"rid": MARK} if self._has_plugin else {}
+        return self._fence() or ({"rid": MARK} if self._has_plugin else {})
+
+    def _fence(self) -> dict[str, str]:
+        """With this, the plugin refuses a request that arrives after its lease has ended."""
+        mark = self._request_mark()
+        return {"rid": mark.rid} if mark else {}
+
+    def _request_mark(self) -> RequestMark | None:
+        token = self.lease.token
+        return None if token is None else RequestMark(sender=self._sender, lease=token)
 
     def _leaves_sessions_open(self) -> bool:
         """SGLang repacks at a session's end, whether or not anything was loaded.
@@ -244,89 +273,7 @@ class SGLang(EngineRoutes):
         """
         return not self._has_plugin and bool(kinds(self._plan))
 
-    def _choose_transport(self, plan: Plan, info: dict[str, Any]) -> _Choice:
-        asked, host = self.settings.transport, torch.device("cpu")
-        if asked == "directory":
-            return asked, host, []
-        if self._from_disk_only:
-            raise UnsupportedError(
-                "With data parallelism SGLang takes updates from disk only. Pass `directory`, or"
-                " start each replica as a server of its own."
-            )
-        # A handle that SGLang cannot open ends its scheduler, so none is sent on a guess.
-        local = info.get("nnodes", 1) == 1 and self._server.is_on_this_host()
-        schedulers = processes.find() if local else []
-        # The first pipeline stage answers before the next has read the bucket, whose memory is
-        # then written again.
-        one_stage = info.get("pp_size", 1) == 1
-        near = bool(schedulers) and one_stage
-        room = shared_memory_free() >= min(plan.total_bytes, 2 * DEFAULT_BUCKET_SIZE)
-        on_gpu = info.get("device") == self.transports.device.type == "cuda"
-        gpu = self.transports.device if on_gpu else host
-        works = {
-            "cuda-ipc": near and on_gpu and not why_not_shareable(),
-            "shared-memory": near,
-            "broadcast": one_stage,
-            "http": True,
-        }
-        if asked != "auto":
-            if not works[asked]:
-                able = ", ".join(name for name, holds in works.items() if holds)
-                raise UnsupportedError(f"{asked} does not reach this SGLang. Use one of: {able}.")
-            if asked == "broadcast" and on_gpu:
-                self._check_nccl(info)
-            return asked, gpu if asked in ("cuda-ipc", "broadcast") else host, []
-        if works.pop("cuda-ipc") and self._sees_our_gpu(schedulers):
-            return "cuda-ipc", gpu, []
-        works["shared-memory"] &= room or self.transport_name == "shared-memory"
-        name = next(name for name, holds in works.items() if holds)
-        if not (on_gpu and one_stage):
-            return name, host, []
-        try:
-            self._check_nccl(info)
-        except UnsupportedError as error:
-            return name, host, [through_the_host(self.name, name, str(error))]
-        # SGLang connects at the first bucket, after the pause, when it is too late to fall back.
-        if name == "shared-memory" and not all(it.get("gpu") for it in self._told):
-            return name, host, [through_the_host(self.name, name, _NCCL_UNKNOWN)]
-        return "broadcast", gpu, []
-
-    def _sees_our_gpu(self, schedulers: list[Any]) -> bool:
-        """A handle is opened on the GPU that it names, which every rank must be able to see."""
-        ours = gpu_uuid(self.transports.device)
-        on_ours = all(each.get("gpu") == ours for each in self._told)
-        return on_ours or all(map(processes.sees_our_gpus, schedulers))
-
-    def _check_nccl(self, info: dict[str, Any]) -> None:
-        check_nccl(self.transports.device, self._told)
-        self._check_cumem(info)
-
-    def _check_cumem(self, info: dict[str, Any]) -> None:
-        """Ranks on one host map each other's buffers, so NCCL must allocate them in one way."""
-        if not self._server.is_on_this_host():
-            return
-        ours = os.environ.get(_CUMEM)
-        if info.get("enable_symm_mem"):
-            theirs = {"1"}
-        else:
-            launchers = filter(None, map(processes.environment, processes.find()))
-            theirs = {each.get(_CUMEM, "0") for each in launchers}
-        if not theirs:  # its environment cannot be read, so the trainer's is taken on trust
-            if ours:
-                return
-            raise UnsupportedError(
-                f"A broadcast needs one {_CUMEM} on both sides, and SGLang's cannot be read. Start"
-                f" the trainer with {_CUMEM}=0, SGLang's default, or with what SGLang was given."
-            )
-        if (ours or "1") not in theirs:  # left to itself, NCCL uses cuMem and SGLang does not
-            raise UnsupportedError(
-                f"SGLang runs NCCL with {_CUMEM}={min(theirs)} and the trainer does not, so a"
-                f" broadcast would fail. Start the trainer with {_CUMEM}={min(theirs)}, or give"
-                " both the same setting."
-            )
-
     def _payload(self, outgoing: OutgoingBucket, bucket: Bucket) -> str:
-        """One rank's pickle. Each counts as one reader of the shared memory that it names."""
         offset = 0
         if self.transport is None:
             data: object = outgoing.once("inline", lambda: bucket.data.to("cpu", copy=True))
@@ -334,29 +281,49 @@ class SGLang(EngineRoutes):
             transport = self.transport
             place = transport.place_and_wait if isinstance(transport, CudaIpc) else transport.place
             slot, offset = outgoing.once(transport, lambda: place(bucket.data))
-            data = pickled_view(slot)
+            data = pickled_view(slot, self._links)
             if slot.memory.is_cuda:  # a late request must still find it, or the scheduler ends
                 self._unanswered = slot
         entries = bucket.entries
         metadata = plain.derived(entries, (_metadata, offset), lambda: _metadata(entries, offset))
         return plain.pickled({"flattened_tensor": data, "metadata": metadata})
 
-    def _join(self, started: str) -> None:
-        """`started` tells a restarted server, which has forgotten the group, from the old one."""
-        if not self._group.is_open or (started, self.device) != self._joined:
-            self._joined, self._has_broadcast = (started, self.device), False
-            self._group.join(self._ranks, self.device)
+    def _use(self, name: str, device: torch.device) -> None:
+        self.transport_name, self.device, self.transport = name, device, None
+        if name == "cuda-ipc":
+            self.transport = self.transports.get(CudaIpc, self.transports.device)
+        elif name == "shared-memory":
+            self.transport = self.transports.get(TorchSharedMemory)
+        elif name == "broadcast":
+            self._join()
+        elif name == "directory" and self._checkpoints is None:
+            assert self.transports.directory is not None
+            self._checkpoints = Checkpoints(self.transports.directory)
+
+    def _join(self) -> None:
+        self._group.keep_joined(
+            self._ranks, self.device, self._started, self._groups, self._fence()
+        )
+
+    def _remove_links(self) -> None:
+        """Unless a request that names one may still be waiting for its scheduler."""
+        if self._links.unanswered:
+            server = self._server.within(_LAST_WAIT)
+            with contextlib.suppress(TransferError):
+                server.get("/server_info")
+            if server.deadline.remaining() > 0:
+                self._links.remove()
 
     def _end_session(self) -> None:
         try:
-            self._server.post("/end_weight_update")
+            self._server.post("/end_weight_update", self._fence())
         except RefusedError as error:
             if error.status != 400:  # no session was open, or it was of half a model
                 raise
 
     def _mark(self) -> None:
         self._marked = True
-        self._set_label(plain.incomplete(plain.status_from(self._label)))
+        self._set_label(plain.incomplete(plain.status_from(self._found)))
 
     def _set_label(self, label: str) -> None:
         body = {"new_version": label, "abort_all_requests": False}

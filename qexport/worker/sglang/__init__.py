@@ -4,8 +4,6 @@ import sys
 
 MARK = "qexport"
 """Tells qexport's requests from another client's, which the plugin leaves to SGLang."""
-DRAIN = "qexport-drain"
-"""Marks a pause that only holds new requests back."""
 
 
 def register() -> None:

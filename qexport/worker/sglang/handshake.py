@@ -2,12 +2,14 @@
 
 SGLang has no route for a plugin's messages. But `/weights_checker` gathers a text from every
 rank, and a rank without the plugin joins that gather too, so none is left waiting for it.
+The lease's messages go the same way, as a second name in `skip_tensor_list`.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
+from qexport.wire.messages import Message
 from qexport.wire.versioned import read_versioned
 from qexport.worker.sglang import MARK
 
@@ -15,6 +17,27 @@ PROTOCOL = 1
 
 ROUTE = "/weights_checker"
 REQUEST = {"action": "raw_checksum", "names": [], "selector": "target", "skip_tensor_list": [MARK]}
+
+
+class RequestMark(Message):
+    """The `rid` of a request that is sent under the lease. With the op "drain", a pause only holds
+    new requests back."""
+
+    op: Literal["update", "drain"] = "update"
+    seconds: float = 1.0
+
+    @property
+    def rid(self) -> str:
+        return f"{MARK} {self.to_json()}"
+
+    @classmethod
+    def read(cls, rid: object) -> "RequestMark | None":
+        if not isinstance(rid, str) or not rid.startswith(f"{MARK} "):
+            return None
+        try:
+            return cls.model_validate_json(rid.removeprefix(MARK))
+        except ValueError:  # another client's
+            return None
 
 
 class PackedKernel(pydantic.BaseModel, frozen=True):
@@ -49,7 +72,8 @@ class WorkerState(pydantic.BaseModel):
     has_kv_scales: Whether its attention layers have a place for the cache's scales.
     fuses_shared_expert: A packed layer holds the shared expert among the routed ones.
     environment: For `qexport doctor`.
-    drains: It knows the pause marked `DRAIN`, which the first release does not.
+    leases: It keeps a lease and reads a `RequestMark`, which the first release does not.
+    groups: Those that it has joined with trainers that had the lease.
     """
 
     problem: str | None = None
@@ -60,7 +84,8 @@ class WorkerState(pydantic.BaseModel):
     has_kv_scales: bool = False
     fuses_shared_expert: bool = False
     environment: dict[str, Any] | None = None
-    drains: bool = False
+    leases: bool = False
+    groups: list[str] = []
 
 
 class Greeting(pydantic.BaseModel):

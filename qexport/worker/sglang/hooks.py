@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
-from sglang.srt.managers.io_struct import BeginWeightUpdateReqOutput, ContinueGenerationReqInput
+from sglang.srt.managers.io_struct import BeginWeightUpdateReqOutput
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_parallel
 from torch import nn
 
-from qexport.worker.sglang import DRAIN, MARK, graphs
-from qexport.worker.sglang.handshake import Greeting, WorkerState
+from qexport.worker.sglang import MARK, control, graphs
+from qexport.worker.sglang.handshake import Greeting, RequestMark, WorkerState
 from qexport.worker.sglang.reload import ModelReload
 from qexport.worker.sglang.state import read_state
 
@@ -127,31 +127,31 @@ def _other_stages() -> Iterator[WorkerState | None]:
 
 
 def _check_weights(original: Original, manager: Any, request: Any) -> Any:
-    if getattr(request, "skip_tensor_list", None) != [MARK]:
+    names = getattr(request, "skip_tensor_list", None) or []
+    if names[:1] != [MARK]:
         return original(manager, request)
+    text = control.answer(names[1]) if names[1:] else _greeting(manager, request.rid)
     runner = manager.tp_worker.model_runner
-    refusal = runner.weight_updater.load_rejection("an update")
-    if GPU_MEMORY_TYPE_WEIGHTS in manager.offload_tags:
-        refusal = "It has released its weights' memory. Call /resume_memory_occupation first."
-    state = _served(runner.model).state.model_copy(update={"refusal": refusal})
-    greeting = Greeting(stages=[state, *_other_stages()]).model_dump_json()
     checksums = runner.check_weights
 
-    def with_greeting(*args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {**checksums(*args, **kwargs), "checksums": {MARK: greeting}}
+    def with_text(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {**checksums(*args, **kwargs), "checksums": {MARK: text}}
 
-    runner.check_weights = with_greeting
+    runner.check_weights = with_text
     try:
         return original(manager, request)
     finally:
         del runner.check_weights
 
 
-def _pause(original: Original, scheduler: Any, request: Any) -> Any:
-    """The front end has closed its gate by now. For a drain, what has passed it runs on."""
-    if getattr(request, "rid", None) != DRAIN:
-        return original(scheduler, request)
-    return scheduler.continue_generation(ContinueGenerationReqInput(torch_empty_cache=False))
+def _greeting(manager: Any, rid: str | None) -> str:
+    runner = manager.tp_worker.model_runner
+    refusal = runner.weight_updater.load_rejection("an update") or control.why_taken(rid)
+    if GPU_MEMORY_TYPE_WEIGHTS in manager.offload_tags:
+        refusal = "It has released its weights' memory. Call /resume_memory_occupation first."
+    now = {"refusal": refusal, "groups": control.groups}
+    state = _served(runner.model).state.model_copy(update=now)
+    return Greeting(stages=[state, *_other_stages()]).model_dump_json()
 
 
 def _claim(manager: Any) -> ModelReload:
@@ -164,7 +164,8 @@ def _claim(manager: Any) -> ModelReload:
 
 
 def _is_ours(manager: Any, request: Any) -> bool:
-    return request.rid == MARK and not _served(manager.tp_worker.model_runner.model).state.problem
+    marked = request.rid == MARK or RequestMark.read(request.rid) is not None
+    return marked and not _served(manager.tp_worker.model_runner.model).state.problem
 
 
 def _begin(original: Original, manager: Any, request: Any) -> Any:
@@ -287,10 +288,20 @@ _HOOKS: dict[str, Original] = {
     f"{_RUNNER}.initialize": _initialize,
     f"{_UPDATER}.update_weights_from_tensor": _from_tensor,
     f"{_UPDATER}.end_weight_update": _repack,
-    f"{_MANAGER}.begin_weight_update": _begin,
-    f"{_MANAGER}.end_weight_update": _end,
+    f"{_MANAGER}.begin_weight_update": control.fenced("BeginWeightUpdateReqOutput", _begin),
+    f"{_MANAGER}.end_weight_update": control.fenced("EndWeightUpdateReqOutput", _end),
+    f"{_MANAGER}.update_weights_from_disk": control.fenced(
+        "UpdateWeightFromDiskReqOutput", _from_disk
+    ),
+    f"{_MANAGER}.update_weights_from_tensor": control.fenced("UpdateWeightsFromTensorReqOutput"),
+    f"{_MANAGER}.update_weights_from_distributed": control.fenced(
+        "UpdateWeightsFromDistributedReqOutput"
+    ),
+    f"{_MANAGER}.init_weights_update_group": control.fenced(
+        "InitWeightsUpdateGroupReqOutput", control.join
+    ),
     f"{_MANAGER}.resume_memory_occupation": _resume_memory,
-    f"{_MANAGER}.update_weights_from_disk": _from_disk,
     f"{_MANAGER}.check_weights": _check_weights,
-    f"{_SCHEDULER}.pause_generation": _pause,
+    f"{_SCHEDULER}.pause_generation": control.fenced(None, control.pause),
+    f"{_SCHEDULER}.continue_generation": control.fenced(None),
 }

@@ -30,7 +30,7 @@ def read_state(runner: Any, reload: ModelReload) -> WorkerState:
         has_kv_scales=any(it.checkpoint_dtype("k_scale") for it in reload.layers.values()),
         fuses_shared_expert=any(getattr(it, "num_fused_shared_experts", 0) for it in reload.layers),
         environment=dict(environment(torch.device(runner.device))),
-        drains=True,
+        leases=True,
     )
 
 

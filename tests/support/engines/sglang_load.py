@@ -7,7 +7,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from tests.support.engines.cases import trainer_logprobs
+import pytest
+import torch
+
+import qexport
+from tests.support.engines import serve_sglang
+from tests.support.engines.cases import SMALL_BUCKETS, changed, trainer_logprobs
+from tests.support.models import tiny
 
 RETRACTING = {
     "dtype": "float32",
@@ -18,6 +24,14 @@ RETRACTING = {
 }
 PREFIX = list(range(10, 22))  # of every prompt, so that a stale cache would show
 TOLERANCE = 1e-3
+SERVERS = [
+    pytest.param({}, id="plugin"),
+    pytest.param({"plugin": False}, id="no plugin"),
+    pytest.param({"dp_size": 2}, id="DP 2", marks=pytest.mark.slow),
+    pytest.param({"dp_size": 2, "plugin": False}, id="DP 2, no plugin", marks=pytest.mark.slow),
+    pytest.param({"tp_size": 2}, id="TP 2", marks=pytest.mark.slow),
+    pytest.param({"pp_size": 2}, id="PP 2", marks=pytest.mark.slow),
+]
 
 
 class Reply(NamedTuple):
@@ -71,3 +85,55 @@ def steady_load(server, clients=8, lengths=(1, 8, 30, 45)):
 def wait_for_more(server, replies, count=4):
     before = len(replies)
     server.wait_until(lambda: len(replies) >= before + count, timeout=120)
+
+
+class Engine:
+    """Holds one model in its even versions, and another in its odd ones."""
+
+    def __init__(self, server, models, options, directory):
+        self.server, self.models, self.options = server, models, options
+        self._directory = directory if "dp_size" in options else None
+
+    def connect(self, url=None, **options):
+        url = url or self.server.url
+        options |= {"api_key": self.server.key, "directory": self._directory}
+        return qexport.connect("sglang", url, **options)
+
+    def send(self, sender, **options):
+        """The model that the server does not have."""
+        held = int("0" + "".join(filter(str.isdigit, self.server.version)))
+        version = held + 1
+        # A new one has counted no versions. It is kept, for a server that restarts.
+        self._export = qexport.export_for_rollout(self.models[version % 2])
+        self._export.send(sender, version=version, bucket_size=SMALL_BUCKETS, **options)
+        return version
+
+    def judge(self, replies):
+        """The versions that answered."""
+        versions = set()
+        for reply in replies:
+            [span] = reply.info["weight_versions"]
+            versions.add(version := int(span["version"]))
+            assert reply.explained_by(self.models[version % 2])
+        assert not reply.explained_by(self.models[1 - version % 2])
+        return versions
+
+    def running(self):
+        return sum(it.get("num_running_reqs", 0) for it in self.server.get("/v1/loads")["loads"])
+
+    @contextlib.contextmanager
+    def slowed(self):
+        """A request of a few dozen tokens then outlasts any test."""
+        self.server.post("/slow_down", {"forward_sleep_time": 0.2})
+        try:
+            yield
+        finally:
+            self.server.post("/slow_down", {"forward_sleep_time": None})
+
+
+@contextlib.contextmanager
+def serving(folder, **options):
+    first = qexport.quantize(tiny(dtype=torch.float32, eos_token_id=None), "int4_w4a16")
+    saved = qexport.export_for_rollout(first).save(folder / "model")
+    with serve_sglang(saved, weight_version="0", **RETRACTING, **options) as server:
+        yield Engine(server, (first, changed(first)), options, folder / "updates")
