@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import qexport
 from qexport.engines.vllm.control import LlmControl
 from qexport.export.saved import export_of
 from qexport.wire.plan import Plan, TensorSpec
@@ -41,6 +42,13 @@ def _set_up(command):
 def _unshare(kinds):
     if _LIBC.unshare(kinds):
         pytest.skip(f"needs namespaces: {os.strerror(ctypes.get_errno())}")
+
+
+@functools.cache
+def _warm_up():
+    """Or every fork would import what a send needs."""
+    with qexport.connect("vllm", Workers()) as sender:
+        constant(0, 64).send(sender, delta=True)
 
 
 def isolated(test=None, *, seconds=120):
@@ -70,12 +78,16 @@ def isolated(test=None, *, seconds=120):
 
     @functools.wraps(test)
     def outside(**arguments):
+        _warm_up()
         ours, theirs = multiprocessing.Pipe()
         if not (pid := os.fork()):
             try:
                 inside(theirs, arguments)
             finally:
-                os._exit(0)
+                try:
+                    os.killpg(os.getpid(), signal.SIGKILL)  # even if pytest is gone by now
+                finally:
+                    os._exit(0)
         theirs.close()
         try:
             outcome = ours.recv() if ours.poll(seconds) else (pytest.fail, "It hangs.")
