@@ -13,11 +13,12 @@ from torch import Tensor
 from qexport.engines.base import EngineRoutes
 from qexport.engines.comparing import compare_replicas
 from qexport.engines.credentials import without_locals
-from qexport.engines.delivery import Delivery, Failure
+from qexport.engines.delivery import Delivery
 from qexport.engines.distribution import Sampling
 from qexport.engines.last_version import SentVersion
 from qexport.engines.members import CLOSING_SECONDS, Members
 from qexport.engines.opener import Opener
+from qexport.engines.outcomes import Failure
 from qexport.engines.outgoing import Transports
 from qexport.engines.patience import TICK
 from qexport.engines.replica import Replica
@@ -86,15 +87,13 @@ class Connection(Target):
     @property
     def committed(self) -> list[str]:
         """The replicas that took the last update."""
-        update = self._update
-        return (
-            [] if update is None else [it.name for it in update.replicas if it in update.committed]
-        )
+        return [it.name for it in self._update.outcomes.committed()] if self._update else []
 
     @property
     def failed(self) -> dict[str, Failure]:
         """Those that failed it, each with the cause and how it was left."""
-        return {} if self._update is None else self._update.failures()
+        failures = self._update.outcomes.failures() if self._update else {}
+        return {replica.name: failure for replica, failure in failures.items()}
 
     def versions(self) -> dict[str, int | None]:
         """Ask each replica which version it holds. During an update, the one that it began with.
@@ -102,7 +101,7 @@ class Connection(Target):
         One that does not answer has `None`, and if none does, that is an error.
         """
         with self._members.borrowed() as replicas:
-            silent = {} if self.closed else self._survey.look(replicas).silent
+            silent = {} if self.closed else self._survey.ask_all(replicas)
         if silent and len(silent) == len(replicas):
             raise TransferError("\n".join(f"{it.name}: {why}" for it, why in silent.items()))
         return {it.name: None if it in silent else it.found.version for it in replicas}
@@ -166,7 +165,9 @@ class Connection(Target):
                 self._transports.release()
 
     def limit_waits(self, seconds: float) -> None:
-        self._timeout, self._has_begun = seconds, False
+        self._timeout, self._has_begun = seconds, self._is_open
+        if (update := self._update) is not None and self._is_open:
+            update.patience.timeout = seconds
 
     def expect_buffers(self, sizes: Sequence[int]) -> None:
         self._buffers = sizes
@@ -229,7 +230,7 @@ class Connection(Target):
             self._end_update()
             if (update := self._update) is None or not self._has_begun:
                 return
-            for note in update.notes(str(error)):
+            for note in update.outcomes.notes(str(error)):
                 error.add_note(note)
             if any(isinstance(each.routes.transport, CudaIpc) for each in update.replicas):
                 for each in (error, *(failure.error for failure in self.failed.values())):
@@ -303,7 +304,7 @@ class Connection(Target):
             try:
                 yield update
             except Exception:
-                if update.is_over():
+                if update.outcomes.is_over():
                     self._end_update()
                 raise
 

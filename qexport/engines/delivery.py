@@ -2,47 +2,34 @@
 
 import contextlib
 import functools
-import logging
 import math
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
-from typing import NamedTuple
-
-import psutil
 
 from qexport.engines.last_version import BucketCopies, SentVersion
 from qexport.engines.members import Members
+from qexport.engines.outcomes import Outcomes
 from qexport.engines.outgoing import OutgoingBucket
 from qexport.engines.patience import TICK, Patience
 from qexport.engines.replica import Replica, State
-from qexport.errors import QExportError, TransferError, UnsupportedError
+from qexport.errors import QExportError, TransferError
+from qexport.transport.room import free_host_memory, require_host_memory
 from qexport.wire.bucket import Bucket
 from qexport.wire.sender import Held, Receipt
 from qexport.wire.target import Replay, why_no_patches
-from qexport.worker.lease import LeaseHeldError
-
-log = logging.getLogger(__name__)
 
 _SLOWER = 4  # times the quickest replica's time for a bucket still counts as keeping up
-_REFUSALS = (UnsupportedError, LeaseHeldError)
-_STOPPED = "This update was given up."
 _CANNOT_CATCH_UP = (
     "No answer to a bucket in time, while other replicas were paused. It could have caught up from"
     " a whole copy, which this process lacks: connect with keep_copy=True, or with staged=True."
 )
 
 
-class Failure(NamedTuple):
-    error: Exception
-    outcome: str
-
-    def __str__(self) -> str:
-        cause = str(self.error).rstrip()
-        kind = "" if isinstance(self.error, QExportError) else f"{type(self.error).__name__}: "
-        return f"{kind}{cause}{'' if cause.endswith(('.', '?')) else '.'} {self.outcome}"
+class _StoppedError(TransferError):
+    """At a point where that is safe."""
 
 
 class Delivery:
@@ -66,15 +53,11 @@ class Delivery:
         keep_copy: bool = False,
     ) -> None:
         self.sent, self.replicas, self.active = sent, list(replicas), list(replicas)
-        self.committed: list[Replica] = []
-        self.failed: dict[Replica, Failure] = {}
         self._members, self._keep_copy, self._repeats = members, keep_copy, False
-        self._patience = Patience(sent.timeout)
+        self.patience = Patience(sent.timeout)
+        self.outcomes = Outcomes(self.replicas, sent.number, self.patience, members.is_removed)
         self._behind: list[Replica] = []
         self._overtaken: set[Replica] = set()  # the bucket that they read may have been reused
-        self._dropped: set[Replica] = set()
-        self._given_up: dict[Replica, str] = {}  # how each was left
-        self._recovered: set[Replica] = set()
         self._gave_way: set[Replica] = set()
         self._seconds: dict[Replica, float] = {}  # of the last step
         self._lag: defaultdict[Replica, float] = defaultdict(float)
@@ -82,14 +65,15 @@ class Delivery:
         self._copies = BucketCopies() if keep_copy and not sent.hashed else None
         self._stop = threading.Event()
         self._end = math.inf
-        self._reported: str | None = None
 
     def begin(self, base: Held | None = None) -> str | None:
         """If no replica has the `base`, the reason is returned."""
+        if self._keep_copy:
+            remedy = "Connect without keep_copy=True."
+            require_host_memory(self.sent.plan.total_bytes, "A copy of the version", remedy)
         self._step(self._begin)
         self._members.note_versions()
-        # An engine that is down may come back. One that refuses the plan or the trainer will not.
-        if self._refusal():
+        if self.outcomes.refusal():
             self.give_up()
         self._require_replicas()
         if base is None:
@@ -114,17 +98,16 @@ class Delivery:
 
     def commit(self, expected: str | None, replay: Replay | None) -> Receipt:
         """All rounds end within one timeout. `replay` holds only until this returns."""
-        self.sent.hash, self._end = expected, time.monotonic() + self._patience.whole
+        self.sent.hash, self._end = expected, time.monotonic() + self.patience.whole
         self._replay = self._copies or replay or self._replay
         try:
             self._commit()
             self._finish_rounds()
         finally:
-            if self._keep_copy:
+            if self._keep_copy and (self._members.last is self.sent or self._stop.is_set()):
                 self._leave_copy()
-        if self._counted_failures() or not self.committed:
-            raise self._error()
-        done = [each for each in self.replicas if each in self.committed]
+        self.outcomes.require_success()
+        done = self.outcomes.committed()
         pauses = [each.paused_seconds for each in done if each.paused_seconds is not None]
         notes = dict.fromkeys(note for replica in done for note in replica.notes)
         return Receipt(paused_seconds=max(pauses, default=None), notes=tuple(notes))
@@ -142,54 +125,24 @@ class Delivery:
         try:
             self._step(self._begin)
             self.active, self._behind = [], self.active
-            self._end = time.monotonic() + self._patience.whole
+            self._end = time.monotonic() + self.patience.whole
             self._finish_rounds()
-        except TransferError:
+        except _StoppedError:
             return None
         finally:
             self.give_up(waiting=False)
-        return {replica: str(failure) for replica, failure in self.failed.items()}
+        return {replica: str(failure) for replica, failure in self.outcomes.failures().items()}
 
     def interrupt(self) -> None:
         self._stop.set()
-
-    def is_over(self) -> bool:
-        return not any(map(self._is_open, self.replicas))
 
     def give_up(self, *, waiting: bool = True) -> None:
         """Leave every replica safe. One that is slow to answer is seen to when it does."""
         self._stop.set()
         self.active, self._behind = [], []
         self._copies = self._replay = None
-        unfinished = [each for each in self.replicas if self._is_open(each)]
-        self._dropped.update(unfinished)
-        futures = [each.submit(functools.partial(self._leave, each)) for each in unfinished]
-        wait(futures, self._patience.stopping if waiting else 0)
-
-    def failures(self) -> dict[str, Failure]:
-        failed = dict(self.failed)
-        return {each.name: failed[each] for each in self.replicas if each in failed}
-
-    def notes(self, message: str) -> list[str]:
-        """What an error has yet to say of the replicas, if it says `message`."""
-        if message == self._reported:
-            return []
-        failures = self.failures()
-        return [
-            f"{it.name}: {failures.get(it.name) or how}" for it, how in self._outcomes().items()
-        ]
-
-    def _outcomes(self) -> dict[Replica, str]:
-        """A sentence on what each replica serves, now that the update has ended."""
-
-        def outcome(replica: Replica) -> str:
-            if replica in self.committed:
-                return f"It serves version {self.sent.number}."
-            if replica in self.failed:
-                return self.failed[replica].outcome
-            return self._given_up.get(replica) or replica.unfinished()
-
-        return {replica: outcome(replica) for replica in self.replicas}
+        futures = list(map(self.outcomes.drop, filter(self.outcomes.is_open, self.replicas)))
+        wait(futures, self.patience.stopping if waiting else 0)
 
     def _begin(self, replica: Replica, *, again: bool = False) -> None:
         sent = self.sent
@@ -229,7 +182,7 @@ class Delivery:
             check = functools.partial(self._check, replica)
             replica.commit(self.sent.hash, check, functools.partial(self._announce, replica))
             self._members.note_commit(replica, self.sent)
-            self.committed.append(replica)
+            self.outcomes.note_commit(replica)
 
         self._step(commit, lambda *_: self._keeps_laggards_paused())
         self.active = []
@@ -241,29 +194,28 @@ class Delivery:
     def _finish_rounds(self) -> None:
         while self._behind:
             self._next_round()
-        while busy := [each for each in self.replicas if self._is_awaited(each)]:
+        # Also for those that were dropped, so that the error can say how they are left.
+        while busy := [each for each in self.replicas if not self.outcomes.is_settled(each)]:
             self._check()
+            is_overdue = time.monotonic() > self._end
             self._drop_overdue(busy, self._end)
+            if is_overdue:
+                return
             time.sleep(TICK)
-
-    def _is_awaited(self, replica: Replica) -> bool:
-        """One that was dropped still is, so that the error can say how it is left."""
-        if replica in self._dropped and replica not in self._recovered:
-            leaving = not (replica in self.committed or self._members.is_removed(replica))
-            return leaving and time.monotonic() < self._end
-        return self._is_open(replica)
 
     def _next_round(self) -> None:
         """For those left behind that have answered by now. Paused ones with a clean start first."""
         while not (ready := [each for each in self._behind if each.busy_for() is None]):
             self._check()
             self._drop_overdue(self._behind, self._end)
-            self._behind = [each for each in self._behind if self._is_open(each)]
+            self._behind = [each for each in self._behind if self.outcomes.is_open(each)]
             if not self._behind:
                 return
             time.sleep(TICK)
-        self._behind = [each for each in self._behind if self._is_open(each) or each not in ready]
-        ready = [each for each in ready if self._is_open(each)]
+        self._behind = [
+            each for each in self._behind if self.outcomes.is_open(each) or each not in ready
+        ]
+        ready = [each for each in ready if self.outcomes.is_open(each)]
         self.active = [each for each in ready if each.state is not State.IDLE] or ready
         self._behind = [each for each in self._behind if each not in self.active]
         if not self.active:
@@ -294,21 +246,22 @@ class Delivery:
         `is_late` gets the seconds so far, and those of the quickest that is paused and waits.
         """
         self._check()
-        patience, started = self._patience, time.monotonic()
-        end = min(started + patience.whole, self._end)
-        due = end - (patience.whole - patience.step)
+        patience, started = self.patience, time.monotonic()
+        due = min(started + patience.whole, self._end) - (patience.whole - patience.step)
         seconds = self._seconds = {}
 
         def attempt(replica: Replica) -> None:
             deadline = replica.routes.deadline
-            if replica in self._dropped:
+            if replica in self.outcomes.dropped:
                 return
             deadline.restart(max(due - time.monotonic(), 0))
             try:
                 step(replica)
+            except _StoppedError:
+                pass  # whoever stopped it has it made safe
             except Exception as error:  # noqa: BLE001  (raised once the others have gone on)
                 if replica not in self._overtaken or deadline.remaining() <= 0:
-                    self._fail(replica, error)
+                    self.outcomes.fail(replica, error)
             seconds[replica] = time.monotonic() - started
 
         pending: dict[Replica, Future[None]] = {
@@ -317,36 +270,42 @@ class Delivery:
         futures, late = list(pending.values()), list[Replica]()
         while wait(pending.values(), TICK).not_done:
             self._check()
+            end = min(started + patience.whole, self._end)
             self._drop_overdue([it for it in pending if not pending[it].done()], end)
-            waiting = [seconds[it] for it in list(seconds) if it.is_paused and self._is_open(it)]
+            waiting = [
+                seconds[it] for it in list(seconds) if it.is_paused and self.outcomes.is_open(it)
+            ]
             so_far, quickest = time.monotonic() - started, min(waiting, default=None)
-            pending = {it: f for it, f in pending.items() if not (f.done() or it in self._dropped)}
+            pending = {
+                it: f for it, f in pending.items() if not (f.done() or it in self.outcomes.dropped)
+            }
             late += [each for each in pending if is_late(each, so_far, quickest)]
             pending = {it: future for it, future in pending.items() if it not in late}
         for future in futures:
             if future.done():
                 future.result()  # an exit or an interrupt that an engine in this process raised
-        self.active = [each for each in self.active if self._is_open(each) and each not in late]
+        self.active = [
+            each for each in self.active if self.outcomes.is_open(each) and each not in late
+        ]
         self._check()
         return late
 
     def _is_late_to_open(self, replica: Replica, so_far: float, quickest: float | None) -> bool:
         """A slow drain is no fault, so without a way to catch up it is waited for."""
-        if quickest is None or so_far < quickest + self._patience.grace:
+        if quickest is None or so_far < quickest + self.patience.grace:
             return False
-        room = psutil.virtual_memory().available >= 2 * self.sent.plan.total_bytes
-        return self._can_repeat() or room
+        return self._can_repeat() or free_host_memory() >= 2 * self.sent.plan.total_bytes
 
     def _is_late_to_load(self, replica: Replica, so_far: float, quickest: float | None) -> bool:
         if quickest is None:  # only once, or two slow replicas would take turns for ever
-            late = so_far > self._patience.long and self._keeps_laggards_paused()
+            late = so_far > self.patience.long and self._keeps_laggards_paused()
             if not late or replica in self._gave_way:
                 return False
             self._gave_way.add(replica)
             return True
         if not self._can_repeat():
-            return so_far > _SLOWER * quickest + self._patience.long
-        return so_far + self._lag[replica] > _SLOWER * quickest + self._patience.grace
+            return so_far > _SLOWER * quickest + self.patience.long
+        return so_far + self._lag[replica] > _SLOWER * quickest + self.patience.grace
 
     def _keeps_laggards_paused(self) -> bool:
         return any(each.is_paused and each.busy_for() is None for each in self._behind)
@@ -370,82 +329,25 @@ class Delivery:
 
     def _drop_overdue(self, busy: Sequence[Replica], end: float) -> None:
         for each in list(busy):
-            if self._members.is_removed(each) and (each.busy_for() or 0) > self._patience.grace:
+            if self._members.is_removed(each) and (each.busy_for() or 0) > self.patience.grace:
                 self._drop(each, TransferError("It was removed."))
             elif time.monotonic() > end:
-                self._drop(each, TransferError(f"No answer within {self.sent.timeout:g} s."))
+                self._drop(each, TransferError(f"No answer within {self.patience.timeout:g} s."))
 
     def _drop(self, replica: Replica, error: Exception) -> None:
-        """Go on without a replica, which is made safe once it has answered."""
-        if not self._is_open(replica):
-            return
-        is_idle = replica.busy_for() is None
-        self._dropped.add(replica)
-        self.failed[replica] = Failure(error, replica.unfinished())
-        self.active = [each for each in self.active if each is not replica]
-        future = replica.submit(functools.partial(self._leave, replica))
-        wait([future], self._patience.grace if is_idle else 0)
-
-    # The next four run on a replica's own thread.
-
-    def _fail(self, replica: Replica, error: Exception) -> None:
-        if replica not in self._dropped and not (self._stop.is_set() and str(error) == _STOPPED):
-            self.failed[replica] = Failure(error, self._recover(replica))
-            self._recovered.add(replica)
+        if self.outcomes.is_open(replica):
+            is_idle = replica.busy_for() is None
+            self.active = [each for each in self.active if each is not replica]
+            wait([self.outcomes.drop(replica, error)], self.patience.grace if is_idle else 0)
 
     def _rewind(self, replica: Replica) -> None:
-        if self._is_open(replica):
-            self._recover(replica)
-
-    def _leave(self, replica: Replica) -> None:
-        if replica in self.committed:
-            self.failed.pop(replica, None)
-        elif replica not in self._recovered:
-            touched = replica.is_paused or replica.state not in (State.IDLE, State.CHECKED)
-            outcome = self._given_up[replica] = self._recover(replica)
-            if replica in self.failed:
-                self.failed[replica] = self.failed[replica]._replace(outcome=outcome)
-            self._recovered.add(replica)
-            level = logging.WARNING if touched else logging.DEBUG
-            log.log(level, "Update given up. %s: %s", replica.name, outcome)
-
-    def _recover(self, replica: Replica) -> str:
-        replica.routes.deadline.restart(self._patience.recovery)
-        return replica.recover()
-
-    def _is_open(self, replica: Replica) -> bool:
-        return not (replica in self.committed or replica in self.failed or replica in self._dropped)
+        if self.outcomes.is_open(replica):
+            self.outcomes.recover(replica)
 
     def _check(self, replica: Replica | None = None) -> None:
-        if self._stop.is_set() or replica in self._dropped:
-            raise TransferError(_STOPPED)
+        if self._stop.is_set() or replica in self.outcomes.dropped:
+            raise _StoppedError("This update was given up.")
 
     def _require_replicas(self) -> None:
-        if self.is_over():
-            raise self._error()
-
-    def _counted_failures(self) -> dict[Replica, Failure]:
-        """A replica that was removed fails no update, unless no other has taken it."""
-        failed = {each: self.failed[each] for each in self.replicas if each in self.failed}
-        counted = {it: why for it, why in failed.items() if not self._members.is_removed(it)}
-        return counted if self.committed else failed
-
-    def _refusal(self) -> Exception | None:
-        errors = (each.error for each in list(self.failed.values()))
-        return next((each for each in errors if isinstance(each, _REFUSALS)), None)
-
-    def _error(self) -> QExportError:
-        """Says how every replica was left."""
-        failures, outcomes = self._counted_failures(), self._outcomes()
-        lines = [f"{each.name}: {failure}" for each, failure in failures.items()]
-        others = [it for it in self.replicas if it not in failures and it not in self.committed]
-        lines += [f"{each.name}: {outcomes[each]}" for each in others]
-        if len(self.replicas) > 1:
-            took = ", ".join(it.name for it in self.replicas if it in self.committed)
-            lines.append(f"Version {self.sent.number} was committed on {took or 'no replica'}.")
-        refusal = self._refusal()
-        kind = UnsupportedError if isinstance(refusal, UnsupportedError) else TransferError
-        error = kind("\n".join(lines))
-        error.__cause__ = refusal or next((each.error for each in failures.values()), None)
-        self._reported = str(error)
-        return error
+        if self.outcomes.is_over():
+            self.outcomes.require_success()

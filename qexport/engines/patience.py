@@ -6,7 +6,7 @@ TICK = 0.02
 """How often a wait looks whether it should end early. An answer ends it at once."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass
 class Patience:
     timeout: float
 

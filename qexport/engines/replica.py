@@ -197,6 +197,7 @@ class Replica:
                 self._paused_at = None
             # qexport's plugin would have refused the cancel if anything else had happened to it.
             cancelled = self.state in (State.OPEN, State.WRITTEN) and not failed
+            self.routes.release()  # a lease that was lost would refuse the question too
             answered = (cancelled and self.routes.keeps_host_copy) or self._tries_status()
             return self._outcome(old, whole, answered=answered)
         finally:
@@ -225,9 +226,11 @@ class Replica:
         if new.halted and new.version == 0 and old.version is None:  # as `plain.incomplete` has it
             new = dataclasses.replace(new, version=None)
         self.restarts += rank(new.version) < rank(old.version)
+        # qexport's plugin always shows a pause. Another engine does if it has shown this one.
+        was_halted = old.halted or (self.stranded and self.routes.keeps_host_copy)
         if new.version != old.version:  # a version is set only on whole weights
             self.mixed, self.stranded = False, self.stranded and new.version == self.took
-        elif old.halted and not new.halted and self.state is State.IDLE:
+        elif was_halted and not new.halted and self.state is State.IDLE:
             self.mixed = self.stranded = False
         self.found = new
 

@@ -18,6 +18,8 @@ from qexport.transport.deadline import in_background
 log = logging.getLogger(__name__)
 
 _ATTEMPTS = 3  # of a sample whose replicas all restart
+_NO_ANSWER = "It does not answer."
+_LONGEST_LOOK = 60.0
 _RETRY_SECONDS = 30.0  # before a replica that could not catch up is tried again, if others serve
 
 CatchUp = Callable[[list[Replica]], dict[Replica, str] | None]
@@ -45,7 +47,7 @@ class Survey:
         """Send a new replica the last version, unless the others show that there is a newer."""
         if self._members.lacks_last(replica):
             with self._members.borrowed() as replicas:
-                wanted = self.look(replicas).wanted
+                wanted = self._look(replicas, self._timeout, Patience(self._timeout).grace).wanted
                 self._note(self._send_last([replica]) or {}, wanted)
 
     def complete(
@@ -65,16 +67,18 @@ class Survey:
                     if not (restarted or joined) or attempts == _ATTEMPTS:
                         raise
 
-    def look(self, replicas: Sequence[Replica], patience: Patience | None = None) -> Findings:
-        """Once one replica is known to serve, a silent one is not waited for."""
-        seconds = self._timeout if patience is None else min(self._timeout, patience.step)
-        patience = patience or Patience(seconds)
+    def ask_all(self, replicas: Sequence[Replica]) -> dict[Replica, str]:
+        """Wait for each to tell its version. Returns why those that did not."""
+        return self._look(replicas, self._timeout, self._timeout).silent
+
+    def _look(self, replicas: Sequence[Replica], seconds: float, grace: float) -> Findings:
+        """Once one replica is known to serve, a silent one is waited for only within `grace`."""
         end = time.monotonic() + seconds
         looks = {each: each.look(seconds) for each in replicas if each.state is State.IDLE}
         while True:
             silent = {it: why for it, look in looks.items() if (why := _why_silent(it, look))}
             wanted, standings = self._members.judge([it for it in replicas if it not in silent])
-            slow = {each for each in replicas if (each.busy_for() or 0) > patience.grace}
+            slow = {each for each in replicas if (each.busy_for() or 0) > grace}
             for each in slow.intersection(standings):
                 standings[each] = max(standings[each], Standing.PAUSED)
             found = Findings(wanted, standings, silent)
@@ -87,7 +91,11 @@ class Survey:
     def _choose(self, replicas: list[Replica], patience: Patience, end: float) -> list[Replica]:
         has_tried = False
         while True:
-            found = self.look(replicas, patience)
+            # A question that is lost holds up that replica's next update, so it is asked again.
+            asked, seconds = time.monotonic(), min(_LONGEST_LOOK, patience.step)
+            found = self._look(
+                replicas, min(seconds, max(end - asked, patience.grace)), patience.grace
+            )
             serves, left = found.best() is Standing.CURRENT, end - time.monotonic()
             lacking = [it for it in found.standings if self._members.lacks_last(it)]
             lacking = [it for it in lacking if not (serves and self._failed_lately(it, found))]
@@ -99,8 +107,11 @@ class Survey:
                     self._note(failures, found.wanted)
                     has_tried = True
                     continue
-            elif all(each.state is State.IDLE for each in replicas):
-                left = 0  # no update is going to change anything
+            elif (
+                all(it.state is State.IDLE for it in replicas)
+                and time.monotonic() < asked + _LONGEST_LOOK
+            ):
+                left = 0  # all have answered, and no update is going to change anything
             if (best := found.best()) is not Standing.STALE:
                 return [each for each, standing in found.standings.items() if standing is best]
             if left <= 0:
@@ -180,9 +191,6 @@ def _samplers(watches: list[_Watch]) -> list[Sampler]:
     if failure is not None and not samplers:
         raise failure
     return samplers
-
-
-_NO_ANSWER = "It does not answer."
 
 
 def _why_silent(replica: Replica, look: "Future[object]") -> str | None:
