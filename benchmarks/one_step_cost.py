@@ -2,7 +2,8 @@
 
     python -m benchmarks.one_step_cost [--device cuda]
 
-The buckets go to a sender that drops them, so the check's share is as large as it can be.
+The buckets go to a sender that drops them, so the check's share is as large as it can be. `dense`
+is the layer of `export_speed`, and `many` the model of `many_tensors`.
 """
 
 import argparse
@@ -19,8 +20,8 @@ from qexport.export.spots import SpotReader
 from qexport.export.step_guard import StepGuard
 
 SHAPES = {
-    "One layer of 386 MB": (lambda device: shapes.dense_8b(1, device), 2),
-    "18,867 tiny weights": (lambda device: shapes.many_experts(48, 32, device), 64),
+    "dense": (lambda device: shapes.dense_8b(1, device), 2),
+    "many": (lambda device: shapes.many_experts(48, 32, device), 64),
 }
 
 
@@ -36,12 +37,14 @@ def unwatched(send):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
     parser.add_argument("--recipes", nargs="+", default=["fp8", "int4_w4a16"])
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
 
     print("| Shape | Recipe | Without, ms | With, ms | Ratio |\n" + "|---" * 5 + "|")
-    for name, (make, buckets) in SHAPES.items():
+    for name in args.shapes:
+        make, buckets = SHAPES[name]
         for recipe in args.recipes:
             model = shapes.quantized(make(args.device), recipe)
             export = qexport.export_for_rollout(model, layout="compressed-tensors")

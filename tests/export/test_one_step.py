@@ -334,3 +334,4 @@ def test_watching_waits_for_the_gpu_once_and_copies_no_weight_to_the_host(monkey
     extra = watched - counts()
     assert extra["sync"] == 1
     assert extra["d2h"] <= 8
+    assert extra["launch"] < 10

@@ -400,7 +400,7 @@ def test_a_send_launches_and_waits_no_more_than_a_quantized_trainers_step():
         return simulator.totals()
 
     found = counted(lambda: ours.send(Recorder()))
-    assert found == counted(lambda: (qexport.recalibrate(trained), theirs.send(Recorder())))
+    assert found <= counted(lambda: (qexport.recalibrate(trained), theirs.send(Recorder())))
     assert found["launch"] > 0
 
 

@@ -167,7 +167,9 @@ def test_a_steady_send_reads_no_part(recipe, layout, monkeypatch):
     ("recipe", "layout"),
     [("nvfp4", "modelopt"), ("fp8", "folded"), ("int4_w4a16", "compressed-tensors")],
 )
-def test_launches_and_waits_do_not_grow_with_the_experts(recipe, layout):
+def test_launches_and_waits_do_not_grow_with_the_experts(recipe, layout, monkeypatch):
+    monkeypatch.setattr("qexport.export.spots._FEW_RUNS", 10**9)  # both are sampled in one way
+
     def counts(experts):
         export = qexport.export_for_rollout(mixture(recipe, experts, "cuda"), layout=layout)
         assert len(list(export.buckets())) == 1

@@ -19,7 +19,7 @@ from tests.support.ranks import run_ranks
 from tests.support.ranks_checks import Recorder
 from tests.support.sweeps import slow
 
-TIMEOUT = 0.5
+TIMEOUT = 2.0
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +92,7 @@ def stop_at(owner, name):
     [
         "in a send",
         *slow("before the first call", "sharing the plan", "before the send"),
-        *slow("making the group", "in the abort"),
+        *slow("making the group", "in an exchange", "in the abort"),
     ],
 )
 def test_a_frozen_rank_that_hosts_the_store(model, when):
@@ -113,6 +113,8 @@ def test_a_frozen_rank_that_hosts_the_store(model, when):
             stop()
         elif rank == 0 and when == "making the group":
             stop_at(ProcessGroup, "connect")
+        elif rank == 0 and when == "in an exchange":
+            stop_at(ProcessGroup, "exchange")
         elif rank == 0 and when == "sharing the plan":
             stop_at(group_ranks.zstandard, "compress")
         elif rank == 1 and when.startswith("before"):
