@@ -116,7 +116,11 @@ class Swift(EngineRoutes):
         with contextlib.closing(self._server):
             if self._communicator is not None:
                 self._leave()
-                self._server.post("/close_communicator/")
+                self.claim()  # the workers' one communicator may be in another trainer's update
+                try:
+                    self._server.post("/close_communicator/")
+                finally:
+                    self.release()
 
     def _join(self) -> None:
         self._communicator = communicator = nccl.Communicator(self.device)

@@ -34,6 +34,21 @@ def test_updates_from_one_trainer_after_another(tmp_path, monkeypatch):
             assert server.get("/record")["tensors"] == saved_tensors(export.save(tmp_path))
         assert server.get("/record")["events"] == ["finish", "reset_prefix_cache"] * 2
 
+        with (
+            qexport.connect("ms-swift", server.url, port=port) as earlier,
+            qexport.connect("ms-swift", server.url, port=port) as sender,
+        ):
+            export.send(earlier)
+            sender.begin(export.plan, 2)
+            with pytest.raises(qexport.TransferError, match=r"version 2, .* is updating it"):
+                export.send(earlier)
+            earlier.close()
+            for bucket in qexport.export_for_rollout(first).buckets(SMALL_BUCKETS):
+                sender.send(bucket)
+            sender.commit()
+        expected = saved_tensors(qexport.export_for_rollout(first).save(tmp_path))
+        assert server.get("/record")["tensors"] == expected
+
         with qexport.connect("ms-swift", server.url, port=port) as sender:
             with pytest.raises(UnsupportedError, match='layout="folded"'):
                 qexport.export_for_rollout(first, layout="compressed-tensors").send(sender)

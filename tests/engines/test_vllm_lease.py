@@ -1,8 +1,5 @@
 """Two trainer processes and one real vLLM, under load."""
 
-import contextlib
-import threading
-
 import pytest
 import torch
 
@@ -18,7 +15,7 @@ from tests.support.engines.cases import (
     watching,
 )
 from tests.support.engines.proxy import Proxy
-from tests.support.engines.trainers import FORK, TrainerProcess
+from tests.support.engines.trainers import FORK, TrainerProcess, held_at
 from tests.support.exports import quantized
 
 pytestmark = [*needs("vllm"), pytest.mark.slow]
@@ -68,25 +65,8 @@ def no_answer_is_mixed(server, policies):
     assert set(map(policies.which, seen)) <= {"A", "B"}
 
 
-@contextlib.contextmanager
-def held_at(stage, server, policies):
-    """A trainer of A, whose request at that stage is answered once `go` is set."""
-    reached, go = threading.Event(), threading.Event()
-
-    def hold(request):
-        reply = request.forward()
-        reached.set()
-        go.wait(120)
-        return reply
-
-    with Proxy(server.url) as proxy:
-        proxy.at(stage, hold)
-        with TrainerProcess(lambda: policies.send("A", proxy.url, version=41)) as trainer:
-            try:
-                assert reached.wait(120)
-                yield trainer, go, proxy
-            finally:
-                go.set()
+def trainer_of_a_at(stage, server, policies):
+    return held_at(stage, server.url, lambda url: policies.send("A", url, version=41))
 
 
 def test_two_trainers_at_once(server, policies):
@@ -110,7 +90,7 @@ def test_two_trainers_at_once(server, policies):
 
 def test_a_holder_is_disturbed_by_no_rival_verify_or_doctor(server, policies):
     policies.send("B", server.url)
-    with held_at("attach", server, policies) as (first, go, _):
+    with trainer_of_a_at("attach", server, policies) as (first, go, _):
         with pytest.raises(qexport.TransferError, match=rf"Process {first.pid} .*version 41"):
             policies.send("B", server.url)
         assert not server.paused
@@ -131,7 +111,7 @@ def test_a_frozen_trainer_wakes_in_its_successors_update(stage, server, policies
         return request.forward()
 
     outcomes = []
-    with held_at(stage, server, policies) as (first, go, own), Proxy(server.url) as proxy:
+    with trainer_of_a_at(stage, server, policies) as (first, go, own), Proxy(server.url) as proxy:
         first.freeze()
         go.set()
         proxy.at("load 2", wake)

@@ -99,6 +99,11 @@ class InProcessEngine(Target):
             self._staged.roll_back()
 
     @property
+    def mixed(self) -> bool:
+        """It is being loaded, or a load failed and could not be undone. It does not serve."""
+        return self._mixed
+
+    @property
     def _held(self) -> Held:
         return self._staged.held or Held(None)
 

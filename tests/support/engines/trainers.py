@@ -1,11 +1,15 @@
 """Trainers in processes of their own, to be held at a step, frozen or killed."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
+import threading
 
 import psutil
 import torch
+
+from tests.support.engines.proxy import Proxy
 
 FORK = multiprocessing.get_context("fork")
 
@@ -52,3 +56,24 @@ class TrainerProcess:
 
     def __exit__(self, *error):
         self.kill()
+
+
+@contextlib.contextmanager
+def held_at(stage, url, send):
+    """A trainer in `send(its own proxy's URL)`, which is answered at `stage` once `go` is set."""
+    reached, go = threading.Event(), threading.Event()
+
+    def hold(request):
+        reply = request.forward()
+        reached.set()
+        go.wait(120)
+        return reply
+
+    with Proxy(url) as proxy:
+        proxy.at(stage, hold)
+        with TrainerProcess(lambda: send(proxy.url)) as trainer:
+            try:
+                assert reached.wait(120)
+                yield trainer, go, proxy
+            finally:
+                go.set()
