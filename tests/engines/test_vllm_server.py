@@ -19,6 +19,7 @@ import torch
 import qexport
 from qexport import TransferError, UnsupportedError
 from qexport.cli import main
+from qexport.engines import lease
 from tests.support.doctor import finding
 from tests.support.engines import serve_vllm
 from tests.support.engines.cases import (
@@ -31,6 +32,7 @@ from tests.support.engines.cases import (
 )
 from tests.support.engines.processes import interpreter, vllm_release
 from tests.support.engines.proxy import REFUSAL, Proxy
+from tests.support.engines.trainers import held_at
 from tests.support.exports import quantized
 from tests.support.models import tiny, tokens
 
@@ -193,7 +195,9 @@ def test_a_bad_value_in_a_late_layer_is_never_committed(server, pair):
 
 
 @pytest.mark.parametrize("stage", STAGES[2:])
-def test_a_trainer_that_is_killed(stage, server, proxy, pair):
+def test_a_trainer_that_is_killed(stage, server, proxy, pair, monkeypatch):
+    monkeypatch.setattr(lease, "TERM", 0.5)
+
     def train():
         torch.set_num_threads(1)
         pair.send("B", qexport.connect("vllm", proxy.url))
@@ -217,6 +221,35 @@ def test_a_trainer_that_is_killed(stage, server, proxy, pair):
             pair.send("B", sender)
     assert set(map(pair.which, seen)) <= {"A", "B"}
     assert pair.which(server.logprobs()) == "B"
+
+
+def test_a_second_trainer_is_refused_until_the_first_freezes(server, proxy, pair):
+    def train(url):
+        pair.send("A", qexport.connect("vllm", url), version=41)
+
+    def wake(request):
+        first.wake()
+        outcomes.append(first.outcome())
+        return request.forward()
+
+    outcomes = []
+    with (
+        watching(server) as seen,
+        held_at("update_weight_version", server.url, train) as (first, go, own),
+        qexport.connect("vllm", proxy.url) as second,
+    ):
+        with pytest.raises(TransferError, match=rf"Process {first.pid} .*version 41"):
+            pair.send("B", second)
+        assert not {"check", "attach", "pause", "resume"} & set(proxy.stages)
+        first.freeze()  # with only its resume to go
+        go.set()
+        own.stages.clear()
+        proxy.at("load 2", wake)
+        pair.send("B", second, version=42)
+        assert "another trainer took it over" in outcomes[0]
+        assert "resume" not in own.stages
+    assert set(map(pair.which, seen)) <= {"A", "B"}
+    assert (pair.which(server.logprobs()), server.version) == ("B", "42")
 
 
 @pytest.mark.parametrize("stage", ["pause", "load 2", "finish"])

@@ -118,8 +118,12 @@ class BuiltinNccl(EngineRoutes):
         with contextlib.closing(self._control):
             if self._communicator is not None:
                 self._leave()
-                with contextlib.suppress(RefusedError):  # the route is there from vLLM 0.32
-                    self._server.post("/shutdown_weight_transfer_engine")
+                self.claim()  # the workers' one communicator may be in another trainer's update
+                try:
+                    with contextlib.suppress(RefusedError):  # the route is there from vLLM 0.32
+                        self._server.post("/shutdown_weight_transfer_engine")
+                finally:
+                    self.release()
 
     def sampler(self, request: SamplingRequest) -> Sampler:
         return self._control.sampler(request)
