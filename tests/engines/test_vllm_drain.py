@@ -10,6 +10,7 @@ import torch
 
 import qexport
 from qexport import TransferError
+from qexport.engines import lease
 from qexport.engines.distribution import Sampling
 from qexport.engines.sampling import SamplingRequest
 from qexport.transport import nccl
@@ -162,12 +163,15 @@ def test_sampling_waits_for_a_server_that_its_user_paused(server, proxy):
     assert proxy.stages.count("v1/completions") == 2
 
 
-def test_the_successor_of_a_trainer_that_was_killed_in_the_drain(server, proxy, versions):
+def test_the_successor_of_a_trainer_that_was_killed_in_the_drain(
+    server, proxy, versions, monkeypatch
+):
     def train():
         torch.set_num_threads(1)
         go.wait()
         versions.send("B", qexport.connect("vllm", server.url))
 
+    monkeypatch.setattr(lease, "TERM", 0.5)
     context = multiprocessing.get_context("fork")
     go, trainer = context.Event(), context.Process(target=train, daemon=True)
     trainer.start()
@@ -195,7 +199,7 @@ def test_a_drain_that_is_given_up_leaves_the_old_version_serving(end, server, pr
     with qexport.connect("vllm", proxy.url) as connection:
         versions.send("A", connection, version=1)
         with preempting(server) as answers:
-            slow_down(server, 0.3)
+            slow_down(server, 0.12)
             if end == "ctrl-c":
                 proxy.at("pause", interrupt)
             with pytest.raises(TransferError if end == "timeout" else KeyboardInterrupt):

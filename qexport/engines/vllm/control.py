@@ -135,9 +135,7 @@ class ServerControl:
         if method == WORKER_METHOD and all("mixed" in reply for reply in replies):
             self._half_updated = any(reply["mixed"] for reply in replies)
             self._pause.drains = all(reply.get("drains") for reply in replies)
-            self._all_reply = (
-                "drains" in replies[0]
-            )  # an older plugin's later engines raise instead
+            self._all_reply = "drains" in replies[0]  # older plugins raise to be heard
         return replies
 
     def within(self, seconds: float) -> "ServerControl":

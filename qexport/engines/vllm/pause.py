@@ -1,12 +1,16 @@
 """Stops a vLLM server so that no answer goes on under other weights, and sets it going again."""
 
+import contextlib
 import logging
 import math
 import time
+from concurrent.futures import wait
 from typing import Any
 
 from qexport.engines.base import InFlight
-from qexport.engines.http import Server
+from qexport.engines.http import RefusedError, Server
+from qexport.errors import TransferError
+from qexport.transport.deadline import in_background
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +26,7 @@ _CANNOT_TELL = (
 _PREEMPTIONS = "vllm:num_preemptions_total"
 _COUNTS_AT_ONCE = (0, 35)  # 0.24 counts a preemption only when the request runs again
 _METRICS_LAG_SECONDS = 1.0
+_CHECK_SECONDS = 0.1
 _SHRINKS_TO = 0.75
 
 
@@ -71,7 +76,15 @@ class ServerPause:
 
     def _stop(self, mode: InFlight) -> None:
         self._unanswered = True
-        self._server.post("/sleep", level=0, mode=mode)
+        reply = in_background(lambda: self._server.post("/sleep", level=0, mode=mode))
+        while not wait([reply], _CHECK_SECONDS).done:  # the request has the deadline
+            try:
+                self._server.deadline.check()
+            except TransferError:
+                with contextlib.suppress(RefusedError):  # its engines do not agree yet
+                    if self._server.get("/is_sleeping")["is_sleeping"]:
+                        raise  # no sooner, or the resume could overtake the pause
+        reply.result()
         self._unanswered = False
 
     def _end_preempted(self, *, may_resume: bool) -> None:

@@ -35,7 +35,8 @@ class Versions:
         return serve_vllm(self.folder, **{**SMALL_CACHE, **extension, **options})
 
     def send(self, name, connection, **options):
-        return qexport.export_for_rollout(self.models[name]).send(connection, **options)
+        export = qexport.export_for_rollout(self.models[name])
+        return export.send(connection, **{"timeout": 90, **options})
 
     def which(self, answer):
         """The model whose forward pass in Transformers gives every token's log-prob."""

@@ -3,7 +3,11 @@
 import json
 import time
 
+import uneven_collectives
+
 from qexport.errors import TransferError
+
+uneven_collectives.install()
 
 
 class Faults:
