@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
+from qexport.engines.base import Status
 from qexport.engines.distribution import Sampling
 from qexport.engines.members import Members, Standing
 from qexport.engines.patience import TICK, Patience
@@ -57,9 +58,10 @@ class Survey:
         while True:
             attempts += 1
             with self._members.borrowed() as replicas:
-                chosen = self._choose(replicas, Patience(request.timeout), end)
-                watches = [_Watch(each, request) for each in chosen]
+                watches = []
                 try:
+                    chosen = self._choose(replicas, Patience(request.timeout), end)
+                    watches = [_Watch(each, request, self._members) for each in chosen]
                     return complete_in_turn(_samplers(watches), prompts, request)
                 except TransferError:
                     restarted = any(each.has_restarted() for each in watches)
@@ -91,11 +93,10 @@ class Survey:
     def _choose(self, replicas: list[Replica], patience: Patience, end: float) -> list[Replica]:
         has_tried = False
         while True:
+            asked, was_idle = time.monotonic(), _are_idle(replicas)
             # A question that is lost holds up that replica's next update, so it is asked again.
-            asked, seconds = time.monotonic(), min(_LONGEST_LOOK, patience.step)
-            found = self._look(
-                replicas, min(seconds, max(end - asked, patience.grace)), patience.grace
-            )
+            seconds = min(_LONGEST_LOOK, patience.step, max(end - asked, patience.grace))
+            found = self._look(replicas, seconds, patience.grace)
             serves, left = found.best() is Standing.CURRENT, end - time.monotonic()
             lacking = [it for it in found.standings if self._members.lacks_last(it)]
             lacking = [it for it in lacking if not (serves and self._failed_lately(it, found))]
@@ -107,10 +108,7 @@ class Survey:
                     self._note(failures, found.wanted)
                     has_tried = True
                     continue
-            elif (
-                all(it.state is State.IDLE for it in replicas)
-                and time.monotonic() < asked + _LONGEST_LOOK
-            ):
+            elif was_idle and _are_idle(replicas) and time.monotonic() < asked + _LONGEST_LOOK:
                 left = 0  # all have answered, and no update is going to change anything
             if (best := found.best()) is not Standing.STALE:
                 return [each for each, standing in found.standings.items() if standing is best]
@@ -127,6 +125,7 @@ class Survey:
         return version == found.wanted and time.monotonic() < when + _RETRY_SECONDS
 
     def _note(self, failures: dict[Replica, str], version: int) -> None:
+        self._tried = {name: it for name, it in list(self._tried.items()) if it[1] == version}
         for replica, why in failures.items():
             if self._tried.get(replica.name, ())[1:] != (version, why):
                 log.warning("%s could not be brought to version %d: %s", replica.name, version, why)
@@ -154,9 +153,10 @@ class Survey:
 
 
 class _Watch:
-    """Refuses a replica's answers once it has restarted, which it may at any time."""
+    """Refuses a replica's answers once it has restarted, and new requests once it is removed."""
 
-    def __init__(self, replica: Replica, request: SamplingRequest) -> None:
+    def __init__(self, replica: Replica, request: SamplingRequest, members: Members) -> None:
+        self._members = members
         self._replica, self._request, self._restarts = replica, request, replica.restarts
         self._held, self._lost = replica.found.version, False
 
@@ -167,6 +167,8 @@ class _Watch:
         inner = self._replica.routes.sampler(self._request)
 
         def ask(prompt: list[int], request: SamplingRequest) -> list[Answer]:
+            if self._members.is_removed(self._replica):
+                raise TransferError("It was removed.")
             answers = inner.ask(prompt, request)
             for version in {each.version for each in answers} - {None}:
                 self._checked(version)
@@ -181,6 +183,10 @@ class _Watch:
         return version
 
 
+def _are_idle(replicas: list[Replica]) -> bool:
+    return all(each.state is State.IDLE for each in replicas)
+
+
 def _samplers(watches: list[_Watch]) -> list[Sampler]:
     samplers, failure = [], None
     for each in watches:
@@ -193,7 +199,7 @@ def _samplers(watches: list[_Watch]) -> list[Sampler]:
     return samplers
 
 
-def _why_silent(replica: Replica, look: "Future[object]") -> str | None:
+def _why_silent(replica: Replica, look: "Future[Status]") -> str | None:
     if not look.done():
         return _NO_ANSWER if replica.state is State.IDLE else None
     return None if (error := look.exception()) is None else str(error)
