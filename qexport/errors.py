@@ -6,9 +6,14 @@ LONGEST_MESSAGE = 10_000
 LONGEST_TRACEBACK = 50_000
 # What a terminal obeys, what reorders a line, and the bytes of a file's name that are not UTF-8.
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# A URL's user and password, even if they are not escaped or were cut before the @; and its query.
 _SECRET = re.compile(
-    r"(?<=://)(?:[^\s/:\[]*:(?!\d+[/?])\S*(?=@)|[^\s/?]+(?=@)|[^\s/:]*:[^\s/]{48,})"
+    r"""(?<=://)(?:
+        [^\s?]*+\?[^\s@]*+@\S*  # a password with a ?, or a query with an @
+        | [^\s/:\[]*:\S*(?=@)  # a user and a password, even if it is not escaped
+        | [^\s/?]+(?=@)  # a token in the user's place
+        | [^\s/:]*:[^\s/]{48,}  # a password that was cut before the @
+    )""",
+    re.VERBOSE,
 )
 _QUERY = re.compile(r"""(://[^\s?]*\?)[^\s'"]*[^\s'".,:;)]""")
 

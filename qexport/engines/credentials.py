@@ -24,6 +24,9 @@ R = TypeVar("R")
 _SHORTEST_TOKEN = 8
 _MATCHED = 200  # characters of a secret. The rest of a longer one is taken to end at a space.
 _NAMES_A_SECRET = re.compile("token|key|secret|pass|pwd|auth|sig|code", re.IGNORECASE)
+_QUERY_START = re.compile(r"\?[\w.-]+=")
+# An unescaped password such as 123/abc ends the authority early, and would pass for port and path.
+_CUT_PASSWORD = re.compile(r"\w+://[^/?#:\[]*+:[^/?#]*+.*@")
 
 
 class Credentials:
@@ -90,7 +93,7 @@ def parse_url(url: object) -> httpx.URL:
     if parsed is None:  # it is not quoted, since it may hold a password
         raise InputError(
             "`url` must look like http://127.0.0.1:8000, with its scheme and host. In a password,"
-            " write / as %2F, ? as %3F and # as %23."
+            " write / as %2F, ? as %3F and # as %23. In a path, write @ as %40."
         )
     return parsed
 
@@ -107,6 +110,8 @@ def _parse_proxy(url: str) -> httpx.URL:
 
 def _parsed(url: object, schemes: tuple[str, ...]) -> httpx.URL | None:
     if not isinstance(url, str | httpx.URL):
+        return None
+    if _CUT_PASSWORD.match(_QUERY_START.split(str(url))[0]):
         return None
     try:
         parsed = httpx.URL(url)

@@ -13,7 +13,7 @@ import pytest
 import qexport
 from qexport import InputError, QExportError, TransferError
 from qexport.engines import hosts
-from qexport.engines.http import Server
+from qexport.engines.http import Server, name_of
 from qexport.transport.deadline import Deadline
 from tests.support.raw_http import reply, serving
 
@@ -95,8 +95,24 @@ def test_a_url_that_is_malformed_or_misplaced_is_not_quoted(call):
     assert leaks(f"{error!r} {error.__cause__!r}") == []
 
 
-def test_a_malformed_proxy_is_not_quoted(monkeypatch):
-    monkeypatch.setattr(hosts, "proxy_for", lambda url: "http://me:hunter2/x@127.0.0.1")
+@pytest.mark.parametrize("password", ["123/hunter2", "/hunter2", "123?x", "123#x", "a@hunter2/x"])
+def test_a_password_that_would_pass_for_a_port_or_a_host_is_refused(password):
+    url = f"http://me:{password}@127.0.0.1/?token=a@hunter2"
+    with pytest.raises(InputError, match="write / as %2F") as caught:
+        name_of(url)
+    shown = f"{caught.value} {InputError(url)} {InputError(url.partition('/?')[0])}"
+    assert leaks(shown) == []
+    assert "123" not in shown
+
+
+def test_an_at_sign_elsewhere_is_kept():
+    assert name_of("https://gateway/@me/engine") == "https://gateway/@me/engine"
+    assert asked("/me%40x?user=me@x") == ["/me%40x/pause?user=me@x", None]
+
+
+@pytest.mark.parametrize("password", ["hunter2/x", "123/hunter2"])
+def test_a_malformed_proxy_is_not_quoted(password, monkeypatch):
+    monkeypatch.setattr(hosts, "proxy_for", lambda url: f"http://me:{password}@127.0.0.1")
     with serving(echo) as url, pytest.raises(InputError, match="http_proxy") as caught:
         qexport.connect("vllm", url)
     assert leaks(everything_shown(caught.value)) == []
