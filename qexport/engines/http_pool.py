@@ -7,6 +7,7 @@ the layer below, which takes sockets that know the deadline.
 import collections
 import contextlib
 import functools
+import importlib
 import logging
 import socket
 import ssl
@@ -29,7 +30,9 @@ LARGEST_REPLY = 1 << 30
 # Below uvicorn's 5 s, or a request could meet a connection that the server is closing.
 _KEEP_ALIVE = 2.0
 _TLS_RECORD = 1 << 14
-_FAILURES = (httpcore.NetworkError, httpcore.ProtocolError, httpcore.ProxyError, OSError)
+_FAILURES = [httpcore.NetworkError, httpcore.ProtocolError, httpcore.ProxyError, OSError]
+with contextlib.suppress(ImportError):  # httpcore lets it through, as when a proxy hangs up
+    _FAILURES.append(importlib.import_module("socksio").SOCKSError)
 
 _redact: ContextVar[Callable[[str], str] | None] = ContextVar("redact", default=None)
 

@@ -1,6 +1,7 @@
 """Every server is on 127.0.0.1."""
 
 import contextlib
+import importlib.util
 import itertools
 import shutil
 import socket
@@ -15,7 +16,7 @@ import pytest
 
 import qexport
 from qexport import TransferError
-from qexport.engines import http_pool
+from qexport.engines import hosts, http_pool
 from qexport.engines.http import Server
 from qexport.transport.deadline import Deadline
 from tests.support.raw_http import reply, serving
@@ -176,6 +177,22 @@ def test_the_largest_reply(monkeypatch):
         for route in ("/100001", "/endless"):
             with pytest.raises(TransferError, match="larger than 100,000 bytes"):
                 server.get(route)
+
+
+def test_a_socks_proxy_that_hangs_up(monkeypatch):
+    """As `ssh -D` does when the engine is down."""
+    with socket.create_server(("127.0.0.1", 0)) as proxy, ThreadPoolExecutor(1) as pool:
+        place = f"127.0.0.1:{proxy.getsockname()[1]}"
+        monkeypatch.setattr(hosts, "proxy_for", lambda url: f"socks5h://{place}")
+        with client(f"http://{place}") as server:
+            asking = pool.submit(server.get, "/health")
+            if not importlib.util.find_spec("socksio"):
+                assert "Install httpx[socks]" in str(asking.exception(60))
+                return
+            proxy.settimeout(60)
+            with proxy.accept()[0] as taken:
+                taken.recv(99)
+            assert isinstance(asking.exception(60), TransferError)
 
 
 def test_a_gateways_cookie_is_sent_back():
