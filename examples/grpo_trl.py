@@ -48,8 +48,10 @@ def main(options) -> None:
         from_engine = EngineRollouts(export, engine, delta=options.delta)
 
         def reward(completion_ids, index, trainer_state, **_):
+            # TRL passes on no finish reasons, and a model's stop token need not be a special one.
+            special, most = task.tokenizer.all_special_ids, options.max_tokens
             rewards = [
-                task.reward(task.train[row], ids, ids[-1] in task.tokenizer.all_special_ids)
+                task.reward(task.train[row], ids, len(ids) < most or ids[-1] in special)
                 for row, ids in zip(index, completion_ids, strict=True)
             ]
             step = trainer_state.global_step

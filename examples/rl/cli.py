@@ -28,11 +28,7 @@ def parser(description: str) -> argparse.ArgumentParser:
     )
     made.set_defaults(resume=False, rollouts_only=False)
     add = made.add_argument_group("model and quantization").add_argument
-    add(
-        "--model",
-        default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="a hub name or a folder",
-    )
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--recipe", default="nvfp4_w4a16", help="a recipe, a quantized checkpoint, or 'none'")
     add(
         "--layout",

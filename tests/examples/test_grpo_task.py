@@ -134,6 +134,17 @@ def test_a_parquet_file_of_verls(make, tmp_path):
     assert [task.reward(it, [2], True) for it in (*task.held_out, *task.train)] == [*range(600)]
 
 
+def test_the_most_rows(own, request, monkeypatch):
+    from rl import data
+
+    assert f"up to {data.MAX_ROWS:,} rows" in (request.config.rootpath / "docs/rl.md").read_text()
+    monkeypatch.setattr(data, "MAX_ROWS", 19)  # a million take seconds
+    task = own(ROWS[:19])
+    assert len(task.train) + len(task.held_out) == 19
+    with pytest.raises(qexport.InputError, match="more than 19 rows"):
+        own(ROWS[:20])
+
+
 def test_long_prompts_are_left_out_and_counted(own, capsys):
     task = own([*ROWS, {"prompt": "word " * 80, "answer": 0}], "--max-prompt-tokens=60")
     assert len(task.train + task.held_out) == 20
