@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -68,12 +69,14 @@ class Sampler(NamedTuple):
     Attributes:
         scoring: What its log-probs reflect of the settings that it samples with.
         version: Asks which version it holds now. Any thread may call it, during an update too.
+        keeps_requests: Its user chose to let requests go on through an update.
     """
 
     name: str
     ask: Callable[[list[int], SamplingRequest], list[Answer]]
     scoring: Sampling
     version: Callable[[], int | None] = lambda: None
+    keeps_requests: bool = False
 
 
 def complete_in_turn(
@@ -84,7 +87,7 @@ def complete_in_turn(
             "The replicas' log-probs mean different things. Give them one --logprobs-mode."
         )
 
-    dealer = _Dealer(samplers)
+    dealer = _Dealer(samplers, request.timeout)
 
     def one(index: int) -> list[Answer]:
         # vLLM counts its samples' seeds up from the request's.
@@ -99,8 +102,10 @@ def complete_in_turn(
 class _Dealer:
     """The replicas of one `sample`. One that fails drops out, and the others take its prompts."""
 
-    def __init__(self, samplers: Sequence[Sampler]) -> None:
+    def __init__(self, samplers: Sequence[Sampler], timeout: float) -> None:
         self._samplers = samplers
+        # From then on, asking again could lose an answer to the timeout.
+        self._halfway = time.monotonic() + timeout / 2
         self._versions: dict[str, int | None] = {}  # as last read
         self._failures: dict[str, str] = {}
         for sampler in samplers:
@@ -113,9 +118,10 @@ class _Dealer:
             with self._dropping(sampler):
                 for _ in range(_ATTEMPTS):
                     found, disturbed = self._ask(sampler, prompt, request)
-                    if not disturbed:
+                    usable = len(found) == request.samples and all(map(_is_usable, found))
+                    if not disturbed or (usable and time.monotonic() > self._halfway):
                         break
-                if len(found) != request.samples or not all(map(_is_usable, found)):
+                if not usable:
                     raise TransferError(
                         f"It did not return tokens with their log-probs for prompt {index}."
                         " An update may have aborted the request."
@@ -140,7 +146,7 @@ class _Dealer:
             raise TransferError(f"It has restarted, and lost version {before}.")
         self._versions[sampler.name] = after
         if after != before:
-            return found, True
+            return found, aborted or not sampler.keeps_requests
         return [it._replace(version=after) for it in found], aborted
 
     @contextlib.contextmanager
