@@ -174,7 +174,10 @@ class _Watch:
                 self._checked(version)
             return answers
 
-        return inner._replace(ask=ask, version=lambda: self._checked(inner.version()))
+        keeps = self._replica.routes.settings.in_flight == "keep"
+        return inner._replace(
+            ask=ask, version=lambda: self._checked(inner.version()), keeps_requests=keeps
+        )
 
     def _checked(self, version: int | None) -> int | None:
         self._lost |= rank(version) < rank(self._held)

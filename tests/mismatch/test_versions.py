@@ -1,11 +1,14 @@
 """`sample` says which version answered. The scripted servers put an update where it hurts."""
 
+import dataclasses
+
 import pytest
 import torch
 
 import qexport
 from qexport.engines.distribution import Sampling
 from qexport.engines.sampling import Answer, Sampler, complete_in_turn
+from tests.support.engines.simulated import Engine, Trainer, at
 from tests.support.exports import served
 from tests.support.models import tiny
 
@@ -72,6 +75,30 @@ def test_others_take_the_prompts_of_a_replica_that_fails(reply, cause, caplog):
     assert f"replica 0 failed: {cause}" in caplog.text
     with pytest.raises(qexport.TransferError, match=f"replica 0 failed: {cause}"):
         qexport.sample(Scripted([reply]), [PROMPT])
+
+
+def test_an_answer_is_not_lost_to_the_timeout_by_asking_again():
+    script = [(Answer([], [], "abort"), 2), (answer(7, "abort", 2), 3), (DOWN, 3)]
+    rollouts = qexport.sample(Scripted(script), [PROMPT], timeout=1e-9)
+
+    assert (rollouts.completions, rollouts.finish_reasons) == ([[7]], ("abort",))
+
+
+@pytest.mark.parametrize(("in_flight", "requests", "version"), [("wait", 2, 5), ("keep", 1, None)])
+def test_a_request_that_may_span_updates_is_made_once(in_flight, requests, version):
+    engine = Engine("a")
+
+    def update_beside(take):
+        found = take()
+        engine.set(label=5)
+        return found
+
+    with Trainer([engine]).connection as connection:
+        (replica,) = connection._replicas
+        replica.routes.settings = dataclasses.replace(replica.routes.settings, in_flight=in_flight)
+        at(engine, "generate", update_beside)
+        assert qexport.sample(connection, [PROMPT]).versions == (version,)
+    assert engine.steps.count("generate") == requests
 
 
 def test_versions_follow_their_rows():
