@@ -108,10 +108,14 @@ class Spots(NamedTuple):
 
 
 class SpotReader:
-    """Reads the same elements each time, on whichever device they are, and waits for none."""
+    """Reads the same elements each time, on whichever device they are, and waits for none.
 
-    def __init__(self, watched: Watched) -> None:
-        self.names, self._tensors = watched
+    Args:
+        moves_in_place: An offload gives these tensors other memory, where it would replace buffers.
+    """
+
+    def __init__(self, watched: Watched, *, moves_in_place: bool) -> None:
+        (self.names, self._tensors), self._moves_in_place = watched, moves_in_place
         self._places: _Places | None = None
         self._total = 0
 
@@ -119,7 +123,7 @@ class SpotReader:
     def read(self) -> Spots:
         tensors, places = self._tensors(), self._places
         # Another thread may offload a tensor, whose old memory must then outlast the launch.
-        held = list(map(Tensor.untyped_storage, tensors))
+        held = list(map(Tensor.untyped_storage, tensors if self._moves_in_place else ()))
         where = list(map(Tensor.data_ptr, tensors)), list(map(_NBYTES, tensors))
         if places is None or where != places[:2]:
             places = self._places = self._find(tensors, *where)

@@ -50,7 +50,10 @@ class Stream:
         self.bound, self.shard_map = bound, shard_map
         self._routes: dict[tuple[int, tuple[int, ...]], list[Route]] = {}
         self._pool, self._tables = HostPool(), Tables(bound.source, tracker)
-        self.spots = SpotReaders(*map(SpotReader, (bound.source.trained, bound.source.calibrated)))
+        self.spots = SpotReaders(
+            SpotReader(bound.source.trained, moves_in_place=True),
+            SpotReader(bound.source.calibrated, moves_in_place=False),
+        )
 
     @functools.cached_property
     def static_activations(self) -> dict[str, Any]:
