@@ -7,6 +7,7 @@ is the layer of `export_speed`, and `many` the model of `many_tensors`.
 """
 
 import argparse
+import contextlib
 import functools
 from unittest import mock
 
@@ -26,11 +27,13 @@ SHAPES = {
 
 
 def unwatched(send):
-    def nothing(self):
-        pass
+    def nothing(*_, **__):
+        return contextlib.nullcontext()
 
-    checks = {"require_no_writer": nothing, "require_unchanged": nothing}
-    with mock.patch.multiple(StepGuard, **checks), mock.patch.object(SpotReader, "read", nothing):
+    with (
+        mock.patch.object(StepGuard, "checking", nothing),
+        mock.patch.object(SpotReader, "read", nothing),
+    ):
         send()
 
 

@@ -74,7 +74,7 @@ class ExportReplay:
         if stream.bound.source.changed():
             raise _gone("the model's layers or quantizers have changed since")
         stream.bound.source.require_storage()
-        if name := stream.spots.first_changed(self._spots, or_written=False):
+        if name := stream.spots.compare(self._spots, or_written=False)():
             raise _gone(f"{name} has changed since")
         return self._buckets(stream)
 

@@ -5,6 +5,7 @@ offloading moves a tensor without changing it.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import compress
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -74,12 +75,20 @@ class Spots(NamedTuple):
     values: list[Tensor]
     versions: list[int]
 
-    def first_changed(self, later: "Spots") -> int | None:
-        """A tensor that has other values by then. It waits for the device once for each group."""
-        mine, other = self.places.reads, later.places.reads
-        if mine is other and all(map(_same_bytes, self.values, later.values)):
-            return None
-        in_both = mine.sizes == other.sizes
+    def compare(self, later: "Spots", awaited: torch.device | None) -> Callable[[], int | None]:
+        """The function gives a tensor that has other values by then.
+
+        Args:
+            awaited: The caller waits for its current stream first, which saves this a wait.
+        """
+        if self.places.reads is not later.places.reads:
+            return lambda: self._first_changed(later)
+        pairs = zip(self.values, later.values, strict=True)
+        same = [_queue_comparison(*pair, awaited) for pair in pairs]
+        return lambda: None if all(it() for it in same) else self._first_changed(later)
+
+    def _first_changed(self, later: "Spots") -> int | None:
+        in_both = self.places.reads.sizes == later.places.reads.sizes
         (owners, before), (_, after) = self.on_host(in_both), later.on_host(in_both)
         changed = owners[(before != after) & ~(np.isnan(before) & np.isnan(after))]
         return int(changed[0]) if len(changed) else None
@@ -204,6 +213,13 @@ def _has_values(tensor: Tensor) -> bool:
     return not tensor.is_meta and tensor.untyped_storage().nbytes() > 0
 
 
-def _same_bytes(one: Tensor, other: Tensor) -> bool:
+def _queue_comparison(
+    one: Tensor, other: Tensor, awaited: torch.device | None
+) -> Callable[[], Any]:
+    """The function gives whether their bytes are the same."""
     words = torch.int32 if one.dtype == torch.float32 else torch.uint8
-    return one.device == other.device and torch.equal(one.view(words), other.view(words))
+    one, other = one.view(words), other.view(words)
+    if one.is_cuda and one.device == other.device == awaited:
+        same = torch.empty(1, dtype=torch.bool, device="cpu", pin_memory=True)
+        return same.copy_(one.eq(other).all(), non_blocking=True).item
+    return lambda: one.device == other.device and torch.equal(one, other)

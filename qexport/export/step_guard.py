@@ -1,6 +1,10 @@
 """Sees to it that one pass over the weights reads those of one optimizer step."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+import torch
 
 from qexport.errors import TransferError
 from qexport.export.spots import SpotReader, Spots
@@ -17,13 +21,21 @@ class SpotReaders(NamedTuple):
     def read(self) -> list[Spots]:
         return [reader.read() for reader in self]
 
-    def first_changed(self, before: list[Spots], *, or_written: bool) -> str | None:
-        """The name of a tensor that has changed since."""
-        for reader, then, now in zip(self, before, self.read(), strict=True):
-            found = then.first_written(now) if or_written else None
-            if found is not None or (found := then.first_changed(now)) is not None:
-                return reader.names[found]
-        return None
+    def compare(
+        self, before: list[Spots], *, or_written: bool, awaited: torch.device | None = None
+    ) -> Callable[[], str | None]:
+        """As `Spots.compare`, with what they hold now. The function gives the tensor's name."""
+        pairs = list(zip(before, self.read(), strict=True))
+        comparisons = [then.compare(now, awaited) for then, now in pairs]
+
+        def first_changed() -> str | None:
+            for reader, (then, now), changed in zip(self, pairs, comparisons, strict=True):
+                found = then.first_written(now) if or_written else None
+                if found is not None or (found := changed()) is not None:
+                    return reader.names[found]
+            return None
+
+        return first_changed
 
 
 class StepGuard:
@@ -37,21 +49,26 @@ class StepGuard:
         self._source, self._readers = source, readers
         source.require_storage()
         trained = readers.trained.read()
-        self.require_no_writer()  # second, so that a step is either seen here or begins after that
+        self._require_no_writer()  # second, so that a step is either seen here or begins after that
         if calibrate := source.deferred():
             calibrate()
         self.spots = [trained, readers.calibrated.read()]
 
-    def require_no_writer(self) -> None:
-        """Cheap enough for every bucket."""
+    @contextlib.contextmanager
+    def checking(self, device: torch.device, *, last: bool) -> Iterator[None]:
+        """Around the wait for a bucket's kernels, which then serves this too.
+
+        After the `last` bucket, the trainer may do as it likes.
+        """
+        self._require_no_writer()  # first, so that a step is either seen here or has ended
+        changed = last and self._readers.compare(self.spots, or_written=True, awaited=device)
+        yield
+        if changed and (name := changed()):
+            raise _error(f"{name} was written to")
+
+    def _require_no_writer(self) -> None:
         if what := write_under_way(self._source.trained.tensors):
             raise _error(f"Another thread is in {what}")
-
-    def require_unchanged(self) -> None:
-        """Once the last weight has been read."""
-        self.require_no_writer()
-        if name := self._readers.first_changed(self.spots, or_written=True):
-            raise _error(f"{name} was written to")
 
 
 def _error(cause: str) -> TransferError:

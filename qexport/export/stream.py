@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,8 @@ from qexport.wire.bucket import Bucket, bucket_layouts
 # Bytes encoded at once when iterating. Several ranks take more, since each time costs a barrier.
 _ITERATION_ALONE, _ITERATION_TOGETHER = 16 << 20, 64 << 20
 _ROUTES_KEPT = 3
+
+_Check = Callable[[torch.device], AbstractContextManager[object]]
 
 
 @dataclass
@@ -206,7 +208,7 @@ class Stream:
         route: Route,
         bucket: Tensor,
         scratch: Tensor,
-        check: Callable[[], None],
+        check: _Check,
     ) -> int:
         def peer_bytes(spans: list[Span]) -> list[PeerBytes]:
             return [
@@ -228,7 +230,7 @@ class Stream:
         label: str,
         route: Route,
         outputs: Outputs,
-        check: Callable[[], None],
+        check: _Check,
         sends: Sequence[PeerBytes] = (),
         receives: Sequence[PeerBytes] = (),
     ) -> int:
@@ -250,8 +252,9 @@ class Stream:
                 encode(range(first, first + len(step.tasks)))
                 encoder.flush()
             first += len(step.tasks)
-        clipped = encoder.finish()
-        check()  # before the exchange, whose barrier raises a failure on every rank
+        encoder.flush()
+        with check(device):  # before the exchange, whose barrier raises a failure on every rank
+            clipped = encoder.finish()
         _exchange(ranks, label, device, sends, receives)
         if copies := tables.copy(encoder, route, addresses):
             places, pieces = map(views, zip(*copies, strict=True))
@@ -259,11 +262,8 @@ class Stream:
         return clipped
 
 
-def _check(guard: StepGuard | None, last: bool) -> Callable[[], None]:
-    """For when a bucket has been encoded. After the last, the trainer may do as it likes."""
-    if guard is None:
-        return lambda: None
-    return guard.require_unchanged if last else guard.require_no_writer
+def _check(guard: StepGuard | None, last: bool) -> _Check:
+    return nullcontext if guard is None else functools.partial(guard.checking, last=last)
 
 
 def _complete(bucket: Tensor, destination: Tensor, queued: bool, wait: bool) -> None:

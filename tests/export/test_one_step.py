@@ -319,7 +319,7 @@ def test_on_a_gpu_a_step_aborts_and_an_offload_does_not():
 @pytest.mark.gpu
 @pytest.mark.simulated
 @pytest.mark.usefixtures("either_way")
-def test_watching_waits_for_the_gpu_once_and_copies_no_weight_to_the_host(monkeypatch):
+def test_watching_adds_no_wait_for_the_gpu_and_copies_no_weight_to_the_host(monkeypatch):
     export = qexport.export_for_rollout(tiny(num_hidden_layers=1).cuda())
 
     def counts():
@@ -329,9 +329,9 @@ def test_watching_waits_for_the_gpu_once_and_copies_no_weight_to_the_host(monkey
         return simulator.totals()
 
     watched = counts()
-    monkeypatch.setattr("qexport.export.step_guard.SpotReaders.first_changed", lambda *_, **__: "")
+    monkeypatch.setattr("qexport.export.step_guard.SpotReaders.compare", lambda *_, **__: None)
     monkeypatch.setattr(spots.SpotReader, "read", lambda self: None)
     extra = watched - counts()
-    assert extra["sync"] == 1
+    assert extra["sync"] == 0
     assert extra["d2h"] <= 8
-    assert extra["launch"] < 10
+    assert 0 < extra["launch"] < 12
