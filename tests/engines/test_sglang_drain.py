@@ -49,6 +49,7 @@ def test_a_drain_ends_under_requests_of_one_token(engine):
     assert version in engine.judge(replies)
 
 
+@pytest.mark.slow
 def test_abort_cuts_answers_off_and_mixes_none(engine):
     with engine.connect(in_flight="abort") as sender, ThreadPoolExecutor(1) as pool:
         with engine.slowed():
@@ -84,6 +85,7 @@ def test_a_drain_that_times_out_leaves_the_old_version_and_the_retry_mixes_none(
     assert version in engine.judge(replies)
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_the_drain(engine):
     server, old = engine.server, int(engine.server.version)
 

@@ -100,6 +100,7 @@ def lives(process):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_lease")
 def test_a_trainer_killed_at_any_stage_is_followed_by_its_successor(engine):
     stages = ["pause_generation", "pause_generation 2", "update_weight_version"]
@@ -118,6 +119,7 @@ def test_a_trainer_killed_at_any_stage_is_followed_by_its_successor(engine):
     assert engine.judge(replies) >= sent
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_lease")
 def test_requests_that_a_dead_trainer_kept_in_place_do_not_run_on_half_an_update(engine):
     only_with(engine, from_memory=True)
@@ -211,6 +213,7 @@ def test_a_frozen_trainer_is_replaced_and_then_neither_writes_nor_resumes(engine
     assert answering(engine) == int(engine.server.version)
 
 
+@pytest.mark.slow
 def test_a_request_that_a_frozen_server_reads_late_does_not_end_it(engine):
     only_with(engine, from_memory=True)
     schedulers = [psutil.Process(pid) for pid in engine.server.members()]
@@ -267,6 +270,7 @@ def test_a_trainer_that_it_cannot_reach_does_not_hold_it(engine):
     assert answering(engine) == int(engine.server.version)
 
 
+@pytest.mark.slow
 def test_a_restart_is_noticed_and_the_next_send_works(engine):
     """It ends the module's server, so it comes last."""
     only_with(engine, from_memory=True)
