@@ -172,6 +172,8 @@ def test_a_json_file(tmp_path, monkeypatch):
 
 def test_a_path():
     holds_up_to(stated("A path"), lambda n: user_path("x" * n), "longer than")
+    with pytest.raises(InputError, match="File name too long"):
+        qexport.LocalEngine(Path("x" * 300))
 
 
 def test_a_reply():

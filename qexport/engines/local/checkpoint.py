@@ -1,6 +1,7 @@
 """A maker's quantized checkpoint, which has no plan of its own, as an engine or as a model."""
 
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ def read_start(name: CheckpointName) -> tuple[Path, Plan, Iterator[tuple[str, Te
     folder = user_path(name)
     if isinstance(name, str) and is_hub_name(name):
         folder = find_folder(name)
-    if (folder / PLAN_FILE).exists() or not (folder / CONFIG_FILE).exists():
+    if os.path.exists(folder / PLAN_FILE) or not os.path.exists(folder / CONFIG_FILE):
         plan = read_plan(folder)
         return folder, plan, read_tensors(folder, plan)
     try:
