@@ -2,11 +2,13 @@
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import logging
 import os
 import socket
 import tempfile
+import weakref
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +21,7 @@ from qexport.worker.lease import LeaseHeldError
 log = logging.getLogger(__name__)
 
 _LONGEST_RECORD = 4096
+_FILES: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
 
 
 class HostLease:
@@ -42,33 +45,56 @@ class HostLease:
             while self._held is None:
                 self._lock(path, this_trainer(version))
         except OSError as error:
-            log.warning("Other trainers are not kept from %s: %s", self._name, error)
+            _warn(self._name, str(error))
 
     def confirm(self) -> None:
         """Nobody can take it away."""
 
     def release(self) -> None:
         held, self._held = self._held, None
-        if held is not None:
+        if held is not None and not held[1].closed:  # as it is in a forked child
             path, file = held
             with file, contextlib.suppress(OSError):
-                path.unlink(missing_ok=True)  # so a child that was forked meanwhile locks nothing
+                path.unlink(missing_ok=True)
 
     def _lock(self, path: Path, holder: Holder) -> None:
         with contextlib.ExitStack() as stack:
             flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
             file = stack.enter_context(open(os.open(path, flags, 0o600), "r+b", buffering=0))
+            _FILES.add(file)
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise LeaseHeldError(_holder_of(file), "One that ends frees it at once.") from None
-            if not os.fstat(file.fileno()).st_nlink:  # its holder has just released it
+            if not _is_at(path, file):  # its holder has just released it
                 return
             self._held = path, file
             stack.pop_all()
         with contextlib.suppress(OSError):  # on a full disk, a rival is refused without a name
             file.truncate()
             file.write(holder.model_dump_json().encode())
+
+
+def _close_inherited() -> None:
+    """A forked child shares the locks, and would keep them after its trainer is killed."""
+    for file in _FILES:
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+
+@functools.lru_cache(maxsize=64)
+def _warn(name: str, error: str) -> None:
+    log.warning("Other trainers are not kept from %s: %s", name, error)
+
+
+def _is_at(path: Path, file: BinaryIO) -> bool:
+    """The count of links would not tell: NFS renames an open file in place of removing it."""
+    try:
+        return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    except FileNotFoundError:
+        return False
 
 
 def _holder_of(file: BinaryIO) -> str:

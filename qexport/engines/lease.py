@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from qexport.errors import TransferError
-from qexport.transport.deadline import Deadline
+from qexport.transport.deadline import Deadline, on_callers_streams
 from qexport.wire import messages
 from qexport.wire.messages import Holder, LeaseState, Message, Reply
 from qexport.worker.lease import LOST, POLLS, RENEWALS, TERM, LeaseHeldError, LeaseLostError
@@ -85,9 +85,10 @@ class RenewedLease:
         stop = threading.Event()
         # By a weak reference, so that a connection that is dropped in an update lets it lapse.
         arguments = weakref.WeakMethod(self._renew), self.token, stop
-        thread = threading.Thread(target=_keep, args=arguments, name="qexport-lease", daemon=True)
-        self._renewer = thread, stop
+        keep = on_callers_streams(_keep)  # or its requests would make a context on the first GPU
+        thread = threading.Thread(target=keep, args=arguments, name="qexport-lease", daemon=True)
         thread.start()
+        self._renewer = thread, stop
 
     def confirm(self) -> None:
         """It asks only if the renewals have fallen behind, as they do while a trainer is frozen."""
@@ -135,7 +136,7 @@ class RenewedLease:
 
 
 def this_trainer(version: int | None) -> Holder:
-    host = socket.gethostname()
+    host, version = socket.gethostname(), None if version is None else int(version)
     return Holder(host=host, pid=os.getpid(), version=version, since=time.time(), term=TERM)
 
 

@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import re
+import signal
 import socket
 import tempfile
 import threading
@@ -15,6 +16,7 @@ from multiprocessing.connection import Client, Listener
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -340,6 +342,33 @@ def test_a_send_adds_two_requests_and_leaves_no_thread(engine, term):
     assert leased == ["claim", *steps, "release"]
 
 
+@pytest.mark.gpu
+def test_renewals_stay_on_the_trainers_gpu(term):
+    """A new thread starts on the first GPU, where a call would cost each rank a context."""
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+
+    def ask(message):
+        devices[message.op] = torch.cuda.current_device()
+        return [workers.answer(message)]
+
+    term(DEAD_TERM)
+    devices, workers = {}, worker_lease.WorkerLease()
+    held = lease.RenewedLease(ask, "a", Deadline(60))
+    with torch.cuda.device(1):
+        torch.ones(1, device="cuda")
+        held.claim(1)
+        until(lambda: "renew" in devices)
+        held.release()
+    assert devices == {"claim": 1, "renew": 1, "release": 1}
+
+
+def test_a_version_may_be_a_numpy_integer():
+    with qexport.connect("vllm", engine := Workers()) as sender:
+        send(sender, version=np.int64(3))
+    assert engine.version == "3"
+
+
 def test_a_connection_that_is_dropped_in_an_update_stops_renewing(engine, term):
     term(DEAD_TERM)
     connect(engine, "a").begin(PLAN, 1)
@@ -499,12 +528,39 @@ class TestHostLease:
             second.claim(2)
         second.release()
 
+    def test_the_child_of_a_killed_trainer_does_not_keep_it(self):
+        def train():
+            held = HostLease(self.URL)
+            held.claim(1)
+            if not os.fork():  # as a pool of workers does
+                children.put(os.getpid())
+            threading.Event().wait()
+
+        children, successor = FORK.Queue(), HostLease(self.URL)
+        with TrainerProcess(train):
+            child = children.get(timeout=60)
+        try:
+            successor.claim(2)
+        finally:
+            os.kill(child, signal.SIGKILL)
+        successor.release()
+
+    def test_a_child_does_not_release_it(self):
+        first = HostLease(self.URL)
+        first.claim(1)
+        with TrainerProcess(first.release) as child:
+            assert child.outcome() == "committed"
+        with pytest.raises(LeaseHeldError):
+            HostLease(self.URL).claim(2)
+        first.release()
+
     def test_without_a_temporary_folder_the_update_goes_on(self, tmp_path, monkeypatch, caplog):
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
         with qexport.connect("vllm", engine := Workers()) as sender:
-            send(sender)
+            send(sender, first=5)
+            send(sender, version=2)
         assert engine.models[0].values() == [[1], [2], [3]]
-        assert "Other trainers are not kept from" in caplog.text
+        assert caplog.text.count("Other trainers are not kept from") == 1
 
     @pytest.mark.parametrize("engine", ["lmdeploy", "ms-swift"])
     def test_an_unmodified_engine(self, engine):
