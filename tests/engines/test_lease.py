@@ -342,6 +342,28 @@ def test_a_send_adds_two_requests_and_leaves_no_thread(engine, term):
     assert leased == ["claim", *steps, "release"]
 
 
+def test_a_remote_llm_gets_no_renewal_during_another_call(term):
+    class OneCallAtATime(Workers):
+        """As the `vllm.LLM` in an actor with several threads needs."""
+
+        is_remote = True
+
+        def collective_rpc(self, method, args):
+            inside.append(json.loads(args[0])["op"])
+            calls.append(tuple(inside))
+            replies = super().collective_rpc(method, args)
+            inside.pop()
+            return replies
+
+    term(0.05)
+    inside, calls = [], []
+    with qexport.connect("vllm", OneCallAtATime(0.1)) as sender:
+        commit = sender.commit
+        sender.commit = lambda: (until(lambda: any("renew" in it for it in calls)), commit())
+        send(sender)
+    assert [it for it in calls if len(it) > 1] == []
+
+
 @pytest.mark.gpu
 def test_renewals_stay_on_the_trainers_gpu(term):
     """A new thread starts on the first GPU, where a call would cost each rank a context."""

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import re
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -250,6 +251,7 @@ class LlmControl:
         self._core: Any = None if self._is_actor else getattr(engine, "llm_engine", None)
         self.is_remote = self._is_actor or getattr(engine, "is_remote", False)
         self._keeps_label = hasattr(engine, "get_weight_version")  # from vLLM 0.27
+        self._turn = threading.Lock()  # `within` shares it
         self.name = (
             repr(engine) if self._is_actor else f"{type(engine).__name__} at {id(engine):#x}"
         )
@@ -374,8 +376,18 @@ class LlmControl:
                 return method(*args, **kwargs)
             return method.remote(*args, **kwargs).future().result()
 
+        def in_turn() -> Any:
+            """An actor with several threads would let a lease's renewal into another call."""
+            if not self._turn.acquire(timeout=deadline.left(name)):
+                raise deadline.expired(name)
+            try:
+                return call()
+            finally:
+                self._turn.release()
+
+        deadline = copy.copy(self._deadline)
         try:
-            return self._deadline.wait(in_background(call), name)
+            return self._deadline.wait(in_background(in_turn if self.is_remote else call), name)
         except QExportError:
             raise
         except Exception as error:
