@@ -150,6 +150,14 @@ def test_a_failure_before_the_commit_names_the_version(export, own, ctrl_c, stag
     assert export.send(own).version == own.version == 5
 
 
+def test_a_local_engine_that_cannot_go_back_says_so(export, tmp_path):
+    engine = qexport.LocalEngine(export.save(tmp_path))
+    engine._load = lambda tensors: refuse()
+    with pytest.raises(qexport.TransferError) as caught:
+        export.send(engine)
+    assert notes(caught).startswith("The LocalEngine holds parts of two versions")
+
+
 def test_ctrl_c_once_the_commit_has_landed_names_the_new_version(export, own, ctrl_c):
     around(own, "commit", after=ctrl_c)
     with pytest.raises(KeyboardInterrupt) as caught:
