@@ -1,8 +1,8 @@
-"""What a directory's size adds to a send, and what hashes and syncs add to a save.
+"""What a directory's size adds to a send.
 
     python -m benchmarks.directory_speed [--folder FOLDER]
 
-The first takes a tiny model, so that all of a send's time is overhead. Times are medians.
+The model is tiny, so that all of a send's time is overhead. Times are medians.
 """
 
 import argparse
@@ -19,8 +19,8 @@ import transformers
 import qexport
 
 
-def model(width, layers):
-    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
+def model():
+    sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1}
     config = transformers.LlamaConfig(vocab_size=256, num_attention_heads=4, **sizes)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
@@ -42,28 +42,17 @@ def main():
     parser.add_argument("--folder", help="on the disk to measure")
     parser.add_argument("--versions", type=int, default=1000)
     args = parser.parse_args()
-    transformers.logging.disable_progress_bar()
     print("| | ms | Times the peer |\n|---|---|---|")
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
         folder, sends = Path(name), {}
         for count in (1, args.versions):
-            export = qexport.export_for_rollout(model(32, 1))
+            export = qexport.export_for_rollout(model())
             directory = qexport.VersionDirectory(folder / str(count))
             send = functools.partial(export.send, directory, delta=True)
             for _ in range(count):
                 send()
-            sends[f"A delta after {count:,} versions"] = send
+            sends[f"A delta, with {count:,} in the directory"] = send
         compare(sends, 50)
-
-        large, numbers = model(1024, 6), itertools.count()
-        export = qexport.export_for_rollout(large)
-        export.save(folder / "again")
-        saves = {
-            "`save_pretrained`": lambda: large.save_pretrained(folder / f"new-{next(numbers)}"),
-            "`save`, to a new folder": lambda: export.save(folder / f"new-{next(numbers)}"),
-            "`save`, over an export": lambda: export.save(folder / "again"),
-        }
-        compare(saves, 5)
 
 
 if __name__ == "__main__":
