@@ -63,8 +63,8 @@ class Soak:
         """Whatever the fault does, the engine then takes this version and answers from it."""
         self._next_version()
         before = self.struck[fault]
+        log.info("Version %d: %s, with %s", self.version, fault, self._trainer.options)
         if fault is not None:
-            log.info("Version %d: %s, with %s", self.version, fault, self._trainer.options)
             getattr(self, "_" + fault.replace(" ", "_"))()
         self._send(self._trainer)
         self.load.wait_for_an_answer()
