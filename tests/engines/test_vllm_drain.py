@@ -3,7 +3,7 @@
 import multiprocessing
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -144,7 +144,8 @@ def test_a_request_that_is_aborted_before_it_begins(server):
     with qexport.connect("vllm", server.url) as connection, ThreadPoolExecutor(1) as pool:
         server.post("/sleep", level=0)
         request = pool.submit(sampler_of(connection).ask, prompts(1)[0], REQUEST)
-        server.wait_until(lambda: server.post("/sleep", level=0, mode="abort") and request.done())
+        while not wait([request], 0.05).done:
+            server.post("/sleep", level=0, mode="abort")
     server.post("/wake_up")
     assert [tuple(it) for it in request.result()] == [([], [], "abort", None)]
 
