@@ -53,7 +53,7 @@ class TempFolder:
             locks.append(self.create("unlocked"))
             with contextlib.suppress(OSError):  # some shared file systems have no locks
                 fcntl.flock(locks[0], fcntl.LOCK_EX)
-                os.write(locks[0], _kernel())
+                os.write(locks[0], _mount(locks[0]))
             (self.path / "unlocked").rename(self.path / _LOCK)
         except OSError as error:
             self.close()
@@ -74,17 +74,18 @@ def _remove(owner: int, path: Path, locks: list[int], cleaner: "subprocess.Popen
     cleaner.communicate()
 
 
-def _kernel() -> bytes:
-    """The same in all containers of one host, whose names may be new at every restart."""
-    return _BOOT_ID.read_bytes() if _BOOT_ID.exists() else socket.gethostname().encode()
+def _mount(lock: int) -> bytes:
+    """The same in all containers that see each other's locks, whatever their host names."""
+    kernel = _BOOT_ID.read_text() if _BOOT_ID.exists() else socket.gethostname()
+    return f"{kernel} {os.fstat(lock).st_dev}".encode()
 
 
 def _sweep(root: Path, prefix: str, shared: bool) -> None:
-    """Remove the folders of dead processes. Locks are trusted only within one host."""
+    """Remove the folders of dead processes. Locks are trusted only within one mount."""
     for folder in root.glob("qexport-*"):
         if FOLDER_NAME.fullmatch(folder.name) and not folder.is_symlink():
             with contextlib.suppress(OSError), open(folder / _LOCK, "r+b") as lock:
-                if folder.name.startswith(prefix) or lock.read(100) == _kernel():
+                if folder.name.startswith(prefix) or lock.read(100) == _mount(lock.fileno()):
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(folder)
                 elif shared:

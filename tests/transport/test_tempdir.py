@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import shutil
 import signal
 import time
 
@@ -8,6 +9,7 @@ import pytest
 
 from qexport import TransferError
 from qexport.transport.tempdir import TempFolder
+from tests.support.engines.namespaces import isolated, tmpfs
 
 
 def crash(root, with_cleaner):
@@ -83,3 +85,14 @@ def test_another_hosts_buckets_go_after_a_day(hours, left, tmp_path):
     os.utime(theirs, (time.time() - 3600 * hours,) * 2)
     TempFolder(tmp_path, shared=True)
     assert {path.name for path in theirs.iterdir()} == left
+
+
+@isolated
+def test_another_mount_of_a_shared_directory_does_not_see_its_locks(tmp_path, monkeypatch):
+    """Two pods on one node, each with a FUSE mount of its own. A copy stands in for the second."""
+    living = TempFolder(tmp_path / "first")
+    (tmp_path / "second").mkdir()
+    seen = shutil.copytree(living.path, tmpfs(tmp_path / "second", 1 << 20) / living.path.name)
+    monkeypatch.setattr("socket.gethostname", lambda: "another-pod")
+    TempFolder(tmp_path / "second", shared=True)
+    assert seen.exists()
