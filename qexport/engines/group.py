@@ -112,10 +112,10 @@ class WeightUpdateGroup:
 
 def _watch(server: StoreServer) -> Callable[[], None]:
     """A check that raises once it is plain that no worker is getting through to `server`."""
-    patience, own = Deadline(_ARRIVAL_SECONDS), server.clients()  # none, if /proc hides them
+    patience, earlier = Deadline(_ARRIVAL_SECONDS), server.clients()  # none, if /proc hides them
 
     def check() -> None:
-        if patience.remaining() <= 0 and 0 < server.clients() <= own:
+        if patience.remaining() <= 0 and earlier and server.clients() <= earlier:
             raise TransferError(f"No worker connected within {patience.seconds:g} s.")
 
     return check

@@ -67,9 +67,10 @@ def with_collective(
     answer, ours = in_background(request), in_background(collective)
     both: list[Future[Any]] = [answer, ours]
     for seconds in itertools.chain(_FIRST_CHECKS, itertools.repeat(_CHECK_SECONDS)):
-        done, running = wait(both, min(seconds, deadline.left("the broadcast")), FIRST_EXCEPTION)
+        done, running = wait(both, min(seconds, max(deadline.remaining(), 0)), FIRST_EXCEPTION)
         if not running or any(each.exception() for each in done):
             break
+        deadline.left("the broadcast")  # only now: a check may have waited for a busy engine
         check()
     if ours.done() and ours.exception():
         wait([answer], 0.5)  # the engine's own message says more than a broken connection
@@ -105,10 +106,10 @@ class StoreServer:
             master_listen_fd=listener.detach(),
         )
 
-    def clients(self) -> int:
-        """How many connections it has, the trainer's own among them."""
+    def clients(self) -> set[object]:
+        """The addresses that are connected to it, the trainer's own among them."""
         found = psutil.Process().net_connections("tcp")
-        return sum(bool(each.raddr) and each.laddr.port == self.port for each in found)
+        return {each.raddr for each in found if each.raddr and each.laddr.port == self.port}
 
     def close(self) -> None:
         self._store = None
@@ -192,12 +193,7 @@ class BroadcastRoot:
     ) -> None:
         """Return once every such worker has the bytes, and not just this host's sockets."""
         group, data = self._group, pinned.moved(data, self._group.device)
-
-        def send(seconds: float) -> None:
-            group.broadcast(data, seconds)
-            acknowledge(group, seconds)
-
-        self._beside(deadline, math.inf, request, send, poll)
+        self._beside(deadline, math.inf, request, functools.partial(group.deliver, data), poll)
 
     def send(self, deadline: Deadline, request: Callable[[], T], data: Tensor) -> T:
         """`request` asks the workers to receive."""
@@ -232,16 +228,11 @@ class BroadcastRoot:
             raise
 
 
-def acknowledge(group: ProcessGroup, seconds: float) -> None:
-    """It returns on no rank before every rank has called it."""
-    nothing = gpu_memory.empty(_GREETING_BYTES, group.device).zero_()
-    group.all_reduce(nothing, dist.ReduceOp.SUM, seconds)
-
-
-def exchange_greetings(group: ProcessGroup, seconds: float) -> None:
-    """Both collectives of an update: NCCL connects the ranks for each at its first use."""
-    group.broadcast(gpu_memory.empty(_GREETING_BYTES, group.device).zero_(), seconds)
-    acknowledge(group, seconds)
+def exchange_greetings(
+    group: ProcessGroup, seconds: float, launched: Callable[[], object] = lambda: None
+) -> None:
+    """The collectives of an update: NCCL connects the ranks for each at its first use."""
+    group.deliver(gpu_memory.empty(_GREETING_BYTES, group.device).zero_(), seconds, launched)
 
 
 def group_on(

@@ -19,6 +19,7 @@ from qexport.transport.process_group import PeerError, ProcessGroup
 from qexport.transport.room import require_host_memory
 
 _STORE_SECONDS = 10.0  # for which torch goes on dialling a trainer that has just died
+_LAUNCH_SECONDS = 2.0  # should NCCL wait for the trainer, which waits for the worker's answer
 
 
 class BroadcastReader(Reader):
@@ -46,12 +47,11 @@ class BroadcastReader(Reader):
     def prefetch(self, handle: Handle, nbytes: int, seconds: float) -> None:
         self.is_busy()
         data = gpu_memory.empty(nbytes, self._device)
-        self._ahead = data, self._queue(lambda: self._group.broadcast(data, seconds))
-        self._queue(lambda: broadcast.acknowledge(self._group, seconds))
+        self._ahead = data, self._launch(lambda done: self._group.deliver(data, seconds, done))
 
     def greet(self, seconds: float) -> None:
         self.is_busy()
-        self._queue(lambda: broadcast.exchange_greetings(self._group, seconds))
+        self._launch(lambda done: broadcast.exchange_greetings(self._group, seconds, done))
 
     def is_busy(self) -> bool:
         busy = self._last is not None and not self._last.done()
@@ -103,6 +103,18 @@ class BroadcastReader(Reader):
         with _JOINING.inside(worker):
             self._join(address, worker, seconds)
             broadcast.exchange_greetings(self._group, seconds)
+
+    def _launch(self, collective: Callable[[Callable[[], None]], None]) -> "Future[None]":
+        """Return once NCCL's kernels are queued: on every rank ahead of the engine's same step.
+
+        Ranks that launch the kernels of two communicators in different orders can deadlock.
+        """
+        launched = threading.Event()
+        future = self._queue(collective, launched.set)
+        future.add_done_callback(lambda _: launched.set())
+        if self._device.type == "cuda":
+            launched.wait(_LAUNCH_SECONDS)
+        return future
 
     def _queue(self, call: Callable[..., object], *arguments: Any) -> "Future[None]":
         earlier = self._last

@@ -26,6 +26,7 @@ from qexport.transport.deadline import Deadline, in_background
 _POLL_SECONDS = 1e-4
 _NEVER = timedelta(days=365)  # for NCCL's own timeouts, since our deadlines must come first
 _ABORT_SECONDS = 10.0
+_RECEIPT_BYTES = 64
 _ENVIRONMENT = threading.Lock()
 
 
@@ -106,6 +107,33 @@ class ProcessGroup:
         options = dist.BroadcastOptions()
         options.rootRank = 0
         self._run_collective("broadcast", data, options, timeout)
+
+    def deliver(
+        self, data: Tensor, timeout: float, launched: Callable[[], object] = lambda: None
+    ) -> None:
+        """A broadcast that returns on no rank before every rank has the bytes.
+
+        `launched` is called once nothing more of it will be queued on a GPU.
+        """
+        receipt = torch.zeros(_RECEIPT_BYTES, dtype=torch.uint8, device=self.device)
+        if not self._is_nccl:
+            launched()
+            self.broadcast(data, timeout)
+            self.all_reduce(receipt, dist.ReduceOp.SUM, timeout)
+            return
+        deadline, options = Deadline(timeout), dist.BroadcastOptions()
+        backend, options.rootRank = self._ready(deadline), 0
+        works: list[dist.Work] = []
+
+        def post() -> dist.Work:
+            works.append(backend.broadcast([data], options))
+            works.append(backend.allreduce([receipt], dist.AllreduceOptions()))
+            launched()
+            return works[1]
+
+        self._run_nccl(post, [data, receipt], deadline)
+        with _AsPeerError():
+            works[0].wait()  # it is over, and torch holds its tensor until this call
 
     def all_reduce(self, values: Tensor, operation: Any, timeout: float) -> None:
         options = dist.AllreduceOptions()

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import gc
 import json
+import multiprocessing
+import os
 import socket
 import threading
 import time
@@ -14,7 +16,7 @@ import torch
 import qexport
 from qexport import TransferError, UnsupportedError
 from qexport.wire.bucket import Bucket, bucket_layouts
-from tests.support.cuda import ipc, simulator
+from tests.support.cuda import ipc, nccl, simulator
 from tests.support.deltas import SMALL, Trainer, costs, plan_of
 from tests.support.engines.gpu_workers import GpuWorker, fingerprint, side_stream
 from tests.support.engines.namespaces import constant
@@ -262,6 +264,32 @@ def test_a_staged_bucket_has_arrived_over_nccl_before_its_load(export, weights):
         export.send(sender, bucket_size=BUCKET)
         assert worker.state()["weights"] == weights
     assert ops.count("receive") == ops.count("load") > 1
+
+
+@pytest.mark.simulated
+def test_a_worker_launches_nccls_kernels_before_its_next_step(monkeypatch):
+    """Ranks that launch two communicators' kernels in different orders can deadlock."""
+
+    def slowly(*arguments):
+        if os.getpid() != trainer:
+            time.sleep(0.05)
+            launches.value += 1
+        return post(*arguments)
+
+    def counting(method, args):
+        before, replies = launches.value, ask(method, args)
+        launched.setdefault(json.loads(args[0])["op"], set()).add(launches.value - before)
+        return replies
+
+    trainer, post = os.getpid(), nccl.Nccl._post
+    launches, launched = multiprocessing.Value("i"), {}
+    monkeypatch.setattr(nccl.Nccl, "_post", slowly)
+    with worker_for("broadcast") as worker:
+        ask, worker.collective_rpc = worker.collective_rpc, counting
+        with qexport.connect("vllm", worker, transport="broadcast", staged=True) as sender:
+            send(sender)
+            send(sender, version=2)
+    assert launched["greet"] == launched["receive"] == {2}
 
 
 def test_a_group_that_stalls_leaves_time_for_the_next_transport():

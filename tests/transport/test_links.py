@@ -1,5 +1,7 @@
 """A trainer and an engine in two network namespaces, with a link that is slow, cut or one-way."""
 
+import socket
+import threading
 import time
 
 import pytest
@@ -129,6 +131,39 @@ def test_an_unmodified_engine_that_never_arrives():
     )
     with pytest.raises(TransferError, match=r"No worker connected.*Pass an `address`"):
         joined.join(1, torch.device("cpu"))
+
+
+@isolated
+def test_a_slow_worker_is_not_missed_because_its_last_connection_has_closed():
+    def come_back(address):
+        old.close()
+        with socket.create_connection(store):
+            time.sleep(1)  # past the first two checks
+            raise TransferError("It has arrived")
+
+    def refuse(address):
+        raise TransferError("It refuses")
+
+    group._ARRIVAL_SECONDS, requests = 0.2, [come_back, refuse]
+    joined = group.WeightUpdateGroup(
+        Settings(port=29500), Deadline(3600), lambda: "127.0.0.1", lambda it: requests.pop()(it)
+    )
+    with pytest.raises(TransferError, match="It refuses"):
+        joined.join(1, torch.device("cpu"))
+    old = socket.create_connection(store := ("127.0.0.1", 29500))
+    time.sleep(0.1)  # until it is accepted
+    with pytest.raises(TransferError, match="It has arrived"):
+        joined.join(1, torch.device("cpu"))
+
+
+def test_a_collective_that_ends_while_a_busy_engine_is_polled_is_in_time():
+    def poll():
+        polled.set()
+        deadline.restart(0)
+        time.sleep(0.5)
+
+    deadline, polled = Deadline(3600), threading.Event()
+    assert broadcast.with_collective(deadline, lambda: "answer", polled.wait, poll) == "answer"
 
 
 @isolated
