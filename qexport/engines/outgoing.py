@@ -115,6 +115,12 @@ class Transports:
                 self._probe = OutgoingBucket(Bucket(torch.frombuffer(noise, dtype=torch.uint8), []))
             return self._probe
 
+    def take_back(self) -> None:
+        """For replicas that fell behind, whose buckets are copied into the update's buffers."""
+        with self._lock:
+            for transport in self._made.values():
+                transport.take_back()
+
     def release(self) -> None:
         if self._lease is not None:
             self._lease.release()

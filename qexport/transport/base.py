@@ -40,6 +40,9 @@ class Transport(ABC):
     def address(self) -> Address:
         return {}
 
+    def take_back(self) -> None:  # noqa: B027
+        """Nothing more is encoded into its memory in this update, so `place` may use that."""
+
     @abstractmethod
     def release(self) -> None:
         """The update is over, and no reader needs its buckets."""
@@ -106,8 +109,11 @@ class BufferTransport(Transport):
         """All that a reader may have mapped."""
         return list(self._slots.values())
 
-    def release(self) -> None:
+    def take_back(self) -> None:
         self._allocated = 0
+
+    def release(self) -> None:
+        self.take_back()
 
     def close(self) -> None:
         self._allocated = 0
@@ -121,12 +127,20 @@ class BufferTransport(Transport):
         """Or none, and then it returns why."""
         try:
             for index, nbytes in enumerate(sizes, 1):
+                self._move_best_fit(index, nbytes)
                 self._slot(index, nbytes)
         except TransferError as error:
             for index in self._slots.keys() - {_SPARE}:
                 self._free(self._slots.pop(index))
             return str(error)
         return None
+
+    def _move_best_fit(self, index: int, nbytes: int) -> None:
+        """From a later place, or a delta or a replay would grow the first beside a large last."""
+        sizes = sorted((len(slot.memory), at) for at, slot in self._slots.items() if at >= index)
+        best = next((at for size, at in sizes if size >= nbytes), None)
+        if best is not None and index in self._slots:
+            self._slots[index], self._slots[best] = self._slots[best], self._slots[index]
 
     def _slot(self, index: int, nbytes: int) -> Slot:
         if index in self._slots and len(self._slots[index].memory) < nbytes:

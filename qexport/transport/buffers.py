@@ -1,5 +1,6 @@
 """The memory that buckets are encoded into."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -80,6 +81,7 @@ class Lease:
         self._pool, self._device, self._free = pool, device, free
         self._pinned = pinned and device.type == "cpu"
         self._taken: list[Tensor] = []
+        self._unwritten = 0  # new pages count as free until they are written
 
     def allocate(self, nbytes: int) -> Tensor:
         index = next((i for i, kept in enumerate(self._free) if len(kept) == nbytes), None)
@@ -96,10 +98,19 @@ class Lease:
             self._pool.take_back(self._taken)
 
     def _new(self, nbytes: int) -> Tensor:
-        if self._device.type == "cpu":
-            require_host_memory(nbytes, "A bucket", _SMALLER)
+        if self._pinned:
+            _require_room_to_pin(nbytes)
+        elif self._device.type == "cpu":
+            self._unwritten += nbytes
+            require_host_memory(self._unwritten, "Room for the buckets", _SMALLER)
         try:
             return pinned.empty(nbytes) if self._pinned else gpu_memory.empty(nbytes, self._device)
         except torch.OutOfMemoryError as error:
             error.add_note(f"qexport needed a buffer of {nbytes:,} bytes. {_SMALLER}")
             raise
+
+
+@functools.cache
+def _require_room_to_pin(nbytes: int) -> None:
+    """Only the first time: torch keeps that memory, and hands it out again."""
+    require_host_memory(nbytes, "A bucket", _SMALLER)

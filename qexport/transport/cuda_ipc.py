@@ -49,6 +49,10 @@ class CudaIpc(BufferTransport):
                 self._handles[address] = parts
         return {"handles": [parts] * readers, "offset": offset, "keep": keep}
 
+    def take_back(self) -> None:
+        super().take_back()
+        self._handles.clear()  # their events are of the past
+
     def release(self) -> None:
         """GPU memory goes back between updates: a colocated engine needs it."""
         self.close()

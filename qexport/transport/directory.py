@@ -1,6 +1,7 @@
 """Buckets as files in a directory that the hosts share."""
 
 import contextlib
+import ctypes
 import errno
 import itertools
 import os
@@ -26,11 +27,12 @@ from qexport.transport.base import (
     WorkerInfo,
 )
 from qexport.transport.deadline import Deadline, in_background
-from qexport.transport.room import NoRoomError
+from qexport.transport.room import NoRoomError, disk_lacks
 from qexport.transport.tempdir import FOLDER_NAME, RESERVED, TempFolder
 
 _CPU = torch.device("cpu")
 _FILE_NAME = re.compile(r"bucket-[0-9]{1,20}")
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Directory(Transport):
@@ -94,12 +96,11 @@ class Directory(Transport):
             if nbytes <= held:
                 file.truncate(nbytes)
                 return
-            try:
-                os.posix_fallocate(file.fileno(), held, nbytes - held)
-            except OSError as error:
-                cannot = error.errno in (errno.EOPNOTSUPP, errno.EINVAL)  # on this file system
-                if not cannot or shutil.disk_usage(self._reserved).free < nbytes:
-                    raise
+            code = _allocate(file.fileno(), nbytes)
+        if code in _FULL:
+            raise OSError(code, os.strerror(code))
+        if code and disk_lacks(self._reserved, nbytes):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _no_room(self, nbytes: int, error: OSError) -> NoRoomError:
         root, free = self._folder.path.parent, ""
@@ -109,6 +110,15 @@ class Directory(Transport):
             f"Cannot write a bucket of {nbytes:,} bytes to {root}: {error.strerror}{free}. Make"
             " room there, lower `bucket_size`, or name another `directory`."
         )
+
+
+def _allocate(descriptor: int, nbytes: int) -> int:
+    """Returns the errno, or 0. Where that is unsupported, `posix_fallocate` would write zeros."""
+    fallocate = getattr(ctypes.CDLL(None, use_errno=True), "fallocate", None)
+    if fallocate is None:
+        return errno.EOPNOTSUPP
+    failed = fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(nbytes))
+    return ctypes.get_errno() if failed else 0
 
 
 class DirectoryReader(Reader):

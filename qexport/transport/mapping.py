@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qexport.transport.room import NoRoomError, require_host_memory
+from qexport.transport.room import NoRoomError, disk_lacks, require_host_memory
 
 # Linux refuses a mapping larger than its memory, however little is used, without MAP_NORESERVE.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -43,7 +43,8 @@ class MappedMemory:
         """Raise unless that many more bytes could be written now."""
         if self._file is None or self._file.is_relative_to(_IN_MEMORY):
             require_host_memory(nbytes, "A copy of the weights", _REMEDY)
-        if self._file is not None and nbytes > (free := shutil.disk_usage(self._file).free):
+        if self._file is not None and disk_lacks(self._file, nbytes):
+            free = shutil.disk_usage(self._file).free
             raise self._no_room(f"it takes {nbytes:,} more bytes, and {free:,} are free")
 
     def reserve(self, start: int, stop: int) -> None:

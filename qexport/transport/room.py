@@ -1,6 +1,7 @@
-"""Whether host memory is there, before it is written. Linux grants any amount, and kills later."""
+"""Whether memory or disk is there, before it is written. Linux grants memory, and kills later."""
 
 import contextlib
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +15,8 @@ _FILES = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+_NO_LIMIT = 1 << 60  # cgroup v1 has a number for it
+_ZFS_CACHE = Path("/proc/spl/kstat/zfs/arcstats")
 _UNCHECKED = 16 << 20  # a process that lacks this much is lost anyway
 
 
@@ -32,10 +35,24 @@ def require_host_memory(nbytes: int, what: str, remedy: str) -> None:
         )
 
 
+def disk_lacks(path: Path, nbytes: int) -> bool:
+    """Some file systems tell no size, such as a tmpfs without a limit and many through FUSE."""
+    usage = shutil.disk_usage(path)
+    return usage.total > 0 and nbytes > usage.free
+
+
 def free_host_memory() -> int:
     """What the host and each cgroup above this process have left, counting what they can evict."""
-    ram = min([psutil.virtual_memory().available, *_left_in_cgroups()])
+    ram = min([psutil.virtual_memory().available + _zfs_cache(), *_left_in_cgroups()])
     return int(max(ram, 0) + psutil.swap_memory().free)
+
+
+def _zfs_cache() -> int:
+    """It may fill most of the host. ZFS gives it up on demand, but Linux counts it as used."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        rows = {row[0]: row[-1] for row in map(str.split, _ZFS_CACHE.read_text().splitlines())}
+        return max(int(rows["size"]) - int(rows["c_min"]), 0)
+    return 0
 
 
 def _left_in_cgroups() -> Iterator[int]:
@@ -48,5 +65,8 @@ def _left_in_cgroups() -> Iterator[int]:
         for folder in (_CGROUPS / controller / each for each in (own, *own.parents)):
             with contextlib.suppress(OSError, ValueError, KeyError):  # hidden, or with no limit
                 left = int((folder / limit).read_text()) - int((folder / used).read_text())
+                if left > _NO_LIMIT:  # its memory.stat would be slow to sum, for nothing
+                    continue
                 stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield left + sum(int(stat[f"{prefix}{it}_file"]) for it in ("active", "inactive"))
+                files = sum(int(stat[f"{prefix}{it}_file"]) for it in ("active", "inactive"))
+                yield left + files + int(stat.get("slab_reclaimable", 0))

@@ -9,8 +9,10 @@ import torch
 
 import qexport
 from qexport import TransferError
-from qexport.transport import room
-from tests.support.engines.namespaces import Serving, constant, isolated, tmpfs
+from qexport.transport import pinned, room
+from qexport.transport.buffers import HostPool
+from qexport.transport.directory import Directory
+from tests.support.engines.namespaces import Serving, constant, isolated, ramfs, tmpfs
 from tests.support.engines.workers import Workers
 
 BUCKET = 1 << 18
@@ -103,6 +105,19 @@ def test_a_host_copy_that_does_not_fit_is_refused_before_any_bucket_travels(tmp_
     assert engine.values() == {1}
 
 
+@isolated
+def test_a_file_system_that_tells_no_size_and_sets_no_room_aside(tmp_path):
+    """Like many on a network. glibc would write the room full of zeros, at every bucket."""
+    os.environ["QEXPORT_STAGING_DIR"] = str(ramfs(tmp_path))
+    engine = Serving(2)
+    with qexport.connect("vllm", engine, directory=tmp_path, staged=True) as sender:
+        send(1, sender)
+    assert engine.values() == {1}
+    directory = Directory(tmp_path)
+    directory.reserve([BUCKET])
+    assert not sum(each.stat().st_size for each in tmp_path.glob("*/reserved"))
+
+
 @pytest.fixture
 def cgroup(tmp_path, monkeypatch):
     """Files as the kernel's cgroup v2 has them, with a limit on the parent of this process's."""
@@ -112,7 +127,7 @@ def cgroup(tmp_path, monkeypatch):
         (tmp_path / folder / "memory.max").write_text(f"{limit}\n")
         (tmp_path / folder / "memory.current").write_text(f"{(1 << 30) - 1000}\n")
         (tmp_path / folder / "memory.stat").write_text(
-            "anon 9\nactive_file 200\ninactive_file 34\n"
+            "anon 9\nactive_file 200\ninactive_file 30\nslab_reclaimable 4\nslab 50\n"
         )
     monkeypatch.setattr(room, "_CGROUPS", tmp_path)
     monkeypatch.setattr(room, "_MEMBERSHIP", tmp_path / "membership")
@@ -125,12 +140,12 @@ def cgroup(tmp_path, monkeypatch):
     [
         ({"transport": "shared-memory"}, "A bucket in /dev/shm takes 1,048,576"),
         ({"transport": "broadcast"}, "no room to receive .* A bucket takes 1,048,576"),
-        ({"transport": "direct"}, "A bucket takes 1,048,576"),
+        ({"transport": "direct"}, "Room for the buckets takes 524,288"),
         ({"transport": "direct", "staged": True}, "A copy of the weights takes 2,097,152"),
     ],
 )
 def test_a_containers_memory_limit(options, what, cgroup, monkeypatch):
-    monkeypatch.setattr(room, "_UNCHECKED", 4 * BUCKET if "staged" in options else BUCKET)
+    monkeypatch.setattr(room, "_UNCHECKED", NEEDED if "staged" in options else BUCKET)
     engine = Workers()
     engine.handlers[0]._alone = True
     with (
@@ -139,6 +154,28 @@ def test_a_containers_memory_limit(options, what, cgroup, monkeypatch):
     ):
         send(1, sender)
     assert engine.models[0].events == []
+
+
+def test_pinned_memory_that_torch_has_kept_need_not_be_free_again(monkeypatch):
+    pool, nbytes, cpu = HostPool(), (32 << 20) + 1, torch.device("cpu")
+    monkeypatch.setattr(pinned, "empty", lambda nbytes: torch.empty(nbytes, dtype=torch.uint8))
+    pool.lease(cpu, pinned=True).allocate(nbytes)
+    monkeypatch.setattr(room, "free_host_memory", lambda: 0)
+    assert len(pool.lease(cpu, pinned=True).allocate(nbytes)) == nbytes
+    with pytest.raises(TransferError, match="0 are free"):
+        pool.lease(cpu, pinned=True).allocate(nbytes + 1)
+
+
+def test_zfs_gives_up_its_cache_though_linux_counts_it_as_used(tmp_path, monkeypatch):
+    (tmp_path / "arcstats").write_text(
+        "9 1 0x01 147 39984 1 2\nname type data\nc_min 4 1000\nsize 4 5000\ndata_size 4 7\n"
+    )
+    monkeypatch.setattr(room, "_ZFS_CACHE", tmp_path / "arcstats")
+    monkeypatch.setattr(room, "_MEMBERSHIP", tmp_path / "none")
+    ram, swap = room.psutil.virtual_memory(), room.psutil.swap_memory()
+    monkeypatch.setattr(room.psutil, "virtual_memory", lambda: ram._replace(available=30))
+    monkeypatch.setattr(room.psutil, "swap_memory", lambda: swap._replace(free=2))
+    assert room.free_host_memory() == 4032
 
 
 def test_a_trainer_with_no_memory_for_a_deltas_base(cgroup, monkeypatch):

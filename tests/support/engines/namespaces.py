@@ -106,6 +106,11 @@ def tmpfs(path, nbytes):
     return Path(path)
 
 
+def ramfs(path):
+    _set_up(f"mount -t ramfs ramfs {path}")
+    return Path(path)
+
+
 class Link:
     """Moves this thread to a second host. Threads and processes that it has started stay behind."""
 
