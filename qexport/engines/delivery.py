@@ -220,6 +220,7 @@ class Delivery:
         self._behind = [each for each in self._behind if each not in self.active]
         if not self.active:
             return
+        self.active[0].routes.transports.take_back()
         try:
             buckets = self._buckets()
             if self.active[0].state is State.IDLE:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import threading
 
 import pytest
 import torch
@@ -103,6 +104,21 @@ def test_a_host_copy_that_does_not_fit_is_refused_before_any_bucket_travels(tmp_
             send(2, sender)
     assert not {"pause", "load"} & set(engine.steps)
     assert engine.values() == {1}
+
+
+@isolated
+def test_a_replica_that_falls_behind_catches_up_in_the_same_buffers():
+    def stall(message):
+        if message["op"] == "load":
+            assert served.wait(60)
+
+    tmpfs("/dev/shm", NEEDED + SLACK)
+    quick, slow, served = Serving(), Serving(), threading.Event()
+    quick.tamper, slow.tamper = lambda message: message["op"] == "finish" and served.set(), stall
+    with qexport.connect("vllm", [quick, slow], transport="shared-memory") as sender:
+        export = constant(1, *SIZES)
+        export.send(sender, bucket_size=BUCKET)
+    assert (slow.steps.count("start"), quick.values(), slow.values()) == (2, {1}, {1})
 
 
 @isolated
