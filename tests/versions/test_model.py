@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import os
 import random
 import re
@@ -58,6 +59,7 @@ class Run:
         self.random, self.seen = random.Random(seed), collections.Counter()
         self.writers = [self.new_writer(), self.new_writer()]
         self.versions, self.ever, self.users_files = [], [], {}
+        self.longest = {"send": 30, "prune": 40, "rebuild": 100}  # in file operations, so far
         self.open = []  # the sends of the current step that have not ended
         self.fault = None  # once it has struck in the current step
 
@@ -165,15 +167,18 @@ class Run:
         kind, operation, must_succeed, may_go = self.choose(self.writers[which])
         fault, left, killed = (
             rng.choice(FAULTS),
-            rng.randrange({"send": 35, "prune": 45, "rebuild": 110}[kind]),
+            rng.randrange(self.longest[kind]),
             [],
         )
         self.sound_at_start = [it for it in self.versions if self.is_sound(it)]
-        was_served, wrong = self.served(self.out), []
+        was_served, wrong, operations = self.served(self.out), [], itertools.count(1)
 
         def act(takes_room):
             nonlocal left, may_go
             left -= 1
+            self.longest[kind] = max(self.longest[kind], next(operations))
+            if takes_room and kind == "rebuild" and (self.out / "qexport/saving.json").exists():
+                self.served(self.out)  # an engine may start at any time
             if left < 0 and fault == "full disk" and takes_room:
                 self.fault = fault
                 raise disk_full()
