@@ -276,7 +276,7 @@ class LlmControl:
         keeps = self._settings.in_flight == "keep"
 
         def busy(llm: Any) -> bool:  # a local function travels to an actor by value
-            core = getattr(llm, "llm_engine", None)
+            core: Any = getattr(llm, "llm_engine", None)
             if not hasattr(core, "get_num_unfinished_requests"):
                 return False
             stands_still = hasattr(core.engine_core, "engine_core")  # it has no process of its own
