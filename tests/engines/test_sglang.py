@@ -181,8 +181,8 @@ def test_the_key_comes_from_the_environment_and_reaches_no_log(server, pair, mon
 
 def test_segments_are_private_and_do_not_pile_up(server, pair):
     def segments():
-        mapped = psutil.Process().memory_maps()
-        return sorted(Path(it.path) for it in mapped if it.path.startswith("/dev/shm/qexport"))
+        mapped = (Path(it.path) for it in psutil.Process().memory_maps())
+        return sorted(it for it in mapped if it.match("/dev/shm/qexport-*/*") and it.exists())
 
     def descriptors():
         return sum(psutil.Process(pid).num_fds() for pid in server.members())

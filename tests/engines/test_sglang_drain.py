@@ -13,6 +13,7 @@ from tests.support.engines.proxy import Proxy
 from tests.support.engines.sglang_load import (
     PREFIX,
     SERVERS,
+    also_on,
     ask,
     serving,
     steady_load,
@@ -28,6 +29,7 @@ def engine(request, tmp_path_factory):
         yield engine
 
 
+@also_on("DP 2", "DP 2, no plugin", "PP 2")
 def test_steady_load_that_retracts_gets_one_version_an_answer(engine):
     server, sent = engine.server, set()
     clients = 8 * engine.options.get("dp_size", 1)
@@ -109,8 +111,6 @@ def test_ctrl_c_does_not_wait_for_the_drain(engine):
 
 
 def test_the_cache_is_kept_only_when_asked(engine):
-    if "dp_size" in engine.options:
-        pytest.skip("each replica has a cache of its own")
     for flush_cache in (False, True):
         with engine.connect(flush_cache=flush_cache) as sender, ThreadPoolExecutor(1) as pool:
             request = pool.submit(ask, engine.server, [*PREFIX, 3 + flush_cache], 100)

@@ -23,6 +23,7 @@ from tests.support.engines.sglang_load import (
     PREFIX,
     RETRACTING,
     SERVERS,
+    also_on,
     ask,
     serving,
     steady_load,
@@ -56,11 +57,9 @@ def answering(engine):
     return version
 
 
-def only_with(engine, plugin=None, from_memory=False):
-    if plugin not in (None, engine.options.get("plugin", True)):
+def needs_plugin(engine):
+    if not engine.options.get("plugin", True):
         pytest.skip("with the plugin only")
-    if from_memory and engine.options.keys() & {"dp_size", "pp_size"}:
-        pytest.skip("it takes neither shared memory nor a broadcast")
 
 
 @contextlib.contextmanager
@@ -102,6 +101,7 @@ def lives(process):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("short_lease")
+@also_on("DP 2", "DP 2, no plugin")
 def test_a_trainer_killed_at_any_stage_is_followed_by_its_successor(engine):
     stages = ["pause_generation", "pause_generation 2", "update_weight_version"]
     if "dp_size" in engine.options:
@@ -122,7 +122,6 @@ def test_a_trainer_killed_at_any_stage_is_followed_by_its_successor(engine):
 @pytest.mark.slow
 @pytest.mark.usefixtures("short_lease")
 def test_requests_that_a_dead_trainer_kept_in_place_do_not_run_on_half_an_update(engine):
-    only_with(engine, from_memory=True)
     with Proxy(engine.server.url) as proxy, steady_load(engine.server, 4, (45,)) as replies:
         wait_for_more(engine.server, replies)
         kill_at(engine, proxy, f"{LOAD} 2", in_flight="keep", flush_cache=False)
@@ -138,7 +137,6 @@ def test_requests_that_a_dead_trainer_kept_in_place_do_not_run_on_half_an_update
     [("shared-memory", f"{LOAD} 2"), ("broadcast", "update_weights_from_distributed 2")],
 )
 def test_killed_trainers_leave_nothing_that_piles_up(transport, stage, engine, monkeypatch):
-    only_with(engine, from_memory=True)
     if engine.options.get("plugin", True):  # as if each trainer had another host
         monkeypatch.setattr(group.GroupRecord, "add", lambda self, name: None)
 
@@ -167,7 +165,6 @@ def test_killed_trainers_leave_nothing_that_piles_up(transport, stage, engine, m
 
 
 def test_trainers_that_take_turns_keep_their_broadcasts_working(engine):
-    only_with(engine, from_memory=True)
     with engine.connect(transport="broadcast") as one, engine.connect(transport="broadcast") as two:
         for sender in (one, two, one, one):
             assert engine.send(sender) == answering(engine)
@@ -195,8 +192,9 @@ def test_a_second_trainer_is_refused_before_it_pauses_anything(engine):
 
 
 @pytest.mark.usefixtures("short_lease")
+@also_on("TP 2")
 def test_a_frozen_trainer_is_replaced_and_then_neither_writes_nor_resumes(engine):
-    only_with(engine, plugin=True, from_memory=True)
+    needs_plugin(engine)
     with (
         Proxy(engine.server.url) as slow,
         Proxy(engine.server.url) as proxy,
@@ -215,7 +213,6 @@ def test_a_frozen_trainer_is_replaced_and_then_neither_writes_nor_resumes(engine
 
 @pytest.mark.slow
 def test_a_request_that_a_frozen_server_reads_late_does_not_end_it(engine):
-    only_with(engine, from_memory=True)
     schedulers = [psutil.Process(pid) for pid in engine.server.members()]
     schedulers = [it for it in schedulers if it.name().startswith("sglang::sched")]
 
@@ -239,7 +236,6 @@ def test_a_request_that_a_frozen_server_reads_late_does_not_end_it(engine):
 
 
 def test_a_full_dev_shm_is_found_before_the_pause(engine, monkeypatch):
-    only_with(engine, from_memory=True)
 
     def full(*arguments):
         raise OSError(28, os.strerror(28))
@@ -255,7 +251,7 @@ def test_a_full_dev_shm_is_found_before_the_pause(engine, monkeypatch):
 
 
 def test_a_trainer_that_it_cannot_reach_does_not_hold_it(engine):
-    only_with(engine, plugin=True, from_memory=True)
+    needs_plugin(engine)
 
     def to_a_closed_port(request):
         body = json.loads(request.body) | {"master_port": free_port()}
@@ -273,7 +269,6 @@ def test_a_trainer_that_it_cannot_reach_does_not_hold_it(engine):
 @pytest.mark.slow
 def test_a_restart_is_noticed_and_the_next_send_works(engine):
     """It ends the module's server, so it comes last."""
-    only_with(engine, from_memory=True)
     folder, port = engine.server.get("/model_info")["model_path"], engine.server.port
     options = {**RETRACTING, **engine.options, "admin_api_key": engine.server.key}
     with engine.connect() as by_memory, engine.connect(transport="broadcast") as by_group:

@@ -24,14 +24,19 @@ RETRACTING = {
 }
 PREFIX = list(range(10, 22))  # of every prompt, so that a stale cache would show
 TOLERANCE = 1e-3
-SERVERS = [
-    pytest.param({}, id="plugin"),
-    pytest.param({"plugin": False}, id="no plugin"),
-    pytest.param({"dp_size": 2}, id="DP 2", marks=pytest.mark.slow),
-    pytest.param({"dp_size": 2, "plugin": False}, id="DP 2, no plugin", marks=pytest.mark.slow),
-    pytest.param({"tp_size": 2}, id="TP 2", marks=pytest.mark.slow),
-    pytest.param({"pp_size": 2}, id="PP 2", marks=pytest.mark.slow),
-]
+SERVERS = [pytest.param({}, id="plugin"), pytest.param({"plugin": False}, id="no plugin")]
+_PARALLEL = {
+    "DP 2": {"dp_size": 2},
+    "DP 2, no plugin": {"dp_size": 2, "plugin": False},
+    "TP 2": {"tp_size": 2},
+    "PP 2": {"pp_size": 2},
+}
+
+
+def also_on(*names):
+    """For a test of the `engine` fixture, which otherwise has one worker."""
+    more = [pytest.param(_PARALLEL[it], id=it, marks=pytest.mark.slow) for it in names]
+    return pytest.mark.parametrize("engine", [*SERVERS, *more], indirect=True)
 
 
 class Reply(NamedTuple):
