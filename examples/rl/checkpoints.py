@@ -49,8 +49,6 @@ def claimed(options: Namespace) -> Iterator[None]:
             raise InputError(
                 f"{out} holds an earlier run. Give {go_on}another --out, or --overwrite."
             )
-        for draft in (*out.glob(".start.*.partial"), *out.glob(".final.*.partial")):
-            shutil.rmtree(draft)  # an export that a kill cut short
 
     try:
         from_first_rank(claim)
