@@ -29,7 +29,7 @@ def hash_of(content: Path | bytes) -> str:
     if isinstance(content, bytes):
         return xxhash.xxh3_128_hexdigest(content)
     with open(content, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 class HashCache:

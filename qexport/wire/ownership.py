@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import json
+import os
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,7 +14,14 @@ import pydantic
 from qexport.errors import InputError
 from qexport.wire import adapter, saved_files
 from qexport.wire.config import without_quantization
-from qexport.wire.disk import Hash, RelativeName, hash_of, hidden_pattern, read_listing
+from qexport.wire.disk import (
+    Hash,
+    RelativeName,
+    TokenizerFiles,
+    hash_of,
+    hidden_pattern,
+    read_listing,
+)
 from qexport.wire.plan import ATTRIBUTE_ROLES, Plan
 from qexport.wire.saved_files import (
     ATTRIBUTES_FILE,
@@ -43,6 +51,8 @@ UNKNOWN = "unknown"  # it may be qexport's
 # What a folder holds that nobody put there: a new volume has the last.
 _EMPTY = (LOCK_FILE, hidden_pattern(PURPOSE), ".nfs*", "lost+found")
 _OWN_FILES = (PLAN_FILE, ATTRIBUTES_FILE, VERSION_FILE)
+# What Transformers notes in a config by itself.
+_STAMPS = {"transformers_version": None, "_from_model_config": None}
 
 
 class Journal(pydantic.BaseModel, strict=True):
@@ -102,6 +112,17 @@ def without_added(
     }
 
 
+def users_among(folder: Path, written: Written, files: TokenizerFiles) -> list[str]:
+    """For a model loaded from `folder`: those of its `files` that a user added there, or edited."""
+    return [
+        name
+        for name, it in files.items()
+        if isinstance(it, Path)
+        and os.path.realpath(it.parent) == str((folder / name).parent)
+        and not written.get(name, set()) & {hash_of(it), UNKNOWN}
+    ]
+
+
 def require_same_kind(folder: Path, written: Written, plan: Plan) -> None:
     """An adapter must not replace its base, and Transformers applies one left beside a model."""
     held = ("a whole model", INDEX_FILE), ("an adapter", adapter.WEIGHTS_FILE)
@@ -130,12 +151,20 @@ def judge(
         new: What the new export has under this name, if anything.
     """
     path, hashes, new_hash = folder / name, written.get(name, set()), new and hash_of(new)
+    for parent in Path(name).parents[:-1]:
+        if (folder / parent).is_symlink():  # as `ln -s export/* .` leaves
+            raise InputError(
+                f"{folder / parent} is a link, and this export would change the folder that it"
+                " points to. Put a copy in its place, or save to another folder."
+            )
     if not path.exists() and not path.is_symlink():
         return Treatment.REPLACE
     if not path.is_file():
         raise _not_ours(folder, name, {})
     if ANY in hashes or hash_of(path) in (*hashes, new_hash):
         return Treatment.REPLACE
+    if hashes and new is not None and _says_the_same(path, new):
+        return Treatment.REPLACE  # the model was loaded from here, with the edit
     if hashes and _is_damaged(path, new):
         return Treatment.SET_ASIDE
     if new is not None and new_hash in hashes and _may_stay(path, name, new):
@@ -151,6 +180,13 @@ def _not_ours(folder: Path, name: str, written: Written) -> InputError:
         f"{folder / name} {why}, and is in the way of this export, so the folder was left as it"
         " is. Move that file away, or save to another folder."
     )
+
+
+def _says_the_same(path: Path, new: Path) -> bool:
+    if path.name not in (CONFIG_FILE, GENERATION_FILE) or not (theirs := _json_in(path)):
+        return False
+    ours = _json_in(new) or {}
+    return {**theirs, **_STAMPS} == {**ours, **_STAMPS}
 
 
 def _is_damaged(path: Path, new: Path | None) -> bool:
@@ -203,7 +239,8 @@ def _json_in(path: Path) -> dict[str, Any] | None:
 def _read(path: Path, kind: type[Journal | FileHashes]) -> dict[str, Any] | None:
     """One that is damaged counts as absent."""
     try:
-        return read_versioned(read_listing(path), kind.model_validate, FORMAT_VERSION).files
+        found: Any = read_versioned(read_listing(path), kind.model_validate, FORMAT_VERSION)
+        return dict(found.files)
     except OtherVersionError as error:
         raise InputError(f"{path} {error}. Save to another folder, or delete this one.") from None
     except (FileNotFoundError, NotADirectoryError, ValueError):

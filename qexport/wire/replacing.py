@@ -58,7 +58,7 @@ def drafting(
     files = {**files, **config_files(plan)}
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
-        with locked(target.with_name(f".{target.name}.lock"), timeout, optional=True):
+        with locked(target.with_name(f".{target.name}{LOCK_FILE}"), timeout, optional=True):
             if not target.exists():
                 with _beside(target) as folder:
                     draft = ExportDraft(folder, files)
@@ -130,11 +130,15 @@ class _Replacement(ExportDraft):
         self._is_adapter = plan.is_adapter
         self._written, inferred_from = ownership.written_in(target)
         ownership.require_same_kind(target, self._written, plan)
-        super().__init__(work / "new", files)
+        users = ownership.users_among(target, self._written, files)
+        super().__init__(work / "new", {name: files[name] for name in files if name not in users})
         self._earlier = sorted(it for it in target.glob(SHARDS) if it.name in self._written)
         self._unread = (it for it in self._earlier if ANY not in self._written[it.name])
         new = self.hashes()
         self._inherited = self._tokenizer_hashes(new) if inherit else {}
+        self._inherited |= {
+            name: min(self._written[name]) for name in users if name in self._written
+        }
         if inferred_from is not None:
             plans = inferred_from, plan
             self._written = ownership.without_added(target, self._written, plans, new)

@@ -387,6 +387,49 @@ def test_a_link_to_the_folder_stays_a_link(a, b, tmp_path):
     assert b.is_in(tmp_path / "out")
 
 
+def test_a_folder_of_links_into_another_export_never_changes_that(a, b, tmp_path):
+    before, out = contents(a.save(tmp_path / "first")), tmp_path / "out"
+    out.mkdir()
+    for path in (tmp_path / "first").iterdir():
+        (out / path.name).symlink_to(path)
+    with pytest.raises(qexport.InputError, match="qexport is a link"):
+        b.save(out)
+    (out / "qexport").unlink()
+    shutil.copytree(tmp_path / "first/qexport", out / "qexport", copy_function=os.link)
+    assert b.is_in(b.save(out))
+    assert contents(tmp_path / "first") == before
+
+
+def test_a_users_own_lock_for_the_folder_stays(a, tmp_path):
+    (tmp_path / ".out.lock").write_text("mine")
+    a.save(tmp_path / "out")
+    assert (tmp_path / ".out.lock").read_text() == "mine"
+
+
+def saved_in_place(folder):
+    qexport.export_for_rollout(transformers.LlamaForCausalLM.from_pretrained(folder)).save(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("config.json", "max_position_embeddings"), ("generation_config.json", "max_new_tokens")],
+)
+def test_a_model_is_saved_to_its_own_folder_with_an_edited_config(name, key, out):
+    edit(out / name, **{key: 999})
+    saved_in_place(out)
+    assert json.loads((out / name).read_text())[key] == 999
+
+
+def test_saving_a_model_to_its_own_folder_leaves_a_users_files_theirs(a, tmp_path):
+    a.save(tmp_path)
+    for name in (TEMPLATE, "tokenizer_notes.txt"):
+        (tmp_path / name).write_text("mine")
+    saved_in_place(tmp_path)
+    a.save(tmp_path)
+    assert (tmp_path / TEMPLATE).read_text() == "mine"
+    assert (tmp_path / "tokenizer_notes.txt").read_text() == "mine"
+
+
 def test_a_tilde_is_the_home_directory_in_every_path(a, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
