@@ -1,6 +1,6 @@
 """What an export needs from whatever takes its buckets, and what it reports back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -50,7 +50,7 @@ class Sender(Protocol):
     - `limit_waits(seconds)`: called before `begin` with the deadline of each call, so that the
       sender can give up first, in good order.
     - `take_companions(files)`: called before `begin` with what a checkpoint holds besides weights
-      and config, such as the tokenizer: a path or the content, by its path in the checkpoint.
+      and config, such as the tokenizer: a path or the content, by file name.
     """
 
     def begin(self, plan: Plan, version: int) -> Held | None:
@@ -88,9 +88,14 @@ class SenderOptions:
     def version(self) -> int:
         return getattr(self._sender, "version", None) or 0
 
-    def before_begin(self, timeout: float, tokenizer_files: Callable[[], object]) -> None:
+    def before_begin(
+        self, timeout: float, tokenizer_files: Callable[[], Mapping[str, object]]
+    ) -> None:
         if take_companions := getattr(self._sender, "take_companions", None):
-            take_companions(tokenizer_files())
+            files = tokenizer_files()
+            if not hasattr(self._sender, "begin_update"):  # a `Target` takes folders too
+                files = {name: it for name, it in files.items() if "/" not in name}
+            take_companions(files)
         if limit_waits := getattr(self._sender, "limit_waits", None):
             limit_waits(timeout)
 

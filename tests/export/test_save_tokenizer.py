@@ -131,3 +131,25 @@ def test_a_generation_config_that_transformers_passed_over_stops_no_save(folder,
     export = qexport.export_for_rollout(AutoModelForCausalLM.from_pretrained(source))
     assert stops(export.save(tmp_path / "out")) == 2
     assert "generation_config.json is missing or damaged" in caplog.text
+
+
+def test_a_users_sender_gets_plain_file_names_and_a_directory_all_templates(folder, tmp_path):
+    class Sender:
+        def take_companions(self, files):
+            self.files = files | {}
+
+        def begin(self, *arguments):
+            pass
+
+        send = commit = abort = begin
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = {"default": "plain", "tools": "with tools"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    export = qexport.export_for_rollout(qexport.quantize(model, "int4_w4a16", tokenizer=tokenizer))
+    export.send(sender := Sender())
+    assert sender.files["chat_template.jinja"] == b"plain"
+    assert all("/" not in name for name in sender.files)
+    export.send(qexport.VersionDirectory(tmp_path / "versions"))
+    qexport.rebuild_version(tmp_path / "versions", out := tmp_path / "out")
+    assert (out / "additional_chat_templates/tools.jinja").read_text() == "with tools"
