@@ -188,7 +188,7 @@ def test_the_successor_of_a_trainer_that_was_killed_in_the_drain(
     assert [versions.which(it) for it in late.result()] == ["B"]
 
 
-@pytest.mark.parametrize("end", ["timeout", "ctrl-c"])
+@pytest.mark.parametrize("end", [pytest.param("timeout", marks=pytest.mark.slow), "ctrl-c"])
 def test_a_drain_that_is_given_up_leaves_the_old_version_serving(end, server, proxy, versions):
     def interrupt(request):
         with ThreadPoolExecutor(1) as pool:
