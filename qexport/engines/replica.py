@@ -291,8 +291,9 @@ class Replica:
                 f"Its weights are untouched, at {has}, but it may be paused; the next send"
                 " resumes it."
             )
-        known = f"It serves {has}." if answered else says
-        return f"Its weights are untouched, and it keeps its old version. {known}"
+        if not answered:
+            return f"This update left its weights untouched. {says}"
+        return f"Its weights are untouched, and it keeps its old version. It serves {has}."
 
     def _pause(self, check: Callable[[], None]) -> None:
         if self._pauses and not self._has_paused:

@@ -426,6 +426,14 @@ def test_a_step_that_is_not_answered_is_followed_by_a_question(a, step, said, se
     assert a.serving == serving
 
 
+def test_an_engine_that_dies_is_not_said_to_keep_its_version(a):
+    trainer = sent(a)
+    at(a, "check", lambda take: (a.set(up=False), take()))
+    trainer.export = qexport.export_for_rollout(trainer.model)  # whose plan has to be checked
+    with pytest.raises(TransferError, match=r"untouched\. It does not say .* last had version 3"):
+        trainer.send()
+
+
 def test_a_restart_in_an_update_is_not_called_the_old_version(a):
     trainer = sent(a)
     at(a, "start", lambda take: (a.restart(), take())[1])
