@@ -28,6 +28,7 @@ _SPACING = 1 << 14
 _FEW_RUNS = 128  # cost less to slice than to plan a table for
 _NBYTES, _VERSION = attrgetter("nbytes"), attrgetter("_version")
 _ABSENT = torch.empty(0, device="meta")
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Runs(NamedTuple):
@@ -202,7 +203,9 @@ def _by_slicing(tensors: list[Tensor], runs: _Runs) -> Tensor:
     def run_of(tensor: Tensor, start: int, length: int) -> Tensor:
         if tensor.is_contiguous():
             return tensor.view(-1)[start : start + length]
-        return tensor.take(torch.arange(start, start + length, device=tensor.device))
+        words = tensor.view(_WORDS.get(tensor.itemsize, tensor.dtype))  # `take` lacks FP8 and more
+        places = torch.arange(start, start + length, device=tensor.device)
+        return words.take(places).view(tensor.dtype)
 
     pieces = [run_of(tensors[owner], *run) for owner, *run in np.column_stack(runs).tolist()]
     device = pieces[0].device  # another thread may be moving them just now

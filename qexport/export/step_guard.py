@@ -55,15 +55,15 @@ class StepGuard:
         self.spots = [trained, readers.calibrated.read()]
 
     @contextlib.contextmanager
-    def checking(self, device: torch.device, *, last: bool) -> Iterator[None]:
-        """Around the wait for a bucket's kernels, which then serves this too.
+    def checking(self, device: torch.device) -> Iterator[None]:
+        """Around the wait for the last bucket's kernels, which then serves this too.
 
-        After the `last` bucket, the trainer may do as it likes.
+        After it, the trainer may do as it likes.
         """
         self._require_no_writer()  # first, so that a step is either seen here or has ended
-        changed = last and self._readers.compare(self.spots, or_written=True, awaited=device)
+        changed = self._readers.compare(self.spots, or_written=True, awaited=device)
         yield
-        if changed and (name := changed()):
+        if name := changed():
             raise _error(f"{name} was written to")
 
     def _require_no_writer(self) -> None:

@@ -263,7 +263,7 @@ class Stream:
 
 
 def _check(guard: StepGuard | None, last: bool) -> _Check:
-    return nullcontext if guard is None else functools.partial(guard.checking, last=last)
+    return guard.checking if guard is not None and last else nullcontext
 
 
 def _complete(bucket: Tensor, destination: Tensor, queued: bool, wait: bool) -> None:

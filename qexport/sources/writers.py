@@ -88,7 +88,10 @@ def write_under_way(tensors: Callable[[], list[Tensor]]) -> str | None:
         del frames[threading.get_ident()]
         found = [it for frame in frames.values() for it in _writers_in(frame)]
     for writer, call in found:
-        written = _storages(writer.writes(call))
+        try:
+            written = _storages(writer.writes(call))
+        except (RuntimeError, ValueError):  # a model that is still being built is not the export's
+            continue
         if written and not written.isdisjoint(_storages(tensors())):
             return writer.what
     return None

@@ -134,6 +134,13 @@ def test_a_transposed_weight_and_an_integer_buffer_are_watched():
     assert_aborts(qexport.export_for_rollout(model), lambda: layer.table.add_(1), "table")
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16])
+def test_a_transposed_buffer_of_a_rare_dtype_is_watched(dtype):
+    model, table = tiny(), torch.ones(8, 4).to(dtype)
+    model.model.register_buffer("table", table.T)
+    assert_aborts(qexport.export_for_rollout(model), table.view(torch.uint8).zero_, "table")
+
+
 @pytest.mark.parametrize("way", ["save", "iteration", "buckets", "as_weight_source"])
 def test_every_other_way_out_raises(way, tmp_path, monkeypatch):
     monkeypatch.setattr("qexport.export.stream._ITERATION_ALONE", BUCKET)
@@ -230,6 +237,13 @@ def test_another_models_step_is_no_reason_to_abort():
         assert_commits(qexport.export_for_rollout(model), send1=step_of(tiny(seed=2)))
 
 
+def test_another_model_that_is_still_being_built_is_no_reason_to_abort():
+    export, other = qexport.export_for_rollout(tiny()), torch.nn.Sequential(torch.nn.LazyLinear(3))
+    other.register_load_state_dict_pre_hook(lambda *_: torch.ones(1))
+    with held_step(lambda: other.load_state_dict({}, strict=False), "ones", skip=0):
+        assert_commits(export)
+
+
 def test_a_send_from_an_optimizers_closure_or_hook_commits():
     model, versions = tiny(), []
     export, optimizer = qexport.export_for_rollout(model), torch.optim.SGD(model.parameters())
@@ -274,6 +288,21 @@ def test_moving_the_weights_is_no_reason_to_abort(how):
                 weight.data.copy_(saved)
 
     assert_commits(qexport.export_for_rollout(model), begin=move)
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("how", ["freed", "meta"])
+def test_a_weight_that_has_been_read_may_be_dropped(how):
+    model = tiny()
+    export, first = qexport.export_for_rollout(model), model.model.embed_tokens
+    expected, found = dict(export), {}
+    for bucket in export.buckets(BUCKET):
+        found |= {name: it.clone() for name, it in bucket.tensors()}
+        if how == "freed":
+            first.weight.untyped_storage().resize_(0)
+        else:
+            first.to("meta")
+    assert_same_tensors(found, expected)
 
 
 def test_an_offload_just_as_a_kernel_starts_changes_nothing(monkeypatch):
