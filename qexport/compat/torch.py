@@ -83,6 +83,11 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """False for a subclass that may only wrap others, as DTensor and torchao's do."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
 def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor inside a DTensor."""
     return getattr(tensor, "_local_tensor", None)

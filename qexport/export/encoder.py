@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qexport import kernels
+from qexport.compat.torch import is_plain
 from qexport.errors import BadValueError
 from qexport.export.route import Route
 from qexport.formats import FORMATS, Scheme, codec
@@ -117,6 +118,8 @@ class Encoder:
         return self._here(source.matrix()), None if amax is None else self._here(amax)
 
     def _here(self, tensor: Tensor) -> Tensor:
+        if not is_plain(tensor):  # kernels go by address, and it has none
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device).copy_(tensor)
         if tensor.device == self._device:
             return tensor
         # A copy to the host must be complete before the host reads it. One to a device need not.

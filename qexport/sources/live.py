@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qexport.compat.torch import local_shard, own_buffers, own_parameters
+from qexport.compat.torch import is_plain, local_shard, own_buffers, own_parameters
 from qexport.sources import quantizers
+from qexport.sources.dtensor import LocalShard
 from qexport.sources.sharded import ShardedParam, factor_locations
 from qexport.sources.source import Watched
 from qexport.sources.walk import Param, await_offload
@@ -105,7 +106,7 @@ class LiveTensors:
 def trained_tensors(params: Iterable[Param]) -> Watched:
     """`params` and their LoRA factors. Each in a flat parameter is apart, since few may train."""
     plain: dict[Slot, str] = {}
-    shards = []
+    shards: list[LocalShard] = []
     for param in params:
         if isinstance(param, ShardedParam):
             shards += [param.shard, *chain.from_iterable(param.factors.values())]
@@ -115,9 +116,15 @@ def trained_tensors(params: Iterable[Param]) -> Watched:
             for module, _, attr in factor_locations(param.adapter, adapter):
                 plain[module, "_parameters", attr] = f"The LoRA adapter of {param.name}"
     slots = Slots(plain)
-    reads = [it.flat.local if it.flat else functools.partial(_local, it.sharded) for it in shards]
     names = [*plain.values(), *(shard.name for shard in shards)]
-    return Watched(names, lambda: slots() + [read() for read in reads])
+    return Watched(names, lambda: slots() + list(map(_held_of, shards)))
+
+
+def _held_of(shard: LocalShard) -> Tensor:
+    if shard.flat is None:
+        local = _local(shard.sharded)
+        return local if is_plain(local) else _ABSENT
+    return shard.flat.local() if shard.flat.storage().untyped_storage().nbytes() else _ABSENT
 
 
 def _slot_of(param: Param) -> Slot:

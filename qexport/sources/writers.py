@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qexport.compat.torch import local_shard
+from qexport.compat.torch import is_plain, local_shard
 
 _MEGATRONS_GROUPS = "float16_groups fp32_from_fp32_groups model_float16_groups model_fp32_groups"
 _LOOKING = threading.RLock()
@@ -125,5 +125,5 @@ def _storages(tensors: Iterable[Tensor]) -> set[int]:
     """The addresses of what this rank holds of them."""
     shards = (getattr(it, "ds_tensor", it) for it in tensors)
     local = (it if (inner := local_shard(it)) is None else inner for it in shards)
-    plain = (it for it in local if type(it).__torch_dispatch__ is Tensor.__torch_dispatch__)
+    plain = filter(is_plain, local)
     return {it.untyped_storage().data_ptr() for it in plain if it.layout == torch.strided} - {0}

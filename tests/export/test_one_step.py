@@ -358,7 +358,7 @@ def test_watching_adds_no_wait_for_the_gpu_and_copies_no_weight_to_the_host(monk
         return simulator.totals()
 
     watched = counts()
-    monkeypatch.setattr("qexport.export.step_guard.SpotReaders.compare", lambda *_, **__: None)
+    monkeypatch.setattr("qexport.export.step_guard.SpotReaders.compare", lambda *_, **__: str)
     monkeypatch.setattr(spots.SpotReader, "read", lambda self: None)
     extra = watched - counts()
     assert extra["sync"] == 0

@@ -106,6 +106,34 @@ def test_fsdp1(lora):
     run_ranks(2, work)
 
 
+def test_an_fsdp1_unit_that_has_been_read_may_be_freed():
+    model = tiny(dtype=torch.float32, num_hidden_layers=3)
+    expected = dict(qexport.export_for_rollout(model, dtype=torch.bfloat16))
+
+    def work():
+        wrapped, found = wrap(model), {}
+        for bucket in qexport.export_for_rollout(wrapped).buckets(BUCKET):
+            found |= {name: it.clone() for name, it in bucket.tensors()}
+            if "model.layers.1.mlp.up_proj.weight" in found:
+                wrapped.model.layers[0]._flat_param.untyped_storage().resize_(0)
+        assert_same_tensors(found, expected)
+
+    run_ranks(2, work)
+
+
+def test_a_shard_in_torchaos_wrapper_is_not_read_by_address():
+    float8, model = pytest.importorskip("torchao.float8"), tiny(**ONE)
+    expected = dict(qexport.export_for_rollout(model))
+    config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+    float8.convert_to_float8_training(model.model, config=config)
+
+    def work():
+        assert_same_tensors(dict(qexport.export_for_rollout(model)), expected)
+        assert_same_tensors(dict(qexport.export_for_rollout(fully_shard(model))), expected)
+
+    run_ranks(2, work)
+
+
 @pytest.mark.parametrize("stage", slow(2, 3))
 def test_deepspeed(deepspeed, stage):
     model = tiny(**ONE)
