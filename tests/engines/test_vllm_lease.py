@@ -117,5 +117,5 @@ def test_a_frozen_trainer_wakes_in_its_successors_update(stage, server, policies
         proxy.at("load 2", wake)
         policies.send("B", proxy.url, version=42)
     assert "another trainer took it over" in outcomes[0]
-    assert not outcomes[1] & {"pause", "resume", "reset_prefix_cache", "update_weight_version"}
+    assert not outcomes[1] & {"pause", "reset_prefix_cache", "update_weight_version"}
     assert (policies.which(server.logprobs()), server.version) == ("B", "42")

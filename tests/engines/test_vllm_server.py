@@ -235,7 +235,7 @@ def test_a_second_trainer_is_refused_until_the_first_freezes(server, proxy, pair
     outcomes = []
     with (
         watching(server) as seen,
-        held_at("update_weight_version", server.url, train) as (first, go, own),
+        held_at("update_weight_version", server.url, train) as (first, go, _),
         qexport.connect("vllm", proxy.url) as second,
     ):
         with pytest.raises(TransferError, match=rf"Process {first.pid} .*version 41"):
@@ -243,13 +243,50 @@ def test_a_second_trainer_is_refused_until_the_first_freezes(server, proxy, pair
         assert not {"check", "attach", "pause", "resume"} & set(proxy.stages)
         first.freeze()  # with only its resume to go
         go.set()
-        own.stages.clear()
         proxy.at("load 2", wake)
         pair.send("B", second, version=42)
         assert "another trainer took it over" in outcomes[0]
-        assert "resume" not in own.stages
     assert set(map(pair.which, seen)) <= {"A", "B"}
     assert (pair.which(server.logprobs()), server.version) == ("B", "42")
+
+
+def test_a_resume_that_arrives_in_a_later_update_is_refused(server, proxy, pair):
+    def keep(request):
+        late.append(request)
+        return request.forward()
+
+    def deliver(request):
+        found.extend([late[0].forward().text, server.paused])
+        return request.forward()
+
+    late, found = [], []
+    with qexport.connect("vllm", proxy.url) as sender:
+        proxy.at("resume", keep)
+        pair.send("A", sender)
+        proxy.at("load 2", deliver)
+        pair.send("B", sender)
+    assert ("another trainer took it over" in found[0], found[1]) == (True, True)
+    assert pair.which(server.logprobs()) == "B"
+
+
+def test_an_engine_that_stalls_at_the_pause_is_resumed(server, proxy, pair, monkeypatch):
+    def stall(request):
+        for each in cores:
+            each.suspend()
+        return request.forward()
+
+    monkeypatch.setattr(lease, "TERM", 0.5)
+    cores = [psutil.Process(pid) for pid in server.members() if pid != server.pid]
+    with qexport.connect("vllm", proxy.url, in_flight="keep") as sender:
+        pair.send("A", sender)
+        proxy.at("pause", stall)
+        try:
+            with pytest.raises(TransferError, match="No answer to /sleep"):
+                pair.send("B", sender, timeout=4)
+        finally:
+            for each in cores:
+                each.resume()
+        assert (pair.which(server.logprobs()), server.paused) == ("A", False)
 
 
 @pytest.mark.parametrize("stage", ["pause", "load 2", "finish"])

@@ -200,8 +200,12 @@ class ServerControl:
         else:
             self.call_workers(LABEL_METHOD, label)
 
-    def resume(self) -> None:
-        self._pause.resume()
+    @property
+    def refuses_late_resumes(self) -> bool:
+        return self._pause.drains  # the plugin installs both or neither
+
+    def resume(self, renewal: str | None = None) -> None:
+        self._pause.resume(renewal)
 
     def close(self) -> None:
         self.server.close()

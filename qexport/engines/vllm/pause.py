@@ -1,6 +1,7 @@
 """Stops a vLLM server so that no answer goes on under other weights, and sets it going again."""
 
 import contextlib
+import copy
 import logging
 import math
 import time
@@ -11,6 +12,7 @@ from qexport.engines.base import InFlight
 from qexport.engines.http import RefusedError, Server
 from qexport.errors import TransferError
 from qexport.transport.deadline import in_background
+from qexport.worker.vllm import LEASE_TAG
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +69,18 @@ class ServerPause:
         if self._mode == "wait" and not self.drains:
             self._end_preempted(may_resume=not paused)
 
-    def resume(self) -> None:
-        """Unlike /resume, this leaves a server stopped while any of its memory sleeps."""
+    def resume(self, renewal: str | None = None) -> None:
+        """Unlike /resume, this leaves a server stopped while any of its memory sleeps.
+
+        With a `renewal`, the plugin checks the lease itself. So the request waits for no
+        confirmation, and an engine that has stalled finds it when it goes on.
+        """
         if self._unanswered and self._in_lockstep:
             self._stop("keep")  # such engines refuse to resume until their pause has ended
-        self._server.post("/wake_up", tags="scheduling")
+        server, tags = copy.copy(self._server), ["scheduling"]
+        if renewal is not None:
+            server.guard, tags = None, [*tags, LEASE_TAG + renewal]
+        server.post("/wake_up", tags=tags)
         self._unanswered = False
 
     def _stop(self, mode: InFlight) -> None:

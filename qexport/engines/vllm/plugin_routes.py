@@ -163,8 +163,18 @@ class PluginRoutes(EngineRoutes):
             self._control.set_label(str(version))
 
     def resume(self) -> None:
+        control, token = self._control, self.lease.token
         with self._as_holder():
-            self._control.resume()
+            if not (token and isinstance(control, ServerControl) and control.refuses_late_resumes):
+                control.resume()
+                return
+            seconds = self.deadline.left("the resume")
+            renewal = messages.RenewMessage(sender=self._sender, lease=token, seconds=seconds)
+            try:
+                control.resume(renewal.to_json())
+            except RefusedError as error:
+                self._raise_if_lost(str(error))
+                raise
 
     def cancel(self, maybe_written: bool) -> bool:
         if self.staged and maybe_written:

@@ -9,6 +9,8 @@ LABEL_METHOD = "qexport_weight_version"
 VERIFY_METHOD = "qexport_verify"
 VERSION_FIELD = "qexport_version"
 """In a request's `vllm_xargs`: each choice's `stop_reason` is to be this, "=" and its version."""
+LEASE_TAG = "qexport_lease="
+"""Followed by a `renew` message, it is the last of a resume's tags."""
 PLAN_OPTION = "qexport_plan"
 """In `additional_config`: a plan's file, for a vLLM that starts from dummy weights."""
 MISMATCH_OPTION = "qexport_allow_activation_mismatch"
@@ -35,9 +37,9 @@ def register() -> None:
 def extend_engine() -> bool:
     """Adds to the engine core and the API server. False for a vLLM whose classes are unknown."""
     try:
-        from qexport.worker.vllm import answers, data_parallel, drain
+        from qexport.worker.vllm import answers, data_parallel, drain, late_resume
 
-        for part in (drain, data_parallel, answers):
+        for part in (drain, data_parallel, answers, late_resume):
             part.install()
     except (ImportError, AttributeError):  # it must still start; the trainer is told, and adapts
         return False
