@@ -1,6 +1,7 @@
 """The engines of the soak: each has a small KV cache, and starts again on the same port."""
 
 import re
+import secrets
 
 import httpx
 
@@ -10,6 +11,7 @@ from tests.support.engines.processes import free_port
 
 _VLLM = {"block_size": BLOCK, "num_gpu_blocks_override": 10}
 _SGLANG = {
+    "key": secrets.token_hex(16),
     "dtype": "float32",
     "max_total_tokens": 8 * BLOCK,
     "max_running_requests": 8,

@@ -28,11 +28,12 @@ class Load:
     Attributes:
         sent: Each version that the engine may have been given, in order. A restart adds 0.
         settled: The place in `sent` of the oldest version that the engine can still hold.
+        aborting: The versions that were sent with `in_flight="abort"`.
         down: How often the engine has gone down or come up. It is odd while it is down.
     """
 
     def __init__(self, engine, seed):
-        self.answers, self.errors = [], []
+        self.answers, self.errors, self.aborting = [], [], set()
         self.sent, self.settled, self.down = [0], 0, 0
         self._engine, self._dice = engine, random.Random(seed)
         self._stopping, self._threads = threading.Event(), []
@@ -60,23 +61,28 @@ class Load:
             assert time.monotonic() < deadline, "The engine does not answer."
             time.sleep(0.005)
 
+    def expect(self, version):
+        """The engine answers now, and from this version."""
+        prompt = draw_prompt(self._dice)
+        tokens, logprobs, _ = self._engine.server.generate(prompt, 8)
+        self.answers.append(Heard(prompt, tokens, logprobs, frozenset([version])))
+
     @contextlib.contextmanager
     def _asking(self):
         def ask(prompt, max_tokens):
             # SGLang keeps room for all tokens of a request that ignores stop tokens.
             settings = {"temperature": 1, "ignore_eos": False}
-            tokens, logprobs, reason = self._engine.server.generate(prompt, max_tokens, **settings)
-            assert reason == "abort" or len(tokens) == max_tokens
-            return tokens, logprobs, None
+            return *self._engine.server.generate(prompt, max_tokens, **settings), None
 
         yield ask
 
     @contextlib.contextmanager
     def _sampling(self):
         def ask(prompt, max_tokens):
+            first = self.settled
             found = qexport.sample(connection, [prompt], max_tokens=max_tokens, timeout=PATIENCE)
-            assert found.finish_reasons == ("abort",) or len(found.completions[0]) == max_tokens
-            return *found.rows()[0], found.versions[0]
+            assert found.versions[0] is not None or 0 in self.sent[first:], "No version is named."
+            return *found.rows()[0], found.finish_reasons[0], found.versions[0]
 
         server = self._engine.server
         with qexport.connect(self._engine.kind, server.url, api_key=server.key) as connection:
@@ -98,9 +104,12 @@ class Load:
                 return
 
     def _ask(self, ask, dice):
-        prompt, first = draw_prompt(dice), self.settled
-        tokens, logprobs, named = ask(prompt, dice.randint(10, 30))
+        prompt, max_tokens, first = draw_prompt(dice), dice.randint(10, 30), self.settled
+        tokens, logprobs, reason, named = ask(prompt, max_tokens)
+        possible = frozenset(self.sent[first:])
+        if reason == "abort":
+            assert possible & self.aborting, f"An answer was aborted among {set(possible)}."
+        else:
+            assert len(tokens) == max_tokens, f"An answer was cut off for {reason!r}."
         if tokens:
-            self.answers.append(
-                Heard(prompt, tokens, logprobs, frozenset(self.sent[first:]), named)
-            )
+            self.answers.append(Heard(prompt, tokens, logprobs, possible, named))

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import logging
 import random
+import re
 import signal
 import statistics
 import time
@@ -13,8 +14,8 @@ from tests.soak.engines import Engine
 from tests.soak.link import Link
 from tests.soak.load import Load, draw_prompt
 from tests.soak.policy import Heard, Policy, judge, save_base
-from tests.soak.trainer import Trainer
-from tests.soak.usage import segments, usage
+from tests.soak.trainer import DEAD, Trainer
+from tests.soak.usage import Leftovers, family, usage
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +30,14 @@ class Soak:
     """With `defaults`, every trainer connects with them. Otherwise the dice choose its options.
 
     Attributes:
+        refusals: How often a trainer was refused because another held the lease.
         struck: How often each fault came while a send was under way.
         longest_wait: From a fault to the end of the send that it met, over that send's timeout.
     """
 
     def __init__(self, name, folder, seed, *, defaults=False):
         self.version, self.struck, self.longest_wait, self.pauses = 0, collections.Counter(), 0, []
-        self._defaults, self._failed = defaults, 0
+        self._defaults, self._failed, self.refusals = defaults, 0, 0
         self._dice, self._base = random.Random(seed), folder / "base"
         save_base(self._base)
         self._policy = Policy(self._base)
@@ -44,7 +46,8 @@ class Soak:
             name, qexport.export_for_rollout(self._policy.model).save(folder / "0")
         )
         self.load, self._link = Load(self.engine, seed), Link(self.engine.port)
-        self._trainer, self._requests, self._preemptions, self._segments = None, 99, 0, set()
+        self._trainer, self._requests, self._preemptions = None, 99, 0
+        self._leftovers = Leftovers()
 
     def __enter__(self):
         self.engine.start()
@@ -83,7 +86,7 @@ class Soak:
             self._next_version()
             self._send(self._trainer, delta=delta)
         self._trainer.call("collect")
-        found = usage(self.engine.server.members()), usage([self._trainer.pid])
+        found = usage(self.engine.server.members()), usage(family(self._trainer.pid))
         self.load.start()
         return found
 
@@ -93,10 +96,10 @@ class Soak:
         self._trainer.call("close")
         self._kill(self._trainer)
         faults, near, far = judge(self._policy, self.load.answers)
-        faults += [f"{it} is left behind." for it in self._segments if it.exists()]
-        return [*self.load.errors, *faults], {
+        return [*self.load.errors, *faults, *self._leftovers.remaining()], {
             "updates": self.version,
             "sends that a fault ended": self._failed,
+            "refusals of a second trainer": self.refusals,
             "answers": len(self.load.answers),
             "answers across an update": sum(len(it.possible) > 1 for it in self.load.answers),
             "answers with a version": sum(it.named is not None for it in self.load.answers),
@@ -111,7 +114,6 @@ class Soak:
     # The faults. Each comes at a request of the send that the dice choose.
 
     def _trainer_killed(self):
-        self._segments |= segments([self._trainer.pid])
         self._strike("trainer killed", lambda: self._trainer.signal(signal.SIGKILL))
         self.replace_trainer(**self._any_options())
 
@@ -138,11 +140,10 @@ class Soak:
 
     def _engine_frozen(self):
         self._strike("engine frozen", lambda: self.engine.server.signal(signal.SIGSTOP))
-        self.engine.server.signal(signal.SIGCONT)
 
     def _engine_killed(self):
         with self._restarting():
-            self._strike("engine killed", lambda: self.engine.server.signal(signal.SIGKILL))
+            self._strike("engine killed", self.engine.server.stop)
 
     def _engine_restarted(self):
         """Between two sends. The trainer's next sample must come from its last version."""
@@ -157,17 +158,16 @@ class Soak:
 
     def _link_stalled(self):
         self._strike("link stalled", self._link.flowing.clear)
-        self._link.mend()
 
     def _link_cut(self):
         self._strike("link cut", self._link.cut)
-        self._link.mend()
 
     def _strike(self, name, fault, ends=True):
         """Whether the fault came before the send was over. It lasts until the send has ended."""
         times = []
 
         def strike():
+            self._leftovers.note(self._trainer.pid, self.engine.server.members())
             times.append(time.monotonic())
             fault()
 
@@ -184,7 +184,17 @@ class Soak:
             self.longest_wait = max(self.longest_wait, (outcome.ended - times[0]) / TIMEOUT)
         if outcome and not ends:
             self._trainer.signal(signal.SIGCONT)
+        self._link.mend()
+        self.engine.server.signal(signal.SIGCONT)
+        if outcome and outcome.error and name != "trainer killed":
+            self._hold_to_its_word(outcome.error, is_up=name != "engine killed")
         return outcome is None
+
+    def _hold_to_its_word(self, error, is_up):
+        """The error names a version. If it says that the engine serves it, so it does."""
+        assert re.search(r"version \d|started with", error, re.IGNORECASE), error
+        if is_up and (found := re.search(r"It serves version (\d+)\.", error)):
+            self.load.expect(int(found[1]))
 
     def _arm(self, strike):
         delay = self._dice.choice([0, 0.003, 0.03])
@@ -199,6 +209,8 @@ class Soak:
         outcomes.append(other.wait(2 * PATIENT))
         log.info("%s", outcomes)
         assert all(outcomes), "A send hangs beside another."
+        assert DEAD not in [it.error for it in outcomes]
+        self.refusals += any("is updating it" in (it.error or "") for it in outcomes)
         self._kill(other)
 
     @contextlib.contextmanager
@@ -221,6 +233,11 @@ class Soak:
     def _next_version(self):
         self.version += 1
         self.load.sent.append(self.version)
+        self._note_aborts(self._trainer.options)
+
+    def _note_aborts(self, options):
+        if options.get("in_flight") == "abort":
+            self.load.aborting.add(self.version)
 
     def _wants_delta(self):
         return self._dice.random() < 0.3
@@ -235,11 +252,12 @@ class Soak:
         }
 
     def _new_trainer(self, **options):
+        self._note_aborts(options)
         engine = self.engine
         return Trainer(
             self._base, engine.kind, self._link.url, api_key=engine.server.key, **options
         )
 
     def _kill(self, trainer):
-        self._segments |= segments([trainer.pid])
+        self._leftovers.note(trainer.pid)
         trainer.kill()

@@ -63,6 +63,7 @@ def test_hundreds_of_updates(name, tmp_path):
         before = {"engine": engine_before, "trainer": trainer_before}
         after = dict(zip(before, soak.usage(), strict=True))
         assert_sound(soak, before=before, after=after)
+    assert soak.refusals
     for who, held in after.items():
         grown = {it: held[it] - before[who][it] for it in ALLOWED}
         assert all(grown[it] <= ALLOWED[it] for it in ALLOWED), f"The {who} has grown by {grown}."

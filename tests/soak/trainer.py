@@ -13,6 +13,7 @@ import qexport
 from tests.soak.policy import Policy
 
 BUCKET_SIZE = 300_000
+DEAD = "The trainer is dead."
 
 # Forked from a process that has done the imports, a successor is up within a second.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -47,7 +48,7 @@ class Trainer:
         if self._pipe in ready:
             with contextlib.suppress(EOFError, ConnectionError):
                 return self._pipe.recv()
-        return Outcome(None, "The trainer is dead.", time.monotonic()) if ready else None
+        return Outcome(None, DEAD, time.monotonic()) if ready else None
 
     def call(self, method, *args, **kwargs):
         self.start(method, *args, **kwargs)

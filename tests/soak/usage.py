@@ -23,9 +23,27 @@ def usage(pids):
     return total
 
 
-def segments(pids):
-    """The files in /dev/shm that these processes map."""
-    return {path for pid in pids for path in _shared(pid)}
+def family(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return [pid, *(it.pid for it in psutil.Process(pid).children(recursive=True))]
+    return []
+
+
+class Leftovers:
+    """Trainers' shared memory and child processes, which must not outlast them."""
+
+    def __init__(self):
+        self._files, self._children = set(), set()
+
+    def note(self, trainer, engine=()):
+        mapped = {path for pid in (trainer, *engine) for path in _shared(pid)}
+        self._files |= {it for it in mapped if it.parts[3].startswith(("qexport", "torch_"))}
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._children.update(psutil.Process(trainer).children(recursive=True))
+
+    def remaining(self):
+        alive = psutil.wait_procs(self._children, timeout=10)[1]
+        return [f"{it} is left behind." for it in (*alive, *filter(Path.exists, self._files))]
 
 
 def _shared(pid):

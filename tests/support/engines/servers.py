@@ -176,9 +176,9 @@ def held_vllm(folder, **options):
     return HeldVllm("vllm", "held_llm", "{folder}", arguments, environment=_eager(options))
 
 
-def serve_sglang(folder, *, port=None, plugin=True, **options):
+def serve_sglang(folder, *, port=None, key=None, plugin=True, **options):
     """Options are its flags. On a CPU it serves folded exports, and `fp8` in `modelopt`."""
-    key = secrets.token_hex(16)
+    key = key or secrets.token_hex(16)
     device = SGLANG_ON_CPU if on_test_bed("sglang") else {"mem_fraction_static": 0.1}
     flags = _flags({**SGLANG_OPTIONS, **device, "admin_api_key": key, **options})
     # torch's TCP rendezvous listens on every interface, so the workers meet in a file.
