@@ -20,7 +20,7 @@ class Drain:
     """Stands in for two methods of one scheduler.
 
     Attributes:
-        wanted: The last pause was one that waits, and the model can run.
+        wanted: A pause that waits is under way, and the model can run.
         repeated: The last pause found the engine paused, and gave it nothing more to run.
     """
 
@@ -78,7 +78,12 @@ def _pause(pause: Callable[..., Any], core: Any, mode: str = "abort", *args: Any
     drain.wanted = mode == "wait" and not core.model_executor.is_sleeping
     unchanged = mode == "wait" and state == PauseState.PAUSED_NEW
     drain.repeated = unchanged or (mode == "keep" and state != PauseState.UNPAUSED)
-    return pause(mode, *args, **kw)
+    # A stream's next input may come after the pause has ended, when the model must not run.
+    if (ended := pause(mode, *args, **kw)) is None:
+        drain.wanted = False
+    else:
+        ended.add_done_callback(lambda _: setattr(drain, "wanted", False))
+    return ended
 
 
 def _pause_complete(complete: Callable[[], bool], core: Any) -> bool:
