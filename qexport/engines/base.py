@@ -126,8 +126,8 @@ class EngineRoutes(ABC):
         return []
 
     @abstractmethod
-    def pause(self) -> None:
-        """Return once no forward pass runs."""
+    def pause(self) -> list[str] | None:
+        """Return once no forward pass runs, with any notes for the report."""
 
     @abstractmethod
     def start(self, version: int) -> None:

@@ -301,7 +301,7 @@ class Replica:
             self._paused_at = self._paused_at or time.perf_counter() - self.routes.busy_seconds
             self._has_paused = True
             with self.routes.deadline.checking(check):  # a drain may take minutes
-                self.routes.pause()
+                self.notes = [*self.notes, *(self.routes.pause() or ())]
 
 
 def rank(version: int | None) -> int:

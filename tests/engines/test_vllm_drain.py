@@ -240,6 +240,14 @@ def test_no_prefix_of_the_old_version_is_used_by_a_request_that_queued(server, p
 
 @pytest.mark.skipif(not on_test_bed("vllm"), reason="gloo stands in for NCCL on a CPU only")
 def test_without_the_plugin_preempted_requests_finish_or_are_aborted(versions, monkeypatch):
+    def queue_up_in_the_drain(request):
+        reply = pool.submit(request.forward)
+        server.wait_until(lambda: is_pausing(server))
+        late.append(pool.submit(ask, server))
+        server.wait_until(lambda: reply.done() or metric(server, "num_requests_waiting"))
+        slow_down(server, 0)
+        return reply.result()
+
     needs_release(0, 35)
     monkeypatch.setattr(nccl, "Communicator", TrainerCommunicator)
     options = {"program": "vllm_over_gloo", "weight_transfer_config": {"backend": "nccl"}}
@@ -251,13 +259,26 @@ def test_without_the_plugin_preempted_requests_finish_or_are_aborted(versions, m
         assert "preempted" not in str(versions.send("A", connection).notes)
         with preempting(server) as answers:
             proxy.at("pause", speeding_up(server))
-            assert "they are aborted" in str(versions.send("B", connection).notes)
+            assert "preempted" not in str(versions.send("B", connection).notes)
         assert_whole(versions, answers)
+
+        with preempting(server):
+            pass  # preemptions that are over do not disturb the next update
+        with ThreadPoolExecutor(3) as pool:
+            slow_down(server, 0.2)
+            early, late = pool.submit(ask, server), []
+            server.wait_until(lambda: metric(server, "num_requests_running"))
+            proxy.at("pause", queue_up_in_the_drain)
+            versions.send("A", connection)
+        assert_whole(versions, early.result(), "B")
+        assert_whole(versions, late[0].result(), "A")
 
         with steadily(lambda: ask(server, max_tokens=12)[0], clients=8) as answers:
             server.wait_until(lambda: answers)
-            versions.send("A", connection)
+            report = versions.send("B", connection)
             count = len(answers)
             server.wait_until(lambda: len(answers) > count + 8)
         assert {versions.which(it) for it in answers if it.tokens} == {"A", "B"}
         assert all(it.finish_reason == "abort" or len(it.tokens) == 12 for it in answers)
+        aborted = any(it.finish_reason == "abort" for it in answers)
+        assert ("were aborted" in str(report.notes)) == aborted

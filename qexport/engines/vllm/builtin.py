@@ -74,8 +74,8 @@ class BuiltinNccl(EngineRoutes):
             *self._control.notes(),
         ]
 
-    def pause(self) -> None:
-        self._control.pause()
+    def pause(self) -> list[str]:
+        return self._control.pause()
 
     def start(self, version: int) -> None:
         self._started = False

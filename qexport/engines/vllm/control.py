@@ -50,7 +50,7 @@ class Control(Protocol):
     def own_address(self) -> str: ...
     def lacks_adapter_name(self) -> bool: ...
     def name_adapter(self) -> None: ...
-    def pause(self) -> None: ...
+    def pause(self) -> list[str]: ...
     def flush(self) -> None: ...
     def set_label(self, label: str) -> None: ...
     def resume(self) -> None: ...
@@ -185,9 +185,11 @@ class ServerControl:
         body = {"lora_name": adapter.NAME, "lora_path": _NO_FOLDER}
         self.server.post("/v1/load_lora_adapter", body)
 
-    def pause(self) -> None:
+    def pause(self) -> list[str]:
         half_updated = self._half_updated or plain.status_from(self.label).halted
-        self._pause.pause(paused=self._paused, asleep=self._asleep, half_updated=half_updated)
+        return self._pause.pause(
+            paused=self._paused, asleep=self._asleep, half_updated=half_updated
+        )
 
     def flush(self) -> None:
         self.server.post("/reset_prefix_cache", reset_running_requests=True, reset_external=True)
@@ -335,8 +337,9 @@ class LlmControl:
     def name_adapter(self) -> None:
         """Its owner names the adapter in each request."""
 
-    def pause(self) -> None:
+    def pause(self) -> list[str]:
         """There is nothing to hold back."""
+        return []
 
     def flush(self) -> None:
         if self._call("reset_prefix_cache", True, True) is False:

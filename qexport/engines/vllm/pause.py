@@ -17,17 +17,19 @@ from qexport.worker.vllm import LEASE_TAG
 log = logging.getLogger(__name__)
 
 _REMEDY = "With this release's plugin, they are finished first."
-_ABORTS = (
-    "vLLM has preempted requests, which its own pause does not wait for. If they do not finish"
-    f" first, they are aborted, together with those that queue behind them. {_REMEDY}"
+_ABORTED = (
+    "The requests in vLLM's queue were aborted, since it may have preempted some, and its own pause"
+    f' does not wait for those. {_REMEDY} With in_flight="keep", they go on under the new version.'
 )
 _CANNOT_TELL = (
     "vLLM's own pause does not wait for preempted requests, and its metrics may not show them."
     f' Such an answer can come from two versions, unless in_flight="abort". {_REMEDY}'
 )
 _PREEMPTIONS = "vllm:num_preemptions_total"
+_WAITING = "vllm:num_requests_waiting"
 _COUNTS_AT_ONCE = (0, 35)  # 0.24 counts a preemption only when the request runs again
 _METRICS_LAG_SECONDS = 1.0
+_ADMISSION_SECONDS = 1.0
 _CHECK_SECONDS = 0.1
 _SHRINKS_TO = 0.75
 
@@ -48,26 +50,26 @@ class ServerPause:
         self._in_lockstep = parallel.get("data_parallel_size", 1) > 1 and parallel["is_moe_model"]
         self._counts_at_once = release is not None and release >= _COUNTS_AT_ONCE
         self._unanswered = False
-        self._settled = 0.0  # the preemptions whose requests are known to have ended
+        self._settled = 0.0  # the preemptions whose requests are known to have left the queue
 
     def notes(self) -> list[str]:
         if self.drains or self._mode != "wait":
             return []
-        count = self._server.gauge(_PREEMPTIONS)
-        unsure = [_CANNOT_TELL] if count is None or not self._counts_at_once else []
-        return [*unsure, _ABORTS] if count else unsure
+        tells = self._counts_at_once and self._server.gauge(_PREEMPTIONS) is not None
+        return [] if tells else [_CANNOT_TELL]
 
-    def pause(self, *, paused: bool, asleep: bool, half_updated: bool) -> None:
+    def pause(self, *, paused: bool, asleep: bool, half_updated: bool) -> list[str]:
         """One that is `paused` may be draining still, for a trainer that has died or given up."""
         if paused and half_updated:
-            return  # it stopped before it was written, and a mixture would run it to pause again
+            return []  # it stopped before it was written, and a mixture would run it to pause again
         if asleep:  # nothing can run, and /sleep would erase the metrics' record of what sleeps
             mode = "keep" if self._mode == "wait" else self._mode
             self._server.post("/pause", mode=mode, clear_cache=False)
-            return
-        self._stop(self._mode)
-        if self._mode == "wait" and not self.drains:
-            self._end_preempted(may_resume=not paused)
+        elif self._mode == "wait" and not self.drains:
+            return self._drain_by_metrics(may_resume=not paused)
+        else:
+            self._stop(self._mode)
+        return []
 
     def resume(self, renewal: str | None = None) -> None:
         """Unlike /resume, this leaves a server stopped while any of its memory sleeps.
@@ -96,27 +98,41 @@ class ServerPause:
         reply.result()
         self._unanswered = False
 
-    def _end_preempted(self, *, may_resume: bool) -> None:
-        """vLLM does not tell them from the new requests in its queue, so that must be emptied.
+    def _drain_by_metrics(self, *, may_resume: bool) -> list[str]:
+        """vLLM does not tell preempted requests from new ones, so its queue may have to be emptied.
 
         It runs on for as long as each drain leaves it markedly shorter. The rest is aborted.
         """
-        before = math.inf
+        before, notes = math.inf, []
+        self._settle(0)
         while True:
+            self._stop("wait")
             self._wait_for_metrics()
             count = self._server.gauge(_PREEMPTIONS)
             if not count or count == self._settled:
-                return
-            if not (waiting := self._server.gauge("vllm:num_requests_waiting")):
+                return notes
+            if not (waiting := self._server.gauge(_WAITING)):
                 break
             if not may_resume or waiting > _SHRINKS_TO * before:
-                log.warning("%s: aborting %d requests. %s", self._server.name, waiting, _ABORTS)
+                log.warning("%s: %s", self._server.name, _ABORTED)
                 self._stop("abort")
+                notes.append(_ABORTED)
                 break
             before = waiting
             self.resume()
-            self._stop("wait")
+            self._settle(_ADMISSION_SECONDS)
         self._settled = count
+        return notes
+
+    def _settle(self, seconds: float) -> None:
+        """Once the queue is seen empty, every request that was preempted before runs or is done."""
+        end = time.monotonic() + seconds
+        while self._counts_at_once and (count := self._server.gauge(_PREEMPTIONS)):
+            if self._server.gauge(_WAITING) == 0:
+                self._settled = count
+            if count == self._settled or time.monotonic() >= end:
+                return
+            time.sleep(_CHECK_SECONDS)
 
     def _wait_for_metrics(self) -> None:
         """Until they are those of the drain's last step. A pause's reply can overtake them."""

@@ -127,9 +127,9 @@ class PluginRoutes(EngineRoutes):
     def reserve(self, buffers: Sequence[int] | None) -> list[str]:
         return self._attachment.reserve(buffers)
 
-    def pause(self) -> None:
+    def pause(self) -> list[str]:
         with self._as_holder():
-            self._control.pause()
+            return self._control.pause()
 
     def start(self, version: int) -> None:
         self._update += 1
