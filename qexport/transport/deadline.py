@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -92,8 +93,22 @@ def in_background(call: Callable[..., T], *args: Any) -> "Future[T]":
         else:
             pending.pop().set_result(result)
 
-    threading.Thread(target=run, name="qexport", daemon=True).start()
+    if not _starts(threading.Thread(target=run, name="qexport", daemon=True)):
+        run()
     return future
+
+
+def _starts(thread: threading.Thread) -> bool:
+    """None can while the interpreter exits, when a `__del__` or `atexit` may still close things."""
+    if sys.is_finalizing():  # Python 3.11 would wait for it for ever
+        return False
+    try:
+        thread.start()
+    except RuntimeError:
+        if threading.main_thread().is_alive():
+            raise
+        return False
+    return True
 
 
 def on_callers_streams(call: Callable[..., T]) -> Callable[..., T]:
