@@ -129,6 +129,11 @@ class Delivery:
             self._finish_rounds()
         except _StoppedError:
             return None
+        except KeyboardInterrupt as error:
+            self.give_up()
+            for note in self.outcomes.notes(str(error)):
+                error.add_note(note)
+            raise
         finally:
             self.give_up(waiting=False)
         return {replica: str(failure) for replica, failure in self.outcomes.failures().items()}

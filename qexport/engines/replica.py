@@ -2,10 +2,11 @@
 
 import dataclasses
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
 from enum import Enum, auto
 from typing import Any, TypeVar
 
@@ -57,6 +58,7 @@ class Replica:
         self.notes: list[str] = []
         self.paused_seconds: float | None = None
         self._pauses = self._has_paused = self._has_answered = False
+        self._paused_to_catch_up = False  # since its last update
         self._paused_at: float | None = None
         self._calls: list[tuple[float, Future[Any]]] = []
         self._look: Future[Status] | None = None
@@ -65,14 +67,24 @@ class Replica:
     def submit(self, call: Callable[[], T]) -> "Future[T]":
         """Run `call` on another thread, once the calls before it have ended."""
 
+        unlisted = False
+
         def run(earlier: list[Future[Any]]) -> T:
-            wait(earlier)
+            with self._lock:
+                if unlisted:
+                    raise CancelledError
+            if not sys.is_finalizing():  # or their threads are gone
+                wait(earlier)
             return call()
 
         with self._lock:
             self._calls = [each for each in self._calls if not each[1].done()]
-            future = in_background(run, [future for _, future in self._calls])
-            self._calls.append((time.monotonic(), future))
+            try:
+                future = in_background(run, [future for _, future in self._calls])
+                self._calls.append((time.monotonic(), future))
+            except BaseException:  # Ctrl-C as the thread starts: the recovery would overtake it
+                unlisted = True
+                raise
             return future
 
     def busy_for(self) -> float | None:
@@ -126,7 +138,9 @@ class Replica:
         if rank(found.version) > version and (catching_up or (again and found.version != before)):
             raise TransferError(f"It has been given a newer version than {version} meanwhile.")
         self.paused_seconds, self._paused_at = None, self._paused_at if again else None
-        unattended = catching_up and (self.stranded or not found.halted)
+        # Catching up may have ended the caller's own pause, or left one that it does not know of.
+        unattended = catching_up or self._paused_to_catch_up
+        unattended &= self.stranded or not found.halted
         self._pauses = routes.pausable and (routes.settings.pause or unattended)
         if plan.is_adapter and not routes.takes_adapters:
             raise UnsupportedError(
@@ -182,6 +196,7 @@ class Replica:
             routes.resume()
         if self._paused_at is not None:
             self.paused_seconds = time.perf_counter() - self._paused_at
+        self._paused_to_catch_up &= self.catching_up
         self.state, self.stranded, self._paused_at = State.IDLE, False, None
         self.routes.release()
 
@@ -300,6 +315,7 @@ class Replica:
             # Clients have waited already, whenever the workers were busy with this update.
             self._paused_at = self._paused_at or time.perf_counter() - self.routes.busy_seconds
             self._has_paused = True
+            self._paused_to_catch_up |= self.catching_up
             with self.routes.deadline.checking(check):  # a drain may take minutes
                 self.notes = [*self.notes, *(self.routes.pause() or ())]
 

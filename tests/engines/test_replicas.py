@@ -1,6 +1,7 @@
 """Replicas that join, leave, restart, stall and are interrupted, behind the real handler."""
 
 import gc
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from qexport.engines import delivery
 from qexport.engines.base import Settings
 from qexport.engines.opener import Opener
 from qexport.engines.patience import Patience
+from qexport.transport.deadline import in_background
 from tests.support.engines.gpu_workers import GpuWorker
 from tests.support.engines.simulated import (
     WAIT,
@@ -432,6 +434,65 @@ def test_an_engine_that_dies_is_not_said_to_keep_its_version(a):
     trainer.export = qexport.export_for_rollout(trainer.model)  # whose plan has to be checked
     with pytest.raises(TransferError, match=r"untouched\. It does not say .* last had version 3"):
         trainer.send()
+
+
+def test_ctrl_c_in_add_says_what_is_served(a, b, monkeypatch):
+    trainer, given_up, give_up = sent(a), threading.Event(), delivery.Delivery.give_up
+    monkeypatch.setattr(
+        delivery.Delivery, "give_up", lambda it, **how: (given_up.set(), give_up(it, **how))
+    )
+    at(b, "pause", ctrl_c(monkeypatch, heard=given_up))
+    with pytest.raises(KeyboardInterrupt) as caught:
+        trainer.connection.add(b)
+    assert b.serving == (None, 0)
+    assert "It serves the weights that it started with." in caught.value.__notes__[0]
+
+
+def test_a_call_whose_start_is_interrupted_is_not_made(a, monkeypatch):
+    replica, started, made = Trainer([a]).connection._replicas[0], [], []
+
+    def interrupted(*arguments):
+        started.append(in_background(*arguments))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("qexport.engines.replica.in_background", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        replica.submit(lambda: made.append("pause"))
+    started[0].exception(WAIT)
+    assert not made
+
+
+def test_catching_up_does_not_undo_the_callers_own_pause(a):
+    trainer = sent(a, pause=False)
+    a.restart()
+    at(a, "finish", lambda take: (a.set(paused=True), take())[1])  # from another thread, for a send
+    trainer.sample()
+    a.served.clear()
+    trainer.step(40).send()
+    assert all(len(tags) == 1 for _, tags, _ in a.served)
+    a.steps.clear()
+    trainer.step(50).send()
+    assert "pause" not in a.steps
+
+
+def test_the_next_send_ends_a_pause_that_catching_up_left(a):
+    trainer = sent(a, pause=False)
+    a.restart()
+    at(a, "load", lose_answer, number=2)
+    with pytest.raises(TransferError):
+        trainer.sample()
+    trainer.step(40).send()
+    assert a.serving == (4, 40)
+
+
+def test_a_connection_closes_while_the_interpreter_exits(a, monkeypatch):
+    """Python 3.12.1 refuses a thread in `atexit`, and 3.11 hangs on one in a late `__del__`."""
+    trainer = sent(a)
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: pytest.fail("It would hang."))
+    monkeypatch.setattr(sys, "is_finalizing", lambda: True)
+    trainer.connection.close()
+    monkeypatch.undo()
+    assert a.steps[-1] == "close"
 
 
 def test_a_restart_in_an_update_is_not_called_the_old_version(a):

@@ -247,9 +247,9 @@ def lose_answer(take):
     raise TransferError("No answer.")
 
 
-def ctrl_c(monkeypatch):
+def ctrl_c(monkeypatch, heard=None):
     """A fault that presses Ctrl-C, and takes its step once the connection has heard of that."""
-    heard, interrupt = threading.Event(), Connection.interrupt
+    heard, interrupt = heard or threading.Event(), Connection.interrupt
     monkeypatch.setattr(Connection, "interrupt", lambda self: (interrupt(self), heard.set()))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
 
