@@ -294,7 +294,8 @@ def test_an_engine_killed_at_any_step_holds_no_other_back(trainer, start, step):
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_a_trainer_killed_at_any_step_leaves_a_whole_version(trainer, start, step):
+def test_a_trainer_killed_at_any_step_leaves_a_whole_version(trainer, start, step, monkeypatch):
+    monkeypatch.setattr("qexport.engines.lease.TERM", 0.5)
     replica = start()
 
     def run():
