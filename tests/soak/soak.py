@@ -47,7 +47,7 @@ class Soak:
         )
         self.load, self._link = Load(self.engine, seed), Link(self.engine.port)
         self._trainer, self._requests, self._preemptions = None, 99, 0
-        self._leftovers = Leftovers()
+        self._leftovers, self._trainers = Leftovers(), []
 
     def __enter__(self):
         self.engine.start()
@@ -58,7 +58,8 @@ class Soak:
     def __exit__(self, *exception):
         self.load.down = 1
         self.load.stop(wait=False)
-        self._trainer.kill()
+        for trainer in self._trainers:
+            trainer.kill()
         self._link.close()
         self.engine.server.__exit__(*exception)
 
@@ -254,9 +255,11 @@ class Soak:
     def _new_trainer(self, **options):
         self._note_aborts(options)
         engine = self.engine
-        return Trainer(
-            self._base, engine.kind, self._link.url, api_key=engine.server.key, **options
+        key = engine.server.key
+        self._trainers.append(
+            Trainer(self._base, engine.kind, self._link.url, api_key=key, **options)
         )
+        return self._trainers[-1]
 
     def _kill(self, trainer):
         self._leftovers.note(trainer.pid)
