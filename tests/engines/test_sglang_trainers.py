@@ -181,7 +181,7 @@ def test_a_second_trainer_is_refused_before_it_pauses_anything(engine):
             before = len(other.stages)
             with pytest.raises(TransferError, match=f"{trainer.pid}.* is updating it"):
                 send(engine, other.url)
-            assert set(other.stages[before:]) <= {"model_info", "weights_checker"}
+            assert set(other.stages[before:]) <= {"model_info", "server_info", "weights_checker"}
         if has_plugin:  # the first release's handshake
             ranks = engine.server.post(handshake.ROUTE, handshake.REQUEST)["ranks"]
             told = [json.loads(it["checksums"]["qexport"])["stages"][0] for it in ranks]

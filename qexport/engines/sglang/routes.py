@@ -58,6 +58,7 @@ class SGLang(EngineRoutes):
         self._checkpoints: Checkpoints | None = None
         self._model: dict[str, Any] = {}
         self._label = self._found = ""  # as last read, and as this update found it
+        self._tokenizer_workers: int | None = None
         self._unanswered: Slot | None = None
         self._marked = self._has_plugin = self._repacked_twice = False
 
@@ -65,7 +66,7 @@ class SGLang(EngineRoutes):
         self._model = self._server.get("/model_info")
         if not isinstance(self._model, dict) or "model_path" not in self._model:
             raise UnsupportedError("It does not answer as SGLang does.")
-        self._label = str(self._model.get("weight_version"))
+        self._label = self._label_of(self._server, self._model)
         return plain.status_from(self._label)
 
     def new_lease(self) -> UpdateLease:
@@ -85,6 +86,7 @@ class SGLang(EngineRoutes):
         notes = self._check_model(plan, info) + self._check_workers(plan, info)
         notes += activation_notes(plan)
         self._plan, self._ranks = plan, info["tp_size"] * info.get("pp_size", 1)
+        self._tokenizer_workers = info.get("tokenizer_worker_num", 1)
         self._found, self._started = self._label, str(info.get("startup_time"))
         self._pause = Pause(
             self._server, self.settings, self._request_mark(), from_disk=from_disk_only(info)
@@ -214,7 +216,22 @@ class SGLang(EngineRoutes):
             self._group.close()
 
     def sampler(self, request: SamplingRequest) -> Sampler:
-        return sampling.sampler(self._server.within(request.timeout), request.sampling)
+        server = self._server.within(request.timeout)
+
+        def version() -> int | None:
+            return plain.status_from(self._label_of(server, server.get("/model_info"))).version
+
+        return sampling.sampler(server, request.sampling)._replace(version=version)
+
+    def _label_of(self, server: Server, model: dict[str, Any]) -> str:
+        """A tokenizer worker knows only the labels set through it. A scheduler gets them all."""
+        if self._tokenizer_workers != 1:
+            with contextlib.suppress(RefusedError):  # as by a gateway that is only sampled
+                info = server.get("/server_info")
+                self._tokenizer_workers = info.get("tokenizer_worker_num", 1)
+                if self._tokenizer_workers != 1:
+                    model = model | (info.get("internal_states") or [{}])[0]
+        return str(model.get("weight_version"))
 
     def _check_model(self, plan: Plan, info: dict[str, Any]) -> list[str]:
         check_config(plan, {**plan.config, "model_type": self._model.get("model_type")})

@@ -32,10 +32,7 @@ def sampler(server: Server, sampling: Sampling) -> Sampler:
         replies = reply if isinstance(reply, list) else [reply]
         return [_answer(each["meta_info"]) for each in replies]
 
-    def version() -> int | None:
-        return _version(server.get("/model_info").get("weight_version"))
-
-    return Sampler(server.name, ask, Sampling(sampling.temperature), version)
+    return Sampler(server.name, ask, Sampling(sampling.temperature))
 
 
 def _answer(info: dict[str, Any]) -> Answer:
@@ -48,9 +45,5 @@ def _answer(info: dict[str, Any]) -> Answer:
     )
     # The scheduler notes these as it computes. The front end's `weight_version` may be a later one.
     labels = {span["version"] for span in info.get("weight_versions", ())}
-    version = _version(*labels) if len(labels) == 1 else None
+    version = plain.status_from(*labels).version if len(labels) == 1 else None
     return Answer([it[1] for it in drawn], [it[0] for it in drawn], reason, version)
-
-
-def _version(label: object) -> int | None:
-    return plain.status_from(label).version
