@@ -1,9 +1,11 @@
 """One version an answer, from a real SGLang under load. Transformers judges each answer."""
 
+import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 import qexport
@@ -29,7 +31,7 @@ def engine(request, tmp_path_factory):
         yield engine
 
 
-@also_on("DP 2", "DP 2, no plugin", "PP 2")
+@also_on("DP 2", "DP 2, no plugin", "PP 2", "overlap")
 def test_steady_load_that_retracts_gets_one_version_an_answer(engine):
     server, sent = engine.server, set()
     clients = 8 * engine.options.get("dp_size", 1)
@@ -41,6 +43,45 @@ def test_steady_load_that_retracts_gets_one_version_an_answer(engine):
     assert {it.reason for it in replies} == {"length"}
     assert engine.judge(replies) >= sent
     assert any(it.info["cached_tokens"] >= len(PREFIX) for it in replies)
+
+
+@pytest.mark.parametrize("in_flight", ["wait", pytest.param("abort", marks=pytest.mark.slow)])
+def test_a_pause_that_finds_only_a_retracted_request_does_not_keep_it(in_flight, engine):
+    """The overlap scheduler is so for one step, after its last running request has ended."""
+    server, old = engine.server, int(engine.server.version)
+
+    def retract(request):
+        server.post("/pause_generation", {"mode": "retract"})
+        server.post("/slow_down", {"forward_sleep_time": None})
+        return request.forward()
+
+    with (
+        Proxy(server.url) as proxy,
+        engine.connect(proxy.url, in_flight=in_flight) as sender,
+        ThreadPoolExecutor(1) as pool,
+        engine.slowed(),
+    ):
+        proxy.at("pause_generation", retract)
+        request = pool.submit(ask, server, PREFIX, 150)
+        server.wait_until(engine.running)
+        engine.send(sender)
+    assert in_flight == "abort" or request.result().reason == "length"
+    assert {it["version"] for it in request.result().info["weight_versions"]} == {str(old)}
+
+
+def test_a_resume_that_reaches_the_scheduler_after_its_update_counts(engine):
+    """As it does if the KV cache is released: SGLang holds it back until that is resumed."""
+    held = []
+
+    def hold(request):
+        held.append(json.loads(request.body))
+        return httpx.Response(200, json={})
+
+    with Proxy(engine.server.url) as proxy, engine.connect(proxy.url) as sender:
+        proxy.at("continue_generation", hold)
+        version = engine.send(sender)
+    engine.server.post("/continue_generation", *held)
+    assert engine.judge([ask(engine.server, PREFIX, 4)]) == {version}
 
 
 def test_a_drain_ends_under_requests_of_one_token(engine):

@@ -2,8 +2,8 @@
 
 Its front end has a gate for new requests, and its schedulers a pause. `/pause_generation` closes
 the one and sets the other, and `/continue_generation` undoes both. So the engine is paused, asked
-whether a request is under way, and if one is, drained and paused again. Only that answer is
-trusted: a drain that lets a request slip in costs another, and mixes nothing.
+whether a request is under way, and if one is, drained and paused again. So a drain that lets a
+request slip in costs another, and mixes nothing.
 """
 
 import time
@@ -38,17 +38,24 @@ class Pause:
             self._pause("retract" if self._settings.flush_cache else "in_place")
             return
         writers = _FEWEST_WRITERS
+        # A paused scheduler overlooks its queue, where a retracted request may be: the overlap
+        # scheduler takes one back only in the step after its last running one has ended. So it is
+        # asked while it runs, too. With the plugin, that also holds if somebody else has paused it.
+        may_have_queue = not half_written and (self._mark is not None or not self._is_idle())
         self._pause("in_place")
-        while not self._is_idle():
+        while may_have_queue or not self._is_idle():
+            may_have_queue = False
             if half_written:  # they can go on with neither version
                 self._pause("retract")
                 self._pause("abort")
+            elif self._mark is not None:
+                self._pause("in_place", op="drain")
+                if self._settings.in_flight == "abort":
+                    self._pause("abort")
+                self._wait_until_idle()
             elif self._settings.in_flight == "abort":
                 self.resume()  # an aborted request leaves with its next step
                 self._pause("abort")
-                self._wait_until_idle()
-            elif self._mark is not None:
-                self._pause("in_place", op="drain")
                 self._wait_until_idle()
             else:
                 self.resume()
@@ -66,11 +73,7 @@ class Pause:
         return {"rid": self._mark.model_copy(update={"op": op}).rid} if self._mark else {}
 
     def _is_idle(self) -> bool:
-        """Both routes refuse unless every scheduler is idle. One that is paused may have a queue.
-
-        That queue holds only new requests: a scheduler takes a retracted one back in the step in
-        which it lets go of its last running one.
-        """
+        """Both routes refuse unless every scheduler is idle. A paused one may have a queue."""
         try:
             if self._settings.flush_cache:
                 self._server.post("/flush_cache")

@@ -22,6 +22,8 @@ Hook = Callable[..., Any]
 # on every rank learns only from the messages that all of them get.
 _decider, _follower = WorkerLease(rank=0), WorkerLease(rank=-1)
 
+_admitted: tuple[str, int | None] | None = None  # the sender and token of the last marked request
+
 groups: list[str] = []
 """The last that a holder of the lease had this scheduler join."""
 
@@ -50,7 +52,7 @@ def fenced(reply: str | None, hook: Hook | None = None) -> Hook:
     """A hook that refuses a request whose lease has ended. `reply` names the answer's class."""
 
     def run(original: Hook, owner: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_late(getattr(request, "rid", None)):
+        if _is_late(getattr(request, "rid", None), may_be_held=reply is None):
             return getattr(io_struct, reply)(success=False, message=LOST) if reply else None
         call = functools.partial(hook, original) if hook else original
         return call(owner, request, *args, **kwargs)
@@ -58,14 +60,18 @@ def fenced(reply: str | None, hook: Hook | None = None) -> Hook:
     return run
 
 
-def _is_late(rid: object) -> bool:
+def _is_late(rid: object, may_be_held: bool) -> bool:
+    """While its KV cache is released, SGLang holds pauses and resumes back, past their update's
+    end. They count until another update has begun."""
+    global _admitted
     if (mark := RequestMark.read(rid)) is None:
         return False
     try:
         with _follower.admitting(mark):
+            _admitted = mark.sender, mark.lease
             return False
     except LeaseLostError:
-        return True
+        return not (may_be_held and _admitted == (mark.sender, mark.lease))
 
 
 def pause(original: Hook, scheduler: Any, request: Any) -> Any:

@@ -25,17 +25,18 @@ RETRACTING = {
 PREFIX = list(range(10, 22))  # of every prompt, so that a stale cache would show
 TOLERANCE = 1e-3
 SERVERS = [pytest.param({}, id="plugin"), pytest.param({"plugin": False}, id="no plugin")]
-_PARALLEL = {
+_OTHERS = {
     "DP 2": {"dp_size": 2},
     "DP 2, no plugin": {"dp_size": 2, "plugin": False},
     "TP 2": {"tp_size": 2},
     "PP 2": {"pp_size": 2},
+    "overlap": {"disable_overlap_schedule": False, "chunked_prefill_size": 16},
 }
 
 
 def also_on(*names):
-    """For a test of the `engine` fixture, which otherwise has one worker."""
-    more = [pytest.param(_PARALLEL[it], id=it, marks=pytest.mark.slow) for it in names]
+    """For a test of the `engine` fixture, which otherwise has one worker and no overlap."""
+    more = [pytest.param(_OTHERS[it], id=it, marks=pytest.mark.slow) for it in names]
     return pytest.mark.parametrize("engine", [*SERVERS, *more], indirect=True)
 
 
