@@ -47,9 +47,9 @@ def short_lease(monkeypatch):
     monkeypatch.setattr(lease, "TERM", 1.0)
 
 
-def send(engine, url=None, **options):
+def send(engine, url=None, timeout=600, **options):
     with engine.connect(url, **options) as sender:
-        return engine.send(sender)
+        return engine.send(sender, timeout=timeout)
 
 
 def answering(engine):
@@ -209,6 +209,19 @@ def test_a_frozen_trainer_is_replaced_and_then_neither_writes_nor_resumes(engine
             deliver()
             assert successor.outcome() == "committed"
     assert answering(engine) == int(engine.server.version)
+
+
+@pytest.mark.usefixtures("short_lease")
+def test_a_trainer_that_freezes_in_a_broadcast_holds_it_only_until_its_timeout(engine):
+    needs_plugin(engine)
+    stage, options = "update_weights_from_distributed", {"transport": "broadcast", "timeout": 8}
+    with (
+        Proxy(engine.server.url) as proxy,
+        held_at(engine, proxy, stage, **options) as (frozen, deliver),
+    ):
+        frozen.freeze()
+        assert "Timed out" in deliver().text
+        assert send(engine, transport="broadcast") == answering(engine)
 
 
 @pytest.mark.slow

@@ -280,7 +280,12 @@ class SGLang(EngineRoutes):
 
     def _request_mark(self) -> RequestMark | None:
         token = self.lease.token
-        return None if token is None else RequestMark(sender=self._sender, lease=token)
+        seconds = max(self.deadline.remaining(), 1.0)
+        return (
+            None
+            if token is None
+            else RequestMark(sender=self._sender, lease=token, seconds=seconds)
+        )
 
     def _leaves_sessions_open(self) -> bool:
         """SGLang repacks at a session's end, whether or not anything was loaded.

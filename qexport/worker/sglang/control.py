@@ -3,8 +3,10 @@
 import functools
 import json
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.managers import io_struct
 from sglang.srt.runtime_context import get_parallel
@@ -93,6 +95,16 @@ def join(original: Hook, manager: Any, request: Any) -> Any:
         earlier = io_struct.DestroyWeightsUpdateGroupReqInput(group_name=groups.pop())
         manager.destroy_weights_update_group(earlier)
     groups.append(request.group_name)
+    return original(manager, request)
+
+
+def receive(original: Hook, manager: Any, request: Any) -> Any:
+    """SGLang would wait 30 minutes for a frozen trainer. Under NCCL a timeout would end it."""
+    mark = RequestMark.read(getattr(request, "rid", None))
+    joined = manager.tp_worker.model_runner.weight_updater._model_update_group  # noqa: SLF001
+    group = joined.get(request.group_name)
+    if mark is not None and group is not None and dist.get_backend(group) == "gloo":
+        group.set_timeout(timedelta(seconds=mark.seconds))
     return original(manager, request)
 
 

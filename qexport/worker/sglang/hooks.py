@@ -295,7 +295,7 @@ _HOOKS: dict[str, Original] = {
     ),
     f"{_MANAGER}.update_weights_from_tensor": control.fenced("UpdateWeightsFromTensorReqOutput"),
     f"{_MANAGER}.update_weights_from_distributed": control.fenced(
-        "UpdateWeightsFromDistributedReqOutput"
+        "UpdateWeightsFromDistributedReqOutput", control.receive
     ),
     f"{_MANAGER}.init_weights_update_group": control.fenced(
         "InitWeightsUpdateGroupReqOutput", control.join
