@@ -181,3 +181,23 @@ def test_sample_tells_the_version_of_answers_on_either_side_of_an_update(engine)
                 rollouts = qexport.sample(sampled, [PREFIX], max_tokens=4)
                 expected = old if fault is update_after else int(engine.server.version)
                 assert (list(rollouts.versions), proxy.stages.count("generate")) == ([expected], 1)
+
+
+@pytest.mark.slow
+def test_several_tokenizer_workers_tell_one_version(tmp_path):
+    """The proxy opens a connection for each request, so any worker may get it."""
+    with (
+        serving(tmp_path, tokenizer_worker_num=2) as engine,
+        Proxy(engine.server.url) as proxy,
+        engine.connect(proxy.url) as sender,
+        steady_load(engine.server) as replies,
+    ):
+        for version in range(1, 5):
+            wait_for_more(engine.server, replies)
+            export = qexport.export_for_rollout(engine.models[version % 2])
+            export.send(sender, version=version)
+            for _ in range(8):
+                assert list(qexport.sample(sender, [PREFIX], max_tokens=1).versions) == [version]
+        assert proxy.stages.count("end_weight_update") == 4  # none was taken for a restart
+    assert {it.reason for it in replies} == {"length"}
+    assert engine.judge(replies) >= {1, 2, 3, 4}
