@@ -103,7 +103,7 @@ class ServerPause:
 
         It runs on for as long as each drain leaves it markedly shorter. The rest is aborted.
         """
-        before, notes = math.inf, []
+        before, notes = math.inf, list[str]()
         self._settle(0)
         while True:
             self._stop("wait")
