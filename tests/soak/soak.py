@@ -134,7 +134,8 @@ class Soak:
 
     def _second_trainer(self):
         first, self._trainer = self._trainer, self._new_trainer(**self._any_options())
-        first.start("send", self.version, timeout=PATIENT)
+        first.start("send_slowly", self.version, timeout=PATIENT)
+        time.sleep(self._dice.choice([0, 0.5, 0.5]))
         self._next_version()
         self._both_end(first, self._trainer)
         self.struck["second trainer"] += 1

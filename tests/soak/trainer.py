@@ -8,6 +8,7 @@ import signal
 import time
 import traceback
 from typing import Any, NamedTuple
+from unittest import mock
 
 import qexport
 from tests.soak.policy import Policy
@@ -81,6 +82,12 @@ class _Job:
                 self._engine, version=version, bucket_size=BUCKET_SIZE, **options
             )
         return report.paused_seconds
+
+    def send_slowly(self, version, **options):
+        """It lives, and keeps the engine for longer than a rival watches."""
+        commit = self._engine.commit
+        with mock.patch.object(self._engine, "commit", lambda: time.sleep(4) or commit()):
+            return self.send(version, **options)
 
     def sample(self, prompt):
         rollouts = qexport.sample(self._engine, [prompt], max_tokens=8, timeout=120)
