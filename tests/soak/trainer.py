@@ -86,7 +86,9 @@ class _Job:
     def send_slowly(self, version, **options):
         """It lives, and keeps the engine for longer than a rival watches."""
         commit = self._engine.commit
-        with mock.patch.object(self._engine, "commit", lambda: time.sleep(4) or commit()):
+        with mock.patch.object(
+            self._engine, "commit", side_effect=lambda: time.sleep(4) or commit()
+        ):
             return self.send(version, **options)
 
     def sample(self, prompt):
