@@ -163,5 +163,5 @@ def test_doctor_only_reads(server, pair, monkeypatch):
         assert (found.status, "version 1. Its workers run" in found.detail) == ("passed", True)
         assert finding("engine.nccl", **options, device="cpu").status == "not run"
         assert finding("engine.transport", **options).status == "not run"
-    assert set(proxy.stages) == {"model_info", "weights_checker"}
+    assert set(proxy.stages) == {"model_info", "server_info", "weights_checker"}
     assert (server.logprobs(), server.version) == (pair.cold["A"], "1")

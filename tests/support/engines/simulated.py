@@ -251,7 +251,6 @@ def ctrl_c(monkeypatch, heard=None):
     """A fault that presses Ctrl-C, and takes its step once the connection has heard of that."""
     heard, interrupt = heard or threading.Event(), Connection.interrupt
     monkeypatch.setattr(Connection, "interrupt", lambda self: (interrupt(self), heard.set()))
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
 
     signal.signal(signal.SIGURG, lambda *_: None)
 
