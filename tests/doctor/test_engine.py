@@ -25,8 +25,9 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
 
 @contextlib.contextmanager
 def serving(workers, change=lambda reply: None, **routes):
+    config = {"weight_transfer_config": {"backend": "qexport"}, "parallel_config": {}}
     answers = {
-        "server_info": {"vllm_config": {"weight_transfer_config": {"backend": "qexport"}}},
+        "server_info": {"vllm_config": config},
         "version": {"version": "0.35.0"},
         "weight_info": {"weight_version": "7"},
         "is_sleeping": {"is_sleeping": False},
