@@ -125,7 +125,8 @@ class SpotReader:
     """
 
     def __init__(self, watched: Watched, *, moves_in_place: bool) -> None:
-        (self.names, self._tensors), self._moves_in_place = watched, moves_in_place
+        self.names, self._tensors, self._uncounted = watched
+        self._moves_in_place = moves_in_place
         self._places: _Places | None = None
         self._total = 0
 
@@ -153,7 +154,10 @@ class SpotReader:
         reads = None if self._places is None else self._places.reads
         if reads is None or reads.layout != layout:
             reads = self._plan(tensors, np.array(sizes, np.int64), addresses, layout)
-        counted = [type(it) is nn.Parameter and not it.is_inference() for it in tensors]
+        counted = [
+            type(it) is nn.Parameter and not it.is_inference() and name not in self._uncounted
+            for name, it in zip(self.names, tensors, strict=True)
+        ]
         return _Places(pointers, nbytes, addresses.values, counted, reads)
 
     def _plan(

@@ -107,17 +107,19 @@ def trained_tensors(params: Iterable[Param]) -> Watched:
     """`params` and their LoRA factors. Each in a flat parameter is apart, since few may train."""
     plain: dict[Slot, str] = {}
     shards: list[LocalShard] = []
+    adapted: set[str] = set()  # on a stack, peft's every pass registers a parametrization
     for param in params:
         if isinstance(param, ShardedParam):
             shards += [param.shard, *chain.from_iterable(param.factors.values())]
             continue
         plain.setdefault(_slot_of(param), param.name)
         for adapter in param.adapters:
+            adapted.add(param.name)
             for module, _, attr in factor_locations(param.adapter, adapter):
                 plain[module, "_parameters", attr] = f"The LoRA adapter of {param.name}"
     slots = Slots(plain)
     names = [*plain.values(), *(shard.name for shard in shards)]
-    return Watched(names, lambda: slots() + list(map(_held_of, shards)))
+    return Watched(names, lambda: slots() + list(map(_held_of, shards)), frozenset(adapted))
 
 
 def _held_of(shard: LocalShard) -> Tensor:

@@ -228,10 +228,15 @@ class Passes(Protocol):
 
 
 class Watched(NamedTuple):
-    """Looks up what this rank holds of some tensors, in the order of the trainer's `names`."""
+    """Looks up what this rank holds of some tensors, in the order of the trainer's `names`.
+
+    Attributes:
+        uncounted: The names of those whose count of writes rises in a forward pass.
+    """
 
     names: Sequence[str] = ()
     tensors: Callable[[], list[Tensor]] = list
+    uncounted: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
