@@ -68,10 +68,10 @@ def test_a_view_into_a_freed_buffer_is_refused():
     model = quantized("fp8")
     source, weight = read_source(model, ReadOptions()), model.model.norm.weight
     weight.data = weight.data.repeat(2)[len(weight) :]
-    source.prepare()
+    source.require_storage()
     weight.untyped_storage().resize_(0)
     with pytest.raises(UnsupportedError, match=r"model\.norm\.weight has no storage"):
-        source.prepare()
+        source.require_storage()
 
 
 def lines_run(work):
@@ -97,7 +97,8 @@ def test_no_python_runs_for_each_weight(family, size):
     def lines(count):
         source = read_source(quantized("int4_w4a16", family, **{size: count}), ReadOptions())
         passes = source.passes
-        steps = source.changed, source.prepare, source.tensors, passes.watch_next, passes.bypasses
+        steps = source.changed, source.require_storage, source.deferred, source.tensors
+        steps += source.trained.tensors, passes.watch_next, passes.bypasses
         return [lines_run(step) for step in steps]
 
     assert lines(2) == lines(6)
