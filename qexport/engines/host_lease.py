@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import functools
-import hashlib
 import logging
 import os
 import socket
@@ -14,6 +13,7 @@ from typing import BinaryIO
 
 import pydantic
 
+from qexport.engines.hosts import server_key
 from qexport.engines.lease import this_trainer
 from qexport.wire.messages import Holder
 from qexport.worker.lease import LeaseHeldError
@@ -105,9 +105,4 @@ def _holder_of(file: BinaryIO) -> str:
 
 
 def _key(name: str) -> str:
-    """Containers may share a temporary folder, and each mean another server by one URL."""
-    scope = [socket.gethostname(), os.getuid(), None if "://" in name else os.getpid()]
-    with contextlib.suppress(OSError):
-        scope.append(Path("/proc/self/ns/net").stat().st_ino)
-    name = name.replace("://localhost:", "://127.0.0.1:")
-    return hashlib.sha256(repr([scope, name]).encode()).hexdigest()[:32]
+    return server_key(name, socket.gethostname(), None if "://" in name else os.getpid())[:32]

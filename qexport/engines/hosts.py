@@ -1,9 +1,12 @@
-"""Whether a server is on this host, and the proxy that leads to it."""
+"""Whether a server is on this host, the proxy that leads to it, and its name in our files."""
 
 import contextlib
+import hashlib
 import ipaddress
+import os
 import socket
 import urllib.request
+from pathlib import Path
 
 import httpx
 
@@ -56,3 +59,14 @@ def _exempts(entry: str, url: httpx.URL) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(url.host) in ipaddress.ip_network(entry, strict=False)
     return bool(urllib.request.proxy_bypass_environment(url.netloc.decode(), {"no": entry}))  # type: ignore[attr-defined]
+
+
+def server_key(url: str, *scope: object) -> str:
+    """Hex digits that stand for a server in the names of this user's files, within `scope`.
+
+    Containers may share a folder, and each mean another server by one URL.
+    """
+    parts = [*scope, os.getuid(), url.replace("://localhost:", "://127.0.0.1:")]
+    with contextlib.suppress(OSError):
+        parts.append(Path("/proc/self/ns/net").stat().st_ino)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

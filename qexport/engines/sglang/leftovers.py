@@ -2,23 +2,18 @@
 
 import contextlib
 import fcntl
-import hashlib
-import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
+from qexport.engines.hosts import server_key
 from qexport.errors import TransferError
 from qexport.transport.shared_memory import SHARED_MEMORY
 
 
 def _prefix(server: str) -> str:
-    """Containers may share a folder, and each mean another server by one URL."""
-    scope = [os.getuid(), server.replace("://localhost:", "://127.0.0.1:")]
-    with contextlib.suppress(OSError):
-        scope.append(Path("/proc/self/ns/net").stat().st_ino)
-    return f"qexport.sglang-{hashlib.sha256(repr(scope).encode()).hexdigest()[:16]}-"
+    return f"qexport.sglang-{server_key(server)[:16]}-"
 
 
 class Links:
