@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from qexport.cli import main
-from tests.support.engines.processes import free_port
+from tests.support.ports import free_port
 
 
 def test_a_sound_machine_and_an_engine_that_is_down(capsys, monkeypatch):

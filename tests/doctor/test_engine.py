@@ -17,8 +17,8 @@ from qexport.doctor.findings import DoctorOptions
 from qexport.engines import hosts
 from qexport.worker import diagnosis
 from tests.support.doctor import finding
-from tests.support.engines.processes import free_port
 from tests.support.engines.workers import Workers, send
+from tests.support.ports import free_port
 
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 

@@ -11,8 +11,8 @@ import pytest
 
 import qexport
 from qexport import InputError, TransferError, UnsupportedError
-from tests.support.engines.processes import free_port
 from tests.support.engines.workers import Workers, send
+from tests.support.ports import free_port
 
 ENGINES = ["vllm", "sglang", "lmdeploy", "ms-swift"]
 

@@ -6,7 +6,6 @@ import gc
 import json
 import multiprocessing
 import os
-import socket
 import threading
 import time
 
@@ -22,6 +21,7 @@ from tests.support.engines.gpu_workers import GpuWorker, fingerprint, side_strea
 from tests.support.engines.namespaces import constant
 from tests.support.engines.workers import PLAN, send
 from tests.support.models import tiny
+from tests.support.ports import free_port
 
 pytestmark = pytest.mark.gpu
 
@@ -311,8 +311,7 @@ def test_gloo_takes_over_a_fixed_port_from_a_stalled_handshake():
         nccl = message.get("address", {}).get("backend") == "nccl"
         elsewhere("cuda-ipc", "shared-memory", *["broadcast"] * nccl)(message)
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     with GpuWorker(second_gpu(), tamper) as worker:
         for version in (1, 2):  # `close` gives the port up, though that handshake goes on
             with qexport.connect("vllm", worker, address="127.0.0.1", port=port) as sender:

@@ -17,7 +17,6 @@ from qexport.engines.sglang.leftovers import Links
 from qexport.worker.sglang import handshake
 from tests.support.engines import serve_sglang
 from tests.support.engines.cases import needs
-from tests.support.engines.processes import free_port
 from tests.support.engines.proxy import Proxy
 from tests.support.engines.sglang_load import (
     PREFIX,
@@ -30,6 +29,7 @@ from tests.support.engines.sglang_load import (
     wait_for_more,
 )
 from tests.support.engines.trainers import TrainerProcess
+from tests.support.ports import free_port
 
 pytestmark = needs("sglang")
 

@@ -7,11 +7,12 @@ import qexport
 from qexport import UnsupportedError
 from qexport.transport import nccl
 from tests.support.engines.cases import SMALL_BUCKETS, changed, needs_classes, saved_tensors
-from tests.support.engines.processes import LIBRARIES, free_port
+from tests.support.engines.processes import LIBRARIES
 from tests.support.engines.programs.without_cuda import TrainerCommunicator
 from tests.support.engines.servers import Server
 from tests.support.exports import quantized
 from tests.support.models import tiny, tiny_config
+from tests.support.ports import free_port
 
 pytestmark = needs_classes()
 

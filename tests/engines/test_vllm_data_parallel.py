@@ -8,7 +8,6 @@ import pytest
 import qexport
 from qexport import TransferError
 from tests.support.engines.cases import SMALL_BUCKETS, needs
-from tests.support.engines.processes import free_port
 from tests.support.engines.proxy import Proxy
 from tests.support.engines.vllm_load import (
     Versions,
@@ -18,6 +17,7 @@ from tests.support.engines.vllm_load import (
     preempting,
     speeding_up,
 )
+from tests.support.ports import free_port
 
 pytestmark = needs("vllm")
 

@@ -1,7 +1,6 @@
 """Ranks that `torchrun` starts, whose store is the launcher's. This file is also their script."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import qexport
 from tests.support.models import tiny
+from tests.support.ports import free_port
 from tests.support.ranks_checks import Recorder, assert_same_tensors
 
 
@@ -20,8 +20,7 @@ from tests.support.ranks_checks import Recorder, assert_same_tensors
 def test_an_update_fails_and_then_succeeds(backend):
     if backend == "nccl" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
     done = subprocess.run(

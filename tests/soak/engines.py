@@ -7,7 +7,7 @@ import httpx
 
 from tests.soak.load import BLOCK, PATIENCE
 from tests.support.engines import serve_sglang, serve_vllm
-from tests.support.engines.processes import free_port
+from tests.support.ports import free_port
 
 _VLLM = {"block_size": BLOCK, "num_gpu_blocks_override": 10}
 _SGLANG = {

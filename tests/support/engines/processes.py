@@ -7,7 +7,6 @@ import importlib.util
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -67,11 +66,6 @@ def why_missing(engine):
     if not cpu.is_file() or "avx2" not in cpu.read_text():
         return f"{engine} needs a GPU, or an x86-64 CPU with AVX2"
     return f"{engine} is not installed; run `make engines`"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @functools.cache

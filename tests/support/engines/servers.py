@@ -8,7 +8,8 @@ from pathlib import Path
 import httpx
 
 from qexport.worker.vllm import LABEL_METHOD
-from tests.support.engines.processes import Process, free_port, on_test_bed, vllm_release
+from tests.support.engines.processes import Process, on_test_bed, vllm_release
+from tests.support.ports import free_port
 
 PROMPT = [5, 77, 130, 41, 9, 201, 18, 64, 150, 33, 98, 7, 240, 55, 12, 171]
 VLLM_OPTIONS = {
