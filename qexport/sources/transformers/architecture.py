@@ -35,7 +35,9 @@ def architecture(model: Any, without_heads: bool) -> str:
 def shipped_class(config: Mapping[str, Any]) -> Any:
     """Transformers' class for an export's `config.json`, or `None` if it has none of that name."""
     name = str((config.get("architectures") or [None])[0])
-    names = [name, *(each for each in dir(transformers) if _letters(each) == _letters(name))]
+    letters = _letters(name)
+    # `dir(transformers)` takes time that is quadratic in its thousands of names.
+    names = [name, *(each for each in sorted(transformers.__all__) if _letters(each) == letters)]
     kinds = (getattr(transformers, each, None) for each in names)
     return next((kind for kind in kinds if hasattr(kind, "_from_config")), None)
 
