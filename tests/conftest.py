@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -40,6 +41,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--simulate-gpu") and not simulator.installed():
         raise pytest.UsageError("Give --simulate-gpu on the command line itself.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that is imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or extension modules report their objects as leaks
 
 
 def pytest_runtest_teardown():

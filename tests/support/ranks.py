@@ -2,6 +2,7 @@
 
 import datetime
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -20,6 +21,7 @@ from tests.support.cuda import simulator
 
 
 def _main(rank, size, work, backend, timeout, may_die, folder, listener):
+    gc.freeze()  # or a collection would copy every page that holds one of the parent's objects
     stack = (folder / f"rank{rank}.stack").open("w")
     faulthandler.register(signal.SIGUSR1, stack)
     try:
