@@ -131,14 +131,13 @@ class Members:
     def note_versions(self) -> None:
         """Keep the highest number that a replica has told, in case it restarts."""
         with self._lock:
-            held = [rank(it.found.version) for it in self._replicas if not self._is_stray(it)]
-            self._newest = max([self._newest, *held])
+            self._newest = max(self._newest, self._highest_held(self._replicas))
 
     def judge(self, replicas: Sequence[Replica]) -> tuple[int, dict[Replica, Standing]]:
         """The version that should be served, and how each stands by what it has just said."""
         with self._lock:
-            held = [rank(it.found.version) for it in replicas if not self._is_stray(it)]
-            wanted = max([*held, -1 if self.last is None else self.last.number])
+            sent = -1 if self.last is None else self.last.number
+            wanted = max(sent, self._highest_held(replicas))
             if self.last is not None and wanted > self.last.number:
                 self._forget()  # another trainer has sent since
             self._newest = max(self._newest, wanted)
@@ -166,6 +165,10 @@ class Members:
             return Standing.PAUSED if found.halted or replica.stranded else Standing.CURRENT
         was_sent = held > wanted or (held >= 0 and held == replica.took)
         return Standing.OTHER if was_sent and not found.halted else Standing.STALE
+
+    def _highest_held(self, replicas: Sequence[Replica]) -> int:
+        held = (rank(it.found.version) for it in replicas if not self._is_stray(it))
+        return max(held, default=-1)
 
     def _forget(self) -> None:
         if self.last is not None:

@@ -107,6 +107,11 @@ def status_from(label: object, halted: bool = False) -> Status:
     return Status(version, halted or number != str(label))
 
 
+def sole_version(labels: set[str]) -> int | None:
+    """That of an answer computed under these labels. `None` unless there is exactly one."""
+    return status_from(min(labels)).version if len(labels) == 1 else None
+
+
 def check_transport(settings: Settings, engine: str, offered: tuple[str, ...]) -> None:
     if settings.transport not in ("auto", *offered):
         raise UnsupportedError(

@@ -45,5 +45,5 @@ def _answer(info: dict[str, Any]) -> Answer:
     )
     # The scheduler notes these as it computes. The front end's `weight_version` may be a later one.
     labels = {span["version"] for span in info.get("weight_versions", ())}
-    version = plain.status_from(*labels).version if len(labels) == 1 else None
+    version = plain.sole_version(labels)
     return Answer([it[1] for it in drawn], [it[0] for it in drawn], reason, version)

@@ -68,4 +68,4 @@ def _version(choice: dict[str, Any]) -> int | None:
     field, _, label = str(choice.get("stop_reason")).partition("=")
     if field == VERSION_FIELD:
         labels.add(label)
-    return plain.status_from(labels.pop()).version if len(labels) == 1 else None
+    return plain.sole_version(labels)
