@@ -19,6 +19,7 @@ from qexport import TransferError
 from qexport.engines import hosts, http_pool
 from qexport.engines.http import Server
 from qexport.transport.deadline import Deadline
+from tests.support.ports import free_port
 from tests.support.raw_http import reply, serving
 
 
@@ -133,13 +134,14 @@ def test_a_connection_is_kept_until_its_server_restarts():
         seen.append(request.connection)
         yield reply(str(len(set(seen))))
 
+    port = free_port()
     with contextlib.ExitStack() as stack:
-        with serving(answer) as url:
+        with serving(answer, port) as url:
             server = stack.enter_context(client(url))
             assert 1 in [server.get("/") for _ in range(3)][1:]
             seen[-1].shutdown(socket.SHUT_RDWR)
         seen.clear()
-        with serving(answer, int(url.rpartition(":")[2])):
+        with serving(answer, port):
             assert server.get("/") == 1
 
 

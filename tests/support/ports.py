@@ -5,12 +5,13 @@ import random
 import socket
 
 # Below the ephemeral ports, which the kernel may give to any other socket in the meantime.
-PORTS = range(20000, 29000)
-_RANDOM = random.SystemRandom()  # not seeded, or suites that run side by side would choose alike
+_UNUSED = list(range(20000, 29000))
+random.SystemRandom().shuffle(_UNUSED)  # not seeded, or suites side by side would choose alike
 
 
 def free_port():
-    for port in _RANDOM.sample(PORTS, 100):
+    while _UNUSED:
+        port = _UNUSED.pop()
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
-    raise RuntimeError(f"No free port was found in {PORTS}.")
+    raise RuntimeError("No port from 20000 to 28999 is free.")
